@@ -1,0 +1,55 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+SOURCES := cli client pipeline proto server
+
+.PHONY: demo test lint bench proto gpu-kit gpu
+
+demo: $(VENV)/.demo
+	$(BIN)/python examples/demo.py
+
+test: lint
+	$(BIN)/python -m pytest
+
+# mypy finds the package by its folder's name, so it gets a link named `stageline`.
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	@links=$$(mktemp -d) && trap 'rm -r "$$links"' EXIT && ln -s "$(CURDIR)" "$$links/stageline" && \
+	cd "$$links" && "$(abspath $(BIN))/mypy" --config-file stageline/pyproject.toml \
+		--cache-dir stageline/.mypy_cache $(addprefix stageline/,$(SOURCES))
+
+bench: $(VENV)/.demo
+	$(BIN)/python -m benchmarks.stages
+
+# Generated code refuses an older protobuf than its generator's, so the generator is pinned.
+proto:
+	@work=$$(mktemp -d) && trap 'rm -r "$$work"' EXIT && $(PYTHON) -m venv "$$work" && \
+	"$$work/bin/pip" install --quiet grpcio-tools==1.72.1 && \
+	"$$work/bin/python" -m grpc_tools.protoc -Istageline/proto=proto --python_out="$$work" \
+		--pyi_out="$$work" --grpc_python_out="$$work" stageline/proto/pipeline.proto && \
+	cp "$$work"/stageline/proto/* proto/
+
+# For a GPU machine with no network: run `make gpu-kit` first, and copy .gpu-kit with the tree.
+gpu-kit:
+	$(PYTHON) -m pip install --quiet --upgrade --target .gpu-kit --no-compile \
+		--python-version 3.12 --platform manylinux2014_x86_64 --only-binary :all: \
+		prometheus-client pydantic pytest pytest-timeout
+
+gpu:
+	@links=$$(mktemp -d) && trap 'rm -r "$$links"' EXIT && ln -s "$(CURDIR)" "$$links/stageline" && \
+	export PYTHONPATH="$$links:$(CURDIR)/.gpu-kit" && \
+	$(PYTHON) -m pytest -m gpu tests/pipeline/stages tests/pipeline/kernels; status=$$?; \
+	$(PYTHON) -m benchmarks.replay cuda && exit $$status
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11+ is needed: make PYTHON=...")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[opencl,examples]'
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[opencl,cuda13,examples,dev]'
+	@touch $@
