@@ -1,0 +1,58 @@
+"""The errors that callers see, the same in one program and over gRPC."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class StagelineError(Exception):
+    """The base of every error that Stageline raises, other than a plain `TimeoutError`."""
+
+
+class ConfigError(StagelineError, ValueError):
+    """The configuration, a model or a device is not usable as given."""
+
+
+class InputError(StagelineError, ValueError):
+    """An input is missing or unknown, or has the wrong type or shape."""
+
+
+class PipelineFull(StagelineError, TimeoutError):
+    """There was no room in time. The request was not accepted."""
+
+
+class StageError(StagelineError):
+    """Request `id` failed in `stage`."""
+
+    def __init__(self, message: str, id: int = 0, stage: str = "") -> None:
+        super().__init__(message)
+        self.id = id
+        self.stage = stage
+
+
+class PipelineStopped(StagelineError):
+    """The pipeline takes no more work, or its server cannot be reached."""
+
+
+class NothingPending(StagelineError):
+    """`get_output` has nothing to wait for."""
+
+    def __init__(self, message: str = "no result is pending; call run() first") -> None:
+        super().__init__(message)
+
+
+class NoSession(StagelineError):
+    """The server does not know the client's session."""
+
+
+class NotAllowed(StagelineError):
+    """The server's configuration forbids the call."""
+
+
+def suggest(given: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest known ones, else the first few."""
+    names = list(known)
+    if near := get_close_matches(given, names):
+        return f"did you mean {' or '.join(map(repr, near))}?"
+    if not names:
+        return "there are none"
+    return f"choose from {', '.join(map(repr, names[:12]))}{', ...' if names[12:] else ''}"

@@ -1,0 +1,113 @@
+"""Arrays, results and descriptions as protobuf messages, and back."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
+
+from stageline.proto import pipeline_pb2 as pb
+from stageline.proto.arrays import (
+    CODES,
+    DTYPES,
+    MAX_RANK,
+    STRING,
+    Array,
+    named_type,
+    pack_strings,
+    type_name,
+    unpack_strings,
+)
+from stageline.proto.errors import InputError
+from stageline.proto.result import Result
+
+
+def add_tensors(
+    field: RepeatedCompositeFieldContainer[pb.Tensor], arrays: Iterable[tuple[str, Array]]
+) -> None:
+    """Build the tensors in place: passing finished ones to a constructor copies them again."""
+    for name, array in arrays:
+        data = pack_strings(array) if array.dtype == STRING else array.tobytes()
+        field.add(name=name, dtype=CODES[array.dtype], shape=array.shape, data=data)
+
+
+def read_tensors(tensors: Iterable[pb.Tensor]) -> dict[str, Array]:
+    """Read-only arrays by name."""
+    arrays: dict[str, Array] = {}
+    for tensor in tensors:
+        if tensor.name in arrays:
+            raise InputError(f"tensor {tensor.name!r} is given twice")
+        try:
+            arrays[tensor.name] = _read_tensor(tensor)
+        except ValueError as error:
+            raise InputError(f"tensor {tensor.name!r}: {error}") from error
+    return arrays
+
+
+def _read_tensor(tensor: pb.Tensor) -> Array:
+    if tensor.dtype not in DTYPES:
+        raise ValueError(f"{tensor.dtype} is not a type; see DataType in pipeline.proto")
+    if len(tensor.shape) > MAX_RANK:
+        raise ValueError(f"it has {len(tensor.shape)} dimensions; the limit is {MAX_RANK}")
+    dtype, shape, data = DTYPES[tensor.dtype], tuple(tensor.shape), tensor.data
+    if min(shape, default=0) < 0:
+        raise ValueError(f"shape {list(shape)} has a negative size")
+    if dtype == STRING:
+        return unpack_strings(data, shape)
+    if len(data) != (needed := math.prod(shape) * dtype.itemsize):
+        raise ValueError(f"{dtype}{list(shape)} takes {needed} bytes, but {len(data)} were sent")
+    if dtype == np.bool_ and data.translate(None, b"\0\1"):
+        raise ValueError("a bool must be the byte 0 or 1")
+    return np.frombuffer(data, dtype).reshape(shape)
+
+
+def write_result(message: pb.Result, result: Result) -> pb.Result:
+    message.id = result.id
+    add_tensors(message.outputs, zip(result.keys(), result, strict=True))
+    return message
+
+
+def read_result(message: pb.Result) -> Result:
+    names = [tensor.name for tensor in message.outputs]
+    return Result(message.id, names, (_read_tensor(tensor).copy() for tensor in message.outputs))
+
+
+def write_description(description: Mapping[str, Any]) -> pb.Description:
+    return pb.Description(
+        name=description["name"],
+        inputs=map(_write_spec, description["inputs"]),
+        outputs=map(_write_spec, description["outputs"]),
+        stages=description["stages"],
+    )
+
+
+def read_description(message: pb.Description) -> dict[str, Any]:
+    fields = pb.Stage.DESCRIPTOR.fields_by_name
+    return {
+        "name": message.name,
+        "inputs": [_read_spec(spec) for spec in message.inputs],
+        "outputs": [_read_spec(spec) for spec in message.outputs],
+        "stages": [
+            {field: getattr(stage, field) for field in fields} | {"pids": list(stage.pids)}
+            for stage in message.stages
+        ],
+    }
+
+
+def _write_spec(spec: Mapping[str, Any]) -> pb.TensorSpec:
+    return pb.TensorSpec(
+        name=spec["name"],
+        dtype=pb.DataType.Name(CODES[named_type(spec["dtype"])]),
+        shape=(
+            pb.Dimension(size=size) if isinstance(size, int) else pb.Dimension(name=size)
+            for size in spec["shape"] or ()
+        ),
+        any_rank=spec["shape"] is None,
+    )
+
+
+def _read_spec(spec: pb.TensorSpec) -> dict[str, Any]:
+    shape = [size.size if size.HasField("size") else size.name or None for size in spec.shape]
+    dtype = type_name(DTYPES[spec.dtype])
+    return {"name": spec.name, "dtype": dtype, "shape": None if spec.any_rank else shape}

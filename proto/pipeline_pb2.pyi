@@ -1,0 +1,219 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class DataType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    DATA_TYPE_UNSPECIFIED: _ClassVar[DataType]
+    FLOAT32: _ClassVar[DataType]
+    UINT8: _ClassVar[DataType]
+    INT8: _ClassVar[DataType]
+    UINT16: _ClassVar[DataType]
+    INT16: _ClassVar[DataType]
+    INT32: _ClassVar[DataType]
+    INT64: _ClassVar[DataType]
+    STRING: _ClassVar[DataType]
+    BOOL: _ClassVar[DataType]
+    FLOAT16: _ClassVar[DataType]
+    FLOAT64: _ClassVar[DataType]
+    UINT32: _ClassVar[DataType]
+    UINT64: _ClassVar[DataType]
+DATA_TYPE_UNSPECIFIED: DataType
+FLOAT32: DataType
+UINT8: DataType
+INT8: DataType
+UINT16: DataType
+INT16: DataType
+INT32: DataType
+INT64: DataType
+STRING: DataType
+BOOL: DataType
+FLOAT16: DataType
+FLOAT64: DataType
+UINT32: DataType
+UINT64: DataType
+
+class Tensor(_message.Message):
+    __slots__ = ("name", "dtype", "shape", "data")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    dtype: DataType
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    data: bytes
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class Result(_message.Message):
+    __slots__ = ("id", "outputs")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    outputs: _containers.RepeatedCompositeFieldContainer[Tensor]
+    def __init__(self, id: _Optional[int] = ..., outputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ...) -> None: ...
+
+class Error(_message.Message):
+    __slots__ = ("kind", "message", "id", "stage")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        KIND_UNSPECIFIED: _ClassVar[Error.Kind]
+        INPUT: _ClassVar[Error.Kind]
+        FULL: _ClassVar[Error.Kind]
+        STAGE: _ClassVar[Error.Kind]
+        STOPPED: _ClassVar[Error.Kind]
+        NOTHING_PENDING: _ClassVar[Error.Kind]
+        TIMEOUT: _ClassVar[Error.Kind]
+        NO_SESSION: _ClassVar[Error.Kind]
+        NOT_ALLOWED: _ClassVar[Error.Kind]
+    KIND_UNSPECIFIED: Error.Kind
+    INPUT: Error.Kind
+    FULL: Error.Kind
+    STAGE: Error.Kind
+    STOPPED: Error.Kind
+    NOTHING_PENDING: Error.Kind
+    TIMEOUT: Error.Kind
+    NO_SESSION: Error.Kind
+    NOT_ALLOWED: Error.Kind
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    kind: Error.Kind
+    message: str
+    id: int
+    stage: str
+    def __init__(self, kind: _Optional[_Union[Error.Kind, str]] = ..., message: _Optional[str] = ..., id: _Optional[int] = ..., stage: _Optional[str] = ...) -> None: ...
+
+class SetInputRequest(_message.Message):
+    __slots__ = ("session", "inputs")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    session: str
+    inputs: _containers.RepeatedCompositeFieldContainer[Tensor]
+    def __init__(self, session: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ...) -> None: ...
+
+class SetInputResponse(_message.Message):
+    __slots__ = ("session",)
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    session: str
+    def __init__(self, session: _Optional[str] = ...) -> None: ...
+
+class RunRequest(_message.Message):
+    __slots__ = ("session", "timeout_seconds")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    session: str
+    timeout_seconds: float
+    def __init__(self, session: _Optional[str] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
+
+class RunResponse(_message.Message):
+    __slots__ = ("id",)
+    ID_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    def __init__(self, id: _Optional[int] = ...) -> None: ...
+
+class GetOutputRequest(_message.Message):
+    __slots__ = ("session", "timeout_seconds")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    session: str
+    timeout_seconds: float
+    def __init__(self, session: _Optional[str] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
+
+class StopRequest(_message.Message):
+    __slots__ = ("session", "timeout_seconds")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    session: str
+    timeout_seconds: float
+    def __init__(self, session: _Optional[str] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
+
+class StopResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class InferRequest(_message.Message):
+    __slots__ = ("inputs", "timeout_seconds")
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    inputs: _containers.RepeatedCompositeFieldContainer[Tensor]
+    timeout_seconds: float
+    def __init__(self, inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
+
+class StreamRequest(_message.Message):
+    __slots__ = ("inputs",)
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    inputs: _containers.RepeatedCompositeFieldContainer[Tensor]
+    def __init__(self, inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ...) -> None: ...
+
+class StreamResponse(_message.Message):
+    __slots__ = ("result", "error")
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    result: Result
+    error: Error
+    def __init__(self, result: _Optional[_Union[Result, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ...) -> None: ...
+
+class DescribeRequest(_message.Message):
+    __slots__ = ("metrics",)
+    METRICS_FIELD_NUMBER: _ClassVar[int]
+    metrics: bool
+    def __init__(self, metrics: bool = ...) -> None: ...
+
+class Description(_message.Message):
+    __slots__ = ("name", "inputs", "outputs", "stages", "metrics")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    STAGES_FIELD_NUMBER: _ClassVar[int]
+    METRICS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    inputs: _containers.RepeatedCompositeFieldContainer[TensorSpec]
+    outputs: _containers.RepeatedCompositeFieldContainer[TensorSpec]
+    stages: _containers.RepeatedCompositeFieldContainer[Stage]
+    metrics: str
+    def __init__(self, name: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., metrics: _Optional[str] = ...) -> None: ...
+
+class TensorSpec(_message.Message):
+    __slots__ = ("name", "dtype", "shape", "any_rank")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    ANY_RANK_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    dtype: DataType
+    shape: _containers.RepeatedCompositeFieldContainer[Dimension]
+    any_rank: bool
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[DataType, str]] = ..., shape: _Optional[_Iterable[_Union[Dimension, _Mapping]]] = ..., any_rank: bool = ...) -> None: ...
+
+class Dimension(_message.Message):
+    __slots__ = ("size", "name")
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    size: int
+    name: str
+    def __init__(self, size: _Optional[int] = ..., name: _Optional[str] = ...) -> None: ...
+
+class Stage(_message.Message):
+    __slots__ = ("name", "device", "device_name", "pids", "nodes", "cpu_nodes", "replay")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_NAME_FIELD_NUMBER: _ClassVar[int]
+    PIDS_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    CPU_NODES_FIELD_NUMBER: _ClassVar[int]
+    REPLAY_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    device: str
+    device_name: str
+    pids: _containers.RepeatedScalarFieldContainer[int]
+    nodes: int
+    cpu_nodes: int
+    replay: str
+    def __init__(self, name: _Optional[str] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., pids: _Optional[_Iterable[int]] = ..., nodes: _Optional[int] = ..., cpu_nodes: _Optional[int] = ..., replay: _Optional[str] = ...) -> None: ...
