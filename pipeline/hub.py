@@ -1,0 +1,34 @@
+"""Models named `hf://OWNER/REPOSITORY/FILE`, from Hugging Face."""
+
+import logging
+import os
+from pathlib import Path
+
+from stageline.proto.errors import ConfigError
+
+HUB_SCHEME = "hf://"
+
+log = logging.getLogger(__name__)
+
+
+def fetch(source: str) -> Path:
+    """The local file for a path or an `hf://` name. Downloads go to Hugging Face's own cache."""
+    if not source.startswith(HUB_SCHEME):
+        return Path(source)
+    parts = source.removeprefix(HUB_SCHEME).split("/", 2)
+    if len(parts) < 3 or not all(parts):
+        raise ConfigError(f"{source} names no file; write hf://OWNER/REPOSITORY/FILE")
+    owner, repository, file = parts
+
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    from huggingface_hub import constants, hf_hub_download
+
+    constants.HF_HUB_DISABLE_TELEMETRY = True  # in case the program imported it before us
+    log.info("fetching %s", source)
+    try:
+        return Path(hf_hub_download(f"{owner}/{repository}", file))
+    except Exception as error:  # the hub's errors and its HTTP library's share no base class
+        reason = " ".join(str(error).split())
+        raise ConfigError(
+            f"cannot fetch {source}; check the name and the network, or give a path ({reason})"
+        ) from error

@@ -1,0 +1,143 @@
+"""Decides which stage each node belongs to."""
+
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import onnx_ir as ir
+
+from stageline.pipeline.partition.graph import Graph, name_of, needed_for, reads, writes
+from stageline.pipeline.partition.places import cut_evenly
+from stageline.proto.errors import ConfigError, suggest
+
+
+@dataclass(frozen=True)
+class Cut:
+    stage: str
+    until: Sequence[str] = ()  # none: wherever balances best
+
+
+def assign(
+    graph: Graph,
+    cuts: Sequence[Cut],
+    typed: Container[ir.Value],
+    measure: Callable[[], Mapping[ir.Node, float]],
+) -> list[Sequence[ir.Node]]:
+    """The nodes of each stage, in running order.
+
+    A stage with `until` takes every node not yet taken that those names need, and the last stage
+    takes the rest. Stages without `until` share the nodes of the next such stage with it.
+    `measure` is called only if there are any.
+    """
+    measure = cache(measure)
+    stages: list[Sequence[ir.Node]] = []
+    left = list(graph.nodes)
+    for position, cut in enumerate(cuts, 1):
+        last = position == len(cuts)
+        if not cut.until and not last:
+            continue
+        needed = _needed(graph, cut) if cut.until else set(left)
+        row = [node for node in left if node in needed]
+        left = [node for node in left if node not in needed]
+        if not row:
+            raise _empty(graph, cuts, cut, stages)
+        if last and left:
+            raise ConfigError(
+                f"stage {cut.stage!r} is the last, so it takes all remaining nodes; "
+                "remove its `until`, or add a stage after it"
+            )
+        parts = position - len(stages)
+        stages += [row] if parts == 1 else _share(graph, row, parts, cut, typed, measure)
+    _check_types(graph, cuts, stages, typed)
+    return stages
+
+
+def _share(
+    graph: Graph,
+    row: Sequence[ir.Node],
+    parts: int,
+    cut: Cut,
+    typed: Container[ir.Value],
+    measure: Callable[[], Mapping[ir.Node, float]],
+) -> list[Sequence[ir.Node]]:
+    shared = cut_evenly(graph, row, parts, measure(), typed) if parts <= len(row) else None
+    if shared is None:
+        raise ConfigError(
+            f"the {parts} stages up to {cut.stage!r} have only {len(row)} node(s) to share, "
+            "with too few places between them to cut at; use fewer stages"
+        )
+    return shared
+
+
+def _needed(graph: Graph, cut: Cut) -> set[ir.Node]:
+    """A name stands for the tensor if there is one, else for the nodes so named."""
+    named: dict[str, list[ir.Value]] = {}
+    for node in graph.nodes:
+        if node.name:
+            named.setdefault(node.name, []).extend(writes(node))
+    named |= {name_of(value): [value] for node in graph.nodes for value in writes(node)}
+    for name in cut.until:
+        if name not in named:
+            problem = _why_unknown(graph, name) or (
+                f"names no tensor or node in the model; {suggest(name, named)}"
+            )
+            raise ConfigError(f"stage {cut.stage!r}: `until: {name}` {problem}")
+    return needed_for(value for name in cut.until for value in named[name])
+
+
+def _why_unknown(graph: Graph, name: str) -> str | None:
+    def has_name(node: ir.Node) -> bool:
+        return name == node.name or any(name == value.name for value in node.outputs)
+
+    for node in graph.nodes:
+        if any(map(has_name, ir.traversal.RecursiveGraphIterator([node]))):  # type: ignore[arg-type]
+            return f"is inside the body of a {node.op_type}; cut at {_end(node)!r}, after it"
+    main = graph.model.graph
+    given = name in main.initializers or any(name == value.name for value in graph.inputs)
+    if given or any(map(has_name, graph.constants)):
+        return f"is an input or a constant; cut at something computed, like {_middle(graph)!r}"
+    if any(map(has_name, main)):
+        return f"leads to no output; cut at something that does, like {_middle(graph)!r}"
+    return None
+
+
+def _empty(
+    graph: Graph, cuts: Sequence[Cut], cut: Cut, stages: Sequence[Sequence[ir.Node]]
+) -> ConfigError:
+    taken = {node for stage in stages for node in stage}
+    free = [node for node in graph.nodes if node not in taken]
+    previous = cuts[len(stages) - 1].stage
+    if not free:
+        return ConfigError(
+            f"stage {cut.stage!r} would be empty: nothing is left after stage {previous!r}; "
+            f"cut earlier, for example at {_middle(graph)!r}, or use fewer stages"
+        )
+    return ConfigError(
+        f"stage {cut.stage!r} would be empty: `until: {', '.join(cut.until)}` is computed by the "
+        f"end of stage {previous!r}; put the cuts in order, or cut at {_end(free[0])!r} or later"
+    )
+
+
+def _check_types(
+    graph: Graph,
+    cuts: Sequence[Cut],
+    stages: Sequence[Sequence[ir.Node]],
+    typed: Container[ir.Value],
+) -> None:
+    home = {node: i for i, stage in enumerate(stages) for node in stage}
+    for reader, i in home.items():
+        for value in reads(reader):
+            writer = value.producer()
+            if writer in home and home[writer] != i and value not in typed:
+                raise ConfigError(
+                    f"stage {cuts[home[writer]].stage!r}: {value.name!r} cannot cross a cut, as "
+                    f"it is not a plain tensor of a known type; cut at {_end(reader)!r}, after it"
+                )
+
+
+def _end(node: ir.Node) -> str:
+    return name_of(writes(node)[0])
+
+
+def _middle(graph: Graph) -> str:
+    return _end(graph.nodes[(len(graph.nodes) - 1) // 2])
