@@ -1,0 +1,1 @@
+"""Lowers an ONNX graph to a list of kernel launches. Nothing here knows any device's library."""
