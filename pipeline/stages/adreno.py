@@ -1,0 +1,29 @@
+"""The Adreno back end: OpenCL, on Qualcomm's GPUs only."""
+
+from stageline.pipeline.plan import StagePlan
+from stageline.pipeline.stages import opencl
+from stageline.pipeline.stages.device import DeviceStage
+from stageline.pipeline.stages.stage import DeviceInfo
+from stageline.proto.errors import ConfigError
+
+
+def probe() -> list[DeviceInfo]:
+    return [opencl.describe(device) for device in _list_devices()]
+
+
+def load(plan: StagePlan) -> DeviceStage:
+    return DeviceStage(plan, opencl.OpenClDriver(_list_devices()[plan.device.index]))
+
+
+def _list_devices() -> list[opencl.Device]:
+    devices = opencl.list_devices()
+    if adrenos := [device for device in devices if _is_adreno(device)]:
+        return adrenos
+    found = ", ".join(device.name.strip() for device in devices)
+    raise ConfigError(f"OpenCL offers no Adreno, only {found}; install Qualcomm's OpenCL driver")
+
+
+def _is_adreno(device: opencl.Device) -> bool:
+    # Drivers differ in which of these says so.
+    words = f"{device.name} {device.version} {device.vendor}".lower()
+    return "adreno" in words or "qualcomm" in words

@@ -1,0 +1,72 @@
+"""The CPU back end: ONNX Runtime, working in place on the request's slot.
+
+To capture is to learn the shapes of the outputs. With those, later runs bind inputs and outputs
+to the slot, and nothing is copied.
+"""
+
+import platform
+import re
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from stageline.pipeline.ort import open_session
+from stageline.pipeline.plan import StagePlan
+from stageline.pipeline.stages.captures import Captures
+from stageline.pipeline.stages.stage import DeviceInfo, Layout, Mode, Outputs, Ran
+from stageline.proto.arrays import CODES, Array
+
+
+def probe() -> list[DeviceInfo]:
+    model = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return [DeviceInfo(model[1] if model else platform.machine(), "bound")]
+
+
+def load(plan: StagePlan) -> "CpuStage":
+    return CpuStage(plan)
+
+
+class CpuStage:
+    def __init__(self, plan: StagePlan) -> None:
+        self._session = open_session(plan.model, threads=plan.threads)
+        self._binding = self._session.io_binding()
+        self._inputs, self._outputs = list(plan.inputs), list(plan.outputs)
+        ends = [*self._session.get_inputs(), *self._session.get_outputs()]
+        # Strings are objects, not bytes in the slot, so there is nothing to bind.
+        self._capture = plan.capture and all(end.type != "tensor(string)" for end in ends)
+        # An empty list stands for outputs whose shapes turned out to depend on values.
+        self._layouts: Captures[list[Layout]] = Captures()
+        self.device_name = probe()[0].name
+        self.replay = "bound" if self._capture else "none"
+
+    def run(self, inputs: Sequence[Array], outputs: Outputs) -> Ran:
+        key = tuple([array.shape for array in inputs])
+        layouts = self._layouts.get(key)
+        if layouts and self._run_bound(inputs, outputs.reserve(layouts)):
+            return Ran("replay")
+
+        # If the bound run failed on a bad request rather than on a new shape, so will this.
+        arrays = self._session.run(self._outputs, dict(zip(self._inputs, inputs, strict=True)))
+        started = time.monotonic()
+        outputs.write(arrays)
+        copy_seconds = time.monotonic() - started
+
+        mode: Mode = "capture" if self._capture and layouts is None else "eager"
+        if self._capture:
+            self._layouts.add(key, [(a.dtype, a.shape) for a in arrays if mode == "capture"])
+        return Ran(mode, copy_seconds)
+
+    def _run_bound(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> bool:
+        binding = self._binding
+        for name, array in zip(self._inputs, inputs, strict=True):
+            binding.bind_input(name, "cpu", 0, CODES[array.dtype], array.shape, array.ctypes.data)
+        for name, array in zip(self._outputs, outputs, strict=True):
+            binding.bind_output(name, "cpu", 0, CODES[array.dtype], array.shape, array.ctypes.data)
+        try:
+            self._session.run_with_iobinding(binding)
+        except RuntimeError:
+            return False
+        return True
+
+    def close(self) -> None:
+        del self._binding, self._session

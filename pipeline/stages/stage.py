@@ -1,0 +1,53 @@
+"""What every back end provides."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, Protocol
+
+from stageline.pipeline.plan import StagePlan
+from stageline.proto.arrays import Array, DType, Shape
+
+Layout = tuple[DType, Shape]
+Mode = Literal["eager", "capture", "replay"]
+MODES: tuple[Mode, ...] = ("eager", "capture", "replay")
+
+
+class DeviceInfo(NamedTuple):
+    name: str
+    replay: str
+
+
+class Ran(NamedTuple):
+    mode: Mode
+    copy_seconds: float = 0.0
+
+
+class Outputs(Protocol):
+    """Where a stage puts all its outputs, in order. Each call replaces the one before."""
+
+    def reserve(self, layouts: Sequence[Layout]) -> list[Array]:
+        """Arrays for the stage to fill in place. Not for strings."""
+
+    def write(self, arrays: Sequence[Array]) -> None:
+        """Copy finished arrays."""
+
+
+class Stage(Protocol):
+    device_name: str
+    replay: str
+
+    def run(self, inputs: Sequence[Array], outputs: Outputs) -> Ran:
+        """Return only once the outputs are complete and nothing reads the inputs any more.
+
+        ConfigError means that the device can never do this. Any other error fails one request.
+        """
+
+    def close(self) -> None: ...
+
+
+class Backend(Protocol):
+    """A module of this package that is named after a kind of device."""
+
+    def probe(self) -> list[DeviceInfo]:
+        """The devices, by index. If there is none, raise ConfigError with what to install."""
+
+    def load(self, plan: StagePlan) -> Stage: ...
