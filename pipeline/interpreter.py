@@ -1,0 +1,28 @@
+"""Fresh Python interpreters: the only processes that open a device.
+
+They are never forked copies, since gRPC, CUDA and OpenCL do not survive a fork, and they never
+import the user's script, which therefore needs no `__main__` guard.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+from typing import Any
+
+
+def start_module(module: str, *arguments: object, **options: Any) -> "subprocess.Popen[bytes]":
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        "OPENBLAS_NUM_THREADS": "1",  # NumPy only holds arrays there, and needs no thread pool
+    }
+    command = [sys.executable, "-P", "-m", module, *map(str, arguments)]
+    # In a session of its own, the child does not get the terminal's Ctrl-C.
+    return subprocess.Popen(command, env=environment, start_new_session=True, **options)
+
+
+def describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    names = {int(known): known.name for known in signal.Signals}
+    return f"was killed by {names.get(-status, f'signal {-status}')}"

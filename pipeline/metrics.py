@@ -1,0 +1,110 @@
+"""A pipeline's Prometheus metrics.
+
+They are plain counts, turned into metric families only when scraped: a request updates three
+histograms for each stage, and prometheus_client's own would search their buckets one by one.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+
+from stageline.pipeline.plan import StagePlan
+from stageline.pipeline.stages.stage import MODES
+
+# From 10 µs to 60 s, each at most 1.4 times the one before.
+BOUNDS = [
+    float(f"{step}e{decade}")
+    for decade in range(-5, 2)
+    for step in (1, 1.4, 1.8, 2.5, 3.3, 4.5, 6, 8)
+][:-1]
+STATUSES = ("ok", "error", "rejected", "cancelled")
+
+
+class Histogram:
+    def __init__(self) -> None:
+        self._counts = [0] * (len(BOUNDS) + 1)
+        self._sum = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self._counts[bisect_left(BOUNDS, seconds)] += 1
+        self._sum += seconds
+
+    def add_to(self, family: HistogramMetricFamily, *labels: str) -> HistogramMetricFamily:
+        bounds = [*map(str, BOUNDS), "+Inf"]
+        buckets = zip(bounds, accumulate(self._counts.copy()), strict=True)
+        family.add_metric(labels, list(buckets), self._sum)
+        return family
+
+
+class StageMetrics:
+    def __init__(self) -> None:
+        self.wait, self.compute, self.copy = Histogram(), Histogram(), Histogram()
+        self.runs: dict[str, int] = dict.fromkeys(MODES, 0)
+
+
+class Metrics(Collector):
+    """Updated under the engine's lock. Scrapes take no lock, so they answer whatever happens."""
+
+    def __init__(self, plans: Sequence[StagePlan], queued: Callable[[int], int]) -> None:
+        self._plans = plans
+        self._queued = queued
+        self.stages = [StageMetrics() for _ in plans]
+        self.request = Histogram()
+        self.admission = Histogram()
+        self.requests = dict.fromkeys(STATUSES, 0)
+
+    def text(self) -> str:
+        registry = CollectorRegistry()
+        registry.register(self)
+        return generate_latest(registry).decode()
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._collect_stages()
+        yield self.request.add_to(
+            HistogramMetricFamily(
+                "stageline_request_seconds", "Time from arrival to result of successful requests."
+            )
+        )
+        yield self.admission.add_to(
+            HistogramMetricFamily("stageline_admission_seconds", "Time spent waiting to enter.")
+        )
+        requests = CounterMetricFamily(
+            "stageline_requests", "Requests by how they ended.", labels=["status"]
+        )
+        for status, count in self.requests.items():
+            requests.add_metric([status], count)
+        yield requests
+
+    def _collect_stages(self) -> list[Metric]:
+        seconds = HistogramMetricFamily(
+            "stageline_stage_seconds",
+            "Time that a request spent in each phase of a stage.",
+            labels=["stage", "device", "phase"],
+        )
+        depth = GaugeMetricFamily(
+            "stageline_queue_depth", "Requests waiting before a stage.", labels=["stage"]
+        )
+        runs = CounterMetricFamily(
+            "stageline_stage_runs", "Successful runs of a stage.", labels=["stage", "mode"]
+        )
+        restarts = CounterMetricFamily(
+            "stageline_worker_restarts", "Workers restarted after a failure.", labels=["stage"]
+        )
+        for i, (plan, stage) in enumerate(zip(self._plans, self.stages, strict=True)):
+            stage.wait.add_to(seconds, plan.name, str(plan.device), "wait")
+            stage.compute.add_to(seconds, plan.name, str(plan.device), "compute")
+            stage.copy.add_to(seconds, plan.name, str(plan.device), "copy")
+            depth.add_metric([plan.name], self._queued(i))
+            for mode, count in stage.runs.items():
+                runs.add_metric([plan.name, mode], count)
+            restarts.add_metric([plan.name], 0)  # a worker's death stops the pipeline
+        return [seconds, depth, runs, restarts]

@@ -1,0 +1,1 @@
+"""Carries requests through a Plan: one worker process for each stage, tensors in shared memory."""

@@ -1,0 +1,53 @@
+"""What the engine and a worker say to each other, on a socket that keeps message boundaries.
+
+worker: Hello            once, when it has loaded its stage or failed to
+engine: ticket           "this slot is yours"
+worker: Receipt          one for each ticket, in the same order: "it is yours again"
+engine: end of file      "exit"
+"""
+
+import json
+import struct
+from typing import Literal, NamedTuple, Self
+
+from stageline.pipeline.stages.stage import MODES, Mode
+
+MAX_MESSAGE = 1 << 16
+TICKET = struct.Struct("I")  # the slot's number
+
+_MAX_ERROR = 4000
+_RECEIPT = struct.Struct("3dB")
+
+# "unsupported": the device can never do what was asked, whatever the values were.
+Outcome = Mode | Literal["failed", "unsupported"]
+_OUTCOMES: tuple[Outcome, ...] = (*MODES, "failed", "unsupported")
+
+
+class Hello(NamedTuple):
+    device_name: str = ""
+    replay: str = ""
+    error: str = ""
+
+    def encode(self) -> bytes:
+        return json.dumps(self._replace(error=self.error[:_MAX_ERROR])).encode()
+
+    @classmethod
+    def decode(cls, message: bytes) -> Self:
+        return cls(*json.loads(message))
+
+
+class Receipt(NamedTuple):
+    started: float  # by time.monotonic(), which all processes share
+    compute: float
+    copy: float
+    outcome: Outcome
+    error: str = ""
+
+    def encode(self) -> bytes:
+        head = _RECEIPT.pack(self.started, self.compute, self.copy, _OUTCOMES.index(self.outcome))
+        return head + self.error[:_MAX_ERROR].encode(errors="replace")
+
+    @classmethod
+    def decode(cls, message: bytes) -> Self:
+        started, compute, copy, outcome = _RECEIPT.unpack_from(message)
+        return cls(started, compute, copy, _OUTCOMES[outcome], message[_RECEIPT.size :].decode())

@@ -1,0 +1,88 @@
+"""The worker process: loads one stage, then runs it on each slot that it gets a ticket for.
+
+python -m stageline.pipeline.runtime.worker PARENT SOCKET TENSORS SLOT... < stage.json
+"""
+
+import ctypes
+import logging
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from functools import cache
+
+from stageline.pipeline.ort import explain
+from stageline.pipeline.plan import StagePlan
+from stageline.pipeline.runtime.slot import Slot
+from stageline.pipeline.runtime.ticket import TICKET, Hello, Outcome, Receipt
+from stageline.pipeline.stages import backend
+from stageline.pipeline.stages.stage import Layout, Stage
+from stageline.proto.arrays import Array
+from stageline.proto.errors import ConfigError
+
+_PR_SET_PDEATHSIG = 1
+
+
+class SlotOutputs:
+    """The part of a slot that a stage may write."""
+
+    def __init__(self, slot: Slot, plan: StagePlan) -> None:
+        self._slot = slot
+        self._tensors = plan.outputs.values()
+        self._keep = plan.keep
+
+    def reserve(self, layouts: Sequence[Layout]) -> list[Array]:
+        return self._slot.reserve(self._tensors, layouts, self._keep)
+
+    def write(self, arrays: Sequence[Array]) -> None:
+        self._slot.write(self._tensors, arrays, self._keep)
+
+
+def run(stage: Stage, plan: StagePlan, slot: Slot) -> Receipt:
+    started = time.monotonic()
+    try:
+        inputs = [slot.read(tensor) for tensor in plan.inputs.values()]
+        mode, copy = stage.run(inputs, SlotOutputs(slot, plan))
+    except Exception as error:  # the request fails alone, and the worker goes on
+        outcome: Outcome = "unsupported" if isinstance(error, ConfigError) else "failed"
+        return Receipt(started, time.monotonic() - started, 0, outcome, explain(error))
+    return Receipt(started, time.monotonic() - started - copy, copy, mode)
+
+
+def work(plan: StagePlan, link: socket.socket, tensors: int, fds: Sequence[int]) -> None:
+    try:
+        os.sched_setaffinity(0, plan.cores)  # before any thread starts, so that all inherit it
+        stage = backend(plan.device.kind).load(plan)
+    except Exception as error:
+        link.send(Hello(error=explain(error)).encode())
+        return
+
+    @cache
+    def slot(number: int) -> Slot:
+        return Slot(fds[number], tensors)
+
+    with closing(stage):
+        link.send(Hello(stage.device_name, stage.replay).encode())
+        while ticket := link.recv(TICKET.size):
+            link.send(run(stage, plan, slot(*TICKET.unpack(ticket))).encode())
+
+
+def main() -> None:
+    parent, link, tensors, *fds = map(int, sys.argv[1:])
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:  # it died before we asked to be told
+        return
+    # A service manager signals every process of a service, but draining needs the workers.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    logging.basicConfig(format="%(message)s")
+    with suppress(ConnectionError):  # the engine has hung up
+        work(StagePlan.from_json(sys.stdin.read()), socket.socket(fileno=link), tensors, fds)
+
+
+if __name__ == "__main__":
+    main()
+    os._exit(0)  # nothing is left to release, and drivers are known to crash in exit handlers
