@@ -1,0 +1,38 @@
+"""Run a pipeline inside your own program. Only the names in `__all__` are public."""
+
+from typing import TYPE_CHECKING
+
+from stageline.proto.errors import (
+    ConfigError,
+    InputError,
+    NothingPending,
+    PipelineFull,
+    PipelineStopped,
+    StageError,
+    StagelineError,
+)
+from stageline.proto.result import Result
+
+if TYPE_CHECKING:
+    from stageline.pipeline.pipeline import Pipeline
+
+__all__ = [
+    "ConfigError",
+    "InputError",
+    "NothingPending",
+    "Pipeline",
+    "PipelineFull",
+    "PipelineStopped",
+    "Result",
+    "StageError",
+    "StagelineError",
+]
+
+
+def __getattr__(name: str) -> object:
+    # Workers live in this package too, and should not pay for importing the front end.
+    if name == "Pipeline":
+        from stageline.pipeline.pipeline import Pipeline
+
+        return Pipeline
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

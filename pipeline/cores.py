@@ -1,0 +1,89 @@
+"""Which cores each stage runs on, and with how many threads."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from stageline.proto.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Demand:
+    stage: str
+    on_cpu: bool
+    cores: Sequence[int] | None = None
+    threads: int | None = None
+
+
+@dataclass(frozen=True)
+class Share:
+    cores: list[int]
+    threads: int
+
+
+def share_cores(demands: Sequence[Demand], usable: Sequence[int], quota: float) -> list[Share]:
+    """Stages get the cores they name, and the other CPU stages split what is left.
+
+    If that is less than a core each, they all float over it, as device stages float over every
+    core. `quota` is how many cores' worth of time the process may use, and limits the threads.
+    """
+    for demand in demands:
+        if outside := sorted(set(demand.cores or ()) - set(usable)):
+            raise ConfigError(
+                f"stage {demand.stage!r}: core {outside[0]} is not available to this process; "
+                f"choose `cores` from {list(usable)}"
+            )
+    named = {core for demand in demands if demand.on_cpu for core in demand.cores or ()}
+    left = [core for core in usable if core not in named] or list(usable)
+    sharing = sum(demand.on_cpu and not demand.cores for demand in demands)
+    parts = iter(_split(left, sharing))
+    allowed = min(1.0, quota / len(usable))
+
+    shares = []
+    for demand in demands:
+        if demand.cores or not demand.on_cpu:
+            cores = list(demand.cores or usable)
+            threads = int(min(len(cores), quota))
+        else:
+            part = next(parts)
+            cores = part if sharing <= len(left) else left
+            threads = int(round(len(part) * allowed, 6))
+        shares.append(Share(cores, demand.threads or max(1, threads)))
+    return shares
+
+
+def _split(cores: list[int], ways: int) -> list[list[int]]:
+    return [cores[i * len(cores) // ways : (i + 1) * len(cores) // ways] for i in range(ways)]
+
+
+def usable_cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0))
+
+
+def cpu_quota(root: Path = Path("/")) -> float:
+    """The tightest limit on CPU time, in cores, of this process's cgroup and those above it."""
+    quotas = [math.inf]
+    for files in _quota_files(root):
+        with suppress(OSError, ValueError, ZeroDivisionError):  # an unusable file sets no quota
+            quota, period = " ".join(file.read_text() for file in files).split()
+            quotas.append(int(quota) / int(period))
+    return min(quota for quota in quotas if quota > 0)
+
+
+def _quota_files(root: Path) -> Iterator[list[Path]]:
+    try:
+        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for membership in memberships:
+        _, controllers, path = membership.split(":", 2)
+        own = Path(path.lstrip("/"))
+        for group in [own, *own.parents]:
+            folder = root / "sys/fs/cgroup" / controllers / group
+            if not controllers:
+                yield [folder / "cpu.max"]
+            elif "cpu" in controllers.split(","):
+                yield [folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us"]
