@@ -1,0 +1,25 @@
+"""Call a pipeline that `stageline serve` runs. Only the names in `__all__` are public."""
+
+from stageline.client.client import Client
+from stageline.proto.errors import (
+    ConfigError,
+    InputError,
+    NothingPending,
+    PipelineFull,
+    PipelineStopped,
+    StageError,
+    StagelineError,
+)
+from stageline.proto.result import Result
+
+__all__ = [
+    "Client",
+    "ConfigError",
+    "InputError",
+    "NothingPending",
+    "PipelineFull",
+    "PipelineStopped",
+    "Result",
+    "StageError",
+    "StagelineError",
+]

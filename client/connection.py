@@ -1,0 +1,61 @@
+"""A channel to a server, on which failures are Stageline's errors."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import grpc
+
+from stageline.proto import pipeline_pb2 as pb
+from stageline.proto import pipeline_pb2_grpc
+from stageline.proto.errors import InputError, PipelineStopped, StagelineError
+from stageline.proto.status import ERROR_KEY, read_error
+
+_OPTIONS = {
+    "grpc.max_receive_message_length": -1,
+    "grpc.keepalive_time_ms": 30_000,  # so that a call to a server that has vanished ends
+    "grpc.http2.max_pings_without_data": 0,
+    "grpc.max_reconnect_backoff_ms": 1000,
+    "grpc.use_local_subchannel_pool": 1,  # a new client does not inherit another's back-off
+}
+
+
+class Unreachable(PipelineStopped):
+    """The call did not get the server's answer."""
+
+
+class Connection:
+    def __init__(self, address: str) -> None:
+        self._address = address.removeprefix("grpc://")
+        self._channel = grpc.insecure_channel(self._address, list(_OPTIONS.items()))
+        self._stub = pipeline_pb2_grpc.PipelineStub(self._channel)
+        self._closed: str | None = None
+
+    @contextmanager
+    def stub(self) -> Iterator[Any]:
+        if self._closed:
+            raise Unreachable(self._closed)
+        try:
+            yield self._stub
+        except grpc.RpcError as failure:
+            raise self.error_of(failure) from None
+
+    def error_of(self, call: grpc.RpcError | grpc.Call) -> Exception:
+        trailers: Any = call.trailing_metadata() or ()
+        if error := dict(trailers).get(ERROR_KEY):
+            return read_error(pb.Error.FromString(error))
+        match call.code():
+            case grpc.StatusCode.UNAVAILABLE | grpc.StatusCode.CANCELLED:
+                lost = f"cannot reach a server at {self._address}; check that it is running"
+                return Unreachable(self._closed or f"{lost} ({call.details()})")
+            case grpc.StatusCode.DEADLINE_EXCEEDED:
+                return TimeoutError(f"the server at {self._address} did not answer in time")
+            case grpc.StatusCode.RESOURCE_EXHAUSTED:
+                remedy = "send less at once, or raise `server.max_message`"
+                return InputError(f"the request is too large; {remedy} ({call.details()})")
+            case code:
+                return StagelineError(f"{self._address} answered {code.name}: {call.details()}")
+
+    def close(self, reason: str) -> None:
+        self._closed = self._closed or reason
+        self._channel.close()

@@ -1,0 +1,1 @@
+"""The gRPC front end behind `stageline serve`. Internal: its interface is `pipeline.proto`."""
