@@ -1,0 +1,1 @@
+"""The `stageline` command. Internal: its interface is the command line."""
