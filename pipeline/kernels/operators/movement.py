@@ -31,12 +31,8 @@ def reshape(builder: Builder, call: Call) -> Tensor:
     x, asked = call.tensor(0), call.integers(1)
     keep_zeros = call.attribute("allowzero", 0)
     shape = [size if size or keep_zeros else x.shape[axis] for axis, size in enumerate(asked)]
-    if shape.count(-1) == 1:
-        # A copied 0 drops out on both sides, so an empty batch still decides the open size.
-        copied = {axis for axis, size in enumerate(asked) if size == 0 and not keep_zeros}
-        given = math.prod(size for axis, size in enumerate(x.shape) if axis not in copied)
-        named = math.prod(size for size in asked if size > 0)
-        shape[shape.index(-1)] = given // named
+    if shape.count(-1) == 1 and 0 not in shape:
+        shape[shape.index(-1)] = x.size // -math.prod(shape)
     if min(shape, default=0) < 0 or math.prod(shape) != x.size:
         raise ValueError(f"cannot reshape {list(x.shape)} to {asked}")
     return builder.dense(x).reshape(shape)

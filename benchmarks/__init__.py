@@ -1,0 +1,1 @@
+"""Speed against baselines measured in the same run. See docs/performance.md."""

@@ -1,0 +1,78 @@
+import os
+import shutil
+import tempfile
+from contextlib import ExitStack, closing
+from functools import cache, partial
+from pathlib import Path
+
+import pytest
+
+from stageline.pipeline import ConfigError, Pipeline
+from stageline.pipeline.devices import find_devices
+from stageline.pipeline.hub import fetch
+from tests import models
+
+found = cache(find_devices)
+
+
+def missing(reason):
+    """CI installs everything but a GPU, so there a skip would hide a broken set-up."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not found("cuda").devices:
+        pytest.skip("there is no NVIDIA GPU")
+    if item.get_closest_marker("opencl") and not found("opencl").devices:
+        missing(found("opencl").reason)
+    if item.get_closest_marker("standin") and not shutil.which("g++"):
+        missing("the stand-in for CUDA needs g++")
+
+
+@pytest.fixture
+def hub():
+    def download(name):
+        try:
+            return fetch(name)
+        except ConfigError as error:
+            missing(str(error))
+
+    return download
+
+
+@pytest.fixture
+def model(tmp_path):
+    return partial(models.write, tmp_path / "model.onnx")
+
+
+@pytest.fixture
+def start():
+    """Starts pipelines, and stops them when the test ends."""
+    with ExitStack() as stack:
+
+        def started(config):
+            pipeline = Pipeline.from_config(config)
+            stack.callback(pipeline.stop, timeout=0)
+            return pipeline
+
+        yield started
+
+
+@pytest.fixture
+def serve(tmp_path):
+    from tests.serving import Server
+
+    with ExitStack() as stack:
+
+        def started(config, wait=True):
+            folder = Path(tempfile.mkdtemp(dir=tmp_path))
+            server = stack.enter_context(closing(Server(folder, config)))
+            return server.ready() if wait else server
+
+        yield started
+
+
+@pytest.fixture(params=["local", "grpc"])
+def connect(request, start, serve):
+    """Gives a Pipeline or a Client, which have to behave alike."""
+    return start if request.param == "local" else lambda config: serve(config).client()
