@@ -1,5 +1,6 @@
 """The keys of `pipeline.yaml`, and the rules that need no model to check."""
 
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -87,8 +88,10 @@ class Section(BaseModel):
         for key in given:
             if key not in cls.model_fields:
                 homes = [home for home, section in _HOMES.items() if key in section.model_fields]
-                hint = f"it belongs {homes[0]}" if homes else suggest(str(key), cls.model_fields)
-                raise refuse(f"unknown key; {hint}", key)
+                hints = [f"it belongs {home}" for home in homes]
+                if not homes or get_close_matches(str(key), cls.model_fields, cutoff=0.8):
+                    hints.append(suggest(str(key), cls.model_fields))
+                raise refuse(f"unknown key; {'; or '.join(hints)}", key)
         return given
 
 

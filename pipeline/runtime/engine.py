@@ -116,7 +116,7 @@ class Engine:
         """Does nothing to a request that is answered already, or was never accepted."""
         with self._lock:
             if self._requests.get(request.slot) is request:
-                cancelled = StagelineError(f"request {request.id} was cancelled")
+                cancelled = PipelineStopped(f"request {request.id} was cancelled")
                 self._withdraw(request, cancelled, "cancelled")
 
     def drain(self, timeout: float, reason: str = "the pipeline has been stopped") -> None:
@@ -172,8 +172,7 @@ class Engine:
         self.refusing.ring()
 
     def end(self) -> None:
-        """Fail what is left. Once this returns, no thread touches a slot, a worker or the alarm."""
-        self.drain(0)
+        """After `drain`: fail what is left. From then on nobody touches a slot or the alarm."""
         with self._lock:
             self._ended = True
             self._scheduler.pause()

@@ -106,7 +106,9 @@ class Supervisor:
                 if not isinstance(error, ConfigError | OSError):
                     log.exception("the supervisor failed")
                 self.failure = str(error)
-                self.engine.drain(0, f"the pipeline has failed: {error}")
+                reason = f"the pipeline has failed: {error}"
+                self.engine.drain(self._config.shutdown.drain_timeout, reason)
+                self.engine.end()
             self._pids = []
             if self._drained():
                 self.engine.end()
