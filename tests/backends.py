@@ -52,7 +52,9 @@ class Loaded:
             outputs=dict.fromkeys((value.name for value in graph.output), 0),
             keep=[],
         )
-        self.stage = (_cuda_on_the_standin() if kind == "cuda-standin" else backend(kind)).load(plan)
+        self.stage = (_cuda_on_the_standin() if kind == "cuda-standin" else backend(kind)).load(
+            plan
+        )
         self.modes = []
 
     def __call__(self, feeds):

@@ -51,7 +51,10 @@ def chain_config(folder, *, cut):
         names = "xabcy"
         body = " ".join(step.format(x=names[i], y=names[i + 1]) for i, step in enumerate(steps))
         stages = [{"device": device, "until": names[i + 1]} for i, device in enumerate(devices)]
-        return {"model": str(write(folder / "chain.onnx", f"{head} {{ {body} }}")), "stages": stages}
+        return {
+            "model": str(write(folder / "chain.onnx", f"{head} {{ {body} }}")),
+            "stages": stages,
+        }
     paths = [
         write(folder / f"step{i}.onnx", f"{head} {{ {step.format(x='x', y='y')} }}")
         for i, step in enumerate(steps)

@@ -77,7 +77,9 @@ CASES = [
     case("y1 = Cast<to=1>(x) y2 = Cast<to=9>(x) y3 = Cast<to=7>(x) y4 = Cast<to=3>(x)", x=INTEGERS),
     case("y1 = Cast<to=6>(x) y2 = Cast<to=9>(x)", x=floats(20) * 3),
     case("Cast<to=1>(x)", x=np.array([0, 200, 255], np.uint8)),
-    case("BatchNormalization(x, s, b, m, v)", x=(2, 7, 3, 3), s=(7,), b=(7,), m=(7,), v=POSITIVE[0]),
+    case(
+        "BatchNormalization(x, s, b, m, v)", x=(2, 7, 3, 3), s=(7,), b=(7,), m=(7,), v=POSITIVE[0]
+    ),
     case("Identity(x)", x=(3,)),
     case("Reshape(x, s)", x=(2, 3, 4), s=[0, -1, 2]),
     case("Reshape(x, s)", x=(0, 3, 4), s=[-1, 12]),
@@ -111,7 +113,9 @@ CASES = [
     case("MatMul(a, b)", a=(3, 0), b=(0, 2)),
     case("Gemm<transA=1, transB=1, alpha=0.5, beta=2.0>(a, b, c)", a=(4, 3), b=(5, 4), c=(5,)),
     case("Gemm<alpha=3.0>(a, b)", a=(3, 4), b=(4, 5)),
-    case("Conv<pads=[3,3,3,3], strides=[2,2]>(x, w, b)", x=(2, 3, 20, 23), w=(70, 3, 7, 7), b=(70,)),
+    case(
+        "Conv<pads=[3,3,3,3], strides=[2,2]>(x, w, b)", x=(2, 3, 20, 23), w=(70, 3, 7, 7), b=(70,)
+    ),
     case("Conv<group=2, dilations=[2,1], pads=[0,1,2,0]>(x, w)", x=(2, 4, 9, 8), w=(6, 2, 3, 2)),
     case('Conv<auto_pad="SAME_LOWER", strides=[2]>(x, w)', x=(1, 2, 10), w=(3, 2, 3)),
     case('Conv<auto_pad="SAME_UPPER", strides=[2,2]>(x, w)', x=(1, 2, 6, 7), w=(3, 2, 3, 3)),

@@ -55,7 +55,8 @@ def test_capture_can_be_turned_off(load, model):
 def test_values_that_steer_shapes_are_not_replayed_stale(load, model):
     path = model(
         """g (float[6] x, int64[2] shape, int64[1] start) => (float[?,?] y, float[?] z)
-        <int64[1] two = {2}> { y = Reshape(x, shape) end = Add(start, two) z = Slice(x, start, end) }"""
+        <int64[1] two = {2}> {
+        y = Reshape(x, shape)  end = Add(start, two)  z = Slice(x, start, end) }"""
     )
     stage = load(path)
     for shape, start in ([2, 3], 0), ([2, 3], 3), ([3, 2], 3), ([2, 3], 5), ([2, 3], 0):

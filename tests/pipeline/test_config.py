@@ -1,0 +1,116 @@
+from pathlib import Path
+
+import pytest
+
+from stageline.pipeline import ConfigError
+from stageline.pipeline.configure import configure
+
+
+@pytest.fixture
+def read(tmp_path):
+    def configured(text, encoding="utf-8"):
+        (tmp_path / "p.yaml").write_bytes(text.encode(encoding))
+        return configure(tmp_path / "p.yaml")
+
+    return configured
+
+
+@pytest.fixture
+def stage(read):
+    return lambda text: read(f"model: m.onnx\nstages:\n  - {text}").line[0]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_reads_the_same(read, encoding):
+    text = "name: día\nmodel: m.onnx\ndevices: [cpu, cuda]\n"
+    assert read(text.replace("\n", "\r\n"), encoding) == read(text)
+
+
+@pytest.mark.parametrize("name", ["191", "010", "1.10", "1_0", "onnx::Conv_12", "no"])
+def test_a_name_is_the_text_as_typed(stage, name):
+    assert stage(f"until: {name}").until == stage(f"until: [{name}]").until == [name]
+
+
+@pytest.mark.parametrize("off", ["off", "no", "false", '"off"', "False"])
+def test_every_way_to_say_off(stage, off):
+    assert stage(f"capture: {off}").capture is False
+
+
+def test_devices_cores_and_durations_as_people_write_them(read, stage):
+    devices = stage("device: [CUDA:1, cuda, Cpu, OpenCL:0, adreno]").device
+    assert list(map(str, devices)) == ["cuda:1", "cuda:0", "cpu", "opencl:0", "adreno:0"]
+    for text, cores in (
+        ("0-2", (0, 1, 2)),
+        ("0,2-3", (0, 2, 3)),
+        ("[0-1, 4]", (0, 1, 4)),
+        ("2", (2,)),
+    ):
+        assert stage(f"cores: {text}").cores == cores
+    for text, seconds in ("30", 30), ("1.5 s", 1.5), ("500ms", 0.5), ("1e-3", 0.001), ("10m", 600):
+        assert read(f"model: m\nload_timeout: {text}").load_timeout == seconds
+    assert read("model: m\nqueue: {unread: 2 MiB}").queue.unread == 2 << 20
+
+
+def test_paths_are_relative_to_the_file(read, tmp_path):
+    assert read("model: my models/m.onnx").model == str(tmp_path / "my models/m.onnx")
+    assert read("model: ~/m.onnx").model == str(Path.home() / "m.onnx")
+    assert read("model: hf://a/b/m.onnx\nsample: s.npz").sample == tmp_path / "s.npz"
+
+
+def test_anchors_and_merges_work(read):
+    line = read("model: m\nstages:\n - &a {threads: 3, name: a}\n - {name: b, <<: *a}").line
+    assert [(stage.name, stage.threads) for stage in line] == [("a", 3), ("b", 3)]
+
+
+LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(30))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "p.yaml:1: expected keys .*found nothing"),
+        ("- model: m", "p.yaml:1: expected keys .*found a list"),
+        ("model: m\nstages:\n\t- {}", "p.yaml:3: .*tab"),
+        ("model: m\nstages:", "p.yaml:2: stages: .*list; found nothing"),
+        (
+            "model: m\nqueue:\n  depth: 1\n  depth: 2",
+            "p.yaml:4: 'depth' is already given on line 3",
+        ),
+        ("model: m\nstages:\n- devcie: cpu", r":3: stages\[0\].devcie: .*did you mean 'device'"),
+        ("model: m\ndepth: 2", ":2: depth: unknown key; it belongs under `queue`"),
+        ("model: m\ndevice: cpu", ":2: device: unknown key; .*`stages`.*'devices'"),
+        ("model: m\nqueue: {depth: 0}", ":2: queue.depth: .*greater than or equal to 1"),
+        ("model: m\nstages: [{threads: yes}]", "threads: .*integer"),
+        ("model: m\nstages: [{precision: fp16}]", "precision: .*'fp32'"),
+        ("model: m\ndevices: [cuda:x]", r"cpu, cuda\[:N\], opencl\[:N\] or adreno\[:N\]"),
+        ("model: m\ndevices: [cuda:-1]", "is not a device"),
+        ("model: m\nstages: [{cores: 3-0}]", "not a set of cores"),
+        ("model: m\nstages: [{cores: []}]", "not a set of cores"),
+        *((f"model: m\nload_timeout: {bad}", "not a duration") for bad in ("-1", ".nan", "soon")),
+        ("model: m\nshutdown: {idle_timeout: 0}", "greater than 0"),
+        ("model: m\nserver: {listen: 50051}", "not HOST:PORT"),
+        ("model: m\nstages: [{name: a.b}]", "has a dot"),
+        ("model: m\nstages:\n- name: a\n- name: a", ":4: .*two stages are named 'a'"),
+        ("model: m\ndevices: [cpu]\nstages: [{}]", "not both"),
+        ("devices: [cpu]", "give a `model`"),
+        ("model: m\nstages: [{model: n}]", "only for separate models"),
+        ("stages: [{model: n}, {}]", "needs a `model`"),
+        ("stages: [{model: n, until: x}]", "only cuts a top-level"),
+        pytest.param("a: &a [*a]", "over 40 levels", id="cycle"),
+        pytest.param("[" * 5000, "deeper than 40", id="deep"),
+        pytest.param(LAUGHS, "200,000 values", id="aliases"),
+        pytest.param("#" * (2 << 20), "over 1 MiB", id="large"),
+    ],
+)
+def test_a_mistake_gets_its_place_and_the_remedy(read, text, message):
+    with pytest.raises(ConfigError, match=message):
+        read(text)
+
+
+def test_a_file_that_is_missing_or_not_text_is_named(read, tmp_path):
+    with pytest.raises(ConfigError, match=r"cannot read .*absent\.yaml"):
+        configure(tmp_path / "absent.yaml")
+    with pytest.raises(ConfigError, match="save it as UTF-8"):
+        read("name: día", "cp1252")
+    with pytest.raises(ConfigError, match="is a model; give a YAML file"):
+        configure("resnet.onnx")

@@ -1,0 +1,33 @@
+import pytest
+
+from stageline.pipeline import PipelineFull
+from stageline.proto.errors import NoSession
+from stageline.proto.waiting import Wait
+from stageline.server import sessions as module
+from tests.models import lookup_config
+from tests.observe import eventually
+
+
+def test_a_session_expires_unless_in_use_and_frees_what_it_held(start, tmp_path, monkeypatch):
+    engine = start(lookup_config(tmp_path))._engine
+    sessions = module.Sessions(engine, unread_limit=4 * 1024)
+    keys = [sessions.add(sessions.new()) for _ in range(5)]
+    for key in keys:
+        with sessions.use(key) as session:
+            session.set_inputs({"i": [1]})
+            if key != keys[-1]:
+                session.run(Wait(0))
+    eventually(lambda: not engine.busy)
+    assert 0 < sessions.expire() < module.LIFETIME and sessions.owe_results()
+
+    monkeypatch.setattr(module, "LIFETIME", 0)
+    with sessions.use(keys[-1]) as last:
+        with pytest.raises(PipelineFull):
+            last.run(Wait(0))
+        sessions.expire()
+        assert not sessions.owe_results()
+        last.run(Wait(0))
+    with sessions.use(keys[-1]) as last:
+        assert last.get_output(Wait())[0] == 20
+    with pytest.raises(NoSession), sessions.use(keys[0]):
+        pass

@@ -1,0 +1,63 @@
+"""The product as it is installed and shown to a newcomer."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+from stageline.pipeline.configure import configure
+
+ROOT = Path(__file__).parents[1]
+PACKAGES = "cli", "client", "pipeline", "proto", "server"
+
+
+def python(*arguments, **options):
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def loaded_by(statement):
+    return set(python("-c", f"{statement}; import sys; print(*sys.modules)").split())
+
+
+def test_the_client_loads_neither_onnx_nor_a_device_library():
+    loaded = loaded_by("import stageline.client")
+    assert "grpc" in loaded
+    assert not loaded & {"onnx", "onnx_ir", "onnxruntime", "cupy", "pyopencl", "stageline.pipeline"}
+
+
+def test_a_cpu_worker_loads_no_front_end():
+    loaded = loaded_by("import stageline.pipeline.runtime.worker, stageline.pipeline.stages.cpu")
+    assert not loaded & {"onnx", "grpc", "pydantic", "cupy", "pyopencl"}
+
+
+def test_the_wheel_holds_every_source_file(tmp_path):
+    tree = tmp_path / "tree"
+    for package in PACKAGES:
+        shutil.copytree(
+            ROOT / package, tree / package, ignore=shutil.ignore_patterns("__pycache__")
+        )
+    sources = {f"stageline/{p.relative_to(tree)}" for p in tree.rglob("*") if p.is_file()}
+    for name in "pyproject.toml", "README.md", "LICENSE":
+        shutil.copy(ROOT / name, tree)
+    python("-c", f"from setuptools.build_meta import *; build_wheel({str(tmp_path)!r})", cwd=tree)
+    (wheel,) = tmp_path.glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        assert {name for name in archive.namelist() if name.startswith("stageline/")} == sources
+
+
+def test_the_shipped_configurations_are_valid():
+    paths = [*ROOT.glob("examples/*.yaml"), ROOT / "deploy/pipeline.yaml"]
+    assert [len(configure(path).line) for path in paths] == [2, 2, 2]
+
+
+def test_the_demo_matches_each_sentence_and_stops_its_server(hub):
+    hub("hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx")
+    shown = python(ROOT / "examples/demo.py", env=os.environ | {"COLUMNS": "200"})
+    for pair in ("password", "login"), ("rain", "Showers"), ("puppy", "dogs"), ("back", "12 of 12"):
+        assert any(all(word in line for word in pair) for line in shown.splitlines()), shown
+    assert "stopped with status 0" in shown
