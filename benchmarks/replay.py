@@ -42,7 +42,7 @@ def runs_per_second(pipeline: Pipeline, request: dict[str, np.ndarray]) -> Calla
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("device", help="cuda, opencl or adreno")
-    parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--rounds", type=int, default=12)
     options = parser.parse_args()
 
     random = np.random.default_rng(0)
