@@ -10,7 +10,6 @@ A stage reads its inputs where they lie and adds its outputs, so a tensor that s
 never copied.
 """
 
-import fcntl
 import math
 import mmap
 import os
@@ -20,6 +19,7 @@ from typing import Self
 
 import numpy as np
 
+from stageline.pipeline.runtime.linux import growing_memory
 from stageline.pipeline.stages.stage import Layout
 from stageline.proto.arrays import (
     CODES,
@@ -53,10 +53,8 @@ class Slot:
     @classmethod
     def create(cls, tensors: int) -> Self:
         """A memfd has no name to leak, and a container's small /dev/shm does not limit it."""
-        fd = os.memfd_create("stageline-slot", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        fd = growing_memory("stageline-slot")  # reading past a shrunken end is a bus error
         try:
-            # Slots only grow: reading past the end of a file that shrank is a bus error.
-            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
             os.posix_fallocate(fd, 0, _data_start(tensors))
             return cls(fd, tensors)
         except BaseException:

@@ -3,7 +3,6 @@
 python -m stageline.pipeline.runtime.worker PARENT SOCKET TENSORS SLOT... < stage.json
 """
 
-import ctypes
 import logging
 import os
 import signal
@@ -16,14 +15,13 @@ from functools import cache
 
 from stageline.pipeline.ort import explain
 from stageline.pipeline.plan import StagePlan
+from stageline.pipeline.runtime.linux import die_with
 from stageline.pipeline.runtime.slot import Slot
 from stageline.pipeline.runtime.ticket import TICKET, Hello, Outcome, Receipt
 from stageline.pipeline.stages import backend
 from stageline.pipeline.stages.stage import Layout, Stage
 from stageline.proto.arrays import Array
 from stageline.proto.errors import ConfigError
-
-_PR_SET_PDEATHSIG = 1
 
 
 class SlotOutputs:
@@ -72,9 +70,7 @@ def work(plan: StagePlan, link: socket.socket, tensors: int, fds: Sequence[int])
 
 def main() -> None:
     parent, link, tensors, *fds = map(int, sys.argv[1:])
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:  # it died before we asked to be told
-        return
+    die_with(parent)
     # A service manager signals every process of a service, but draining needs the workers.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
