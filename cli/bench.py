@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from stageline.cli.target import opened
 from stageline.cli.terminal import duration, out, print_json, table, working
 from stageline.pipeline.plan import TensorSpec
-from stageline.pipeline.sample import make_sample
+from stageline.pipeline.planning.sample import make_sample
 from stageline.proto.arrays import Array
 from stageline.proto.calls import Calls
 

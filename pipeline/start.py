@@ -11,10 +11,10 @@ from pathlib import Path
 
 from stageline.pipeline.calls import infer
 from stageline.pipeline.config import Config
-from stageline.pipeline.planner import make_plan
+from stageline.pipeline.planning.planner import make_plan
+from stageline.pipeline.planning.sample import ADVICE, make_sample
 from stageline.pipeline.runtime.engine import Unsupported
 from stageline.pipeline.runtime.supervisor import Supervisor
-from stageline.pipeline.sample import ADVICE, make_sample
 from stageline.proto.arrays import Array
 from stageline.proto.errors import ConfigError, InputError, PipelineStopped, StageError
 from stageline.proto.waiting import Wait

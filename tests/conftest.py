@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from stageline.pipeline import ConfigError, Pipeline
-from stageline.pipeline.devices import find_devices
 from stageline.pipeline.hub import fetch
+from stageline.pipeline.planning.devices import find_devices
 from tests import models
 
 found = cache(find_devices)

@@ -4,7 +4,7 @@ from stageline.pipeline import ConfigError
 from stageline.pipeline.partition.assign import Cut, assign
 from stageline.pipeline.partition.graph import analyse
 from stageline.pipeline.partition.reader import read_model
-from stageline.pipeline.survey import infer_specs
+from stageline.pipeline.planning.survey import infer_specs
 
 LINE = """g (float[N] x) => (float[N] last) <float w = {2}> {
     first = Abs(x)  [the_neg] second = Neg(first)  third = Exp(second)  last = Sin(third)

@@ -6,7 +6,7 @@ import pytest
 
 from stageline.pipeline import ConfigError, InputError
 from stageline.pipeline.partition.assign import Cut
-from stageline.pipeline.parts import make_parts
+from stageline.pipeline.planning.parts import make_parts
 from tests.models import assert_same, floats, reference
 
 

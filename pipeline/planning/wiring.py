@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from stageline.pipeline.config import StageConfig
-from stageline.pipeline.parts import Part, Parted
 from stageline.pipeline.plan import TensorSpec
+from stageline.pipeline.planning.parts import Part, Parted
 from stageline.proto.errors import ConfigError, suggest
 
 

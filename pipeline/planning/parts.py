@@ -15,7 +15,7 @@ from stageline.pipeline.partition.graph import analyse, name_of
 from stageline.pipeline.partition.reader import read_model
 from stageline.pipeline.partition.split import save, split
 from stageline.pipeline.plan import TensorSpec
-from stageline.pipeline.survey import declared_spec, infer_specs, time_nodes
+from stageline.pipeline.planning.survey import declared_spec, infer_specs, time_nodes
 from stageline.proto.arrays import Array
 from stageline.proto.errors import ConfigError
 

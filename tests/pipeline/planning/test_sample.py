@@ -3,7 +3,7 @@ import pytest
 
 from stageline.pipeline import ConfigError
 from stageline.pipeline.plan import TensorSpec
-from stageline.pipeline.sample import make_sample
+from stageline.pipeline.planning.sample import make_sample
 from tests.models import floats
 
 SPECS = [

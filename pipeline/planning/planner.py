@@ -4,13 +4,13 @@ from functools import partial
 from pathlib import Path
 
 from stageline.pipeline.config import Config
-from stageline.pipeline.cores import Demand, cpu_quota, share_cores, usable_cores
-from stageline.pipeline.devices import choose_devices
 from stageline.pipeline.partition.assign import Cut
-from stageline.pipeline.parts import make_parts
 from stageline.pipeline.plan import Plan, StagePlan
-from stageline.pipeline.sample import make_sample
-from stageline.pipeline.wiring import Source, Wiring, wire_chain, wire_cut
+from stageline.pipeline.planning.cores import Demand, cpu_quota, share_cores, usable_cores
+from stageline.pipeline.planning.devices import choose_devices
+from stageline.pipeline.planning.parts import make_parts
+from stageline.pipeline.planning.sample import make_sample
+from stageline.pipeline.planning.wiring import Source, Wiring, wire_chain, wire_cut
 
 
 def make_plan(config: Config, folder: Path) -> Plan:

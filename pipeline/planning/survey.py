@@ -15,7 +15,7 @@ from stageline.pipeline.ort import explain, open_session
 from stageline.pipeline.partition.graph import Graph, name_of, writes
 from stageline.pipeline.partition.split import SMALL_BYTES, extract, save
 from stageline.pipeline.plan import Dimension, TensorSpec
-from stageline.pipeline.sample import ADVICE
+from stageline.pipeline.planning.sample import ADVICE
 from stageline.proto.arrays import DTYPES, Array
 from stageline.proto.errors import ConfigError
 

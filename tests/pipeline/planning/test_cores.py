@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from stageline.pipeline.cores import Demand, cpu_quota, share_cores
+from stageline.pipeline.planning.cores import Demand, cpu_quota, share_cores
 
 CPU, GPU = Demand("c", on_cpu=True), Demand("g", on_cpu=False)
 

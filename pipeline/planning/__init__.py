@@ -1,0 +1,1 @@
+"""From a `Config` to a `Plan`: devices, cores, measurements, cuts and wires."""
