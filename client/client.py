@@ -4,7 +4,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -33,8 +32,9 @@ class Client(Calls):
     def __init__(self, address: str) -> None:
         self._connection = Connection(address)
         self._session = ""
-        self._opening = threading.Lock()
+        self._lock = threading.Lock()
         self._fetching = threading.Lock()  # keeps the results in order while `stop` takes them
+        self._unread = 0
         self._kept: deque[Answer] | None = None  # what was unread when `stop` ended the server
 
     def set_input(self, name: str, array: ArrayLike) -> None:
@@ -45,6 +45,7 @@ class Client(Calls):
     def run(self, *, timeout: float | None = RUN_TIMEOUT) -> int:
         request = pb.RunRequest(timeout_seconds=_FOREVER if timeout is None else timeout)
         response: pb.RunResponse = self._in_session("Run", request, timeout)
+        self._count_unread(+1)
         return response.id
 
     def get_output(self, *, timeout: float | None = None) -> Result:
@@ -97,20 +98,32 @@ class Client(Calls):
 
     def _fetch(self, timeout: float | None) -> Result:
         request = pb.GetOutputRequest(timeout_seconds=timeout)
-        return read_result(self._in_session("GetOutput", request, timeout))
+        try:
+            result = self._in_session("GetOutput", request, timeout)
+        except (StageError, PipelineStopped) as error:
+            self._count_unread(0 if isinstance(error, Unreachable) else -1)
+            raise
+        self._count_unread(-1)
+        return read_result(result)
 
     def _fetch_all(self) -> deque[Answer]:
         answers: deque[Answer] = deque()
-        # The server exits once it owes nothing, so either error can be the sign of that.
-        with suppress(NothingPending, NoSession, Unreachable):
-            while self._session:
-                try:
-                    answers.append(self._fetch(None))
-                except Unreachable:
-                    raise
-                except (StageError, PipelineStopped) as error:
-                    answers.append(error)
+        while self._session:
+            try:
+                answers.append(self._fetch(None))
+            except (NothingPending, NoSession):
+                break
+            except Unreachable as error:
+                # The server exits once it owes nothing. If it went sooner, each loss is reported.
+                answers += [error] * self._unread
+                break
+            except (StageError, PipelineStopped) as error:
+                answers.append(error)
         return answers
+
+    def _count_unread(self, change: int) -> None:
+        with self._lock:
+            self._unread += change
 
     def _in_session(
         self,
@@ -121,7 +134,7 @@ class Client(Calls):
         deadline = _deadline(timeout)
         try:
             with self._connection.stub() as stub:
-                with self._opening:
+                with self._lock:
                     if not self._session:
                         opened = stub.SetInput(pb.SetInputRequest(), timeout=deadline)
                         self._session = opened.session
@@ -129,7 +142,7 @@ class Client(Calls):
                 return getattr(stub, method)(request, timeout=deadline)
         except NoSession:
             if self._session == request.session:
-                self._session = ""
+                self._session, self._unread = "", 0
             raise
 
 

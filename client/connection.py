@@ -30,6 +30,7 @@ class Connection:
         self._channel = grpc.insecure_channel(self._address, list(_OPTIONS.items()))
         self._stub = pipeline_pb2_grpc.PipelineStub(self._channel)
         self._closed: str | None = None
+        self._max_message = 0  # as the server last told it
 
     @contextmanager
     def stub(self) -> Iterator[Any]:
@@ -39,6 +40,14 @@ class Connection:
             yield self._stub
         except grpc.RpcError as failure:
             raise self.error_of(failure) from None
+
+    def check_size(self, request: pb.StreamRequest) -> None:
+        """The server would end the whole stream over a request that is too large."""
+        if (size := request.ByteSize()) > self._max_message:
+            with self.stub() as stub:
+                self._max_message = stub.Describe(pb.DescribeRequest()).max_message
+        if size > self._max_message:
+            raise _too_large(f"{size:,} bytes, against {self._max_message:,}")
 
     def error_of(self, call: grpc.RpcError | grpc.Call) -> Exception:
         trailers: Any = call.trailing_metadata() or ()
@@ -51,11 +60,15 @@ class Connection:
             case grpc.StatusCode.DEADLINE_EXCEEDED:
                 return TimeoutError(f"the server at {self._address} did not answer in time")
             case grpc.StatusCode.RESOURCE_EXHAUSTED:
-                remedy = "send less at once, or raise `server.max_message`"
-                return InputError(f"the request is too large; {remedy} ({call.details()})")
+                return _too_large(call.details())
             case code:
                 return StagelineError(f"{self._address} answered {code.name}: {call.details()}")
 
     def close(self, reason: str) -> None:
         self._closed = self._closed or reason
         self._channel.close()
+
+
+def _too_large(sizes: str | None) -> InputError:
+    remedy = "send less at once, or raise `server.max_message`"
+    return InputError(f"the request is too large; {remedy} ({sizes})")

@@ -55,6 +55,7 @@ class RemoteStream(Stream[Inputs, None]):
     def _submit(self, item: Inputs) -> None:
         request = pb.StreamRequest()
         add_tensors(request.inputs, as_arrays(item).items())
+        self._connection.check_size(request)
         self._taken.acquire()
         self._owed.put(None)
         self._outgoing.put(request)

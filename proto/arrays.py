@@ -46,29 +46,29 @@ def named_type(name: str) -> DType:
     return STRING if name == "str" else np.dtype(name)
 
 
-def as_array(name: str, value: ArrayLike) -> Array:
+def as_array(name: str, value: ArrayLike, role: str = "input") -> Array:
     """A caller's value as an array of one of `DTYPES`. It may share the caller's memory."""
     try:
         array = np.asarray(value)
     except (TypeError, ValueError) as error:
-        raise InputError(f"input {name!r} is not an array: {error}") from error
+        raise InputError(f"{role} {name!r} is not an array: {error}") from error
     if array.ndim > MAX_RANK:
-        raise InputError(f"input {name!r} has {array.ndim} dimensions; the limit is {MAX_RANK}")
+        raise InputError(f"{role} {name!r} has {array.ndim} dimensions; the limit is {MAX_RANK}")
     if array.dtype.kind in "OUT":
-        return _as_strings(name, array)
+        return _as_strings(name, array, role)
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
     if array.dtype not in CODES:
-        raise InputError(f"input {name!r} is {array.dtype}; give floats, integers, bools or str")
+        raise InputError(f"{role} {name!r} is {array.dtype}; give floats, integers, bools or str")
     return array
 
 
-def _as_strings(name: str, array: Array) -> Array:
+def _as_strings(name: str, array: Array, role: str) -> Array:
     strings = array.astype(STRING)
     try:
         "".join(strings.flat).encode()
     except (TypeError, UnicodeError) as error:
-        raise InputError(f"input {name!r} holds neither numbers nor text: {error}") from error
+        raise InputError(f"{role} {name!r} holds neither numbers nor text: {error}") from error
     return strings
 
 

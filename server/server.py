@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 class Signals:
-    """Counts SIGTERM and Ctrl-C. The first asks to drain, and the second to stop at once."""
+    """Counts SIGTERM, SIGHUP and Ctrl-C. The first asks to drain, the second to stop at once."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -30,6 +30,8 @@ class Signals:
         self.loading = True
         signal.signal(signal.SIGINT, self._handle)
         signal.signal(signal.SIGTERM, self._handle)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+            signal.signal(signal.SIGHUP, self._handle)
 
     def _handle(self, *_: object) -> None:
         self.count += 1
@@ -45,7 +47,8 @@ def serve(config: Config, on_ready: Callable[[str, str], None]) -> None:
     """
     signals = Signals()
     allow_stop = config.server.allow_stop
-    service = PipelineService(config.server.listen.is_local if allow_stop is None else allow_stop)
+    allow_stop = config.server.listen.is_local if allow_stop is None else allow_stop
+    service = PipelineService(allow_stop, config.server.max_message)
     checks = health.HealthServicer()
     checks.set("liveness", HealthCheckResponse.SERVING)
     _set_ready(checks, False)
@@ -71,7 +74,8 @@ def serve(config: Config, on_ready: Callable[[str, str], None]) -> None:
 
         _serve(served, signals)
         _set_ready(checks, False)
-        engine.drain(config.shutdown.drain_timeout, "the server is shutting down")
+        if not engine.refusal:  # a Stop brings its own timeout
+            engine.drain(config.shutdown.drain_timeout, "the server is shutting down")
         log.info("%s; delivering what clients are owed", engine.refusal)
         _deliver(service, signals)
     if supervisor.failure:
@@ -91,7 +95,7 @@ def _deliver(service: PipelineService, signals: Signals) -> None:
         return signals.count > 1 or service.is_settled() or time.monotonic() >= service.deadline()
 
     while not done():  # the deadline can move either way, so it is looked at afresh
-        Wait(0.1).until(done, signals.arrived, service.call_ended)
+        Wait(0.1).until(done, signals.arrived, service.calls_ended)
 
 
 def _set_ready(checks: health.HealthServicer, ready: bool) -> None:

@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import grpc
@@ -38,10 +38,11 @@ class Served:
 
 
 class PipelineService(pipeline_pb2_grpc.PipelineServicer):
-    def __init__(self, allow_stop: bool) -> None:
+    def __init__(self, allow_stop: bool, max_message: int) -> None:
         self.served: Served | None = None  # None while the pipeline loads
-        self.call_ended = Bell()
+        self.calls_ended = Bell()
         self._allow_stop = allow_stop
+        self._max_message = max_message
         self._calls = 0
         self._lock = threading.Lock()
         self._stoppers: dict[str, float] = {}  # the sessions that called Stop, and when it returned
@@ -75,7 +76,8 @@ class PipelineService(pipeline_pb2_grpc.PipelineServicer):
             return pb.RunResponse(id=session.run(_wait(context, _timeout(request, RUN_TIMEOUT))))
 
     def GetOutput(self, request: pb.GetOutputRequest, context: Context) -> pb.Result:
-        with self._call(context) as served, served.sessions.use(request.session) as session:
+        with self._call(context) as served, _until_sent(context) as held:
+            session = held.enter_context(served.sessions.use(request.session))
             return write_result(pb.Result(), session.get_output(_wait(context, _timeout(request))))
 
     def Infer(self, request: pb.InferRequest, context: Context) -> pb.Result:
@@ -114,28 +116,42 @@ class PipelineService(pipeline_pb2_grpc.PipelineServicer):
         with self._call(context) as served:
             description = write_description(served.supervisor.describe())
             description.metrics = served.engine.metrics.text() if request.metrics else ""
+            description.max_message = self._max_message
             return description
 
     @contextmanager
     def _call(self, context: Context) -> Iterator[Served]:
         """Count a call while it lasts, and turn its error into a status."""
-        with self._lock:
-            self._calls += 1
-            crowded = self._calls > MAX_CALLS
         try:
-            if crowded:
-                raise PipelineFull(f"the server has {MAX_CALLS} calls open; try again later")
-            if self.served is None:
-                raise PipelineStopped("the pipeline is still loading; wait until it is ready")
-            yield self.served
+            with _until_sent(context) as held:
+                held.callback(self._count, -1)
+                if self._count(+1) > MAX_CALLS:
+                    raise PipelineFull(f"the server has {MAX_CALLS} calls open; try again later")
+                if self.served is None:
+                    raise PipelineStopped("the pipeline is still loading; wait until it is ready")
+                yield self.served
         except status.REPORTED as error:
             message = status.write_error(error)
             context.set_trailing_metadata(((status.ERROR_KEY, message.SerializeToString()),))
             context.abort(status.status_code(error), message.message)
-        finally:
-            with self._lock:
-                self._calls -= 1
-            self.call_ended.ring()
+
+    def _count(self, change: int) -> int:
+        with self._lock:
+            calls = self._calls = self._calls + change
+        if not calls:
+            self.calls_ended.ring()
+        return calls
+
+
+@contextmanager
+def _until_sent(context: Context) -> Iterator[ExitStack]:
+    """A stack that unwinds once the reply has left, which can be long after the block has ended."""
+    stack = ExitStack()
+    try:
+        yield stack
+    finally:
+        if not context.add_callback(stack.close):
+            stack.close()
 
 
 def _timeout(request: Timed, default: float | None = None) -> float | None:

@@ -1,9 +1,13 @@
 """A real `stageline serve` process."""
 
 import re
+import socket
 import subprocess
 import sys
+import threading
+import time
 import urllib.request
+from contextlib import contextmanager, suppress
 
 import yaml
 
@@ -61,3 +65,26 @@ class Server:
             self.process.wait(30)
         self.process.stdout.close()
         assert "Traceback" not in self.log.read_text()
+
+
+@contextmanager
+def slow_link(address, pause):
+    """A relay to a server of ours for one connection, which stalls after a megabyte of replies."""
+
+    def relay(source, target, stall_after):
+        with suppress(OSError):
+            while data := source.recv(1 << 16):
+                target.sendall(data)
+                if 0 <= stall_after < len(data):
+                    time.sleep(pause)
+                stall_after -= len(data)
+            target.shutdown(socket.SHUT_WR)
+
+    def connect():
+        with listener.accept()[0] as client, socket.create_connection(address.split(":")) as server:
+            threading.Thread(target=relay, args=(client, server, -1), daemon=True).start()
+            relay(server, client, 1 << 20)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=connect, daemon=True).start()
+        yield f"127.0.0.1:{listener.getsockname()[1]}"

@@ -18,6 +18,7 @@ from stageline.client import (
     InputError,
     PipelineFull,
     PipelineStopped,
+    Result,
     StageError,
     StagelineError,
 )
@@ -25,6 +26,7 @@ from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.pipeline_pb2_grpc import PipelineStub
 from tests.models import lookup_config
 from tests.observe import alive, cpu_seconds, eventually, metric, paused, pids
+from tests.serving import slow_link
 
 
 @pytest.fixture
@@ -245,3 +247,31 @@ def test_closing_a_client_only_disconnects(lookup):
     with pytest.raises(PipelineStopped, match="has been closed"):
         client.infer({"i": [1]})
     assert server.client().infer({"i": [1]})[0] == 20
+
+
+def test_the_timeout_of_a_stop_may_exceed_the_drain_timeout(lookup):
+    client = lookup(shutdown={"drain_timeout": 0}).client()
+    client.set_input("i", [1])
+    with ThreadPoolExecutor() as threads, paused(pids(client)[0]):
+        client.run()
+        stopping = threads.submit(client.stop, timeout=60)
+        with pytest.raises(TimeoutError):
+            stopping.result(timeout=1)
+    assert client.get_output()[0] == 20
+
+
+def test_a_draining_server_waits_for_a_reply_that_is_slow_to_leave(lookup):
+    server = lookup()
+    count = 5_000_000
+    with slow_link(server.address, pause=3) as address, Client(address) as client:
+        client.set_input("i", np.zeros(count, np.int8))
+        client.run()
+        client.stop()
+        assert client.get_output()[0].sum(dtype=float) == 10 * count
+    assert server.process.wait(30) == 0
+
+
+def test_an_oversized_item_fails_alone_in_a_stream(lookup):
+    client = lookup(server={"max_message": "1KiB"}).client()
+    answers = list(client.stream([{"i": [1] * n} for n in (1, 500, 1)], return_errors=True))
+    assert [type(answer) for answer in answers] == [Result, InputError, Result]
