@@ -34,7 +34,7 @@ proto:
 gpu-kit:
 	$(PYTHON) -m pip install --quiet --upgrade --target .gpu-kit --no-compile \
 		--python-version 3.12 --platform manylinux2014_x86_64 --only-binary :all: \
-		prometheus-client pydantic pytest pytest-timeout
+		platformdirs prometheus-client pydantic pytest pytest-timeout
 
 gpu:
 	@links=$$(mktemp -d) && trap 'rm -r "$$links"' EXIT && ln -s "$(CURDIR)" "$$links/stageline" && \

@@ -1,7 +1,9 @@
 """The command line. Each command imports its work only when it runs, so that help is quick."""
 
 import os
+import signal
 import sys
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -19,12 +21,16 @@ app = typer.Typer(
 Target = Annotated[
     str, typer.Argument(metavar="CONFIG|grpc://ADDRESS", help="A pipeline to start, or a server.")
 ]
+Config = Annotated[Path, typer.Argument(help="The pipeline's YAML file.")]
+Sample = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="The request to send, as .npy or .npz.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 
 
 @app.command()
 def serve(
-    config: Annotated[Path, typer.Argument(help="The pipeline's YAML file.")],
+    config: Config,
     listen: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="HOST:PORT or unix:PATH, for gRPC.")
     ] = None,
@@ -67,9 +73,7 @@ def bench(
     seconds: Annotated[
         float, typer.Option(min=0.01, help="How long to measure throughput, and then latency.")
     ] = 3.0,
-    sample: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The request to send, as .npy or .npz.")
-    ] = None,
+    sample: Sample = None,
     json: Json = False,
 ) -> None:
     """Measure throughput, latency and each stage's share of the time."""
@@ -78,7 +82,69 @@ def bench(
     bench.main(target, seconds, sample, json)
 
 
+class Goal(StrEnum):
+    throughput = "throughput"
+    latency = "latency"
+
+
+@app.command()
+def plan(
+    model: Annotated[str, typer.Argument(help="An ONNX file, or hf://OWNER/REPOSITORY/FILE.")],
+    devices: Annotated[
+        str, typer.Option(metavar="LIST", help="One for each worker allowed, as in cuda,cpu,cpu.")
+    ],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE", help="Gets the best layout.")
+    ] = Path("pipeline.yaml"),
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=SIZES", help="An input's typical shape: data=1x3x224x224."),
+    ] = None,
+    sample: Sample = None,
+    goal: Annotated[Goal, typer.Option(help="What the layout is to be best at.")] = Goal.throughput,
+    memory: Annotated[
+        str | None, typer.Option(metavar="SIZES", help="Each worker's limit: 8GiB, or 20GiB,4GiB.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Measure a model on some devices, run the best layouts, and write the winner."""
+    from stageline.cli import plan
+
+    plan.main(model, devices, memory, shape or [], sample, goal.value, output, json)
+
+
+@app.command()
+def verify(
+    config: Config,
+    sample: Sample = None,
+    tolerance: Annotated[
+        float, typer.Option(min=0, help="As a share of each tensor's largest value.")
+    ] = 1e-4,
+    json: Json = False,
+) -> None:
+    """Compare a pipeline with its unsplit model, and name the first tensor that differs."""
+    from stageline.cli import verify
+
+    raise typer.Exit(verify.main(config, sample, tolerance, json))
+
+
+@app.command()
+def profile(
+    config: Config,
+    seconds: Annotated[float, typer.Option(min=0.01, help="How long to run it full.")] = 3.0,
+    sample: Sample = None,
+    json: Json = False,
+) -> None:
+    """Show the time by stage and by node, and name the bottleneck."""
+    from stageline.cli import profile
+
+    profile.main(config, seconds, sample, json)
+
+
 def main() -> None:
+    for ending in signal.Signals:
+        if ending.name in ("SIGTERM", "SIGHUP") and signal.getsignal(ending) == signal.SIG_DFL:
+            signal.signal(ending, lambda number, _: sys.exit(128 + number))  # unwind, and clean up
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its failures reach us as errors anyway
     try:
         app()

@@ -1,4 +1,4 @@
-"""Serves MiniLM in two stages, streams sentences to it over gRPC, and shows which ones match."""
+"""Serves MiniLM in stages, streams sentences to it over gRPC, and shows which ones match."""
 
 import os
 import subprocess
@@ -12,16 +12,15 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = os.environ["ORT_DISABLE_TELEMETRY"] = "
 
 import numpy as np
 import onnxruntime
+import steps
 from huggingface_hub import hf_hub_download
 from prometheus_client.parser import text_string_to_metric_families
 from rich.console import Console
 from rich.progress import track
 from rich.table import Table
-from tokenizers import Padding, Tokenizer
 
 from stageline.client import Client
 
-REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 CONFIG = Path(__file__).with_name("minilm.yaml")
 BATCH = 4
 PASSES = 5  # the first meets each shape, and the others replay what it captured
@@ -64,28 +63,6 @@ def serving() -> Iterator[Client]:
             server.terminate()
 
 
-def tokenize(sentences: list[str]) -> list[dict[str, np.ndarray]]:
-    """Each batch is padded to its own longest sentence, so the shapes differ."""
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
-    batches = []
-    for start in range(0, len(sentences), BATCH):
-        encoded = tokenizer.encode_batch(sentences[start : start + BATCH], padding=Padding())
-        batches.append(
-            {
-                "input_ids": np.array([each.ids for each in encoded]),
-                "attention_mask": np.array([each.attention_mask for each in encoded]),
-                "token_type_ids": np.array([each.type_ids for each in encoded]),
-            }
-        )
-    return batches
-
-
-def embed(hidden: np.ndarray, mask: np.ndarray) -> np.ndarray:
-    """A sentence's vector is the mean of its tokens', scaled to length 1."""
-    total = (hidden * mask[..., None]).sum(axis=1)
-    return total / np.linalg.norm(total, axis=1, keepdims=True)
-
-
 def show_matches(vectors: np.ndarray) -> None:
     similarity = vectors[: len(QUESTIONS)] @ vectors[len(QUESTIONS) :].T
     table = Table("Sentence", "Best match", "Cosine")
@@ -94,9 +71,14 @@ def show_matches(vectors: np.ndarray) -> None:
     console.print(table)
 
 
-def show_agreement(batches: list[dict[str, np.ndarray]], outputs: list[np.ndarray]) -> None:
-    whole = onnxruntime.InferenceSession(hf_hub_download(REPOSITORY, "onnx/model.onnx"))
-    expected = [whole.run(None, batch)[0] for batch in batches] * PASSES
+def show_agreement(batches: list[dict[str, list[str]]], outputs: list[np.ndarray]) -> None:
+    whole = onnxruntime.InferenceSession(hf_hub_download(steps.REPOSITORY, "onnx/model.onnx"))
+
+    def embed(batch: dict[str, list[str]]) -> np.ndarray:
+        tokens = steps.tokenize(np.array(batch["text"], object))
+        return steps.pool(whole.run(None, tokens)[0], tokens["attention_mask"])["embedding"]
+
+    expected = list(map(embed, batches)) * PASSES
     pairs = zip(outputs, expected, strict=True)
     error = max(np.abs(ours - right).max() / np.abs(right).max() for ours, right in pairs)
     console.print(f"Against the unsplit model, the largest difference is {error:.1e}", end=" ")
@@ -117,7 +99,7 @@ def read_metrics(client: Client) -> dict[tuple[str, str], float]:
 
 def show_stages(client: Client, before: dict[tuple[str, str], float], requests: int) -> None:
     after = read_metrics(client)
-    table = Table("Stage", "Device", "Nodes", "Replayed", "Wait", "Compute", "Copy")
+    table = Table("Stage", "Device", "Nodes", "Replays", "Wait", "Compute", "Copy")
     table.title = "Mean latency of each stage, after the first pass"
     for stage in client.describe()["stages"]:
         grown = {
@@ -126,22 +108,22 @@ def show_stages(client: Client, before: dict[tuple[str, str], float], requests: 
             if name == stage["name"]
         }
         times = (f"{1e3 * grown[phase] / requests:.1f} ms" for phase in ("wait", "compute", "copy"))
-        replayed = f"{grown['replay']:.0f} of {requests}, {stage['replay']}"
+        replayed = f"{grown['replay']:.0f} of {requests}"
         table.add_row(stage["name"], stage["device"], str(stage["nodes"]), replayed, *times)
     console.print(table)
 
 
 def main() -> None:
-    batches = tokenize(QUESTIONS + ANSWERS)
+    sentences = QUESTIONS + ANSWERS
+    batches = [{"text": sentences[at : at + BATCH]} for at in range(0, len(sentences), BATCH)]
     with serving() as client:
-        outputs = [result["last_hidden_state"] for result in client.stream(batches)]
+        outputs = [result["embedding"] for result in client.stream(batches)]
         before = read_metrics(client)
         again = batches * (PASSES - 1)
         results = track(client.stream(again), "Streaming", total=len(again), transient=True)
-        outputs += [result["last_hidden_state"] for result in results]
+        outputs += [result["embedding"] for result in results]
 
-        masks = (batch["attention_mask"] for batch in batches)
-        show_matches(np.concatenate(list(map(embed, outputs[-len(batches) :], masks))))
+        show_matches(np.concatenate(outputs[-len(batches) :]))
         show_agreement(batches, outputs)
         show_stages(client, before, len(again))
 

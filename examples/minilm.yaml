@@ -1,8 +1,10 @@
+# Text in, embeddings out.
 name: minilm
 model: hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx
-shapes: {input_ids: [4, 16]}      # the other inputs share these dimensions
+sample:
+  text: ["How do I reset my password?", "Showers are forecast for Saturday and Sunday."]
 stages:
-  - name: front
-    device: cpu                   # no `until`, so the cut is measured
-  - name: back
-    device: [cuda, opencl, cpu]   # the first of these that is present
+  - {name: tokenize, python: steps.py:tokenize}
+  - {name: front, device: cpu}                  # no `until`, so the cut is measured
+  - {name: back, device: [cuda, opencl, cpu]}   # the first of these that is present
+  - {name: pool, python: steps.py:pool}

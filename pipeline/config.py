@@ -1,8 +1,10 @@
 """The keys of `pipeline.yaml`, and the rules that need no model to check."""
 
+import os
 from difflib import get_close_matches
+from itertools import groupby
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
     AfterValidator,
@@ -24,6 +26,7 @@ from stageline.pipeline.values import TcpAddress, UnixAddress
 from stageline.proto.errors import suggest
 
 MAX_STAGES = 64
+MAX_WORKERS = 128
 
 
 def refuse(problem: str, *place: str | int) -> PydanticCustomError:
@@ -45,7 +48,7 @@ def _path(value: object, info: ValidationInfo) -> Path:
     if not isinstance(value, str | Path) or not value:
         raise ValueError(f"expected the path of a file, not {value!r}")
     assert info.context, "paths are relative to the folder in the context"
-    return Path(info.context["folder"], Path(value).expanduser())
+    return Path(info.context["folder"], os.path.expanduser(value))
 
 
 def _model(value: object, info: ValidationInfo) -> str:
@@ -54,6 +57,18 @@ def _model(value: object, info: ValidationInfo) -> str:
 
 def _sample(value: object, info: ValidationInfo) -> Path | dict[str, Any]:
     return value if isinstance(value, dict) else _path(value, info)
+
+
+class Function(NamedTuple):
+    path: Path
+    name: str
+
+
+def _function(value: object, info: ValidationInfo) -> Function:
+    file, _, name = str(value).rpartition(":")
+    if not file.endswith(".py") or not name.strip().isidentifier():
+        raise ValueError(f"{value!r} is not FILE.py:FUNCTION, such as steps.py:tokenize")
+    return Function(_path(file, info), name.strip())
 
 
 def _stage_name(name: str) -> str:
@@ -103,8 +118,38 @@ class StageConfig(Section):
     precision: Annotated[Literal["fp32"], BeforeValidator(lambda v: str(v).lower())] = "fp32"
     cores: Annotated[tuple[int, ...], PlainValidator(values.parse_cores)] | None = None
     threads: Count | None = None
+    replicas: Annotated[int | list[Device], PlainValidator(values.parse_replicas)] = 1
+    memory: Size | None = None
     model: Model | None = None
+    python: Annotated[Function, PlainValidator(_function)] | None = None
     inputs: dict[Name, Name] = {}
+
+    @property
+    def workers(self) -> int:
+        return len(self.replicas) if isinstance(self.replicas, list) else self.replicas
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether it is a part of the top-level model."""
+        return not (self.model or self.python)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.model and self.python:
+            raise refuse("a stage is a `model` or a `python` function, not both", "python")
+        if self.until and not self.is_cut:
+            raise refuse("only cuts a top-level `model`; remove it", "until")
+        listed = self.replicas if isinstance(self.replicas, list) else []
+        if listed and "device" in self.model_fields_set and self.device[0] not in listed:
+            raise refuse("`replicas` lists the devices already; remove this", "device")
+        if self.python and any(device.kind != "cpu" for device in [*self.device, *listed]):
+            raise refuse("a `python` stage runs on cpu; remove the other devices", "device")
+        return self
+
+
+class BatchingConfig(Section):
+    max_size: Annotated[int, BeforeValidator(_not_bool), Field(ge=1, le=65_536)] = 16
+    max_wait: Duration = 0.0
 
 
 class QueueConfig(Section):
@@ -140,6 +185,7 @@ class Config(Section):
     stages: Annotated[list[StageConfig], Field(min_length=1, max_length=MAX_STAGES)] = []
     outputs: dict[Name, Name] = {}
     queue: QueueConfig = Field(default_factory=QueueConfig)
+    batching: BatchingConfig | None = None
     load_timeout: Period = 600.0
     shutdown: ShutdownConfig = Field(default_factory=ShutdownConfig)
     server: ServerConfig = Field(default_factory=ServerConfig)
@@ -153,32 +199,52 @@ class Config(Section):
             for i, stage in enumerate(self.stages or short or [StageConfig()])
         ]
 
+    @property
+    def groups(self) -> list[list[StageConfig]]:
+        """The stages by what they run: those of the cut model together, and each other alone."""
+        runs = groupby(self.line, key=lambda stage: stage.is_cut or stage.name)
+        return [list(stages) for _, stages in runs]
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.devices and self.stages:
             raise refuse("give either `devices` or `stages`, not both", "devices")
-        if not self.model and not any(stage.model for stage in self.stages):
-            raise refuse("give a `model` to cut, or `stages` that each have a `model`")
-        if self.model and self.outputs:
-            raise refuse("only for separate models; a cut `model` keeps its outputs", "outputs")
-        names = [stage.name for stage in self.line]
-        for i, stage in enumerate(self.stages):
-            if names[i] in names[:i]:
-                raise refuse(f"two stages are named {names[i]!r}; rename one", "stages", i, "name")
-            if self.model and (stage.model or stage.inputs):
-                key = "model" if stage.model else "inputs"
-                raise refuse("only for separate models; remove the top `model`", "stages", i, key)
-            if not self.model and not stage.model:
-                raise refuse("needs a `model`, as the other stages have", "stages", i)
-            if not self.model and stage.until:
-                raise refuse("only cuts a top-level `model`; remove it", "stages", i, "until")
+        line = self.line
+        cut = [i for i, stage in enumerate(line) if stage.is_cut]
+        if not self.model and len(cut) == len(line):
+            raise refuse("give a `model` to cut, or `stages` that each have a `model` or `python`")
+        if self.model and not cut:
+            raise refuse("no stage runs this; add one that has no `model` or `python`", "model")
+        if any(stage.python for stage in line) and not self.sample:
+            raise refuse("a `python` stage needs a `sample`, to find out what it returns")
+        if sum(stage.workers for stage in line) > MAX_WORKERS:
+            raise refuse(f"over {MAX_WORKERS} workers in all; use fewer `replicas`", "stages")
+        for i, stage in enumerate(line):
+            if stage.name in (earlier.name for earlier in line[:i]):
+                raise refuse(
+                    f"two stages are named {stage.name!r}; rename one", "stages", i, "name"
+                )
+            if problem := self._misplaced(stage, i, cut):
+                raise refuse(problem, "stages", i)
         return self
+
+    def _misplaced(self, stage: StageConfig, i: int, cut: list[int]) -> str | None:
+        if not self.model:
+            return "needs a `model` or `python`, as the others have" if stage.is_cut else None
+        if stage.model:
+            return "`model` is only for separate models; remove it, or the top `model`"
+        if stage.python and cut[0] < i < cut[-1]:
+            return "a `python` stage can stand before or after the cut `model`, not within it"
+        if stage.inputs and cut[0] < i <= cut[-1]:
+            return "put `inputs` for the cut `model` on its first stage"
+        return None
 
 
 _HOMES: dict[str, type[Section]] = {
     "at the top level": Config,
     "in an entry of `stages`": StageConfig,
     "under `queue`": QueueConfig,
+    "under `batching`": BatchingConfig,
     "under `shutdown`": ShutdownConfig,
     "under `server`": ServerConfig,
 }

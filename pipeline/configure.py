@@ -17,7 +17,7 @@ Source = str | os.PathLike[str] | Mapping[str, Any]
 def configure(source: Source) -> Config:
     if isinstance(source, Mapping):
         return _validate(dict(source), Path.cwd(), lambda _: "configuration")
-    path = Path(source).expanduser()
+    path = Path(os.path.expanduser(source))
     if path.suffix == ".onnx":
         raise ConfigError(f"{path} is a model; give a YAML file with the line `model: {path}`")
     file = YamlFile(path)

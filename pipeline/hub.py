@@ -32,3 +32,9 @@ def fetch(source: str) -> Path:
         raise ConfigError(
             f"cannot fetch {source}; check the name and the network, or give a path ({reason})"
         ) from error
+
+
+def fetch_beside(source: str, name: str) -> None:
+    """Have a file that a model refers to lie beside it."""
+    if source.startswith(HUB_SCHEME):
+        fetch(f"{source.rpartition('/')[0]}/{name}")

@@ -11,10 +11,12 @@ import sys
 from typing import Any
 
 
-def start_module(module: str, *arguments: object, **options: Any) -> "subprocess.Popen[bytes]":
+def start_module(
+    module: str, *arguments: object, threads: int = 1, **options: Any
+) -> "subprocess.Popen[bytes]":
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-        "OPENBLAS_NUM_THREADS": "1",  # NumPy only holds arrays there, and needs no thread pool
+        "OPENBLAS_NUM_THREADS": str(threads),  # or NumPy starts a thread for every core
     }
     command = [sys.executable, "-P", "-m", module, *map(str, arguments)]
     # In a session of its own, the child does not get the terminal's Ctrl-C.

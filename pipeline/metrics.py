@@ -18,7 +18,8 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from stageline.pipeline.plan import StagePlan
-from stageline.pipeline.stages.stage import MODES
+from stageline.pipeline.runtime.request import Spent
+from stageline.pipeline.stages.stage import MODES, PHASES
 
 # From 10 µs to 60 s, each at most 1.4 times the one before.
 BOUNDS = [
@@ -46,9 +47,16 @@ class Histogram:
 
 
 class StageMetrics:
-    def __init__(self) -> None:
-        self.wait, self.compute, self.copy = Histogram(), Histogram(), Histogram()
+    def __init__(self, plan: StagePlan) -> None:
+        self.phases = {device: [Histogram() for _ in PHASES] for device in plan.devices}
         self.runs: dict[str, int] = dict.fromkeys(MODES, 0)
+        self._by_replica = [self.phases[str(replica.device)] for replica in plan.replicas]
+
+    def observe(self, spent: Spent) -> None:
+        wait, compute, copy = self._by_replica[spent.replica]
+        wait.observe(spent.wait)
+        compute.observe(spent.compute)
+        copy.observe(spent.copy)
 
 
 class Metrics(Collector):
@@ -57,7 +65,7 @@ class Metrics(Collector):
     def __init__(self, plans: Sequence[StagePlan], queued: Callable[[int], int]) -> None:
         self._plans = plans
         self._queued = queued
-        self.stages = [StageMetrics() for _ in plans]
+        self.stages = [StageMetrics(plan) for plan in plans]
         self.request = Histogram()
         self.admission = Histogram()
         self.requests = dict.fromkeys(STATUSES, 0)
@@ -91,7 +99,7 @@ class Metrics(Collector):
             labels=["stage", "device", "phase"],
         )
         depth = GaugeMetricFamily(
-            "stageline_queue_depth", "Requests waiting before a stage.", labels=["stage"]
+            "stageline_queue_depth", "Requests or batches waiting before a stage.", labels=["stage"]
         )
         runs = CounterMetricFamily(
             "stageline_stage_runs", "Successful runs of a stage.", labels=["stage", "mode"]
@@ -100,9 +108,9 @@ class Metrics(Collector):
             "stageline_worker_restarts", "Workers restarted after a failure.", labels=["stage"]
         )
         for i, (plan, stage) in enumerate(zip(self._plans, self.stages, strict=True)):
-            stage.wait.add_to(seconds, plan.name, str(plan.device), "wait")
-            stage.compute.add_to(seconds, plan.name, str(plan.device), "compute")
-            stage.copy.add_to(seconds, plan.name, str(plan.device), "copy")
+            for device, histograms in stage.phases.items():
+                for phase, histogram in zip(PHASES, histograms, strict=True):
+                    histogram.add_to(seconds, plan.name, device, phase)
             depth.add_metric([plan.name], self._queued(i))
             for mode, count in stage.runs.items():
                 runs.add_metric([plan.name, mode], count)

@@ -1,8 +1,14 @@
 """The one place that imports ONNX Runtime, with its telemetry off."""
 
+import json
 import os
 import re
-from typing import Any
+import statistics
+import tempfile
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read once, when the library starts
 
@@ -10,6 +16,9 @@ import onnxruntime
 
 Session = Any
 
+VERSION: str = onnxruntime.__version__
+
+_PROFILE_RUNS, _PROFILE_SECONDS = 9, 0.5
 _FATAL_ONLY = 4  # failures reach us as exceptions, and need not be printed as well
 
 
@@ -30,6 +39,45 @@ def open_session(
     return onnxruntime.InferenceSession(
         model, options, providers=["CPUExecutionProvider"], enable_fallback=False
     )
+
+
+class Kernel(NamedTuple):
+    name: str
+    seconds: float
+    output_bytes: int
+
+
+def profile_kernels(
+    path: str, feeds: Mapping[str, Any], *, threads: int = 1, optimize: bool = True
+) -> list[Kernel]:
+    """The main graph's kernels in running order, each with its median time.
+
+    Unoptimized, the times mean little, so there is one run: enough for the sizes.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        session = open_session(path, threads=threads, optimize=optimize, profile=f"{folder}/run")
+        deadline = time.monotonic() + _PROFILE_SECONDS
+        for done in range(_PROFILE_RUNS if optimize else 1):
+            if done >= 3 and time.monotonic() > deadline:
+                break
+            session.run(None, feeds)
+        events = json.loads(Path(session.end_profiling()).read_bytes())
+
+    runs: list[list[dict[str, Any]]] = [[]]
+    for event in events:  # in the order in which they ended
+        if event["name"] == "model_run":
+            runs.append([])
+        elif event["name"].endswith("_kernel_time"):
+            while runs[-1] and runs[-1][-1]["ts"] > event["ts"]:
+                runs[-1].pop()  # it ran in this one's body, and is part of its time
+            runs[-1].append(event)
+    times: dict[str, list[float]] = {}
+    for event in (event for run in runs for event in run):
+        times.setdefault(event["name"], []).append(event["dur"] / 1e6)
+    return [
+        Kernel(e["name"], statistics.median(times[e["name"]]), int(e["args"]["output_size"]))
+        for e in runs[0]
+    ]
 
 
 def explain(error: Exception) -> str:

@@ -1,18 +1,22 @@
 """`Pipeline`: a model running in stages, for the program that started it."""
 
+import _thread
 import os
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
 from numpy.typing import ArrayLike
 
+from stageline.pipeline.analysis.trace import inspect
 from stageline.pipeline.calls import EngineStream, infer
 from stageline.pipeline.config import Config
 from stageline.pipeline.configure import Source, configure
+from stageline.pipeline.runtime.engine import Engine
 from stageline.pipeline.session import Session
 from stageline.pipeline.start import start
 from stageline.pipeline.unread import Unread
-from stageline.proto.arrays import Inputs
+from stageline.proto.arrays import Array, Inputs
 from stageline.proto.calls import Calls
 from stageline.proto.errors import PipelineStopped
 from stageline.proto.result import Result
@@ -21,13 +25,17 @@ from stageline.proto.waiting import RUN_TIMEOUT, Wait
 
 
 class Pipeline(Calls):
-    """A model running in stages, each in a worker process. Make one with `from_config`."""
+    """A model running in stages, each in a worker process. Make one with `from_config`.
+
+    It stops when it is closed, when nothing refers to it any more, and when the program exits.
+    """
 
     def __init__(self, config: Config) -> None:
         self._owner = os.getpid()
         self._supervisor = start(config)
         self._engine = self._supervisor.engine
         self._session = Session(self._engine, Unread(config.queue.unread))
+        weakref.finalize(self, _let_go, self._engine, self._owner).atexit = False
 
     @classmethod
     def from_config(cls, source: Source) -> "Pipeline":
@@ -50,6 +58,17 @@ class Pipeline(Calls):
         self._check_owner()
         return infer(self._engine, inputs, Wait(timeout))
 
+    def inspect(self, inputs: Inputs, tensors: Iterable[str]) -> dict[str, Array]:
+        """Inner tensors by name, as their stages' devices compute them.
+
+        This is for debugging. It takes seconds, and holds a second copy of one stage at a time.
+        """
+        self._check_owner()
+        self._engine.check_open()
+        self._engine.touch()
+        names = [tensors] if isinstance(tensors, str) else list(tensors)
+        return inspect(self._engine.plan, self._engine.signature.check_all(inputs), names)
+
     def stop(self, *, timeout: float | None = None) -> None:
         self._check_owner()
         self._supervisor.stop(timeout)
@@ -67,7 +86,11 @@ class Pipeline(Calls):
 
     def _stream(self, source: Iterable[Inputs], max_in_flight: int | None) -> Stream[Inputs, Any]:
         self._check_owner()
-        return EngineStream(self._engine, source, lambda inputs: inputs, max_in_flight)
+        return EngineStream(self._engine, source, self._as_given, max_in_flight)
+
+    def _as_given(self, inputs: Inputs) -> Inputs:
+        """A method, so that an open stream keeps the pipeline from being collected."""
+        return inputs
 
     def _check_owner(self) -> None:
         if os.getpid() != self._owner:
@@ -75,3 +98,9 @@ class Pipeline(Calls):
                 "a pipeline does not survive a fork; start one in this process, "
                 "or share one through `stageline serve`"
             )
+
+
+def _let_go(engine: Engine, owner: int) -> None:
+    # The collector can run in a thread that holds the engine's lock, or one of `threading`'s.
+    if os.getpid() == owner:
+        _thread.start_new_thread(engine.drain, (0,))

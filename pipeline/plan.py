@@ -1,10 +1,9 @@
 """The Plan: everything that the runtime knows about a pipeline, as frozen data."""
 
-import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Self
 
-from stageline.proto.arrays import DType, named_type, type_name
+from stageline.proto.arrays import Array, DType, named_type, type_name
 
 # A size, or the name of a size that varies, or None for one that varies and has no name.
 Dimension = int | str | None
@@ -36,6 +35,11 @@ class TensorSpec:
         return {"name": self.name, "dtype": type_name(self.dtype), "shape": shape}
 
     @classmethod
+    def like(cls, name: str, array: Array) -> Self:
+        """Any tensor of the array's type and rank."""
+        return cls(name, array.dtype, (None,) * array.ndim)
+
+    @classmethod
     def from_description(cls, described: dict[str, Any]) -> Self:
         shape = None if described["shape"] is None else tuple(described["shape"])
         return cls(described["name"], named_type(described["dtype"]), shape)
@@ -51,30 +55,45 @@ class Device:
 
 
 @dataclass(frozen=True)
+class Part:
+    """What a stage computes: an ONNX file, or a function in a Python file."""
+
+    path: str
+    inputs: list[str]
+    outputs: list[str]
+    nodes: int = 0
+    shapes: tuple[str, ...] = ()  # the inputs that follow from the request's shapes alone
+    function: str = ""
+    types: tuple[DType, ...] = ()  # of a function's outputs
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where and how one worker runs a part."""
+
+    device: Device
+    cores: list[int]
+    threads: int = 1
+    capture: bool = True
+
+
+@dataclass(frozen=True)
 class StagePlan:
     """One stage. Tensors that travel with a request go by their number in its slot."""
 
     name: str
-    device: Device
-    capture: bool
-    cores: list[int]
-    threads: int
-    model: str  # the path of the stage's own ONNX file
-    nodes: int
-    inputs: dict[str, int]  # by their names in that file
-    outputs: dict[str, int]
+    part: Part
+    replicas: list[Placement]
+    reads: list[int]  # the tensor behind each of the part's inputs
+    writes: list[int]
     keep: list[int]  # the earlier tensors that the outputs must not overwrite
 
+    @property
+    def devices(self) -> list[str]:
+        return list(dict.fromkeys(str(replica.device) for replica in self.replicas))
+
     def __str__(self) -> str:
-        return f"stage {self.name!r} ({self.device})"
-
-    def to_json(self) -> str:
-        return json.dumps(asdict(self))
-
-    @classmethod
-    def from_json(cls, text: str) -> Self:
-        fields = json.loads(text)
-        return cls(**fields | {"device": Device(**fields["device"])})
+        return f"stage {self.name!r} ({', '.join(self.devices)})"
 
 
 @dataclass(frozen=True)
@@ -87,4 +106,4 @@ class Plan:
 
     @property
     def tensors(self) -> int:
-        return len(self.inputs) + sum(len(stage.outputs) for stage in self.stages)
+        return len(self.inputs) + sum(len(stage.writes) for stage in self.stages)

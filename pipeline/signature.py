@@ -20,7 +20,7 @@ class Signature:
 
     def check(self, inputs: Inputs) -> dict[str, Array]:
         """Some of the inputs, in the model's types. They may share the caller's memory."""
-        return {name: _conform(self.spec(name), a) for name, a in as_arrays(inputs).items()}
+        return {name: conform(self.spec(name), a) for name, a in as_arrays(inputs).items()}
 
     def check_all(self, inputs: Inputs) -> list[Array]:
         return self.order(self.check(inputs))
@@ -36,9 +36,9 @@ class Signature:
         return [spec for name, spec in self._specs.items() if name not in given]
 
 
-def _conform(spec: TensorSpec, array: Array) -> Array:
+def conform(spec: TensorSpec, array: Array, role: str = "input") -> Array:
     if not spec.fits(array.shape):
-        raise InputError(f"input {spec.name!r} must be {spec}, but has shape {list(array.shape)}")
+        raise InputError(f"{role} {spec.name!r} must be {spec}, but has shape {list(array.shape)}")
     if array.dtype == spec.dtype:
         return array
 
@@ -53,9 +53,9 @@ def _conform(spec: TensorSpec, array: Array) -> Array:
         safe = not array.size or limits.min <= int(array.min()) <= int(array.max()) <= limits.max
     else:
         raise InputError(
-            f"input {spec.name!r} must be {spec}, but is {type_name(array.dtype)}; "
+            f"{role} {spec.name!r} must be {spec}, but is {type_name(array.dtype)}; "
             "convert it yourself if that is what you mean"
         )
     if not safe:
-        raise InputError(f"input {spec.name!r} has values that do not fit in {spec.dtype}")
+        raise InputError(f"{role} {spec.name!r} has values that do not fit in {spec.dtype}")
     return cast

@@ -12,8 +12,10 @@ from pathlib import Path
 from stageline.pipeline.calls import infer
 from stageline.pipeline.config import Config
 from stageline.pipeline.planning.planner import make_plan
-from stageline.pipeline.planning.sample import ADVICE, make_sample
+from stageline.pipeline.planning.sample import ADVICE, Sampler
+from stageline.pipeline.rows import check_rows
 from stageline.pipeline.runtime.engine import Unsupported
+from stageline.pipeline.runtime.pool import Pool
 from stageline.pipeline.runtime.supervisor import Supervisor
 from stageline.proto.arrays import Array
 from stageline.proto.errors import ConfigError, InputError, PipelineStopped, StageError
@@ -37,7 +39,7 @@ def start(config: Config) -> Supervisor:
             resources.callback(shutil.rmtree, folder, ignore_errors=True)
             resources.callback(atexit.unregister, stop_at_exit)
             plan = make_plan(config, Path(folder))
-            sample = make_sample(plan.inputs, config.shapes, config.sample)
+            sample = Sampler(config.shapes, config.sample).whole(plan.inputs)
             log.info("loading %s", ", ".join(map(str, plan.stages)))
             supervisor = Supervisor(plan, config, resources)
         except OSError as error:
@@ -46,6 +48,10 @@ def start(config: Config) -> Supervisor:
         atexit.register(stop_at_exit)
         supervisor.wait_until_loaded()
         _warm_up(supervisor, sample, config)
+        if batching := config.batching:
+            check_rows(supervisor.engine, sample, config.load_timeout)
+            supervisor.engine.pool = Pool(batching.max_size, batching.max_wait, config.queue.depth)
+        supervisor.engine.forget_history()
     except BaseException:
         supervisor.stop(timeout=0)
         raise
@@ -65,7 +71,8 @@ def _warm_up(supervisor: Supervisor, sample: Mapping[str, Array], config: Config
     except StageError as error:
         shapes = {name: list(array.shape) for name, array in sample.items()}
         problem = f"the warm-up run with {shapes} failed; {ADVICE} ({error})"
-        if config.shapes or config.sample or supervisor.failure:
+        # Only a run shows all that a GPU stage cannot do, so it is not taken on trust.
+        on_gpu = any(stage.devices != ["cpu"] for stage in supervisor.engine.plan.stages)
+        if config.shapes or config.sample or on_gpu or supervisor.failure:
             raise ConfigError(problem) from error
         log.warning("%s", problem)  # the inputs were only our guess
-    supervisor.engine.forget_history()

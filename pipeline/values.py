@@ -46,6 +46,21 @@ def parse_device(value: object) -> Device:
     return Device(match[1] or "cpu", int(match[2] or 0))
 
 
+def parse_named_shape(value: str) -> tuple[str, tuple[int, ...]]:
+    match = re.fullmatch(r"(.+)=\s*((?:\d+\s*[xX,]\s*)*\d+)?\s*", value)
+    if not match:
+        raise ValueError(f"{value!r} is not NAME=SIZES, such as data=1x3x224x224")
+    return match[1].strip(), tuple(map(int, re.findall(r"\d+", match[2] or "")))
+
+
+def parse_replicas(value: object) -> int | list[Device]:
+    if isinstance(value, list | tuple) and value:
+        return list(map(parse_device, value))
+    if not re.fullmatch(r"[1-9]\d{0,5}", _text(value)):
+        raise ValueError(f"{value!r} is neither a count from 1 up nor a list like [cuda:0, cuda:1]")
+    return int(_text(value))
+
+
 @dataclass(frozen=True)
 class TcpAddress:
     host: str
@@ -72,7 +87,9 @@ class UnixAddress:
 
 
 def parse_tcp_address(value: object) -> TcpAddress:
-    match = re.fullmatch(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+)):(\d{1,5})", _text(value))
+    match = re.fullmatch(
+        r"(?:\[([0-9a-f:.]+)\]|((?:[\w-]{1,63}\.)*[\w-]{1,63}\.?)):(\d{1,5})", _text(value)
+    )
     if not match or int(match[3]) > 65535:
         raise ValueError(f"{value!r} is not HOST:PORT, such as 127.0.0.1:50051")
     return TcpAddress(match[1] or match[2], int(match[3]))

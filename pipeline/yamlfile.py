@@ -17,6 +17,10 @@ MAX_VALUES = 200_000  # with aliases expanded
 Place = tuple[str | int, ...]
 
 
+class Unquoted(str):
+    """Text that had no quotes, and so may have been meant as a number."""
+
+
 class YamlFile:
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -63,7 +67,7 @@ class YamlFile:
             return [self._convert(item, (*place, i)) for i, item in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):
             return self._convert_mapping(node, place)
-        return node.value
+        return node.value if getattr(node, "style", None) else Unquoted(node.value)
 
     def _convert_mapping(self, node: yaml.MappingNode, place: Place) -> dict[str, object]:
         mapping: dict[str, object] = {}

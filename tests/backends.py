@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import pytest
 
-from stageline.pipeline.plan import Device, StagePlan
+from stageline.pipeline.plan import Device, Part, Placement
 from stageline.pipeline.stages import backend
 
 STANDIN = str(Path(__file__).with_name("standin"))
@@ -40,21 +40,9 @@ class Loaded:
     def __init__(self, kind, path, capture=True):
         graph = onnx.load(path).graph
         self.inputs = [value.name for value in graph.input]
-        plan = StagePlan(
-            name="test",
-            device=Device(kind),
-            capture=capture,
-            cores=[],
-            threads=1,
-            model=str(path),
-            nodes=len(graph.node),
-            inputs=dict.fromkeys(self.inputs, 0),
-            outputs=dict.fromkeys((value.name for value in graph.output), 0),
-            keep=[],
-        )
-        self.stage = (_cuda_on_the_standin() if kind == "cuda-standin" else backend(kind)).load(
-            plan
-        )
+        part = Part(str(path), self.inputs, [value.name for value in graph.output])
+        module = _cuda_on_the_standin() if kind == "cuda-standin" else backend(kind)
+        self.stage = module.load(part, Placement(Device(kind), cores=[], capture=capture))
         self.modes = []
 
     def __call__(self, feeds):

@@ -29,6 +29,15 @@ def pytest_runtest_setup(item):
         missing("the stand-in for CUDA needs g++")
 
 
+@pytest.fixture(autouse=True)
+def own_measurements(tmp_path, monkeypatch):
+    """Keeps the test's measurements out of the user's cache, and leaves the other caches shared."""
+    shared = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
+    for name, folder in ("HF_HOME", "huggingface"), ("POCL_CACHE_DIR", "pocl/kcache"):
+        monkeypatch.setenv(name, os.environ.get(name, str(shared / folder)))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
 @pytest.fixture
 def hub():
     def download(name):

@@ -52,7 +52,7 @@ def test_the_wheel_holds_every_source_file(tmp_path):
 
 def test_the_shipped_configurations_are_valid():
     paths = [*ROOT.glob("examples/*.yaml"), ROOT / "deploy/pipeline.yaml"]
-    assert [len(configure(path).line) for path in paths] == [2, 2, 2]
+    assert sorted(len(configure(path).line) for path in paths) == [2, 2, 4]
 
 
 def test_the_demo_matches_each_sentence_and_stops_its_server(hub):

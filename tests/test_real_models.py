@@ -67,4 +67,6 @@ def test_minilm(serve, hub, devices):
     path = hub(MINILM)
     shapes = [(1, 128), (3, 17), (1, 1), (3, 17), (1, 128)]
     requests = [sentences(*shape, seed) for seed, shape in enumerate(shapes)]
-    check(serve({"model": MINILM, "devices": devices}), path, requests)
+    half = "/encoder/layer.2/output/LayerNorm/Add_1_output_0"
+    stages = [{"device": devices[0], "until": half}, {"device": devices[1]}]
+    check(serve({"model": MINILM, "stages": stages}), path, requests)

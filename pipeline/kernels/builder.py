@@ -17,6 +17,7 @@ _THREADS = 128
 
 class Builder:
     def __init__(self) -> None:
+        self.node = ""  # the name of the one being lowered
         self.launches: list[Launch] = []
         self.fault = Tensor.empty(np.dtype("int32"), ())
         self.faults: list[str] = []
@@ -44,7 +45,7 @@ class Builder:
             tuple((name, each.dtype) for name, each in scalars.items()),
         )
         values: tuple[Tensor | np.generic, ...] = (*tensors.values(), *scalars.values())
-        self.launches.append(Launch(source, groups, threads, values))
+        self.launches.append(Launch(self.node, source, groups, threads, values))
 
     def for_each(self, body: str, count: int, /, **arguments: Argument) -> None:
         """Run `body` once for every `i` below `count`."""

@@ -10,7 +10,7 @@ Each node is one of three kinds, settled when the stage loads:
 An input that a host node reads steers shapes, so its values are part of a program's key.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
 import onnx_ir as ir
@@ -32,7 +32,8 @@ _FOLDABLE = frozenset(
 
 
 class Lowering:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, shapes: Container[str] = ()) -> None:
+        """`shapes` names the inputs that are an earlier stage's arithmetic on shapes."""
         self._model = ir.load(path)
         graph = self._graph = self._model.graph
         self._folder = Folder(self._model)
@@ -51,7 +52,11 @@ class Lowering:
                     self._constants |= self._folder.evaluate(node, self._constants)
                 else:
                     self._nodes.append(node)
-        self._host, self._steering = _find_host_nodes(self._nodes, set(self._constants))
+        self._shapes = {value for value in graph.inputs if value.name in shapes}
+        self._host, self._steering = _find_host_nodes(
+            self._nodes, {*self._constants, *self._shapes}
+        )
+        self._steering |= self._shapes
         for node in self._nodes:
             with _about(node):
                 self._check(node)
@@ -86,6 +91,7 @@ class Lowering:
                 elif node in self._host:
                     known |= self._folder.evaluate(node, known)
                 else:
+                    builder.node = node.name or ""
                     call = Call(node, self._model.opset_imports[""], tensor_of, known)
                     tensors |= OPERATORS[node.op_type].apply(builder, call)
 
@@ -106,7 +112,7 @@ class Lowering:
         if node not in self._host and node.op_type not in OPERATORS:
             raise ConfigError("GPU stages have this operator only for weights and shapes")
         if node in self._host and node.op_type not in MEASURING:
-            for value in _reads(node):
+            for value in set(_reads(node)) - self._shapes:
                 if value.is_graph_input() and value.dtype and value.dtype.is_floating_point():
                     # It would run on the CPU and be captured anew for every request.
                     raise ConfigError(f"a shape depends on the values of {value.name!r} through it")

@@ -89,6 +89,7 @@ class Tensor:
 class Launch:
     """`groups` work-groups of `threads` threads each, both in one dimension."""
 
+    node: str
     source: str
     groups: int
     threads: int

@@ -1,13 +1,11 @@
 """Decides which stage each node belongs to."""
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
-from functools import cache
 
 import onnx_ir as ir
 
 from stageline.pipeline.partition.graph import Graph, name_of, needed_for, reads, writes
-from stageline.pipeline.partition.places import cut_evenly
 from stageline.proto.errors import ConfigError, suggest
 
 
@@ -21,15 +19,14 @@ def assign(
     graph: Graph,
     cuts: Sequence[Cut],
     typed: Container[ir.Value],
-    measure: Callable[[], Mapping[ir.Node, float]],
+    share: Callable[[Sequence[ir.Node], range], list[Sequence[ir.Node]]],
 ) -> list[Sequence[ir.Node]]:
     """The nodes of each stage, in running order.
 
     A stage with `until` takes every node not yet taken that those names need, and the last stage
-    takes the rest. Stages without `until` share the nodes of the next such stage with it.
-    `measure` is called only if there are any.
+    takes the rest. Stages without `until` share the nodes of the next such stage with it:
+    `share` is given those nodes and the stages' positions, and returns the nodes of each.
     """
-    measure = cache(measure)
     stages: list[Sequence[ir.Node]] = []
     left = list(graph.nodes)
     for position, cut in enumerate(cuts, 1):
@@ -46,27 +43,10 @@ def assign(
                 f"stage {cut.stage!r} is the last, so it takes all remaining nodes; "
                 "remove its `until`, or add a stage after it"
             )
-        parts = position - len(stages)
-        stages += [row] if parts == 1 else _share(graph, row, parts, cut, typed, measure)
+        sharing = range(len(stages), position)
+        stages += [row] if len(sharing) == 1 else share(row, sharing)
     _check_types(graph, cuts, stages, typed)
     return stages
-
-
-def _share(
-    graph: Graph,
-    row: Sequence[ir.Node],
-    parts: int,
-    cut: Cut,
-    typed: Container[ir.Value],
-    measure: Callable[[], Mapping[ir.Node, float]],
-) -> list[Sequence[ir.Node]]:
-    shared = cut_evenly(graph, row, parts, measure(), typed) if parts <= len(row) else None
-    if shared is None:
-        raise ConfigError(
-            f"the {parts} stages up to {cut.stage!r} have only {len(row)} node(s) to share, "
-            "with too few places between them to cut at; use fewer stages"
-        )
-    return shared
 
 
 def _needed(graph: Graph, cut: Cut) -> set[ir.Node]:

@@ -1,69 +1,67 @@
-"""Cuts a row of costs into parts so that the dearest part is as cheap as it can be."""
+"""Picks the cuts for a given line of stages, from each stage's table of costs."""
 
-import math
-from bisect import bisect_right
-from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stageline.pipeline.partition.places import Floats, Places
 
 SLACK = 1.01  # cuts this close to the best are as good, since the costs are measurements
+
+# Shape arithmetic stays with its readers, where it can be folded, unless that costs this much.
+_TIDY_ALLOWANCE = 1.25
+
+# From the stages' costs to the line's: the slowest sets the throughput, and all add to the latency.
+Combine = np.ufunc
+SLOWEST: Combine = np.maximum
+TOTAL: Combine = np.add
 
 
 @dataclass(frozen=True)
 class Balance:
-    cuts: list[int]  # cut i falls just before costs[i]
-    slowest: float
+    bounds: list[int]  # stage k runs from place bounds[k] to place bounds[k + 1]
+    cost: float
 
 
-def balance(costs: Sequence[float], prices: Mapping[int, float], parts: int) -> Balance | None:
-    """The best cuts among those in `prices`, or None if there are too few.
+def balance(tables: Sequence[Floats], places: Places, combine: Combine = SLOWEST) -> Balance | None:
+    """The best cuts, or None if every choice has an infinite cost."""
+    best = _cheapest(tables, places.price, combine)
+    tidy = _cheapest([np.where(places.tidy, t, np.inf) for t in tables], places.price, combine)
+    return tidy if best and tidy and tidy.cost <= best.cost * _TIDY_ALLOWANCE else best
 
-    Of all the ways to come within `SLACK` of the best, this is the one with the lowest total price.
-    """
-    if len(prices) < parts - 1:
+
+def extend(reach: Floats, table: Floats, combine: Combine) -> tuple[Floats, NDArray[np.intp]]:
+    """From the least cost to reach each place: that with one more stage, and where it starts."""
+    options = combine(reach[:, None], table)
+    starts = options.argmin(axis=0)
+    return options[starts, np.arange(len(reach))], starts
+
+
+def at_the_start(places: int) -> Floats:
+    return np.array([0, *[np.inf] * (places - 1)])
+
+
+def _cheapest(tables: Sequence[Floats], price: Floats, combine: Combine) -> Balance | None:
+    """Of all the ways in which no stage is dearer than in the best, the one of the lowest price."""
+    best = _shortest(tables, combine)
+    if best is None or combine is TOTAL:
+        return best
+    priced = _shortest([np.where(t <= best.cost * SLACK, price, np.inf) for t in tables], TOTAL)
+    assert priced is not None
+    return Balance(priced.bounds, best.cost)
+
+
+def _shortest(tables: Sequence[Floats], combine: Combine) -> Balance | None:
+    reach = at_the_start(len(tables[0]))
+    trail = []
+    for table in tables:
+        reach, starts = extend(reach, table, combine)
+        trail.append(starts)
+    if np.isinf(reach[-1]):
         return None
-    places = [0, *sorted(prices), len(costs)]
-    sums = [0.0, *accumulate(costs)]
-    before = [sums[place] for place in places]
-    slowest = _lowest_limit(before, parts)
-    chosen = _cheapest(before, [prices.get(place, 0) for place in places], parts, slowest * SLACK)
-    return Balance([places[i] for i in chosen], slowest)
-
-
-def _lowest_limit(before: Sequence[float], parts: int) -> float:
-    """Bisect for the lowest limit under which parts, each as long as allowed, reach the end."""
-    low, high = 0.0, before[-1]
-    for _ in range(40):
-        limit = (low + high) / 2
-        reached = 0
-        for _ in range(parts):
-            reached = bisect_right(before, before[reached] + limit) - 1
-        low, high = (low, limit) if reached == len(before) - 1 else (limit, high)
-    return high
-
-
-def _cheapest(
-    before: Sequence[float], prices: Sequence[float], parts: int, limit: float
-) -> list[int]:
-    """The cheapest path of exactly `parts` steps from the first place to the last."""
-    total = [0.0] + [math.inf] * (len(before) - 1)
-    origins: list[list[int]] = []
-    for _ in range(parts):
-        step, origin = [math.inf] * len(before), [0] * len(before)
-        window: deque[int] = deque()  # the places within one step, cheapest first
-        for end in range(1, len(before)):
-            while window and total[window[-1]] > total[end - 1]:
-                window.pop()
-            window.append(end - 1)
-            while window and before[end] - before[window[0]] > limit:
-                window.popleft()
-            if window:
-                step[end], origin[end] = total[window[0]] + prices[end], window[0]
-        total = step
-        origins.append(origin)
-
-    path = [len(before) - 1]
-    for origin in reversed(origins[1:]):
-        path.append(origin[path[-1]])
-    return path[:0:-1]
+    bounds = [len(reach) - 1]
+    for starts in reversed(trail):
+        bounds.append(int(starts[bounds[-1]]))
+    return Balance(bounds[::-1], float(reach[-1]))

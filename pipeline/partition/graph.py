@@ -1,10 +1,11 @@
 """A model as the partitioner sees it: nodes in running order, and the tensors between them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from stageline.pipeline.partition.quantized import dequantize_at_each_reader
 from stageline.proto.errors import ConfigError
 
 _RANDOM = frozenset(
@@ -24,33 +25,49 @@ class Graph:
     model: ir.Model
     nodes: tuple[ir.Node, ...]
     constants: frozenset[ir.Node]
+    shapes: frozenset[ir.Value]  # the tensors that follow from shapes and weights alone
     inputs: tuple[ir.Value, ...]
     outputs: tuple[tuple[str, ir.Value], ...]  # each is written by one of `nodes`
 
     def is_constant(self, value: ir.Value) -> bool:
         return value.is_initializer() or value.producer() in self.constants
 
+    def weights_of(self, nodes: Iterable[ir.Node]) -> dict[object, int]:
+        """The bytes of each weight that the nodes read, directly or through constant nodes."""
+        own = list(nodes)
+        own += needed_for(v for node in own for v in reads(node) if self.is_constant(v))
+        tensors: dict[object, ir.TensorProtocol | None] = {
+            value: value.const_value for node in own for value in reads(node)
+        }
+        tensors |= {n: n.attributes.get_tensor("value") for n in own if n.op_type == "Constant"}
+        return {key: tensor.nbytes for key, tensor in tensors.items() if tensor is not None}
 
-def analyse(model: ir.Model) -> Graph:
+
+def analyse(model: ir.Model, shape_inputs: Container[str] = ()) -> Graph:
     """Take the model over: sort it, drop its annotations and give every output a node."""
     graph = model.graph
     try:
         graph.sort()
     except ValueError as error:
         raise ConfigError("its graph has a cycle; export it again") from error
+    dequantize_at_each_reader(graph)
     live = needed_for(graph.outputs)
     for value in [*graph.outputs, *(value for node in live for value in reads(node))]:
         if not (value.producer() or value.is_initializer() or value.is_graph_input()):
             raise ConfigError(f"nothing in it writes the tensor {value.name!r}; export it again")
 
     constants: set[ir.Node] = set()
+    shapes = {value for value in graph.inputs if value.name in shape_inputs}
     nodes: list[ir.Node] = []
     for node in filter(live.__contains__, graph):
-        fixed = all(v.is_initializer() or v.producer() in constants for v in reads(node))
-        if fixed and not _is_random(node, model):
+        varying = [v for v in reads(node) if not (v.is_initializer() or v.producer() in constants)]
+        settled = shapes.issuperset(varying) and not _is_random(node, model)
+        if settled and not varying:
             constants.add(node)
-        else:
-            nodes.append(node)
+            continue
+        nodes.append(node)
+        if settled or node.op_type in ("Shape", "Size"):
+            shapes.update(writes(node))
 
     outputs: list[tuple[str, ir.Value]] = []
     for value in graph.outputs:
@@ -70,7 +87,9 @@ def analyse(model: ir.Model) -> Graph:
                 value.type = None
 
     inputs = tuple(value for value in graph.inputs if not value.is_initializer())
-    return Graph(model, tuple(nodes), frozenset(constants), inputs, tuple(outputs))
+    return Graph(
+        model, tuple(nodes), frozenset(constants), frozenset(shapes), inputs, tuple(outputs)
+    )
 
 
 def name_of(value: ir.Value) -> str:

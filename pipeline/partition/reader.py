@@ -1,24 +1,31 @@
 """Reads an ONNX file, or says what the file is instead."""
 
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
+from stageline.pipeline.partition.weights import SMALL_BYTES, load_lean
 from stageline.proto.errors import ConfigError
 
 
-def read_model(path: Path) -> ir.Model:
-    """The model, with any external data left on disk."""
+def read_model(path: Path, fetch_beside: Callable[[str], object] = str) -> ir.Model:
+    """The model, with its weights left on disk. `fetch_beside` gets each data file's name first."""
     try:
-        proto = onnx.load(path, format="protobuf", load_external_data=False)
+        proto = load_lean(path)
     except OSError as error:
         raise ConfigError(f"cannot read the model {path}: {error.strerror}") from error
-    except DecodeError as error:
+    except (DecodeError, ValueError) as error:
         raise _not_a_model(path) from error
     if not proto.graph.output or not proto.opset_import:
         raise _not_a_model(path)
+    _make_dense(proto.graph)
+    for opset in proto.opset_import:
+        opset.domain = "" if opset.domain == "ai.onnx" else opset.domain
     try:
         model = ir.from_proto(proto)
     except ir.serde.SerdeError as error:
@@ -26,8 +33,7 @@ def read_model(path: Path) -> ir.Model:
         while cause.__cause__:
             cause = cause.__cause__
         raise ConfigError(f"{path} is not a valid model: {str(cause).splitlines()[0]}") from error
-    ir.external_data.set_base_dir(model.graph, path.parent)
-    _check_external_data(model, path)
+    _locate_data(model, path, fetch_beside)
     return model
 
 
@@ -43,15 +49,57 @@ def _not_a_model(path: Path) -> ConfigError:
     return ConfigError(f"{path} is not an ONNX model; export the model to ONNX first")
 
 
-def _check_external_data(model: ir.Model, path: Path) -> None:
+def _make_dense(graph: onnx.GraphProto) -> None:
+    """ONNX Runtime does the same with sparse weights, and onnx-ir would drop them."""
+    for sparse in graph.sparse_initializer:
+        values, indices = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
+        dense = np.zeros(sparse.dims, values.dtype)
+        dense.flat[
+            indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, dense.shape)
+        ] = values
+        graph.initializer.append(onnx.numpy_helper.from_array(dense, sparse.values.name))
+    graph.ClearField("sparse_initializer")
+
+
+def _locate_data(model: ir.Model, path: Path, fetch_beside: Callable[[str], object]) -> None:
+    """Point external tensors at their files, which have to be in the model's folder.
+
+    In a cache such as Hugging Face's, the model and its data are links into one other folder,
+    which counts as the model's too. onnx-ir's own check would refuse that, and hard links.
+    """
+    folders = path.parent.resolve(), path.resolve().parent
+
+    @cache
+    def find(location: str) -> Path:
+        if location != path.name:
+            fetch_beside(location)
+        data = (path.parent / location).resolve()
+        if not any(map(data.is_relative_to, folders)):
+            raise ConfigError(f"{path} keeps weights in {data}, outside its folder; move them in")
+        return data
+
+    def located(tensor: ir.ExternalTensor) -> ir.TensorProtocol:
+        data, start = find(str(tensor.location)), tensor.offset or 0
+        if not data.is_file() or data.stat().st_size < start + tensor.nbytes:
+            raise ConfigError(
+                f"{path} keeps its weights in {data}, which is missing or truncated; "
+                "copy that file too"
+            )
+        name = tensor.name or ""
+        return ir.ExternalTensor(
+            data, start, tensor.nbytes, tensor.dtype, shape=tensor.shape, name=name
+        )
+
+    def loaded(tensor: ir.ExternalTensor) -> ir.TensorProtocol:
+        return ir.Tensor(located(tensor).numpy().copy(), tensor.dtype, name=tensor.name)
+
+    # Type inference gets the model without its large weights, and all else has to be in that.
     for graph in model.graphs():
         for weight in graph.initializers.values():
-            tensor = weight.const_value
-            if not isinstance(tensor, ir.ExternalTensor):
-                continue
-            data = Path(tensor.path)
-            if not data.is_file() or data.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
-                raise ConfigError(
-                    f"{path} keeps its weights in {data}, which is missing or truncated; "
-                    "copy that file too"
-                )
+            if isinstance(tensor := weight.const_value, ir.ExternalTensor):
+                large = graph is model.graph and tensor.nbytes > SMALL_BYTES
+                weight.const_value = located(tensor) if large else loaded(tensor)
+    for node in model.graph.all_nodes():
+        for name, attribute in list(node.attributes.items()):
+            if isinstance(attribute.value, ir.ExternalTensor):
+                node.attributes[name] = ir.AttrTensor(name, loaded(attribute.value))

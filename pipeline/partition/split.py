@@ -5,30 +5,27 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from stageline.pipeline.partition.graph import Graph, needed_for, reads, writes
-from stageline.pipeline.plan import TensorSpec
+from stageline.pipeline.partition.graph import Graph, name_of, needed_for, reads, writes
+from stageline.pipeline.partition.weights import SMALL_BYTES
+from stageline.pipeline.plan import Part, TensorSpec
 from stageline.proto.arrays import CODES
 
-# Smaller tensors may be shapes or axes, whose values type inference has to see.
-SMALL_BYTES = 1024
 
+def cut_out(
+    graph: Graph, nodes: Sequence[ir.Node], specs: Mapping[ir.Value, TensorSpec]
+) -> ir.Model:
+    """A model of `nodes` that writes whatever the other nodes and the caller read of theirs.
 
-def split(
-    graph: Graph, stages: Sequence[Sequence[ir.Node]], specs: Mapping[ir.Value, TensorSpec]
-) -> list[ir.Model]:
-    """One model for each stage. A tensor has the same name in every model that it is in."""
-    models = []
+    A tensor has the same name in every model that it is in.
+    """
+    own = set(nodes)
     wanted = {value for _, value in graph.outputs}
-    for nodes in reversed(stages):
-        outputs = [value for node in nodes for value in writes(node) if value in wanted]
-        model = extract(graph, nodes, outputs)
-        inputs = _inputs(graph, nodes)
-        for original, copy in zip(inputs, model.graph.inputs, strict=True):
-            if original.producer():
-                _declare(copy, specs[original])
-        wanted.update(inputs)
-        models.append(model)
-    return models[::-1]
+    wanted.update(_all_reads(node for node in graph.nodes if node not in own))
+    model = extract(graph, nodes, [v for node in nodes for v in writes(node) if v in wanted])
+    for original, copy in zip(_inputs(graph, nodes), model.graph.inputs, strict=True):
+        if original.producer():
+            _declare(copy, specs[original])
+    return model
 
 
 def extract(
@@ -63,6 +60,19 @@ def extract(
 def save(model: ir.Model, path: Path) -> None:
     """Weights go into a file beside the model, which spares them protobuf's limit of 2 GB."""
     ir.save(model, path, external_data=f"{path.name}.data", size_threshold_bytes=SMALL_BYTES)
+
+
+def save_part(graph: Graph, model: ir.Model, path: Path) -> Part:
+    save(model, path)
+    inputs = [*map(name_of, model.graph.inputs)]
+    shapes = {value.name for value in graph.shapes}
+    return Part(
+        path=str(path),
+        inputs=inputs,
+        outputs=[*map(name_of, model.graph.outputs)],
+        nodes=len(model.graph),
+        shapes=tuple(name for name in inputs if name in shapes),
+    )
 
 
 def _all_reads(nodes: Iterable[ir.Node]) -> list[ir.Value]:

@@ -7,13 +7,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from stageline.pipeline.plan import Device, Placement
 from stageline.proto.errors import ConfigError
 
 
 @dataclass(frozen=True)
 class Demand:
     stage: str
-    on_cpu: bool
+    on_cpu: Sequence[bool]  # for each replica
     cores: Sequence[int] | None = None
     threads: int | None = None
 
@@ -24,11 +25,13 @@ class Share:
     threads: int
 
 
-def share_cores(demands: Sequence[Demand], usable: Sequence[int], quota: float) -> list[Share]:
-    """Stages get the cores they name, and the other CPU stages split what is left.
+def share_cores(
+    demands: Sequence[Demand], usable: Sequence[int], quota: float
+) -> list[list[Share]]:
+    """By stage and replica. Stages get the cores they name, and other CPU workers split the rest.
 
-    If that is less than a core each, they all float over it, as device stages float over every
-    core. `quota` is how many cores' worth of time the process may use, and limits the threads.
+    Workers on other devices float over every core. `quota` is how many cores' worth of time the
+    process may use, and limits the threads.
     """
     for demand in demands:
         if outside := sorted(set(demand.cores or ()) - set(usable)):
@@ -36,27 +39,32 @@ def share_cores(demands: Sequence[Demand], usable: Sequence[int], quota: float) 
                 f"stage {demand.stage!r}: core {outside[0]} is not available to this process; "
                 f"choose `cores` from {list(usable)}"
             )
-    named = {core for demand in demands if demand.on_cpu for core in demand.cores or ()}
+    named = {core for demand in demands if any(demand.on_cpu) for core in demand.cores or ()}
     left = [core for core in usable if core not in named] or list(usable)
-    sharing = sum(demand.on_cpu and not demand.cores for demand in demands)
-    parts = iter(_split(left, sharing))
-    allowed = min(1.0, quota / len(usable))
+    sharing = sum(sum(demand.on_cpu) for demand in demands if not demand.cores)
+    common = iter(_split(left, sharing, min(1.0, quota / len(usable))))
 
     shares = []
     for demand in demands:
-        if demand.cores or not demand.on_cpu:
-            cores = list(demand.cores or usable)
-            threads = int(min(len(cores), quota))
-        else:
-            part = next(parts)
-            cores = part if sharing <= len(left) else left
-            threads = int(round(len(part) * allowed, 6))
-        shares.append(Share(cores, demand.threads or max(1, threads)))
+        cores = list(demand.cores or usable)
+        named_split = iter(_split(cores, sum(demand.on_cpu), min(1.0, quota / len(cores))))
+        supply = named_split if demand.cores else common
+        own = [next(supply) if on_cpu else Share(cores, 1) for on_cpu in demand.on_cpu]
+        shares.append([Share(share.cores, demand.threads or share.threads) for share in own])
     return shares
 
 
-def _split(cores: list[int], ways: int) -> list[list[int]]:
-    return [cores[i * len(cores) // ways : (i + 1) * len(cores) // ways] for i in range(ways)]
+def _split(cores: list[int], ways: int, allowed: float) -> list[Share]:
+    """With less than a core each, they all float over the cores, with one thread each."""
+    if ways > len(cores):
+        return [Share(cores, 1)] * ways
+    parts = (cores[i * len(cores) // ways : (i + 1) * len(cores) // ways] for i in range(ways))
+    return [Share(part, max(1, int(round(len(part) * allowed, 6)))) for part in parts]
+
+
+def any_cpu() -> Placement:
+    """For a run whose speed does not matter."""
+    return Placement(Device("cpu"), usable_cores())
 
 
 def usable_cores() -> list[int]:

@@ -1,6 +1,8 @@
 """One typical request, to measure and warm up with."""
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +12,9 @@ from pydantic import TypeAdapter, ValidationError
 from stageline.pipeline.arrayfile import read_arrays
 from stageline.pipeline.plan import TensorSpec
 from stageline.pipeline.signature import Signature
-from stageline.proto.arrays import STRING, Array, Shape
-from stageline.proto.errors import ConfigError, InputError
+from stageline.pipeline.yamlfile import Unquoted
+from stageline.proto.arrays import STRING, Array, Shape, as_array
+from stageline.proto.errors import ConfigError, InputError, suggest
 
 GUESSED_SIZE = 32  # for a varying dimension other than the first, which is taken for a batch of 1
 ADVICE = "give typical sizes with `shapes`, or real inputs with `sample`"
@@ -19,27 +22,52 @@ ADVICE = "give typical sizes with `shapes`, or real inputs with `sample`"
 _ELEMENTS: dict[str, type] = {"f": float, "i": int, "u": int, "b": bool, "O": str}
 
 
-def make_sample(
-    specs: Sequence[TensorSpec],
-    shapes: Mapping[str, Shape],
-    given: Path | Mapping[str, Any] | None = None,
-) -> dict[str, Array]:
-    """The inputs that are `given`, and made-up ones for the rest, in the order of `specs`."""
-    signature = Signature(specs)
-    try:
-        if isinstance(given, Path):
-            arrays = read_arrays(given, [spec.name for spec in specs])
-        else:
-            arrays = {name: _typed(signature.spec(name), v) for name, v in (given or {}).items()}
-        arrays = signature.check(arrays)
-    except InputError as error:
-        raise ConfigError(f"sample: {error}") from error
+class Sampler:
+    """Gives the inputs that are `given`, and makes up the rest."""
 
+    def __init__(
+        self, shapes: Mapping[str, Shape], given: Path | Mapping[str, Any] | None = None
+    ) -> None:
+        self._shapes = shapes
+        self._given = given or {}
+
+    def whole(self, specs: Sequence[TensorSpec]) -> dict[str, Array]:
+        """For all of a pipeline's inputs, so that any other name is a mistake."""
+        return _fill(specs, self._shapes, self._read([spec.name for spec in specs]))
+
+    def partial(self, specs: Sequence[TensorSpec]) -> dict[str, Array]:
+        """For the inputs that are known so far."""
+        names = [spec.name for spec in specs]
+        shapes = {name: shape for name, shape in self._shapes.items() if name in names}
+        return _fill(specs, shapes, {n: v for n, v in self._read(names).items() if n in names})
+
+    def spec(self, name: str) -> TensorSpec:
+        """For an input of which only the sample tells. Numbers in YAML are int64 or float32."""
+        given = self._read([name])
+        if name not in given:
+            raise ConfigError(f"sample: there is no value for {name!r}; {suggest(name, given)}")
+        value = given[name]
+        with _about("sample"):
+            if not isinstance(value, np.ndarray):
+                cells = np.array(value, object)
+                array = as_array(name, np.reshape([*map(_guess_cell, cells.flat)], cells.shape))
+                value = array.astype(np.float32) if array.dtype.kind == "f" else array
+            return TensorSpec.like(name, as_array(name, value))
+
+    def _read(self, names: Sequence[str]) -> Mapping[str, Any]:
+        with _about("sample"):
+            return read_arrays(self._given, names) if isinstance(self._given, Path) else self._given
+
+
+def _fill(
+    specs: Sequence[TensorSpec], shapes: Mapping[str, Shape], given: Mapping[str, Any]
+) -> dict[str, Array]:
+    signature = Signature(specs)
+    with _about("sample"):
+        arrays = signature.check({n: _typed(signature.spec(n), v) for n, v in given.items()})
     known = {**shapes, **{name: array.shape for name, array in arrays.items()}}
-    try:
+    with _about("shapes"):
         sizes = _named_sizes(signature, known)
-    except InputError as error:
-        raise ConfigError(f"shapes: {error}") from error
     random = np.random.default_rng(0)
     for spec in signature.missing(arrays):
         shape = known[spec.name] if spec.name in known else _guess_shape(spec, sizes)
@@ -48,6 +76,21 @@ def make_sample(
         except (MemoryError, ValueError) as error:
             raise ConfigError(f"shapes: {spec.name!r} is too large as {list(shape)}") from error
     return {spec.name: arrays[spec.name] for spec in specs}
+
+
+@contextmanager
+def _about(key: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ConfigError(f"{key}: {error}") from error
+
+
+def _guess_cell(cell: object) -> object:
+    if isinstance(cell, Unquoted):
+        with suppress(ValueError):
+            return json.loads(cell)
+    return cell
 
 
 def _typed(spec: TensorSpec, value: Any) -> Array:

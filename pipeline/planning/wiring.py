@@ -1,12 +1,11 @@
 """Connects the parts of a pipeline, by giving a number to each tensor that travels."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from stageline.pipeline.config import StageConfig
-from stageline.pipeline.plan import TensorSpec
-from stageline.pipeline.planning.parts import Part, Parted
+from stageline.pipeline.plan import Part, Placement, Plan, StagePlan, TensorSpec
 from stageline.proto.errors import ConfigError, suggest
 
 
@@ -17,101 +16,117 @@ class Source(NamedTuple):
     name: str
 
 
-@dataclass(frozen=True)
+class Offer(NamedTuple):
+    spec: TensorSpec
+    source: Source
+
+
 class Wiring:
-    inputs: list[TensorSpec]
-    outputs: list[tuple[TensorSpec, Source]]
-    parts: list[Part]
-    feeds: list[dict[str, Source]]  # for each part, the source of each of its inputs
+    """Grows by one model or function at a time: `connect` its inputs, then `add` its parts."""
 
-    def numbers(self) -> dict[Source, int]:
-        """The pipeline's inputs come first, then each stage's outputs."""
-        sources = [Source(None, spec.name) for spec in self.inputs]
-        sources += [Source(i, name) for i, part in enumerate(self.parts) for name in part.outputs]
-        return {source: number for number, source in enumerate(sources)}
+    def __init__(self) -> None:
+        self.inputs: dict[str, TensorSpec] = {}
+        self.parts: list[Part] = []
+        self.feeds: list[list[Source]] = []  # for each part, the source of each of its inputs
+        self._offers: dict[str, dict[str, Offer]] = {}  # the outputs so far, by stage
 
-    def kept(self, stage: int) -> set[Source]:
-        """What must outlast a stage: the request's inputs, and whatever is yet to be read."""
-        wanted = {source for _, source in self.outputs}
-        wanted.update(source for feed in self.feeds[stage:] for source in feed.values())
-        earlier = {source for source in wanted if source.stage is not None and source.stage < stage}
-        return earlier | {Source(None, spec.name) for spec in self.inputs}
+    def find(self, stage: StageConfig, name: str, only_input: bool) -> Offer | None:
+        """What feeds an input, or None if it is to be a new input of the pipeline."""
+        wire = stage.inputs.get(name)
+        latest_first = list(self._offers.values())[::-1]
+        if wire is not None:
+            offers = [self._named_output(wire, f"stage {stage.name!r}")]
+        else:
+            offers = [offered.get(name) for offered in latest_first]
+            if only_input and latest_first and len(latest_first[0]) == 1:
+                offers += latest_first[0].values()
+        if known := self.inputs.get(wire or name):
+            offers.append(Offer(known, Source(None, known.name)))
+        return next(filter(None, offers), None)
 
-
-def wire_cut(model: Parted) -> Wiring:
-    """The parts of one model, in which a name means the same tensor everywhere."""
-    writer = {name: i for i, part in enumerate(model.parts) for name in part.outputs}
-    feeds = [{name: Source(writer.get(name), name) for name in part.inputs} for part in model.parts]
-    outputs = [(spec, Source(writer[name], name)) for spec, name in model.outputs]
-    return Wiring(model.inputs, outputs, model.parts, feeds)
-
-
-Offer = tuple[TensorSpec, Source]
-
-
-def wire_chain(
-    stages: Sequence[StageConfig], models: Sequence[Parted], outputs: Mapping[str, str]
-) -> Wiring:
-    """Separate models, each in one part, joined by `inputs` or else by their names."""
-    inputs: dict[str, TensorSpec] = {}
-    offers: dict[str, dict[str, Offer]] = {}  # the outputs of the stages so far
-    feeds = []
-    for i, (stage, model) in enumerate(zip(stages, models, strict=True)):
-        names = [spec.name for spec in model.inputs]
+    def connect(self, stage: StageConfig, specs: Sequence[TensorSpec]) -> dict[str, Source]:
+        names = [spec.name for spec in specs]
         for name in stage.inputs:
             if name not in names:
                 raise ConfigError(
-                    f"stage {stage.name!r}: its model has no input {name!r}; {suggest(name, names)}"
+                    f"stage {stage.name!r} has no input {name!r}; {suggest(name, names)}"
                 )
         feed = {}
-        for spec in model.inputs:
-            offer = _find(stage, spec.name, len(names) == 1, offers)
+        for spec in specs:
+            offer = self.find(stage, spec.name, only_input=len(specs) == 1)
             if offer is None:
                 name = stage.inputs.get(spec.name, spec.name)
-                offer = inputs.setdefault(name, replace(spec, name=name)), Source(None, name)
-            given, feed[spec.name] = offer
-            if given.dtype != spec.dtype or not spec.fits(given.shape):
+                self.inputs[name] = replace(spec, name=name)
+                offer = Offer(self.inputs[name], Source(None, name))
+            if offer.spec.dtype != spec.dtype or not spec.fits(offer.spec.shape):
                 raise ConfigError(
                     f"stage {stage.name!r}: input {spec.name!r} must be {spec}, but would get "
-                    f"{given.name!r}, which is {given}; wire it to another tensor with `inputs`"
+                    f"{offer.spec.name!r}, which is {offer.spec}; change that, or wire it to "
+                    "another tensor with `inputs`"
                 )
-        feeds.append({name: feed[name] for name in model.parts[0].inputs})
-        offers[stage.name] = {spec.name: (spec, Source(i, name)) for spec, name in model.outputs}
+            feed[spec.name] = offer.source
+        return feed
 
-    results = [_result(name, wire, offers) for name, wire in outputs.items()]
-    results = results or list(offers[stages[-1].name].values())
-    return Wiring(list(inputs.values()), results, [model.parts[0] for model in models], feeds)
+    def add(
+        self,
+        stages: Sequence[StageConfig],
+        parts: Sequence[Part],
+        feed: Mapping[str, Source],
+        outputs: Sequence[tuple[TensorSpec, str]],
+    ) -> list[Offer]:
+        """Among `parts` a name means one tensor. Later stages see `outputs`, as of any `stages`."""
+        sources = dict(feed)
+        for part in parts:
+            self.feeds.append([sources[name] for name in part.inputs])
+            sources |= {name: Source(len(self.parts), name) for name in part.outputs}
+            self.parts.append(part)
+        offers = [Offer(spec, sources[name]) for spec, name in outputs]
+        for stage in stages:
+            self._offers[stage.name] = {offer.spec.name: offer for offer in offers}
+        return offers
 
+    def results(self, outputs: Mapping[str, str]) -> list[Offer]:
+        results = []
+        for name, wire in outputs.items():
+            offer = self._named_output(wire, f"outputs.{name}")
+            if offer is None:
+                known = [f"{stage}.{each}" for stage, own in self._offers.items() for each in own]
+                raise ConfigError(
+                    f"outputs.{name}: {wire!r} is not STAGE.OUTPUT; {suggest(wire, known)}"
+                )
+            results.append(Offer(replace(offer.spec, name=name), offer.source))
+        return results
 
-def _find(
-    stage: StageConfig, name: str, only_input: bool, offers: Mapping[str, Mapping[str, Offer]]
-) -> Offer | None:
-    """The earlier output that feeds an input, or None if the caller does."""
-    if name in stage.inputs:
-        return _named_output(stage.inputs[name], offers, f"stage {stage.name!r}")
-    latest_first = list(offers.values())[::-1]
-    for offered in latest_first:
-        if name in offered:
-            return offered[name]
-    if only_input and latest_first and len(latest_first[0]) == 1:
-        return next(iter(latest_first[0].values()))
-    return None
-
-
-def _named_output(wire: str, offers: Mapping[str, Mapping[str, Offer]], user: str) -> Offer | None:
-    stage, dot, name = wire.partition(".")
-    if not dot or stage not in offers:
-        return None
-    if name not in offers[stage]:
-        raise ConfigError(
-            f"{user}: stage {stage!r} has no output {name!r}; {suggest(name, offers[stage])}"
+    def plan(
+        self, name: str, stages: Mapping[str, list[Placement]], results: Sequence[Offer]
+    ) -> Plan:
+        """The pipeline's inputs are numbered first, then each stage's outputs."""
+        sources = [Source(None, each) for each in self.inputs]
+        sources += [Source(i, each) for i, part in enumerate(self.parts) for each in part.outputs]
+        number = {source: i for i, source in enumerate(sources)}
+        plans = []
+        for i, (stage, replicas) in enumerate(stages.items()):
+            # What must outlast a stage: the request's inputs, and whatever is yet to be read.
+            wanted = {offer.source for offer in results}.union(*self.feeds[i:])
+            keep = [s for s in sources if s.stage is None or (s.stage < i and s in wanted)]
+            writes = (Source(i, each) for each in self.parts[i].outputs)
+            numbered = ([number[each] for each in group] for group in (self.feeds[i], writes, keep))
+            plans.append(StagePlan(stage, self.parts[i], replicas, *numbered))
+        return Plan(
+            name=name,
+            inputs=tuple(self.inputs.values()),
+            outputs=tuple(offer.spec for offer in results),
+            results=tuple(number[offer.source] for offer in results),
+            stages=tuple(plans),
         )
-    return offers[stage][name]
 
-
-def _result(name: str, wire: str, offers: Mapping[str, Mapping[str, Offer]]) -> Offer:
-    offer = _named_output(wire, offers, f"outputs.{name}")
-    if offer is None:
-        known = [f"{stage}.{output}" for stage in offers for output in offers[stage]]
-        raise ConfigError(f"outputs.{name}: {wire!r} is not STAGE.OUTPUT; {suggest(wire, known)}")
-    return replace(offer[0], name=name), offer[1]
+    def _named_output(self, wire: str, user: str) -> Offer | None:
+        stage, dot, name = wire.partition(".")
+        if not dot or stage not in self._offers:
+            return None
+        offered = self._offers[stage]
+        if name not in offered:
+            raise ConfigError(
+                f"{user}: stage {stage!r} has no output {name!r}; {suggest(name, offered)}"
+            )
+        return offered[name]

@@ -1,6 +1,7 @@
 """A Plan's worker processes, as the engine sees them."""
 
 import os
+import pickle
 import select
 import socket
 import tempfile
@@ -11,7 +12,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from stageline.pipeline.interpreter import describe_exit, start_module
-from stageline.pipeline.plan import Plan, StagePlan
+from stageline.pipeline.plan import Plan
 from stageline.pipeline.runtime.slot import Slot
 from stageline.pipeline.runtime.ticket import MAX_MESSAGE, TICKET, Hello, Receipt
 
@@ -26,17 +27,20 @@ class Death(NamedTuple):
 class Worker:
     """The kernel kills a worker when the *thread* that started it ends. Use one that lasts."""
 
-    def __init__(self, plan: StagePlan, tensors: int, slots: Sequence[Slot]) -> None:
+    def __init__(self, plan: Plan, stage: int, replica: int, slots: Sequence[Slot]) -> None:
+        self.stage, self.replica = stage, replica
+        own = plan.stages[stage]
         self.hello: Hello | None = None
         self.tickets = 0  # sent and not yet answered
         self.link, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with theirs, tempfile.TemporaryFile("w+") as orders:
-            orders.write(plan.to_json())
+        with theirs, tempfile.TemporaryFile() as orders:
+            pickle.dump(own, orders)
             orders.seek(0)
             fds = [slot.fd for slot in slots]
             self.process = start_module(
                 "stageline.pipeline.runtime.worker",
-                *(os.getpid(), theirs.fileno(), tensors, *fds),
+                *(os.getpid(), theirs.fileno(), replica, plan.tensors, *fds),
+                threads=own.replicas[replica].threads if own.part.function else 1,
                 pass_fds=[theirs.fileno(), *fds],
                 stdin=orders,
                 stdout=_STDERR,  # what a driver prints must not end up in our output
@@ -78,40 +82,44 @@ class Worker:
 class Crew:
     def __init__(self, alarm: int) -> None:
         """`alarm` is an eventfd with which other threads end a wait in `events`."""
-        self.workers: list[Worker] = []
         self._alarm = alarm
-        self._stages: dict[int, int] = {}  # by descriptor
+        self._workers: dict[int, Worker] = {}  # by descriptor
         self._poll = select.epoll()
         self._poll.register(alarm, select.EPOLLIN)
 
-    def start(self, plan: Plan, slots: Sequence[Slot]) -> None:
-        for i, stage in enumerate(plan.stages):
-            worker = Worker(stage, plan.tensors, slots)
-            self.workers.append(worker)
-            self._stages[worker.link.fileno()] = i
-            self._poll.register(worker.link, select.EPOLLIN)
+    def start(self, plan: Plan, slots: Sequence[Slot]) -> list[list[Worker]]:
+        """The workers, by stage and replica."""
+        return [
+            [self._add(Worker(plan, i, replica, slots)) for replica in range(len(stage.replicas))]
+            for i, stage in enumerate(plan.stages)
+        ]
 
-    def events(self, deadline: float) -> Iterator[tuple[int, Hello | Receipt | Death]]:
+    def _add(self, worker: Worker) -> Worker:
+        self._workers[worker.link.fileno()] = worker
+        self._poll.register(worker.link, select.EPOLLIN)
+        return worker
+
+    def events(self, deadline: float) -> Iterator[tuple[Worker, Hello | Receipt | Death]]:
         """Wait for workers to report, for the alarm or for `deadline`, whichever is first."""
         for fd, _ in self._poll.poll(min(max(0.0, deadline - time.monotonic()), 86_400)):
             if fd == self._alarm:
                 os.eventfd_read(fd)
                 continue
-            stage = self._stages[fd]
-            event = self.workers[stage].receive()
+            worker = self._workers[fd]
+            event = worker.receive()
             if isinstance(event, Death):
                 self._poll.unregister(fd)
-            yield stage, event
+            yield worker, event
 
     def close(self) -> None:
         """Ask idle workers to exit, and kill those that are loading or running."""
-        for worker in self.workers:
+        for worker in self._workers.values():
             with suppress(OSError):
                 worker.link.shutdown(socket.SHUT_WR)
             if worker.tickets or worker.hello is None:
                 worker.process.kill()
         deadline = time.monotonic() + _EXIT_GRACE
-        for worker in self.workers:
+        for worker in self._workers.values():
             worker.finish(deadline)
             worker.link.close()
         self._poll.close()

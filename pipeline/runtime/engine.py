@@ -5,26 +5,23 @@ import math
 import os
 import threading
 import time
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from stageline.pipeline.metrics import Metrics
 from stageline.pipeline.plan import Plan
+from stageline.pipeline.runtime.batch import Batch, Piece, collect
 from stageline.pipeline.runtime.crew import Worker
-from stageline.pipeline.runtime.request import Request
+from stageline.pipeline.runtime.entrance import Entrance
+from stageline.pipeline.runtime.pool import Pool
+from stageline.pipeline.runtime.request import Request, Spent
 from stageline.pipeline.runtime.scheduler import Scheduler, Ticket
 from stageline.pipeline.runtime.slot import Slot
 from stageline.pipeline.runtime.ticket import Receipt
 from stageline.pipeline.signature import Signature
 from stageline.proto.arrays import Array
-from stageline.proto.errors import (
-    InputError,
-    PipelineFull,
-    PipelineStopped,
-    StageError,
-    StagelineError,
-)
+from stageline.proto.errors import InputError, PipelineFull, PipelineStopped, StageError
 from stageline.proto.result import Result
 from stageline.proto.stream import Answer
 from stageline.proto.waiting import Bell, Wait
@@ -38,13 +35,14 @@ class Engine:
     """Callers' threads use `submit`, `cancel` and `drain`. The rest is for the supervisor's thread.
 
     Whichever thread holds the lock sends the tickets that are due, so a request reaches its first
-    worker without waking anyone else. Tensors are copied outside the lock, by the slot's owner.
+    worker without waking anyone else. With batching it goes to the `pool` instead, and the
+    supervisor's thread fills the slots. Tensors are copied outside the lock, by the slot's owner.
     """
 
     def __init__(self, plan: Plan, depth: int, slots: Sequence[Slot], alarm: int) -> None:
         self.plan = plan
         self.signature = Signature(plan.inputs)
-        self.capacity = len(slots)
+        self.pool: Pool | None = None
         self.refusal: str | None = None  # why no more work is taken
         self.refusing = Bell()  # rung when that is set
         self.drain_deadline = math.inf
@@ -52,12 +50,13 @@ class Engine:
         self._slots = slots
         self._alarm = alarm
         self._lock = threading.Lock()
-        self._scheduler = Scheduler(len(plan.stages), depth, len(slots))
-        self._workers: Sequence[Worker] = ()
-        self._entrance: deque[Wait] = deque()
-        self._requests: dict[int, Request] = {}  # accepted and not yet answered, by slot
+        self._entrance = Entrance(self._lock)
+        self._scheduler = Scheduler([len(each.replicas) for each in plan.stages], depth, len(slots))
+        self._workers: Sequence[Sequence[Worker]] = ()
+        self._requests: set[Request] = set()  # accepted and not yet answered
+        self._batches: dict[int, Batch] = {}  # by slot
         self._names = tuple(spec.name for spec in plan.outputs)
-        self._ended = False
+        self._broken = self._ended = False
         self._unclaimed = Bell()
         self.forget_history()
 
@@ -65,6 +64,11 @@ class Engine:
         """Start the ids and the metrics afresh, so that the warm-up leaves no trace."""
         self._ids = itertools.count(1)
         self.metrics = Metrics(self.plan.stages, self._scheduler.queued)
+
+    @property
+    def capacity(self) -> int:
+        """How many requests it takes to fill the pipeline."""
+        return len(self._slots) * (self.pool.max_size if self.pool else 1)
 
     @property
     def busy(self) -> bool:
@@ -89,7 +93,11 @@ class Engine:
 
     def submit(self, request: Request, inputs: Sequence[Array], wait: Wait) -> None:
         """Wait for room, copy the inputs in and accept the request. If this raises, it did not."""
-        slot = self._claim(wait)
+        if self.pool:
+            copies = [array.copy() for array in inputs]
+            self._entrance.enter(partial(self._join_pool, self.pool, request, copies), wait)
+            return
+        slot = self._entrance.enter(self._claim, wait)
         admitted = time.monotonic()
         try:
             self._slots[slot].write(range(len(inputs)), inputs, keep=())
@@ -103,21 +111,19 @@ class Engine:
             if self.refusal:
                 self._unclaim(slot)
                 raise PipelineStopped(self.refusal)
-            request.id, request.slot = next(self._ids), slot
-            request.queued = self.last_active = time.monotonic()
-            self._requests[slot] = request
-            self.metrics.admission.observe(admitted - request.arrived)
-            request.on_accept(request)
-            self._send(self._scheduler.submit(slot))
+            self._accept(request, admitted)
+            self._launch(Batch([Piece(request)]), slot)
             if not self._workers:
-                os.eventfd_write(self._alarm, 1)
+                self._wake_supervisor()
 
     def cancel(self, request: Request) -> None:
         """Does nothing to a request that is answered already, or was never accepted."""
         with self._lock:
-            if self._requests.get(request.slot) is request:
-                cancelled = PipelineStopped(f"request {request.id} was cancelled")
-                self._withdraw(request, cancelled, "cancelled")
+            self._answer(
+                request, PipelineStopped(f"request {request.id} was cancelled"), "cancelled"
+            )
+            if self.refusal or self.pool:  # that may end the drain, or let a batch go
+                self._wake_supervisor()
 
     def drain(self, timeout: float, reason: str = "the pipeline has been stopped") -> None:
         """Refuse new work, and give accepted work `timeout` at most. Does not wait."""
@@ -125,7 +131,7 @@ class Engine:
             self._refuse(timeout, reason)
         self.refusing.ring()
 
-    def attach(self, workers: Sequence[Worker]) -> None:
+    def attach(self, workers: Sequence[Sequence[Worker]]) -> None:
         """Send tickets to these workers from now on."""
         with self._lock:
             self._workers = workers
@@ -135,7 +141,7 @@ class Engine:
     def detach_if_idle(self) -> bool:
         """Hold tickets back from now on, and give the slots' memory back."""
         with self._lock:
-            if not self._scheduler.idle:
+            if self.busy or not self._scheduler.idle:
                 return False
             self._workers = ()
             self._scheduler.pause()
@@ -143,32 +149,70 @@ class Engine:
                 slot.empty()
             return True
 
-    def on_receipt(self, stage: int, receipt: Receipt) -> None:
+    def launch_batches(self) -> float:
+        """Send the batches that are due. Returns when the next one will be, if nothing happens."""
+        while self.pool:
+            with self._lock:
+                if not self._scheduler.has_room:
+                    break
+                hungry = self._scheduler.hungry
+                batch = self.pool.take(hungry, math.inf if self.refusal else time.monotonic())
+                if batch is None:
+                    return self.pool.deadline if hungry else math.inf
+                slot = self._scheduler.claim()
+                assert slot is not None
+            try:
+                self._slots[slot].write(range(len(self.plan.inputs)), batch.join(), keep=())
+            except MemoryError as error:
+                with self._lock:
+                    self._unclaim(slot)
+                    self._fail(batch, 0, f"the request is too large: {error}")
+            else:
+                with self._lock:
+                    self._launch(batch, slot)
+        return math.inf
+
+    def on_receipt(self, worker: Worker, receipt: Receipt) -> None:
         with self._lock:
-            self._workers[stage].tickets -= 1
-            slot, out, tickets = self._scheduler.finish(stage, succeeded=not receipt.error)
+            worker.tickets -= 1
+            slot, out, tickets = self._scheduler.finish(
+                worker.stage, worker.replica, succeeded=not receipt.error
+            )
             self._send(tickets)
-            if request := self._requests.get(slot):
-                self._observe(request, stage, receipt)
-        if not out:
-            return
-        answer = self._read_answer(request, stage, receipt) if request else None
+            batch = self._batches[slot]
+            self._account(batch, worker, receipt)
+            if not out:
+                return
+            del self._batches[slot]
+            for request in batch.requests:
+                request.slots.discard(slot)
+        problem, results = receipt.error, []
+        if batch.requests and not problem:
+            try:
+                results = self._read_results(batch, self._slots[slot])
+            except (MemoryError, ValueError) as error:
+                problem = f"its result cannot be delivered: {error}"
         self._slots[slot].trim()
         with self._lock:
-            if request and answer is not None and request.answer is None:
-                self._answer(request, answer, "ok" if isinstance(answer, Result) else "error")
             self._scheduler.release(slot)
             self._invite()
+            for request, result in results:
+                self._answer(request, result, "ok")
+            if problem:
+                kind = Unsupported if receipt.outcome == "unsupported" else StageError
+                self._fail(batch, worker.stage, problem, kind)
 
     def on_death(self, stage: int, cause: str, drain_timeout: float) -> None:
         """Fail the requests that need the stage, let those past it finish, and take no more."""
-        plan = self.plan.stages[stage]
         with self._lock:
-            self._refuse(drain_timeout, f"the pipeline has failed: {plan}: {cause}")
-            for slot in reversed(self._scheduler.upstream(stage)):
-                if request := self._requests.get(slot):
-                    error = StageError(f"{plan}: {cause}", request.id, plan.name)
-                    self._withdraw(request, error, "error")
+            self._broken = True
+            self._refuse(
+                drain_timeout, f"the pipeline has failed: {self.plan.stages[stage]}: {cause}"
+            )
+            batches = [self._batches[slot] for slot in reversed(self._scheduler.upstream(stage))]
+            pooled = [Batch([Piece(each)]) for each in self.pool.requests] if self.pool else []
+            for batch in batches + pooled:
+                self._fail(batch, stage, cause)
         self.refusing.ring()
 
     def end(self) -> None:
@@ -176,95 +220,118 @@ class Engine:
         with self._lock:
             self._ended = True
             self._scheduler.pause()
-            for request in list(self._requests.values()):
+            for request in self._requests.copy():
                 error = PipelineStopped(f"request {request.id} did not finish: {self.refusal}")
-                self._withdraw(request, error, "error")
+                self._answer(request, error, "error")
         wait = Wait(timeout=10)  # for callers that are in the middle of a copy
         wait.until(lambda: not self._scheduler.claims, self._unclaimed)
 
-    def _claim(self, wait: Wait) -> int:
-        """Callers wait in a line, and only the first one tries for a slot."""
-        slot = None
-
-        def claimed() -> bool:
-            nonlocal slot
-            with self._lock:
-                self.check_open()
-                if self._entrance[0] is wait:
-                    slot = self._scheduler.claim()
-            return slot is not None
-
-        with self._lock:
-            self.check_open()
-            if not self._entrance and (slot := self._scheduler.claim()) is not None:
-                return slot
-            self._entrance.append(wait)
-        try:
-            wait.until(claimed, self.refusing)
-        finally:
-            with self._lock:
-                self._entrance.remove(wait)
-                self._invite()
-        if slot is None:
-            raise PipelineFull(
-                "the pipeline is full, and the request was not accepted; "
-                "try again, wait longer or raise `queue.depth`"
-            )
-        return slot
-
-    def _read_answer(self, request: Request, stage: int, receipt: Receipt) -> Answer:
-        plan = self.plan.stages[stage]
-        if receipt.error:
-            kind = Unsupported if receipt.outcome == "unsupported" else StageError
-            return kind(f"{plan}: {receipt.error}", request.id, plan.name)
-        slot = self._slots[request.slot]
-        try:
-            return Result(request.id, self._names, [slot.read(t).copy() for t in self.plan.results])
-        except MemoryError as error:
-            return StageError(f"{plan}: no memory for the result: {error}", request.id, plan.name)
+    def _read_results(self, batch: Batch, slot: Slot) -> list[tuple[Request, Result]]:
+        """For the requests that this batch completes."""
+        dealt = batch.deal([slot.read(tensor) for tensor in self.plan.results])
+        return [
+            (piece.request, Result(piece.request.id, self._names, outputs))
+            for piece, rows in zip(batch.pieces, dealt, strict=True)
+            if (outputs := collect(piece, rows)) is not None
+        ]
 
     # The methods below need the lock to be held.
 
-    def _refuse(self, timeout: float, reason: str) -> None:
-        if not self._ended:
-            self.refusal = self.refusal or reason
-            self.drain_deadline = min(self.drain_deadline, time.monotonic() + timeout)
-            os.eventfd_write(self._alarm, 1)
+    def _claim(self) -> int | None:
+        self.check_open()
+        return self._scheduler.claim()
 
     def _unclaim(self, slot: int) -> None:
         self._scheduler.unclaim(slot)
         self._invite()
         self._unclaimed.ring()
 
+    def _join_pool(self, pool: Pool, request: Request, inputs: Sequence[Array]) -> Pool | None:
+        self.check_open()
+        if not pool.has_room:
+            return None
+        self._accept(request, time.monotonic())
+        pool.add(request, inputs)
+        if self._scheduler.has_room:  # or else a receipt will wake it
+            self._wake_supervisor()
+        return pool
+
+    def _accept(self, request: Request, admitted: float) -> None:
+        self.touch()
+        request.id, request.accepted = next(self._ids), self.last_active
+        self._requests.add(request)
+        self.metrics.admission.observe(admitted - request.arrived)
+        request.on_accept(request)
+
+    def _launch(self, batch: Batch, slot: int) -> None:
+        self._batches[slot] = batch
+        for request in batch.requests:
+            request.slots.add(slot)
+        self._send(self._scheduler.submit(slot))
+
     def _send(self, tickets: Iterable[Ticket]) -> None:
-        for stage, slot in tickets:
-            self._workers[stage].send(slot)
+        for stage, replica, slot in tickets:
+            self._workers[stage][replica].send(slot)
         self._invite()
 
     def _invite(self) -> None:
-        if self._entrance and self._scheduler.has_room:
-            self._entrance[0].wake()
+        if (self.pool or self._scheduler).has_room:
+            self._entrance.invite()
 
-    def _observe(self, request: Request, stage: int, receipt: Receipt) -> None:
-        metrics = self.metrics.stages[stage]
-        metrics.wait.observe(receipt.started - request.queued)
-        metrics.compute.observe(receipt.compute)
-        metrics.copy.observe(receipt.copy)
+    def _account(self, batch: Batch, worker: Worker, receipt: Receipt) -> None:
         if not receipt.error:
-            metrics.runs[receipt.outcome] += 1
-        request.queued = receipt.started + receipt.compute + receipt.copy
+            self.metrics.stages[worker.stage].runs[receipt.outcome] += 1
+        for request in batch.requests:
+            waited = receipt.started - (batch.queued or request.accepted)
+            spent = request.spent.setdefault(worker.stage, Spent(worker.replica, waited))
+            spent.compute += receipt.compute
+            spent.copy += receipt.copy
+        batch.queued = receipt.started + receipt.compute + receipt.copy
 
-    def _withdraw(self, request: Request, error: StagelineError, status: str) -> None:
-        self._answer(request, error, status)
-        self._send(self._scheduler.cancel(request.slot))
-        if self.refusal and not self._ended:
-            os.eventfd_write(self._alarm, 1)  # that may have been the last one to drain
+    def _fail(
+        self, batch: Batch, stage: int, problem: str, kind: type[StageError] = StageError
+    ) -> None:
+        """A batch of several runs again piece by piece, so that a bad request fails alone."""
+        if self.pool and len(batch.pieces) > 1 and not self._broken:
+            self.pool.retry(batch.pieces)
+            return
+        plan = self.plan.stages[stage]
+        for request in batch.requests:
+            self._answer(request, kind(f"{plan}: {problem}", request.id, plan.name), "error")
 
     def _answer(self, request: Request, answer: Answer, status: str) -> None:
-        del self._requests[request.slot]
+        """The first answer counts. Whatever else of the request is under way is withdrawn."""
+        if request not in self._requests:
+            return
+        self._requests.remove(request)
         self.touch()
         self.metrics.requests[status] += 1
+        for stage, spent in request.spent.items():
+            self.metrics.stages[stage].observe(spent)
+        request.answer = answer
         if status == "ok":
             self.metrics.request.observe(self.last_active - request.arrived)
-        request.answer = answer
+        else:
+            self._withdraw(request)
         request.on_answer(request)
+
+    def _withdraw(self, request: Request) -> None:
+        if self.pool:
+            self.pool.remove(request)
+            self._invite()
+        for slot in request.slots:
+            if not self._batches[slot].requests:
+                freed, tickets = self._scheduler.cancel(slot)
+                if freed:
+                    del self._batches[slot]
+                self._send(tickets)
+
+    def _refuse(self, timeout: float, reason: str) -> None:
+        self.refusal = self.refusal or reason
+        self.drain_deadline = min(self.drain_deadline, time.monotonic() + timeout)
+        self._entrance.invite()  # the first is turned away, and invites the next as it leaves
+        self._wake_supervisor()
+
+    def _wake_supervisor(self) -> None:
+        if not self._ended:
+            os.eventfd_write(self._alarm, 1)

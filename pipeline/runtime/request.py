@@ -4,8 +4,19 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from stageline.proto.arrays import Array
 from stageline.proto.result import Result
 from stageline.proto.stream import Answer
+
+
+@dataclass(slots=True)
+class Spent:
+    """A request's seconds in one stage."""
+
+    replica: int
+    wait: float
+    compute: float = 0.0
+    copy: float = 0.0
 
 
 def _nothing(request: "Request") -> None:
@@ -22,10 +33,13 @@ class Request:
     on_answer: Callable[["Request"], None]
     on_accept: Callable[["Request"], None] = _nothing
     arrived: float = field(default_factory=time.monotonic)
-    queued: float = 0.0  # when it joined the line that it is in
+    accepted: float = 0.0
     id: int = 0
-    slot: int = -1
     answer: Answer | None = None
+    slots: set[int] = field(default_factory=set)  # that hold some of its rows
+    spent: dict[int, Spent] = field(default_factory=dict)  # by stage
+    pieces: int = 1  # that it was cut into
+    outputs: dict[int, list[Array]] = field(default_factory=dict)  # of those that are done
 
     def result(self) -> Result:
         """The result of an answered request. A failed one raises its error."""

@@ -1,15 +1,20 @@
 """Decides what runs where and when. It does no I/O: events come in, and tickets go out.
 
-A request is known here by its slot. Each stage has a line of them, first in, first out:
+A request, or a batch of them, is known here by its slot. Each stage has a line of them, first in,
+first out, which its replicas share:
 
     claim, submit --> [ waiting | sent ] --> [ waiting | sent ] --> out, until released
                           stage 0                stage 1
 
 A stage starts a request only when there will be room for it in the next line. So no line ever
-has more than `depth` requests waiting, and all other waiting happens at the entrance.
+has more than `depth` requests waiting, and all other waiting happens at the entrance. The line
+after a stage with more replicas than that has a place for each, or some could never work.
+
+Replicas can overtake each other. Callers keep their own results in order.
 """
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -19,6 +24,7 @@ _TICKETS_PER_WORKER = 2
 
 class Ticket(NamedTuple):
     stage: int
+    replica: int
     slot: int
 
 
@@ -28,18 +34,32 @@ class Finished(NamedTuple):
     tickets: list[Ticket]
 
 
+class Cancelled(NamedTuple):
+    freed: bool
+    tickets: list[Ticket]
+
+
 @dataclass
 class _Line:
+    depth: int
+    sent: list[deque[int]]  # to each replica; the first is running
     waiting: deque[int] = field(default_factory=deque)
-    sent: deque[int] = field(default_factory=deque)  # the first of these is running
+    tickets: int = 0  # in all of `sent`
+    running: int = 0  # replicas that hold any
+
+
+def depths(replicas: Sequence[int], depth: int) -> list[int]:
+    return [max(depth, feeding) for feeding in (1, *replicas[:-1])]
 
 
 class Scheduler:
     """It starts paused: requests are accepted, but no tickets go out."""
 
-    def __init__(self, stages: int, depth: int, slots: int) -> None:
-        self._lines = [_Line() for _ in range(stages)]
-        self._depth = depth
+    def __init__(self, replicas: Sequence[int], depth: int, slots: int) -> None:
+        self._lines = [
+            _Line(room, [deque() for _ in range(count)])
+            for room, count in zip(depths(replicas, depth), replicas, strict=True)
+        ]
         self._slots = slots
         self._free = list(reversed(range(slots)))  # a stack, so that few slots stay warm
         self._cancelled: set[int] = set()
@@ -52,15 +72,25 @@ class Scheduler:
 
     @property
     def has_room(self) -> bool:
-        return bool(self._free) and self.queued(0) + self.claims < self._depth
+        return bool(self._free) and self.queued(0) + self.claims < self._lines[0].depth
+
+    @property
+    def hungry(self) -> bool:
+        """Whether a new request would start at once, and hold up none that is waiting."""
+        first = self._lines[0]
+        waiting = any(map(self.queued, range(len(self._lines))))
+        return not self._paused and first.running < len(first.sent) and not waiting
 
     def queued(self, stage: int) -> int:
         line = self._lines[stage]
-        return len(line.waiting) + max(0, len(line.sent) - 1)
+        return len(line.waiting) + line.tickets - line.running
 
     def upstream(self, stage: int) -> list[int]:
         """The requests that still need `stage`."""
-        return [slot for line in self._lines[: stage + 1] for slot in (*line.sent, *line.waiting)]
+        queues = (
+            queue for line in self._lines[: stage + 1] for queue in (*line.sent, line.waiting)
+        )
+        return [slot for queue in queues for slot in queue]
 
     def claim(self) -> int | None:
         """A slot to fill and then submit or unclaim, or None if the pipeline is full."""
@@ -78,9 +108,12 @@ class Scheduler:
         self._lines[0].waiting.append(slot)
         return self._start(0)
 
-    def finish(self, stage: int, succeeded: bool) -> Finished:
-        """The stage has returned its oldest ticket."""
-        slot = self._lines[stage].sent.popleft()
+    def finish(self, stage: int, replica: int, succeeded: bool) -> Finished:
+        """A worker has returned its oldest ticket."""
+        line = self._lines[stage]
+        slot = line.sent[replica].popleft()
+        line.tickets -= 1
+        line.running -= not line.sent[replica]
         out = not succeeded or slot in self._cancelled or stage == len(self._lines) - 1
         tickets = []
         if not out:
@@ -88,15 +121,15 @@ class Scheduler:
             tickets = self._start(stage + 1)
         return Finished(slot, out, tickets + self._pull(stage))
 
-    def cancel(self, slot: int) -> list[Ticket]:
+    def cancel(self, slot: int) -> Cancelled:
         """Free the slot now or, if a worker has it, have it come out when the worker is done."""
         for stage, line in enumerate(self._lines):
             if slot in line.waiting:
                 line.waiting.remove(slot)
                 self.release(slot)
-                return self._pull(stage)
+                return Cancelled(True, self._pull(stage))
         self._cancelled.add(slot)
-        return []
+        return Cancelled(False, [])
 
     def release(self, slot: int) -> None:
         self._cancelled.discard(slot)
@@ -120,11 +153,17 @@ class Scheduler:
 
     def _start(self, stage: int) -> list[Ticket]:
         line = self._lines[stage]
-        limit = 0 if self._paused else _TICKETS_PER_WORKER
+        if self._paused or not line.waiting:
+            return []
+        limit = _TICKETS_PER_WORKER * len(line.sent)
         if stage + 1 < len(self._lines):
-            limit = min(limit, self._depth - self.queued(stage + 1))
+            limit = min(limit, self._lines[stage + 1].depth - self.queued(stage + 1))
         tickets = []
-        while line.waiting and len(line.sent) < limit:
-            line.sent.append(line.waiting.popleft())
-            tickets.append(Ticket(stage, line.sent[-1]))
+        while line.waiting and line.tickets < limit:
+            loads = list(map(len, line.sent))
+            replica = loads.index(min(loads))
+            line.running += not loads[replica]
+            line.tickets += 1
+            line.sent[replica].append(slot := line.waiting.popleft())
+            tickets.append(Ticket(stage, replica, slot))
         return tickets

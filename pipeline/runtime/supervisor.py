@@ -13,7 +13,7 @@ import os
 import select
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -21,6 +21,7 @@ from stageline.pipeline.config import Config
 from stageline.pipeline.plan import Plan
 from stageline.pipeline.runtime.crew import Crew, Death
 from stageline.pipeline.runtime.engine import Engine
+from stageline.pipeline.runtime.scheduler import depths
 from stageline.pipeline.runtime.slot import Slot
 from stageline.pipeline.runtime.ticket import Hello, Receipt
 from stageline.proto.errors import ConfigError
@@ -38,7 +39,8 @@ class Supervisor:
         self._config = config
         self._alarm = os.eventfd(0)
         resources.callback(os.close, self._alarm)
-        count = min(len(plan.stages) * (config.queue.depth + 1), MAX_IN_FLIGHT)
+        replicas = [len(stage.replicas) for stage in plan.stages]
+        count = min(sum(depths(replicas, config.queue.depth)) + sum(replicas), MAX_IN_FLIGHT)
         self._slots = [
             resources.enter_context(closing(Slot.create(plan.tensors))) for _ in range(count)
         ]
@@ -47,8 +49,8 @@ class Supervisor:
         self.failure: str | None = None
         self.ended = False
         self.changed = Bell()  # rung when the stages have loaded, and at the end
-        self._hellos: list[Hello] = []
-        self._pids: list[int] = []
+        self._hellos: list[list[Hello]] = []  # by stage and replica
+        self._pids: list[list[int]] = []
         self._resources = resources.pop_all()
         # Workers die with the thread that started them, so this one has to outlive them.
         threading.Thread(target=self._main, name="stageline-supervisor", daemon=True).start()
@@ -73,14 +75,14 @@ class Supervisor:
             "stages": [
                 {
                     "name": stage.name,
-                    "device": str(stage.device),
-                    "device_name": hello.device_name,
-                    "pids": pids[i : i + 1],
-                    "nodes": stage.nodes,
+                    "device": ", ".join(stage.devices),
+                    "device_name": _distinct(hello.device_name for hello in hellos),
+                    "pids": list(pids[i]) if pids else [],
+                    "nodes": stage.part.nodes,
                     "cpu_nodes": 0,  # a device stage refuses the nodes that it cannot run
-                    "replay": hello.replay,
+                    "replay": _distinct(hello.replay for hello in hellos),
                 }
-                for i, (stage, hello) in enumerate(
+                for i, (stage, hellos) in enumerate(
                     zip(self._plan.stages, self._hellos, strict=True)
                 )
             ],
@@ -117,24 +119,22 @@ class Supervisor:
         """Whether every stage has loaded. If not, the pipeline was stopped meanwhile."""
         stages, timeout = self._plan.stages, self._config.load_timeout
         deadline = time.monotonic() + timeout
-        crew.start(self._plan, self._slots)
-        hellos: dict[int, Hello] = {}
-        while len(hellos) < len(stages):
+        workers = crew.start(self._plan, self._slots)
+        while loading := [each for stage in workers for each in stage if each.hello is None]:
             if self._drained():
                 return False
             if time.monotonic() >= deadline:
-                late = next(stage for i, stage in enumerate(stages) if i not in hellos)
+                late = stages[loading[0].stage]
                 raise ConfigError(f"{late} did not load in {timeout:g} s; raise `load_timeout`")
-            for i, event in crew.events(min(deadline, self.engine.drain_deadline)):
+            for worker, event in crew.events(min(deadline, self.engine.drain_deadline)):
                 if isinstance(event, Death):
-                    raise ConfigError(f"{stages[i]}: {event.cause} while loading")
+                    raise ConfigError(f"{stages[worker.stage]}: {event.cause} while loading")
                 assert isinstance(event, Hello)
                 if event.error:
-                    raise ConfigError(f"{stages[i]}: {event.error}")
-                hellos[i] = event
-        self._pids = [worker.process.pid for worker in crew.workers]
-        self._hellos = [hellos[i] for i in range(len(stages))]
-        self.engine.attach(crew.workers)
+                    raise ConfigError(f"{stages[worker.stage]}: {event.error}")
+        self._pids = [[each.process.pid for each in stage] for stage in workers]
+        self.engine.attach(workers)
+        self._hellos = [[each.hello for each in stage if each.hello] for stage in workers]
         self.changed.ring()
         return True
 
@@ -147,12 +147,15 @@ class Supervisor:
                 if self._parks_when_idle():
                     return
                 idle_deadline = time.monotonic() + idle_timeout
-            for stage, event in crew.events(min(idle_deadline, engine.drain_deadline)):
+            batch_deadline = engine.launch_batches()
+            deadline = min(idle_deadline, batch_deadline, engine.drain_deadline)
+            for worker, event in crew.events(deadline):
                 if isinstance(event, Receipt):
-                    engine.on_receipt(stage, event)
+                    engine.on_receipt(worker, event)
                 elif isinstance(event, Death):
-                    self.failure = self.failure or f"{self._plan.stages[stage]}: {event.cause}"
-                    engine.on_death(stage, event.cause, shutdown.drain_timeout)
+                    stage = self._plan.stages[worker.stage]
+                    self.failure = self.failure or f"{stage}: {event.cause}"
+                    engine.on_death(worker.stage, event.cause, shutdown.drain_timeout)
 
     def _parks_when_idle(self) -> bool:
         """Act on the idle timeout, unless a slow request is all that made it pass."""
@@ -183,3 +186,7 @@ class Supervisor:
         return bool(engine.refusal) and (
             not engine.busy or time.monotonic() >= engine.drain_deadline
         )
+
+
+def _distinct(words: Iterable[str]) -> str:
+    return ", ".join(dict.fromkeys(words))

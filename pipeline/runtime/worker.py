@@ -1,10 +1,11 @@
 """The worker process: loads one stage, then runs it on each slot that it gets a ticket for.
 
-python -m stageline.pipeline.runtime.worker PARENT SOCKET TENSORS SLOT... < stage.json
+python -m stageline.pipeline.runtime.worker PARENT SOCKET REPLICA TENSORS SLOT... < stage.pickle
 """
 
 import logging
 import os
+import pickle
 import signal
 import socket
 import sys
@@ -18,7 +19,7 @@ from stageline.pipeline.plan import StagePlan
 from stageline.pipeline.runtime.linux import die_with
 from stageline.pipeline.runtime.slot import Slot
 from stageline.pipeline.runtime.ticket import TICKET, Hello, Outcome, Receipt
-from stageline.pipeline.stages import backend
+from stageline.pipeline.stages import load_stage
 from stageline.pipeline.stages.stage import Layout, Stage
 from stageline.proto.arrays import Array
 from stageline.proto.errors import ConfigError
@@ -29,7 +30,7 @@ class SlotOutputs:
 
     def __init__(self, slot: Slot, plan: StagePlan) -> None:
         self._slot = slot
-        self._tensors = plan.outputs.values()
+        self._tensors = plan.writes
         self._keep = plan.keep
 
     def reserve(self, layouts: Sequence[Layout]) -> list[Array]:
@@ -42,7 +43,7 @@ class SlotOutputs:
 def run(stage: Stage, plan: StagePlan, slot: Slot) -> Receipt:
     started = time.monotonic()
     try:
-        inputs = [slot.read(tensor) for tensor in plan.inputs.values()]
+        inputs = [slot.read(tensor) for tensor in plan.reads]
         mode, copy = stage.run(inputs, SlotOutputs(slot, plan))
     except Exception as error:  # the request fails alone, and the worker goes on
         outcome: Outcome = "unsupported" if isinstance(error, ConfigError) else "failed"
@@ -50,10 +51,11 @@ def run(stage: Stage, plan: StagePlan, slot: Slot) -> Receipt:
     return Receipt(started, time.monotonic() - started - copy, copy, mode)
 
 
-def work(plan: StagePlan, link: socket.socket, tensors: int, fds: Sequence[int]) -> None:
+def work(
+    plan: StagePlan, replica: int, link: socket.socket, tensors: int, fds: Sequence[int]
+) -> None:
     try:
-        os.sched_setaffinity(0, plan.cores)  # before any thread starts, so that all inherit it
-        stage = backend(plan.device.kind).load(plan)
+        stage = load_stage(plan.part, plan.replicas[replica])
     except Exception as error:
         link.send(Hello(error=explain(error)).encode())
         return
@@ -69,16 +71,18 @@ def work(plan: StagePlan, link: socket.socket, tensors: int, fds: Sequence[int])
 
 
 def main() -> None:
-    parent, link, tensors, *fds = map(int, sys.argv[1:])
+    parent, link, replica, tensors, *fds = map(int, sys.argv[1:])
     die_with(parent)
     # A service manager signals every process of a service, but draining needs the workers.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     logging.basicConfig(format="%(message)s")
+    plan: StagePlan = pickle.load(sys.stdin.buffer)
     with suppress(ConnectionError):  # the engine has hung up
-        work(StagePlan.from_json(sys.stdin.read()), socket.socket(fileno=link), tensors, fds)
+        work(plan, replica, socket.socket(fileno=link), tensors, fds)
 
 
 if __name__ == "__main__":
     main()
+    sys.stdout.flush()
     os._exit(0)  # nothing is left to release, and drivers are known to crash in exit handlers

@@ -1,9 +1,11 @@
 """The back ends. Each imports its vendor's library, so none is imported before it is chosen."""
 
+import os
 from importlib import import_module
 from typing import cast
 
-from stageline.pipeline.stages.stage import Backend
+from stageline.pipeline.plan import Part, Placement
+from stageline.pipeline.stages.stage import Backend, Stage
 from stageline.proto.errors import ConfigError
 
 # What to install, for each kind of device.
@@ -13,6 +15,16 @@ KINDS = {
     "opencl": "Stageline's `opencl` extra",
     "adreno": "Stageline's `opencl` extra",
 }
+
+
+def load_stage(part: Part, placement: Placement) -> Stage:
+    """This takes the process over: it moves to the placement's cores, and opens its device."""
+    os.sched_setaffinity(0, placement.cores)  # before any thread starts, so that all inherit it
+    if part.function:
+        from stageline.pipeline.stages.python import PythonStage
+
+        return PythonStage(part)
+    return backend(placement.device.kind).load(part, placement)
 
 
 def backend(kind: str) -> Backend:

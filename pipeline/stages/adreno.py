@@ -1,6 +1,6 @@
 """The Adreno back end: OpenCL, on Qualcomm's GPUs only."""
 
-from stageline.pipeline.plan import StagePlan
+from stageline.pipeline.plan import Part, Placement
 from stageline.pipeline.stages import opencl
 from stageline.pipeline.stages.device import DeviceStage
 from stageline.pipeline.stages.stage import DeviceInfo
@@ -11,8 +11,10 @@ def probe() -> list[DeviceInfo]:
     return [opencl.describe(device) for device in _list_devices()]
 
 
-def load(plan: StagePlan) -> DeviceStage:
-    return DeviceStage(plan, opencl.OpenClDriver(_list_devices()[plan.device.index]))
+def load(part: Part, placement: Placement) -> DeviceStage:
+    return DeviceStage(
+        part, placement, opencl.OpenClDriver(_list_devices()[placement.device.index])
+    )
 
 
 def _list_devices() -> list[opencl.Device]:

@@ -4,14 +4,15 @@ To capture is to learn the shapes of the outputs. With those, later runs bind in
 to the slot, and nothing is copied.
 """
 
+import os
 import platform
 import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from stageline.pipeline.ort import open_session
-from stageline.pipeline.plan import StagePlan
+from stageline.pipeline.ort import VERSION, open_session, profile_kernels
+from stageline.pipeline.plan import Part, Placement
 from stageline.pipeline.stages.captures import Captures
 from stageline.pipeline.stages.stage import DeviceInfo, Layout, Mode, Outputs, Ran
 from stageline.proto.arrays import CODES, Array
@@ -19,21 +20,23 @@ from stageline.proto.arrays import CODES, Array
 
 def probe() -> list[DeviceInfo]:
     model = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    return [DeviceInfo(model[1] if model else platform.machine(), "bound")]
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return [DeviceInfo(model[1] if model else platform.machine(), "bound", memory, VERSION)]
 
 
-def load(plan: StagePlan) -> "CpuStage":
-    return CpuStage(plan)
+def load(part: Part, placement: Placement) -> "CpuStage":
+    return CpuStage(part, placement)
 
 
 class CpuStage:
-    def __init__(self, plan: StagePlan) -> None:
-        self._session = open_session(plan.model, threads=plan.threads)
+    def __init__(self, part: Part, placement: Placement) -> None:
+        self._path, self._threads = part.path, placement.threads
+        self._session = open_session(part.path, threads=placement.threads)
         self._binding = self._session.io_binding()
-        self._inputs, self._outputs = list(plan.inputs), list(plan.outputs)
+        self._inputs, self._outputs = part.inputs, part.outputs
         ends = [*self._session.get_inputs(), *self._session.get_outputs()]
         # Strings are objects, not bytes in the slot, so there is nothing to bind.
-        self._capture = plan.capture and all(end.type != "tensor(string)" for end in ends)
+        self._capture = placement.capture and all(end.type != "tensor(string)" for end in ends)
         # An empty list stands for outputs whose shapes turned out to depend on values.
         self._layouts: Captures[list[Layout]] = Captures()
         self.device_name = probe()[0].name
@@ -67,6 +70,11 @@ class CpuStage:
         except RuntimeError:
             return False
         return True
+
+    def time_nodes(self, inputs: Sequence[Array]) -> list[tuple[str, float]]:
+        feeds = dict(zip(self._inputs, inputs, strict=True))
+        kernels = profile_kernels(self._path, feeds, threads=self._threads)
+        return [(kernel.name, kernel.seconds) for kernel in kernels]
 
     def close(self) -> None:
         del self._binding, self._session

@@ -12,7 +12,7 @@ import numpy as np
 from cupy.cuda import runtime
 
 from stageline.pipeline.kernels.source import CUDA_PRELUDE, ENTRY
-from stageline.pipeline.plan import StagePlan
+from stageline.pipeline.plan import Part, Placement
 from stageline.pipeline.stages.device import DeviceStage, Kernel, Memory, Pointer
 from stageline.pipeline.stages.stage import DeviceInfo
 from stageline.proto.arrays import Array
@@ -31,12 +31,14 @@ def probe() -> list[DeviceInfo]:
     return devices
 
 
-def load(plan: StagePlan) -> DeviceStage:
-    return DeviceStage(plan, CudaDriver(plan.device.index))
+def load(part: Part, placement: Placement) -> DeviceStage:
+    return DeviceStage(part, placement, CudaDriver(placement.device.index))
 
 
 def _describe(index: int) -> DeviceInfo:
-    return DeviceInfo(runtime.getDeviceProperties(index)["name"].decode(), "cuda_graph")
+    found = runtime.getDeviceProperties(index)
+    driver = f"{runtime.driverGetVersion()} with CuPy {cupy.__version__}"
+    return DeviceInfo(found["name"].decode(), "cuda_graph", found["totalGlobalMem"], driver)
 
 
 class BoundKernel(NamedTuple):

@@ -15,12 +15,14 @@ import numpy as np
 
 from stageline.pipeline.kernels.lowering import Lowering
 from stageline.pipeline.kernels.program import Buffer, Launch, Program, Tensor
-from stageline.pipeline.plan import StagePlan
+from stageline.pipeline.plan import Part, Placement
 from stageline.pipeline.stages.captures import Captures
 from stageline.pipeline.stages.stage import DeviceInfo, Mode, Outputs, Ran
 from stageline.proto.arrays import Array
 
 log = logging.getLogger(__name__)
+
+_REPEATS = 3
 
 Memory = Any  # a driver's block of device memory, freed with its last reference
 Kernel = Any  # a driver's compiled kernel
@@ -74,17 +76,17 @@ class Capture:
 
 
 class DeviceStage:
-    def __init__(self, plan: StagePlan, driver: Driver) -> None:
-        self._plan = plan
+    def __init__(self, part: Part, placement: Placement, driver: Driver) -> None:
+        self._placement = placement
         self._driver = driver
-        self._lowering = Lowering(plan.model)
+        self._lowering = Lowering(part.path, part.shapes)
         self._captures: Captures[Capture] = Captures()
         self._kernels: dict[str, Kernel] = {}
         self._constants: WeakKeyDictionary[Buffer, Memory] = WeakKeyDictionary()
         self._arena: Memory = None
         self._arena_size = -1
         self.device_name = driver.info.name
-        self.replay = driver.info.replay if plan.capture else "none"
+        self.replay = driver.info.replay if placement.capture else "none"
 
     def run(self, inputs: Sequence[Array], outputs: Outputs) -> Ran:
         key = self._lowering.key(inputs)
@@ -96,7 +98,20 @@ class DeviceStage:
             # Only launches that have run are recorded: some drivers crash on recording a bad one.
             capture.recording = self._record(capture)
             self._release(self._captures.add(key, capture))
-        return Ran(mode if self._plan.capture else "eager", copy_seconds)
+        return Ran(mode if self._placement.capture else "eager", copy_seconds)
+
+    def time_nodes(self, inputs: Sequence[Array]) -> list[tuple[str, float]]:
+        """The inputs must have run before. Launches are repeated, to dilute the cost of waiting."""
+        capture = self._captures.get(self._lowering.key(inputs))
+        assert capture is not None
+        self._upload(capture, inputs)
+        times = []
+        for launch, bound in zip(capture.program.launches, capture.launches, strict=True):
+            started = time.monotonic()
+            self._driver.launch([bound] * _REPEATS)
+            self._driver.synchronize()
+            times.append((launch.node, (time.monotonic() - started) / _REPEATS))
+        return times
 
     def close(self) -> None:
         self._release(self._captures.clear())
@@ -104,11 +119,8 @@ class DeviceStage:
     def _execute(self, capture: Capture, inputs: Sequence[Array], outputs: Outputs) -> float:
         """Returns the time spent copying."""
         driver, program = self._driver, capture.program
-        fault = np.zeros((), np.int32)
         started = time.monotonic()
-        for tensor, array in zip([*program.inputs, program.fault], [*inputs, fault], strict=True):
-            if tensor is not None and array.size:
-                driver.upload(self._locate(tensor, capture), array)
+        self._upload(capture, inputs)
         uploaded = time.monotonic()
 
         if capture.recording:
@@ -118,6 +130,7 @@ class DeviceStage:
         driver.synchronize()
         computed = time.monotonic()
 
+        fault = np.zeros((), np.int32)
         arrays = outputs.reserve([(tensor.dtype, tensor.shape) for tensor in program.outputs])
         for tensor, array in zip([*program.outputs, program.fault], [*arrays, fault], strict=True):
             if tensor is not None and array.size:
@@ -125,6 +138,12 @@ class DeviceStage:
         if fault:
             raise IndexError(program.faults[fault - 1])
         return (uploaded - started) + (time.monotonic() - computed)
+
+    def _upload(self, capture: Capture, inputs: Sequence[Array]) -> None:
+        tensors = [*capture.program.inputs, capture.program.fault]
+        for tensor, array in zip(tensors, [*inputs, np.zeros((), np.int32)], strict=True):
+            if tensor is not None and array.size:
+                self._driver.upload(self._locate(tensor, capture), array)
 
     def _prepare(self, program: Program) -> Capture:
         if program.arena_size > self._arena_size:
@@ -164,12 +183,13 @@ class DeviceStage:
             raise MemoryError(f"cannot allocate {size:,} bytes on the device: {error}") from error
 
     def _record(self, capture: Capture) -> Recording | None:
-        if not self._plan.capture or not capture.launches:
+        if not self._placement.capture or not capture.launches:
             return None
         try:
             return self._driver.record(capture.launches)
         except Exception as error:
-            log.warning("%s: cannot record, so it launches kernels singly: %s", self._plan, error)
+            device = self._placement.device
+            log.warning("%s cannot record, so it launches kernels singly: %s", device, error)
             return None
 
     def _release(self, captures: Sequence[Capture]) -> None:

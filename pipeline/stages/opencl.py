@@ -9,7 +9,7 @@ import numpy as np
 import pyopencl as cl
 
 from stageline.pipeline.kernels.source import ENTRY, OPENCL_PRELUDE
-from stageline.pipeline.plan import StagePlan
+from stageline.pipeline.plan import Part, Placement
 from stageline.pipeline.stages.command_buffer import BoundKernel, CommandBuffers
 from stageline.pipeline.stages.device import DeviceStage, Kernel, Memory, Pointer, Recording
 from stageline.pipeline.stages.stage import DeviceInfo
@@ -23,8 +23,8 @@ def probe() -> list[DeviceInfo]:
     return [describe(device) for device in list_devices()]
 
 
-def load(plan: StagePlan) -> DeviceStage:
-    return DeviceStage(plan, OpenClDriver(list_devices()[plan.device.index]))
+def load(part: Part, placement: Placement) -> DeviceStage:
+    return DeviceStage(part, placement, OpenClDriver(list_devices()[placement.device.index]))
 
 
 def list_devices() -> list[Device]:
@@ -44,13 +44,12 @@ def list_devices() -> list[Device]:
 
 def describe(device: Device) -> DeviceInfo:
     replay = "command_buffer" if CommandBuffers.of(device) else "bound"
-    return DeviceInfo(device.name.strip(), replay)
+    return DeviceInfo(device.name.strip(), replay, device.global_mem_size, device.driver_version)
 
 
 class OpenClDriver:
     def __init__(self, device: Device) -> None:
         self.info = describe(device)
-        self._device = device
         self._context = cl.Context([device])
         self._command_buffers = CommandBuffers.of(device)
         required = self._command_buffers.queue_properties if self._command_buffers else 0
@@ -70,7 +69,7 @@ class OpenClDriver:
             with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
                 return cl.Program(self._context, OPENCL_PRELUDE + source).build()
         except cl.Error as error:
-            driver = f"{self.info.name} (driver {self._device.driver_version})"
+            driver = f"{self.info.name} (driver {self.info.driver})"
             raise ConfigError(f"a kernel does not build on {driver}: {error}") from error
 
     def bind(

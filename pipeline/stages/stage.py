@@ -3,17 +3,20 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, Protocol
 
-from stageline.pipeline.plan import StagePlan
+from stageline.pipeline.plan import Part, Placement
 from stageline.proto.arrays import Array, DType, Shape
 
 Layout = tuple[DType, Shape]
 Mode = Literal["eager", "capture", "replay"]
 MODES: tuple[Mode, ...] = ("eager", "capture", "replay")
+PHASES = ("wait", "compute", "copy")
 
 
 class DeviceInfo(NamedTuple):
     name: str
     replay: str
+    memory: int  # in bytes
+    driver: str  # its version: measurements hold only for the one that made them
 
 
 class Ran(NamedTuple):
@@ -41,6 +44,9 @@ class Stage(Protocol):
         ConfigError means that the device can never do this. Any other error fails one request.
         """
 
+    def time_nodes(self, inputs: Sequence[Array]) -> list[tuple[str, float]]:
+        """Each kernel's seconds, in running order, under a name that contains its node's."""
+
     def close(self) -> None: ...
 
 
@@ -50,4 +56,4 @@ class Backend(Protocol):
     def probe(self) -> list[DeviceInfo]:
         """The devices, by index. If there is none, raise ConfigError with what to install."""
 
-    def load(self, plan: StagePlan) -> Stage: ...
+    def load(self, part: Part, placement: Placement) -> Stage: ...

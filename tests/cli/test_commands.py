@@ -70,7 +70,7 @@ def test_bench_reports_rates_latencies_and_shares(target):
     assert report["throughput"] > 0 and 0 < report["latency"]["p50"] <= report["latency"]["p99"]
     assert [stage["name"] for stage in report["stages"]] == ["add", "look"]
     assert sum(stage["share"] for stage in report["stages"]) == pytest.approx(1)
-    assert "The slowest stage" in stageline("bench", target, "--seconds", 0.1).stdout
+    assert "The bottleneck is" in stageline("bench", target, "--seconds", 0.1).stdout
 
 
 @pytest.mark.opencl

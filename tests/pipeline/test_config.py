@@ -54,6 +54,7 @@ def test_devices_cores_and_durations_as_people_write_them(read, stage):
 def test_paths_are_relative_to_the_file(read, tmp_path):
     assert read("model: my models/m.onnx").model == str(tmp_path / "my models/m.onnx")
     assert read("model: ~/m.onnx").model == str(Path.home() / "m.onnx")
+    assert read("model: ~nobody-at-all/m.onnx").model == str(tmp_path / "~nobody-at-all/m.onnx")
     assert read("model: hf://a/b/m.onnx\nsample: s.npz").sample == tmp_path / "s.npz"
 
 
@@ -93,8 +94,16 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" fo
         ("model: m\nstages:\n- name: a\n- name: a", ":4: .*two stages are named 'a'"),
         ("model: m\ndevices: [cpu]\nstages: [{}]", "not both"),
         ("devices: [cpu]", "give a `model`"),
-        ("model: m\nstages: [{model: n}]", "only for separate models"),
+        ("model: m\nstages: [{}, {model: n}]", "only for separate models"),
         ("stages: [{model: n}, {}]", "needs a `model`"),
+        ("model: m\nstages: [{replicas: 0}]", "neither a count"),
+        ("model: m\nstages: [{replicas: 999}]", "over 128 workers"),
+        ("model: m\nstages: [{device: cpu, replicas: [cuda]}]", "lists the devices already"),
+        ("stages: [{python: steps}]", "not FILE.py:FUNCTION"),
+        ("stages: [{python: s.py:f}]", "needs a `sample`"),
+        ("stages: [{python: s.py:f, device: cuda}]", "runs on cpu"),
+        ("model: m\nsample: s\nstages: [{}, {python: s.py:f}, {}]", "not within it"),
+        ("model: m\nserver: {metrics: 127..0.1:0}", "not HOST:PORT"),
         ("stages: [{model: n, until: x}]", "only cuts a top-level"),
         pytest.param("a: &a [*a]", "over 40 levels", id="cycle"),
         pytest.param("[" * 5000, "deeper than 40", id="deep"),

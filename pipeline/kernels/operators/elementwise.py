@@ -105,11 +105,11 @@ def leaky_relu(builder: Builder, call: Call) -> Tensor:
 @operator("Clip")
 def clip(builder: Builder, call: Call) -> Tensor:
     x = call.tensor(0)
+    limits = np.finfo(x.dtype) if x.dtype == FLOAT else np.iinfo(x.dtype)
     for position, name, formula in (1, "min", MAXIMUM), (2, "max", MINIMUM):
-        if call.has(position):
-            x = builder.map(formula, x.dtype, x=x, y=call.tensor(position).reshape(()))
-        elif (bound := call.attribute(name)) is not None:
-            x = builder.map(formula, x.dtype, x=x, y=Tensor.constant(np.array(bound, x.dtype)))
+        default = Tensor.constant(np.array(call.attribute(name, getattr(limits, name)), x.dtype))
+        bound = call.tensor(position).reshape(()) if call.has(position) else default
+        x = builder.map(formula, x.dtype, x=x, y=bound)
     return x
 
 

@@ -124,12 +124,12 @@ def _fit(call: Call, slide: Slide) -> Slide:
         before = total // 2 if padding == "SAME_UPPER" else total - total // 2
         after = total - before
     room = before + size + after - reach
-    if room < 0:
-        raise ValueError(f"a window of {reach} does not fit in {size} elements and their padding")
     out = room // stride + 1
     # Rounding up adds a partial window, unless it would start in the padding.
     if call.attribute("ceil_mode") and room % stride and out * stride < before + size:
         out += 1
+    if out < 1:
+        raise ValueError(f"a window of {reach} does not fit in {size} elements and their padding")
     return slide._replace(before=before, after=after, out=out)
 
 

@@ -122,6 +122,8 @@ CASES = [
     case("MaxPool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>(x)", x=(2, 3, 9, 8)),
     case("MaxPool<kernel_shape=[2], strides=[2], dilations=[2], ceil_mode=1>(x)", x=(1, 2, 10)),
     case("MaxPool<kernel_shape=[2], strides=[2], pads=[1,1], ceil_mode=1>(x)", x=(1, 1, 5)),
+    case("MaxPool<kernel_shape=[3], strides=[3], ceil_mode=1>(x)", x=(1, 1, 2)),
+    case("Clip(x)", x=ODD[1:]),
     case("AveragePool<kernel_shape=[3,2], pads=[1,1,1,0]>(x)", x=(1, 2, 5, 5)),
     case("AveragePool<kernel_shape=[3,3], pads=[1,1,1,1], count_include_pad=1>(x)", x=(1, 2, 5, 5)),
     case(

@@ -1,10 +1,12 @@
+from itertools import pairwise
+
 import pytest
 
 from stageline.pipeline import ConfigError
 from stageline.pipeline.partition.assign import Cut, assign
-from stageline.pipeline.partition.graph import analyse
-from stageline.pipeline.partition.reader import read_model
-from stageline.pipeline.planning.survey import infer_specs
+from stageline.pipeline.partition.balance import balance
+from stageline.pipeline.partition.costs import Costs, Speed
+from stageline.pipeline.planning.model import load_model
 
 LINE = """g (float[N] x) => (float[N] last) <float w = {2}> {
     first = Abs(x)  [the_neg] second = Neg(first)  third = Exp(second)  last = Sin(third)
@@ -14,10 +16,16 @@ LINE = """g (float[N] x) => (float[N] last) <float w = {2}> {
 
 def cut(path, *untils, **costs):
     """The tensors that each stage writes. Nodes cost 1, unless `costs` names their output."""
-    graph = analyse(read_model(path))
+    model = load_model(str(path))
+    speed = Speed([costs.get(node.outputs[0].name, 1) for node in model.graph.nodes])
+
+    def share(row, positions):
+        table = Costs(model.graph, row, model.specs, {}, [speed])
+        best = balance([table.seconds(speed)] * len(positions), table.places)
+        return [row[start:end] for start, end in pairwise(table.places.at[best.bounds])]
+
     cuts = [Cut(f"s{i}", until.split()) for i, until in enumerate(untils)]
-    times = {node: costs.get(node.outputs[0].name, 1) for node in graph.nodes}
-    stages = assign(graph, cuts, infer_specs(graph), lambda: times)
+    stages = assign(model.graph, cuts, model.specs, share)
     return [" ".join(node.outputs[0].name for node in stage) for stage in stages]
 
 
@@ -69,7 +77,6 @@ def test_what_cannot_cross_moves_a_measured_cut_and_refuses_a_named_one(model):
         (["third", "first", ""], "put the cuts in order"),
         (["last", ""], "'s1' would be empty: nothing is left after stage 's0'"),
         (["first", "third"], "'s1' is the last"),
-        ([""] * 5, "only 4 node.*use fewer stages"),
     ],
 )
 def test_an_impossible_cut_is_refused_with_the_nearest_that_works(model, untils, message):
@@ -86,3 +93,14 @@ def test_a_cut_inside_a_branch_is_refused(model):
     )
     with pytest.raises(ConfigError, match="inside the body of a If; cut at 'z'"):
         cut(path, "inner", "")
+
+
+def test_measured_cuts_keep_quantized_groups_whole_and_copy_a_shared_dequantize(model):
+    path = model(
+        """g (float[N] x) => (y) <float s = {0.1}, uint8 z = {128}> {
+        q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  a = Sigmoid(d)
+        aq = QuantizeLinear(a, s, z)  ad = DequantizeLinear(aq, s, z)  b = Add(ad, d)
+        bq = QuantizeLinear(b, s, z)  y = DequantizeLinear(bq, s, z) }"""
+    )
+    for heavy in "d", "a", "aq":
+        assert cut(path, "", "", **{heavy: 50, "b": 50}) == ["q d a aq", "d@1 ad b bq y"]

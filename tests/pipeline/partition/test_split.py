@@ -1,12 +1,13 @@
 """A cut model gives what the whole one gives."""
 
+import os
+import shutil
+
 import numpy as np
 import onnx
 import pytest
 
 from stageline.pipeline import ConfigError, InputError
-from stageline.pipeline.partition.assign import Cut
-from stageline.pipeline.planning.parts import make_parts
 from tests.models import assert_same, floats, reference
 
 
@@ -69,19 +70,18 @@ def test_an_output_may_be_an_input_a_weight_a_constant_or_another_output(model, 
         assert not np.shares_memory(result[3], result[5])
 
 
-def test_each_reader_holds_its_own_constants_and_no_others(model, check, tmp_path):
+def test_each_reader_holds_its_own_constants_and_no_others(model, check):
     path = model(
         """g (float[N,20] x) => (y) {
         t = Transpose(shared)  a = MatMul(x, t)  b = MatMul(a, own)  y = MatMul(b, t) }""",
         shared=floats(20, 20),
         own=floats(20, 20, seed=1),
     )
-    cuts = [Cut("0", ["a"]), Cut("1", ["b"]), Cut("2")]
-    parts = make_parts(str(path), cuts, tmp_path / "parts", None).parts
+    pipeline = check(path, "ab", [{"x": floats(2, 20)}])
+    parts = [stage.part for stage in pipeline._engine.plan.stages]
     weights = [[each.name for each in onnx.load(part.path).graph.initializer] for part in parts]
     assert weights == [["shared"], ["own"], ["shared"]]
     assert [part.inputs for part in parts] == [["x"], ["a"], ["b"]]
-    check(path, "ab", [{"x": floats(2, 20)}])
 
 
 def test_weights_listed_as_inputs_are_neither_demanded_nor_silently_ignored(model, check):
@@ -207,3 +207,52 @@ def test_a_file_that_is_not_a_model_is_named_for_what_it_is(model, start, damage
 def test_a_broken_model_is_refused_with_the_cause(model, start, body, opset, message):
     with pytest.raises(ConfigError, match=f"model.onnx: .*{message}"):
         start({"model": model(f"g (float[2] x) => (y) {{ {body} }}", opset=opset)})
+
+
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+def test_weights_may_be_linked_into_a_cache_but_not_lie_anywhere_else(model, check, tmp_path, link):
+    body = "a = MatMul(x, w) b = Reshape(a, shape) y = Neg(b)"
+    path = model(f"g (float[N,40] x) => (y) {{ {body} }}", w=floats(40, 40), shape=[-1])
+    expected = reference(path, {"x": floats(2, 40)})
+    onnx.save(onnx.load(path), path, save_as_external_data=True, location="w", size_threshold=0)
+    (snapshot := tmp_path / "snapshot").mkdir()
+    for name in path.name, "w":
+        link(tmp_path / name, snapshot / name)
+    assert_same(check(snapshot / path.name, "a", []).infer({"x": floats(2, 40)}), expected)
+
+    (alone := tmp_path / "alone").mkdir()
+    shutil.copy(path, alone)
+    (alone / "w").symlink_to(tmp_path / "w")
+    with pytest.raises(ConfigError, match="outside its folder"):
+        check(alone / path.name, "a", [])
+
+
+def test_sparse_weights_and_the_long_name_of_the_default_domain(model, check):
+    path = model("g (float[2,2] x) => (y) { a = Neg(x) y = Add(a, w) }")
+    proto = onnx.load(path)
+    proto.opset_import[0].domain = "ai.onnx"
+    values = onnx.numpy_helper.from_array(np.float32([7]), "w")
+    indices = onnx.numpy_helper.from_array(np.array([[1, 0]]))
+    proto.graph.sparse_initializer.add(values=values, indices=indices, dims=[2, 2])
+    onnx.save(proto, path)
+    assert check(path, "a", []).infer({"x": np.zeros((2, 2))})[0].tolist() == [[0, 0], [7, 0]]
+
+
+def test_a_ladder_of_diamonds_and_a_long_chain_are_cut_by_measurement(model, check):
+    rung = "l{0} = Sin(x{0}) r{0} = Cos(x{0}) x{1} = Add(l{0}, r{0})"
+    for step, count in (rung, 200), ("x{1} = Sin(x{0})", 3000):
+        body = " ".join(step.format(i, i + 1) for i in range(count))
+        check(model(f"g (float[9] x0) => (x{count}) {{ {body} }}"), [None] * 2, [{"x0": floats(9)}])
+
+
+def test_a_stage_may_have_over_2_gb_of_weights(model, start, tmp_path):
+    rows, width = 600_000, 1000
+    with (tmp_path / "table").open("wb") as file:  # all zeros but the last row, and sparse on disk
+        file.seek((rows - 1) * width * 4)
+        file.write(floats(width).tobytes())
+    proto = onnx.load(path := model("g (int64[1] i) => (y) { a = Gather(w, i) y = Neg(a) }"))
+    table = proto.graph.initializer.add(name="w", data_type=1, dims=[rows, width], data_location=1)
+    table.external_data.add(key="location", value="table")
+    path.write_bytes(proto.SerializeToString())
+    pipeline = start({"model": path, "stages": [{"until": "a"}, {}]})
+    assert_same(pipeline.infer({"i": [rows - 1]}), [-floats(1, width)])

@@ -4,16 +4,21 @@ import pytest
 
 from stageline.pipeline.planning.cores import Demand, cpu_quota, share_cores
 
-CPU, GPU = Demand("c", on_cpu=True), Demand("g", on_cpu=False)
+CPU, GPU = Demand("c", on_cpu=[True]), Demand("g", on_cpu=[False])
 
 
 def shares(demands, cores, quota=math.inf):
-    return [(share.cores, share.threads) for share in share_cores(demands, range(cores), quota)]
+    return [(s.cores, s.threads) for own in share_cores(demands, range(cores), quota) for s in own]
 
 
 def test_cpu_stages_split_the_cores_that_nobody_named():
     assert shares([CPU, GPU, CPU], 3)[::2] == [([0], 1), ([1, 2], 2)]
-    assert shares([Demand("a", True, cores=[0, 1]), CPU], 3) == [([0, 1], 2), ([2], 1)]
+    assert shares([Demand("a", [True], cores=[0, 1]), CPU], 3) == [([0, 1], 2), ([2], 1)]
+
+
+def test_replicas_split_their_stages_cores():
+    assert shares([Demand("a", [True] * 2, cores=[0, 1, 2, 3])], 8) == [([0, 1], 2), ([2, 3], 2)]
+    assert shares([Demand("a", [True] * 2), CPU], 3) == [([0], 1), ([1], 1), ([2], 1)]
 
 
 def test_more_stages_than_cores_float_with_one_thread_each():

@@ -3,13 +3,17 @@ import pytest
 
 from stageline.pipeline import ConfigError
 from stageline.pipeline.plan import TensorSpec
-from stageline.pipeline.planning.sample import make_sample
+from stageline.pipeline.planning.sample import Sampler
 from tests.models import floats
 
 SPECS = [
     TensorSpec("ids", np.dtype("int32"), ("batch", "length")),
     TensorSpec("mask", np.dtype("bool"), ("batch", "length")),
 ]
+
+
+def make_sample(specs, shapes, given=None):
+    return Sampler(shapes, given).whole(specs)
 
 
 def test_what_is_given_for_one_input_carries_over_to_the_others(tmp_path):

@@ -11,44 +11,51 @@ from stageline.pipeline.runtime.scheduler import Scheduler
 class AnyOrderOfEvents(RuleBasedStateMachine):
     """Plays the callers and the workers."""
 
-    @initialize(stages=st.integers(1, 4), depth=st.integers(1, 3), slots=st.integers(1, 12))
-    def begin(self, stages, depth, slots):
-        self.scheduler = Scheduler(stages, depth, slots)
-        self.depth = depth
-        self.workers = [deque() for _ in range(stages)]
-        self.ids = count()
-        self.requests = {}  # by slot: its id, and the stage that it needs next
+    @initialize(
+        replicas=st.lists(st.sampled_from([1, 1, 2, 3]), min_size=1, max_size=4),
+        depth=st.integers(1, 3),
+        slots=st.integers(1, 16),
+    )
+    def begin(self, replicas, depth, slots):
+        self.scheduler = Scheduler(replicas, depth, slots)
+        self.depths = [depth, *(max(depth, each) for each in replicas)]
+        self.stages = [[deque() for _ in range(each)] for each in replicas]
+        self.turns = count()
+        self.requests = {}  # by slot: the stage that it needs next, and when it joined its line
         self.cancelled = set()
-        self.last_started = [-1] * stages
+        self.last_started = [-1] * len(replicas)
         self.send(self.scheduler.resume())
 
+    def busy(self):
+        workers = [(i, r) for i, stage in enumerate(self.stages) for r in range(len(stage))]
+        return [(i, r) for i, r in workers if self.stages[i][r]]
+
     def send(self, tickets):
-        for stage, slot in tickets:
-            id, next_stage = self.requests[slot]
+        for stage, replica, slot in tickets:
+            next_stage, turn = self.requests[slot]
             assert stage == next_stage and slot not in self.cancelled
-            assert id > self.last_started[stage], "requests pass each stage once, in order"
-            self.last_started[stage] = id
-            self.workers[stage].append(slot)
+            assert turn > self.last_started[stage], "requests leave each line once, in order"
+            self.last_started[stage] = turn
+            self.stages[stage][replica].append(slot)
 
     @rule(times=st.integers(1, 5))
     def submit(self, times):
         for _ in range(times):
             if (slot := self.scheduler.claim()) is not None:
                 assert slot not in self.requests, "a slot has one owner"
-                self.requests[slot] = next(self.ids), 0
+                self.requests[slot] = 0, next(self.turns)
                 self.send(self.scheduler.submit(slot))
 
-    @precondition(lambda self: any(self.workers))
+    @precondition(lambda self: self.busy())
     @rule(data=st.data(), succeeded=st.sampled_from([True, True, True, False]))
     def some_worker_finishes(self, data, succeeded):
-        busy = [stage for stage, tickets in enumerate(self.workers) if tickets]
-        self.finish(data.draw(st.sampled_from(busy)), succeeded)
+        self.finish(*data.draw(st.sampled_from(self.busy())), succeeded)
 
-    def finish(self, stage, succeeded):
-        slot, out, tickets = self.scheduler.finish(stage, succeeded)
-        assert slot == self.workers[stage].popleft()
-        assert out == (not succeeded or slot in self.cancelled or stage == len(self.workers) - 1)
-        self.requests[slot] = self.requests[slot][0], stage + 1
+    def finish(self, stage, replica, succeeded):
+        slot, out, tickets = self.scheduler.finish(stage, replica, succeeded)
+        assert slot == self.stages[stage][replica].popleft()
+        assert out == (not succeeded or slot in self.cancelled or stage == len(self.stages) - 1)
+        self.requests[slot] = stage + 1, next(self.turns)
         self.send(tickets)
         if out:
             del self.requests[slot]
@@ -59,27 +66,30 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
     @rule(data=st.data())
     def cancel(self, data):
         slot = data.draw(st.sampled_from(sorted(self.requests.keys() - self.cancelled)))
-        if any(slot in tickets for tickets in self.workers):
-            self.cancelled.add(slot)
-        else:
+        with_a_worker = any(slot in self.stages[i][r] for i, r in self.busy())
+        freed, tickets = self.scheduler.cancel(slot)
+        assert freed != with_a_worker
+        if freed:
             del self.requests[slot]
-        self.send(self.scheduler.cancel(slot))
+        else:
+            self.cancelled.add(slot)
+        self.send(tickets)
 
     @invariant()
     def queues_are_bounded(self):
-        for stage, tickets in enumerate(self.workers):
-            here = sum(next_stage == stage for _, next_stage in self.requests.values())
-            assert here - bool(tickets) == self.scheduler.queued(stage) <= self.depth
+        for i, workers in enumerate(self.stages):
+            here = sum(next_stage == i for next_stage, _ in self.requests.values())
+            assert here - sum(map(bool, workers)) == self.scheduler.queued(i) <= self.depths[i]
 
     @invariant()
-    def a_worker_rests_only_for_lack_of_work_or_room(self):
-        for stage, tickets in enumerate(self.workers):
-            if self.scheduler.queued(stage) and not tickets:
-                assert self.scheduler.queued(stage + 1) == self.depth
+    def a_stage_rests_only_for_lack_of_work_or_room(self):
+        for i, workers in enumerate(self.stages):
+            if self.scheduler.queued(i) and not any(workers):
+                assert self.scheduler.queued(i + 1) == self.depths[i + 1]
 
     def teardown(self):
-        while busy := [stage for stage, tickets in enumerate(self.workers) if tickets]:
-            self.finish(busy[0], succeeded=True)
+        while busy := self.busy():
+            self.finish(*busy[0], succeeded=True)
         assert not self.requests and self.scheduler.idle
 
 

@@ -1,10 +1,12 @@
 """The lives of the workers."""
 
+import gc
 import os
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -172,3 +174,16 @@ sys.exit(os.waitstatus_to_exitcode(os.wait()[1]) + int(pipeline.infer({"i": [1]}
 """
     with script(tmp_path, forking) as program:
         assert program.wait(60) == 23
+
+
+def test_a_pipeline_that_nothing_refers_to_stops_but_a_stream_refers_to_it(tmp_path):
+    pipeline = Pipeline.from_config(lookup_config(tmp_path))
+    workers, results = pids(pipeline), pipeline.stream({"i": [i]} for i in range(300))
+    del pipeline
+    gc.collect()
+    assert len(list(results)) == 300
+    for thread in threading.enumerate():
+        if thread.name == "stageline-stream":
+            thread.join(30)
+    gc.collect()
+    eventually(lambda: not any(map(alive, workers)))

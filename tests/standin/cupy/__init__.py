@@ -14,6 +14,7 @@ import numpy as np
 from cupy import cuda
 
 __all__ = ["RawModule", "cuda"]
+__version__ = "0"
 
 
 @cache

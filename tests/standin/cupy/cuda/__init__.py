@@ -71,7 +71,8 @@ def _copy(target, source, size, kind, stream):
 runtime = SimpleNamespace(
     CUDARuntimeError=CUDARuntimeError,
     getDeviceCount=lambda: 1,
-    getDeviceProperties=lambda index: {"name": b"stand-in"},
+    getDeviceProperties=lambda index: {"name": b"stand-in", "totalGlobalMem": 1 << 32},
+    driverGetVersion=lambda: 0,
     memcpyAsync=_copy,
     memcpyDeviceToHost=2,
     memcpyHostToDevice=1,

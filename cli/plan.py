@@ -1,0 +1,159 @@
+"""`stageline plan`."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ByteSize, TypeAdapter
+
+from stageline.cli.terminal import duration, out, print_json, table, working
+from stageline.pipeline.analysis.layouts import Worker, find_layouts
+from stageline.pipeline.analysis.race import Entry, Race
+from stageline.pipeline.hub import HUB_SCHEME
+from stageline.pipeline.partition.search import Goal, Layout
+from stageline.pipeline.planning.cutting import show_bytes
+from stageline.pipeline.planning.model import load_model
+from stageline.pipeline.planning.sample import Sampler
+from stageline.pipeline.values import parse_device, parse_named_shape
+from stageline.proto.errors import ConfigError
+
+
+def main(
+    source: str,
+    devices: str,
+    memory: str | None,
+    shapes: Sequence[str],
+    sample_file: Path | None,
+    goal: Goal,
+    output: Path,
+    as_json: bool,
+) -> None:
+    workers = _parse_workers(devices, memory)
+    try:
+        given = dict(map(parse_named_shape, shapes))
+    except ValueError as error:
+        raise ConfigError(f"--shape: {error}") from error
+    if output.suffix not in (".yaml", ".yml") or not os.access(output.parent, os.W_OK):
+        raise ConfigError(f"cannot write {output}; give -o a .yaml file in a folder that exists")
+
+    with working("reading the model"):
+        model = load_model(source)
+        sample = Sampler(given, sample_file).whole(model.inputs)
+        common: dict[str, Any] = {"model": source}
+        if sample_file:
+            common["sample"] = str(sample_file)
+        else:
+            common["shapes"] = {name: list(array.shape) for name, array in sample.items()}
+        layouts = find_layouts(model, sample, workers, goal)
+        entries = Race(model, sample, common, goal).run(layouts)
+
+    report = _Report(entries, goal, layouts.lower_bound)
+    output.write_text(report.as_yaml(output.parent), encoding="utf-8")
+    if as_json:
+        print_json(report.as_json() | {"written": str(output)})
+    else:
+        report.show()
+        out.print(f"Wrote {output}. Check it with: stageline verify {output}", soft_wrap=True)
+
+
+def _parse_workers(devices: str, memory: str | None) -> list[Worker]:
+    try:
+        listed = [parse_device(each) for each in devices.split(",")]
+    except ValueError as error:
+        raise ConfigError(f"--devices: {str(error).partition(', and put')[0]}") from error
+    if memory is None:
+        return [Worker(device) for device in listed]
+    try:
+        sizes = TypeAdapter(list[ByteSize]).validate_python(memory.split(","))
+        sizes *= len(listed) if len(sizes) == 1 else 1
+        return [Worker(*each) for each in zip(listed, sizes, strict=True)]
+    except ValueError as error:
+        raise ConfigError(
+            "--memory: give one size, such as 8GiB, or one for each device"
+        ) from error
+
+
+class _Report:
+    def __init__(self, entries: Sequence[Entry], goal: Goal, lower_bound: float) -> None:
+        self._entries, self._goal, self._bound = entries, goal, lower_bound
+        self._winner = entries[0]
+
+    def as_json(self) -> dict[str, Any]:
+        layouts = [
+            {
+                "layout": _name(entry.layout),
+                "plain": entry.layout.is_plain,
+                "config": entry.keys,
+                "predicted": entry.layout.seconds,
+                "measured": None if entry.failure else entry.seconds,
+                "predicted_memory": round(entry.layout.memory),
+                "resident_memory": entry.resident,
+                "failure": entry.failure or None,
+            }
+            for entry in self._entries
+        ]
+        return {"goal": self._goal, "lower_bound": self._bound, "layouts": layouts}
+
+    def show(self) -> None:
+        rows = table("Layout", numbers=("Predicted", "Measured", "Memory", "Resident"))
+        for entry in self._entries:
+            if not entry.failure:
+                speeds = map(self._speed, (entry.layout.seconds, entry.seconds))
+                memory = map(show_bytes, (entry.layout.memory, entry.resident))
+                style = "bold" if entry is self._winner else None
+                rows.add_row(_name(entry.layout), *speeds, *memory, style=style)
+        out.print(rows)
+        for entry in self._entries:
+            if entry.failure:
+                out.print(f"Left out {_name(entry.layout)}: {entry.failure}")
+        for line in self._conclusions():
+            out.print(line)
+
+    def as_yaml(self, folder: Path) -> str:
+        """Paths become relative to `folder`, as the file will be read."""
+        keys = dict(self._winner.keys)
+        for key in {"model", "sample"} & keys.keys():
+            if not keys[key].startswith(HUB_SCHEME):
+                keys[key] = os.path.relpath(keys[key], folder.resolve())
+        stages = keys.pop("stages")
+        text = "".join(f"# {line}\n" for line in self._conclusions()) + _dump(keys) + "stages:\n"
+        for stage, seat in zip(stages, self._winner.layout.seats, strict=True):
+            text += f"# {len(seat.nodes)} nodes, about {show_bytes(seat.memory)} in each worker\n"
+            text += _dump([stage])
+        return text
+
+    def _conclusions(self) -> list[str]:
+        winner = self._winner
+        times = winner.layout.seconds, winner.seconds, self._bound
+        predicted, measured, bound = map(self._speed, times)
+        lines = [
+            f"Best for {self._goal}: {_name(winner.layout)}.",
+            f"Predicted {predicted} and measured {measured}, which is "
+            f"{self._bound / winner.seconds:.0%} as fast as the bound of {bound}.",
+        ]
+        if len(winner.layout.seats) == 1:
+            lines.append("Splitting does not pay here, so this is one stage.")
+        return lines
+
+    def _speed(self, seconds: float) -> str:
+        return duration(seconds) if self._goal == "latency" else f"{1 / seconds:,.1f}/s"
+
+
+def _name(layout: Layout) -> str:
+    """Such as "cuda:0 > 2 x cpu, 4 threads, batch 16"."""
+    stages = [
+        " + ".join(
+            f"{seat.devices.count(each)} x {each}".removeprefix("1 x ")
+            for each in dict.fromkeys(seat.devices)
+        )
+        for seat in layout.seats
+    ]
+    threads, batch = layout.setting
+    notes = [f"{threads} threads"] * (threads > 1) + [f"batch {batch}"] * (batch > 1)
+    return ", ".join([" > ".join(stages), *notes])
+
+
+def _dump(data: object) -> str:
+    return yaml.safe_dump(data, default_flow_style=None, sort_keys=False, allow_unicode=True)

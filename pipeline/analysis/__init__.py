@@ -1,0 +1,1 @@
+"""Questions about a pipeline: how fast is it, is it right, and which layout would be best."""

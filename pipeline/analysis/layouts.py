@@ -1,0 +1,112 @@
+"""Measures a model on some devices, and finds the layouts that are worth running for real."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from stageline.pipeline.analysis.host import measure_host
+from stageline.pipeline.partition.costs import Costs, Speed
+from stageline.pipeline.partition.search import Fleet, Goal, Host, Layout, Search, Setting
+from stageline.pipeline.plan import Device, Placement
+from stageline.pipeline.planning.cores import usable_cores
+from stageline.pipeline.planning.cutting import least_memory
+from stageline.pipeline.planning.devices import Machine
+from stageline.pipeline.planning.meter import Meter
+from stageline.pipeline.planning.model import Model
+from stageline.pipeline.stages.stage import DeviceInfo
+from stageline.pipeline.trials import Arrays
+from stageline.proto.errors import ConfigError
+
+MAX_WORKERS = 16
+BATCHES = (4, 16, 64)
+
+_LONGEST_BATCH = 0.5  # seconds; a larger batch would cost more latency than it could be worth
+_WORTH_A_LARGER_BATCH = 1.1  # the gain in speed that the last step has to bring
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Worker:
+    """One entry of the list of devices: leave for one worker to run there."""
+
+    device: Device
+    memory: int | None = None
+
+
+@dataclass(frozen=True)
+class Layouts:
+    best_first: list[Layout]
+    plain: list[Layout]
+    lower_bound: float
+
+
+def find_layouts(model: Model, sample: Arrays, workers: Sequence[Worker], goal: Goal) -> Layouts:
+    if len(workers) > MAX_WORKERS:
+        raise ConfigError(f"{len(workers)} devices are too many to search; give {MAX_WORKERS}")
+    machine = Machine()
+    alike: dict[tuple[DeviceInfo, float], list[Device]] = {}
+    for worker in workers:
+        info = machine.info(worker.device)
+        sharing = sum(other.device == worker.device for other in workers)
+        alike.setdefault((info, worker.memory or info.memory / sharing), []).append(worker.device)
+
+    host = measure_host()
+    meter = Meter(model, sample, min(memory for _, memory in alike))
+    on_cpu = sum(worker.device.kind == "cpu" for worker in workers)
+    threads = sorted({1, *(max(1, host.cores // count) for count in range(1, on_cpu + 1))})
+    can_batch = goal == "throughput" and all(
+        sample[spec.name].ndim and not (spec.shape and isinstance(spec.shape[0], int))
+        for spec in model.inputs
+    )
+    fleets = [
+        Fleet(tuple(devices), memory, _speeds(meter, devices[0], info, threads, can_batch))
+        for (info, memory), devices in alike.items()
+    ]
+
+    unbatched = [fleet.speeds[Setting(1, 1)] for fleet in fleets]
+    costs = Costs(model.graph, model.graph.nodes, model.specs, meter.sizes(), unbatched)
+    log.info("searching")
+    search = Search(costs, fleets, host, goal)
+    if best_first := search.best_first():
+        return Layouts(best_first, search.plain(), search.lower_bound())
+    raise _impossible(costs, fleets, host)
+
+
+def _speeds(
+    meter: Meter, device: Device, info: DeviceInfo, thread_counts: Sequence[int], can_batch: bool
+) -> dict[Setting, Speed]:
+    """Batches grow for as long as that pays."""
+    speeds = {}
+    for threads in thread_counts:
+        # Only a CPU worker has threads, so another device's figures serve for every count.
+        placement = Placement(device, usable_cores(), threads if device.kind == "cpu" else 1)
+        speed = speeds[Setting(threads, 1)] = meter.speed(placement, info)
+        previous, each = math.inf, _total(speed)
+        for batch in BATCHES if can_batch else ():
+            if each * batch > _LONGEST_BATCH or each * _WORTH_A_LARGER_BATCH > previous:
+                break
+            try:
+                speed = speeds[Setting(threads, batch)] = meter.speed(placement, info, batch)
+            except ConfigError:  # its first axis is not a batch, or the device is out of memory
+                break
+            previous, each = each, _total(speed) / batch
+    return speeds
+
+
+def _total(speed: Speed) -> float:
+    return sum(filter(math.isfinite, speed.seconds))
+
+
+def _impossible(costs: Costs, fleets: Sequence[Fleet], host: Host) -> ConfigError:
+    roomy = [Fleet(fleet.devices, math.inf, fleet.speeds) for fleet in fleets]
+    layouts = Search(costs, roomy, host, "throughput").best_first()
+    if not layouts:
+        refusal = next(s.refusal for fleet in fleets for s in fleet.speeds.values() if s.refusal)
+        return ConfigError(f"these devices cannot run every node; add cpu to them ({refusal})")
+    by_device = {device: fleet for fleet in fleets for device in fleet.devices}
+    longest = max(layouts, key=lambda layout: len(layout.seats))
+    speeds = [by_device[seat.devices[0]].speeds[Setting(1, 1)] for seat in longest.seats]
+    enough = least_memory(costs, list(map(costs.seconds, speeds)))
+    return ConfigError(f"no layout fits the memory; give each device {enough}, or add devices")

@@ -1,0 +1,64 @@
+"""Puts a pipeline under load, and reads from its metrics where the time went."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from prometheus_client.parser import text_string_to_metric_families
+
+from stageline.pipeline.stages.stage import PHASES
+from stageline.proto.arrays import Inputs
+from stageline.proto.calls import Calls
+
+Totals = dict[tuple[str, str], float]  # by stage, and by phase or "count"
+
+
+def throughput(pipeline: Calls, request: Inputs, seconds: float, batch: int = 1) -> float:
+    """Requests per second, with the pipeline full: filling it is not counted."""
+    workers = sum(max(1, len(stage["pids"])) for stage in pipeline.describe()["stages"])
+    # Enough to keep every worker busy. More would only queue, and prolong the run.
+    window, filling = batch * (3 * workers + 1), batch * workers
+    done: list[float] = []
+
+    def requests() -> Iterator[Inputs]:
+        while len(done) < 2 * filling or done[-1] < done[filling - 1] + seconds:
+            yield request
+
+    for _ in pipeline.stream(requests(), max_in_flight=window):
+        done.append(time.monotonic())
+    return (len(done) - filling) / (done[-1] - done[filling - 1])
+
+
+def latencies(pipeline: Calls, request: Inputs, seconds: float) -> list[float]:
+    """With one request at a time."""
+    ends = [time.monotonic()]
+    while ends[-1] < ends[0] + seconds:
+        pipeline.infer(request)
+        ends.append(time.monotonic())
+    return list(np.diff(ends))
+
+
+def stage_totals(pipeline: Calls) -> Totals:
+    totals: Totals = defaultdict(float)
+    for family in text_string_to_metric_families(pipeline.metrics()):
+        for name, labels, value, *_ in family.samples:
+            if name == "stageline_stage_seconds_sum":
+                totals[labels["stage"], labels["phase"]] += value
+            elif name == "stageline_stage_seconds_count" and labels["phase"] == "compute":
+                totals[labels["stage"], "count"] += value
+    return totals
+
+
+def stage_report(pipeline: Calls, before: Totals) -> list[dict[str, Any]]:
+    """Each stage's mean seconds since `before`, and its share of the time for each result."""
+    grown = {key: total - before[key] for key, total in stage_totals(pipeline).items()}
+    rows = [
+        {key: stage[key] for key in ("name", "device", "replay")}
+        | {"replicas": max(1, len(stage["pids"]))}
+        | {phase: grown[stage["name"], phase] / grown[stage["name"], "count"] for phase in PHASES}
+        for stage in pipeline.describe()["stages"]
+    ]
+    busy = [(row["compute"] + row["copy"]) / row["replicas"] for row in rows]
+    return [row | {"share": own / sum(busy)} for row, own in zip(rows, busy, strict=True)]

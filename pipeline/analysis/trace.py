@@ -1,0 +1,91 @@
+"""Takes one request through a Plan in a `Lab`, and keeps the tensors on the way.
+
+Each stage is loaded on its device for the occasion, one at a time, so a pipeline that is serving
+the same Plan is left alone.
+"""
+
+import tempfile
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from stageline.pipeline import trials
+from stageline.pipeline.lab import Lab
+from stageline.pipeline.partition.graph import name_of, writes
+from stageline.pipeline.partition.reader import read_model
+from stageline.pipeline.partition.split import save
+from stageline.pipeline.plan import Part, Plan
+from stageline.pipeline.planning.model import load_model
+from stageline.pipeline.trials import Arrays
+from stageline.proto.arrays import Array
+from stageline.proto.errors import ConfigError, InputError, StageError, suggest
+
+
+class Step(NamedTuple):
+    """One stage's tensors by name."""
+
+    inputs: Arrays
+    outputs: Arrays  # as replayed
+    first: Arrays  # of the run before that, on the same inputs
+
+
+def trace(
+    plan: Plan,
+    inputs: Sequence[Array],
+    inner: Mapping[int, Collection[str]] | None = None,
+    replica: int = 0,
+) -> list[Step]:
+    """Stage i also outputs those of `inner[i]` that it has. Given `inner`, stop after its last."""
+    slot = dict(enumerate(inputs))
+    steps = []
+    for i, stage in enumerate(plan.stages[: max(inner) + 1] if inner else plan.stages):
+        feeds = {name: slot[t] for name, t in zip(stage.part.inputs, stage.reads, strict=True)}
+        placement = stage.replicas[replica % len(stage.replicas)]
+        with Lab() as lab, tempfile.TemporaryDirectory() as folder:
+            part = _expose(stage.part, (inner or {}).get(i, ()), Path(folder))
+            try:
+                first, outputs = lab.call(trials.run, part, placement, feeds)
+            except ConfigError as error:
+                raise StageError(f"{stage}: {error}", stage=stage.name) from error
+        slot |= zip(stage.writes, outputs.values(), strict=False)
+        steps.append(Step(feeds, outputs, first))
+    return steps
+
+
+def inner_tensors(part: Part) -> list[str]:
+    """What a part computes from its inputs, in running order."""
+    return (
+        part.outputs
+        if part.function
+        else [spec.name for spec in load_model(part.path).specs.values()]
+    )
+
+
+def inspect(plan: Plan, inputs: Sequence[Array], names: Sequence[str]) -> dict[str, Array]:
+    """A bare name means the last stage that has it, and `stage.name` means that stage."""
+    homes: dict[str, tuple[int, str]] = {}
+    for i, stage in enumerate(plan.stages):
+        own = inner_tensors(stage.part)
+        homes = {f"{stage.name}.{name}": (i, name) for name in own} | homes
+        homes |= {name: (i, name) for name in own}
+    inner: dict[int, list[str]] = {}
+    for name in names:
+        if name not in homes:
+            raise InputError(f"no stage computes a tensor {name!r}; {suggest(name, homes)}")
+        inner.setdefault(homes[name][0], []).append(homes[name][1])
+    steps = trace(plan, inputs, inner) if inner else []
+    return {name: steps[homes[name][0]].outputs[homes[name][1]] for name in names}
+
+
+def _expose(part: Part, names: Collection[str], folder: Path) -> Part:
+    """A copy of the part that has these tensors as further outputs."""
+    wanted = set(names) - set(part.outputs)
+    if not wanted:
+        return part
+    model = read_model(Path(part.path))
+    more = [value for node in model.graph for value in writes(node) if value.name in wanted]
+    model.graph.outputs.extend(more)
+    save(model, folder / "exposed.onnx")
+    outputs = [*part.outputs, *map(name_of, more)]
+    return replace(part, path=str(folder / "exposed.onnx"), outputs=outputs)

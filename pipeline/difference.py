@@ -1,0 +1,31 @@
+"""How far one tensor is from another."""
+
+import math
+
+import numpy as np
+
+from stageline.proto.arrays import Array
+
+TOLERANCE = 1e-4  # for float32 that is summed in another order
+
+
+def difference(actual: Array, expected: Array) -> float:
+    """The largest difference, as a share of the largest expected value.
+
+    It is infinite unless the types and shapes match, and whatever is not a finite float is equal.
+    """
+    if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
+        return math.inf
+    if expected.dtype.kind != "f":
+        return 0.0 if np.array_equal(actual, expected) else math.inf
+    finite = np.isfinite(expected) & np.isfinite(actual)
+    if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
+        return math.inf
+    right = expected[finite].astype(np.float64)
+    largest, error = np.abs(right).max(initial=0), np.abs(actual[finite] - right).max(initial=0)
+    return float(error / largest) if largest else math.inf if error else 0.0
+
+
+def tolerance_for(array: Array, tolerance: float = TOLERANCE) -> float:
+    """Half precision has 13 bits fewer, and gets a hundred times the room."""
+    return tolerance * (100 if array.dtype == np.float16 else 1)

@@ -1,0 +1,116 @@
+"""The cost model: what a stage would take, for every run of nodes that it might be given.
+
+Each cost is a table, in which [i, j] is for the nodes from place i to place j.
+"""
+
+from collections import defaultdict
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+import onnx_ir as ir
+
+from stageline.pipeline.partition.graph import Graph, reads, writes
+from stageline.pipeline.partition.places import Floats, Places, crossing, find_spans
+
+Key = TypeVar("Key")
+
+MAX_PLACES = 400  # the tables grow with its square, and cuts cannot be timed finer anyway
+
+
+@dataclass(frozen=True)
+class Speed:
+    """How one device runs a graph, with some number of threads and some batch size."""
+
+    seconds: Sequence[float]  # for each of the graph's nodes; infinite if it cannot run it
+    seconds_per_byte: float = 0.0  # of the tensors that go in and out
+    cores: float = 1.0  # that it keeps busy
+    refusal: str = ""  # why it cannot run the first such node
+
+
+class Costs:
+    def __init__(
+        self,
+        graph: Graph,
+        row: Sequence[ir.Node],
+        typed: Container[ir.Value],
+        sizes: Mapping[ir.Value, float],
+        speeds: Iterable[Speed],
+    ) -> None:
+        """`sizes` are in bytes. The places are spread evenly over the time that `speeds` take."""
+        self.row = row
+        position = {node: i for i, node in enumerate(graph.nodes)}
+        self._nodes = [position[node] for node in row]
+        weights = [graph.weights_of([node]) for node in row]
+        amounts = [np.ones(len(row)), np.array([sum(each.values()) for each in weights])]
+        amounts += [np.nan_to_num(self._of_row(speed), posinf=0) for speed in speeds]
+        shares = np.sum([each / each.sum() for each in amounts if each.any()], axis=0)
+        self.places = Places.find(graph, row, typed).thinned(shares, MAX_PLACES)
+
+        # A node is in block b if it lies between places b and b + 1.
+        blocks = np.searchsorted(self.places.at, range(len(row)), side="right") - 1
+        self._blocks: list[int] = blocks.tolist()
+        self.weights = self._read(weights, {})
+        self._moved = self._find_moved(graph, sizes)
+        live = crossing(find_spans(row), sizes, len(row))
+        live = live[:-1] + [sum(sizes.get(v, 0) for v in writes(node)) for node in row]
+        peaks = np.concatenate([[0], np.maximum.reduceat(live, self.places.at[:-1])])
+        self._live = np.maximum.accumulate(np.triu(np.tile(peaks, (len(peaks), 1)), 1), axis=1)
+
+    def seconds(self, speed: Speed, batch: int = 1) -> Floats:
+        """Infinite for a run that is empty, or has a node that the device cannot run."""
+        times = self._of_row(speed)
+        total, refused = (
+            self._between(each) for each in (np.nan_to_num(times, posinf=0), np.isinf(times))
+        )
+        total += self._moved * batch * speed.seconds_per_byte
+        return np.where((refused > 0) | np.tri(len(total), dtype=bool), np.inf, total)
+
+    def memory(self, batch: int = 1) -> Floats:
+        """The weights, and the most that tensors take at one time."""
+        return np.asarray(self.weights + self._live * batch)
+
+    def _of_row(self, speed: Speed) -> Floats:
+        return np.asarray(speed.seconds, float)[self._nodes]
+
+    def _between(self, amounts: Floats) -> Floats:
+        before = np.concatenate([[0], np.cumsum(amounts)])[self.places.at]
+        return np.asarray(before[None, :] - before[:, None], float)
+
+    def _find_moved(self, graph: Graph, sizes: Mapping[ir.Value, float]) -> Floats:
+        rows = list(zip(self.row, self._blocks, strict=True))
+        written = {value: block for node, block in rows for value in writes(node)}
+        last_read = {value: block for node, block in rows for value in reads(node)}
+        end, own = len(self.places.at) - 1, set(self.row)
+        read_later = [value for node in graph.nodes if node not in own for value in reads(node)]
+        last_read |= dict.fromkeys([*read_later, *(value for _, value in graph.outputs)], end)
+        inward = self._read(
+            [{v: sizes[v] for v in reads(node) if v in sizes} for node in self.row], written
+        )
+        return inward + self._table(
+            (0, block, block + 1, last_read.get(value, block), sizes.get(value, 0))
+            for value, block in written.items()
+        )
+
+    def _read(self, amounts: Sequence[Mapping[Key, float]], written: Mapping[Key, int]) -> Floats:
+        """The total of what a run's nodes read and none of them writes, each thing counted once."""
+        previous = defaultdict[Key, int](lambda: -1, written)
+        areas = []
+        for block, reading in zip(self._blocks, amounts, strict=True):
+            for key, amount in reading.items():
+                # It counts in the runs of which this block is the first to touch it.
+                areas.append((previous[key] + 1, block, block + 1, len(self.places.at) - 1, amount))
+                previous[key] = block
+        return self._table(areas)
+
+    def _table(self, areas: Iterable[tuple[int, int, int, int, float]]) -> Floats:
+        """Add up amounts over rectangles, each given by its first and last row and column."""
+        corners = np.zeros((len(self.places.at) + 1,) * 2)
+        for top, bottom, left, right, amount in areas:
+            if top <= bottom and left <= right:
+                corners[top, left] += amount
+                corners[top, right + 1] -= amount
+                corners[bottom + 1, left] -= amount
+                corners[bottom + 1, right + 1] += amount
+        return corners.cumsum(axis=0).cumsum(axis=1)[:-1, :-1]

@@ -1,0 +1,62 @@
+"""What one slot holds: a whole request or, with batching, rows of several."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from stageline.pipeline.runtime.request import Request
+from stageline.proto.arrays import Array
+
+
+@dataclass(eq=False, slots=True)
+class Piece:
+    """Some rows of a request."""
+
+    request: Request
+    index: int = 0
+    inputs: Sequence[Array] = ()
+    rows: int = 0
+    alone: bool = True  # it must not be joined with others
+
+
+@dataclass(eq=False, slots=True)
+class Batch:
+    pieces: list[Piece]
+    queued: float = 0.0  # when it left its last stage
+
+    @property
+    def requests(self) -> list[Request]:
+        """Those that still want an answer."""
+        return [piece.request for piece in self.pieces if piece.request.answer is None]
+
+    def join(self) -> Sequence[Array]:
+        if len(self.pieces) == 1:
+            return self.pieces[0].inputs
+        return list(map(np.concatenate, zip(*(p.inputs for p in self.pieces), strict=True)))
+
+    def deal(self, outputs: Sequence[Array]) -> list[list[Array]]:
+        """A copy of each piece's rows. Raises ValueError if the outputs have other rows."""
+        if len(self.pieces) == self.pieces[0].request.pieces == 1:
+            return [[array.copy() for array in outputs]]
+        rows = sum(piece.rows for piece in self.pieces)
+        for array in outputs:
+            if array.shape[:1] != (rows,):
+                raise ValueError(f"{rows} rows gave an output of {list(array.shape)}")
+        dealt, start = [], 0
+        for piece in self.pieces:
+            dealt.append([array[start : start + piece.rows].copy() for array in outputs])
+            start += piece.rows
+        return dealt
+
+
+def collect(piece: Piece, outputs: list[Array]) -> list[Array] | None:
+    """Note a piece's outputs. Returns the request's, once all of its pieces are in."""
+    request = piece.request
+    if request.pieces == 1:
+        return outputs
+    request.outputs[piece.index] = outputs
+    if len(request.outputs) < request.pieces:
+        return None
+    in_order = [request.outputs.pop(index) for index in range(request.pieces)]
+    return list(map(np.concatenate, zip(*in_order, strict=True)))

@@ -1,0 +1,117 @@
+"""`plan`, `verify` and `profile`, and `Pipeline.inspect`."""
+
+import json
+
+import numpy as np
+import pytest
+import yaml
+
+from stageline.pipeline import InputError
+from tests.models import assert_same, floats, reference
+from tests.serving import stageline, write_config
+
+# Magnifies the last bits of Erf, in which devices differ, until they are all that is left.
+TOUCHY = """g (float[N] x) => (y) <float big = {10000000}> {
+    a = Neg(x)  e = Erf(a)  m = Mul(e, big)  whole = Floor(m)
+    rest = Sub(m, whole)  y = Abs(rest) }"""
+
+
+@pytest.fixture
+def layers(model):
+    body = " ".join(f"x{i + 1} = MatMul(x{i}, w{i})" for i in range(4))
+    weights = {f"w{i}": floats(512, 512, seed=i) / 20 for i in range(4)}
+    return model(f"g (float[N,512] x0) => (x4) {{ {body} }}", **weights)
+
+
+def test_plan_writes_the_measured_winner_as_a_file_that_verifies(layers, tmp_path, start):
+    (tmp_path / "out").mkdir()
+    file = tmp_path / "out/best.yaml"
+    done = stageline(
+        "plan", layers, "--devices", "cpu,cpu", "--shape", "x0=2x512", "-o", file, "--json"
+    )
+    layouts = json.loads(done.stdout)["layouts"]
+    assert sum(each["plain"] for each in layouts) == 2
+    assert layouts[0]["measured"] <= 1.02 * min(each["measured"] for each in layouts)
+    assert file.read_text().startswith("# Best for throughput")
+    assert yaml.safe_load(file.read_text()) == layouts[0]["config"] | {"model": "../model.onnx"}
+    assert_same(
+        start(file).infer({"x0": floats(3, 512)}), reference(layers, {"x0": floats(3, 512)})
+    )
+    assert stageline("verify", file).returncode == 0
+
+
+def test_plan_splits_for_memory_and_otherwise_says_that_it_does_not_pay(model, layers, tmp_path):
+    def plan(path, *flags):
+        common = "--devices", "cpu,cpu", "--goal", "latency", "-o", tmp_path / "p.yaml"
+        return stageline("plan", path, *common, *flags)
+
+    assert plan(layers, "--memory", "2.5MiB").returncode == 0
+    assert yaml.safe_load((tmp_path / "p.yaml").read_text())["stages"][0]["until"] == "x2"
+    refused = plan(layers, "--memory", "1MiB")
+    assert refused.returncode == 2 and "give each device 2.1MiB" in refused.stderr
+    tiny = model("g (float[4] x) => (y) { a = Neg(x) y = Abs(a) }")
+    assert "Splitting does not pay" in plan(tiny).stdout
+
+
+def test_plan_does_not_batch_rows_that_depend_on_each_other(model, tmp_path):
+    body = "a = MatMul(x, w) y = Softmax<axis=0>(a)"
+    path = model(f"g (float[N,1024] x) => (y) {{ {body} }}", w=floats(1024, 1024))
+    done = stageline("plan", path, "--devices", "cpu", "-o", tmp_path / "p.yaml", "--json")
+    winner, *others = json.loads(done.stdout)["layouts"]
+    assert "batching" not in winner["config"] and "other rows" in others[-1]["failure"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--devices", "gpu"], "--devices: 'gpu' is not a device"),
+        (["--devices", "cuda:63"], "cuda:63 is absent"),
+        (["--devices", "cpu", "--shape", "1x512"], "is not NAME=SIZES"),
+        (["--devices", "cpu", "--shape", "x=1x512"], "did you mean 'x0'"),
+        (["--devices", "cpu", "--memory", "1GiB,2GiB"], "one for each device"),
+    ],
+)
+def test_plan_refuses_a_wrong_call(layers, tmp_path, flags, message):
+    done = stageline("plan", layers, *flags, "-o", tmp_path / "p.yaml")
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1) and message in done.stderr
+    assert not (tmp_path / "p.yaml").exists()
+
+
+@pytest.mark.opencl
+def test_verify_names_the_first_stage_and_tensor_that_differ(model, tmp_path):
+    stages = [{"name": "fine", "until": "a"}, {"name": "odd", "device": "opencl"}]
+    config = {"model": str(model(TOUCHY)), "stages": stages, "shapes": {"x": [1000]}}
+    done = stageline("verify", write_config(tmp_path, config))
+    assert done.returncode == 1
+    assert "first tensor to differ is 'rest', in stage 'odd' (opencl:0)" in done.stdout
+
+
+def test_verify_allows_for_random_operators(model, tmp_path):
+    path = model("g (float[N] x) => (y, b) { r = RandomNormalLike(x) b = Neg(x) y = Add(r, b) }")
+    config = write_config(tmp_path, {"model": str(path), "stages": [{"until": "r"}, {}]})
+    done = stageline("verify", config, "--json")
+    tensors = {each["tensor"]: each["difference"] for each in json.loads(done.stdout)["tensors"]}
+    assert (done.returncode, tensors) == (0, {"r": "random", "y": "random", "b": 0})
+
+
+@pytest.mark.opencl
+def test_inspect_gives_inner_tensors_as_the_device_computes_them(model, start):
+    path, request = model(TOUCHY), {"x": floats(1000)}
+    pipeline = start({"model": path, "stages": [{"until": "a"}, {"device": "opencl"}]})
+    inner = pipeline.inspect(request, ["rest", "a", "stage1.e"])
+    np.testing.assert_array_equal(inner["a"], -request["x"])
+    np.testing.assert_array_equal(inner["rest"], inner["stage1.e"] * np.float32(1e7) % 1)
+    np.testing.assert_array_equal(inner["rest"], pipeline.infer(request)[0])
+    with pytest.raises(InputError, match="did you mean 'whole'"):
+        pipeline.inspect(request, ["hole"])
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("opencl", marks=pytest.mark.opencl)])
+def test_profile_names_the_slowest_stage_and_node(model, tmp_path, device):
+    body = "a = Neg(x) b = Abs(a) [heavy] c = MatMul(b, w) y = Relu(c)"
+    path = model(f"g (float[64,1024] x) => (y) {{ {body} }}", w=floats(1024, 1024))
+    stages = [{"until": "a"}, {"name": "slow", "device": device}]
+    config = write_config(tmp_path, {"model": str(path), "stages": stages})
+    report = json.loads(stageline("profile", config, "--seconds", 0.3, "--json").stdout)
+    assert (report["bottleneck"], report["nodes"][0]["node"]) == ("slow", "heavy")
+    assert "The bottleneck is" in stageline("profile", config, "--seconds", 0.1).stdout

@@ -1,0 +1,77 @@
+import math
+
+import pytest
+
+from stageline.pipeline.partition.costs import Costs, Speed
+from stageline.pipeline.partition.search import Fleet, Host, Search, Setting
+from stageline.pipeline.plan import Device
+from stageline.pipeline.planning.model import load_model
+from tests.models import floats
+
+CPU, GPU, OTHER_GPU = Device("cpu"), Device("cuda"), Device("cuda", 1)
+ONE = Setting(threads=1, batch=1)
+HOST = Host(cores=2, front=0, worker=1e-3, hop=1e-3)
+LAYER = 40 * 40 * 4
+
+
+@pytest.fixture
+def search(model):
+    """Over four layers of equal weight."""
+    body = " ".join(f"x{i + 1} = MatMul(x{i}, w{i})" for i in range(4))
+    weights = {f"w{i}": floats(40, 40) for i in range(4)}
+    loaded = load_model(str(model(f"g (float[N,40] x0) => (x4) {{ {body} }}", **weights)))
+
+    def searching(*fleets, goal="throughput", size=0):
+        sizes = dict.fromkeys([*loaded.graph.inputs, *loaded.specs], size)
+        costs = Costs(loaded.graph, loaded.graph.nodes, loaded.specs, sizes, [])
+        return Search(costs, fleets, HOST, goal)
+
+    return searching
+
+
+def fleet(*devices, seconds=(1, 1, 1, 1), memory=math.inf, more=(), **speed):
+    speed = {"cores": devices[0] == CPU} | speed
+    return Fleet(devices, memory, {ONE: Speed(seconds, **speed), **dict(more)})
+
+
+def best(search):
+    return [(*map(str, seat.devices), len(seat.nodes)) for seat in search.best_first()[0].seats]
+
+
+def test_like_workers_are_replicas_until_the_model_does_not_fit(search):
+    assert best(search(fleet(CPU, CPU))) == [("cpu", "cpu", 4)]
+    assert best(search(fleet(CPU, CPU, memory=2 * LAYER))) == [("cpu", 2), ("cpu", 2)]
+    assert not search(fleet(CPU, CPU, memory=LAYER)).best_first()
+
+
+def test_each_device_gets_the_nodes_it_is_good_at_in_whichever_order_that_takes(search):
+    cpu, gpu = fleet(CPU, seconds=(9, 9, 9, 1)), fleet(GPU, seconds=(1, 1, 1, 9))
+    assert best(search(cpu, gpu)) == [("cuda:0", 3), ("cpu", 1)]
+    assert best(search(cpu, gpu, goal="latency")) == [("cuda:0", 3), ("cpu", 1)]
+
+
+def test_nodes_stay_away_from_a_device_that_cannot_run_them(search):
+    gpus = fleet(GPU, OTHER_GPU, seconds=(0.1, math.inf, 0.1, 0.1))
+    assert best(search(fleet(CPU), gpus)) == [("cuda:0", 1), ("cpu", 1), ("cuda:1", 2)]
+
+
+def test_a_device_is_left_out_if_moving_the_tensors_costs_more_than_it_saves(search):
+    gpu = fleet(GPU, seconds=(0.1,) * 4, seconds_per_byte=1)
+    assert best(search(fleet(CPU), gpu, goal="latency", size=1)) == [("cuda:0", 4)]
+    assert best(search(fleet(CPU), gpu, goal="latency", size=9)) == [("cpu", 4)]
+
+
+def test_a_device_that_runs_on_the_same_cores_adds_nothing(search):
+    on_the_cores = fleet(Device("opencl"), seconds=(2,) * 4, cores=2)
+    assert best(search(fleet(CPU, CPU), on_the_cores)) == [("cpu", "cpu", 4)]
+
+
+def test_threads_and_batches_are_weighed_with_the_rest(search):
+    more = {Setting(2, 1): Speed((0.6,) * 4, cores=2), Setting(1, 4): Speed((2,) * 4)}
+    found = search(fleet(CPU, CPU, more=more))
+    winner = found.best_first()[0]
+    assert (winner.setting, winner.seconds) == ((1, 4), pytest.approx(1, rel=0.01))
+    assert found.lower_bound() == pytest.approx(1)
+    assert sorted(layout.setting for layout in found.plain()) == [(1, 1), (2, 1)]
+    del more[1, 4]
+    assert search(fleet(CPU, CPU, more=more), goal="latency").best_first()[0].setting == (2, 1)

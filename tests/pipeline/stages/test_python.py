@@ -1,0 +1,100 @@
+import pytest
+
+from stageline.pipeline import ConfigError, StageError
+
+STEPS = """
+import sys
+import numpy as np
+from neighbour import SCALE
+
+def count(text, ignored=None):
+    if "boom" in text:
+        raise KeyError("boom")
+    if "exit" in text:
+        sys.exit(3)
+    if "drift" in text:
+        return {"other": [1]}
+    assert text.dtype == object and type(text[0]) is str
+    return {"x": np.float32([len(each) * SCALE for each in text]), "batch": [len(text)] * len(text)}
+
+def label(y, text):
+    y += 1  # its arguments are its own
+    return {"label": [f"{word}={value:g}" for word, value in zip(text, y)]}
+
+def double(x):
+    return {"x": x * 2}
+
+def bare(text):
+    return text
+
+def anything(**inputs):
+    return inputs
+"""
+
+
+@pytest.fixture
+def steps(tmp_path):
+    (tmp_path / "neighbour.py").write_text("SCALE = 10")
+    (tmp_path / "steps.py").write_text(STEPS)
+    return lambda name: {"name": name, "python": f"{tmp_path}/steps.py:{name}"}
+
+
+@pytest.fixture
+def around(steps, model):
+    path = model("g (float[N] x) => (float[N] y) { a = Neg(x) y = Add(a, a) }")
+    stages = [steps("count"), {"name": "one"}, {"name": "two"}, steps("label")]
+    return {"model": str(path), "stages": stages, "sample": {"text": ["hello"]}}
+
+
+def test_functions_stand_before_and_after_a_cut_model(connect, around):
+    pipeline = connect(around | {"outputs": {"label": "label.label", "y": "two.y"}})
+    assert pipeline.describe()["inputs"] == [{"name": "text", "dtype": "str", "shape": [None]}]
+    result = pipeline.infer({"text": ["día", ""]})
+    assert (result["label"].tolist(), result["y"].tolist()) == (["día=-59", "=1"], [-60, 0])
+
+
+def test_an_exception_reaches_the_caller_with_its_stage_and_fails_alone(connect, around):
+    pipeline = connect(around)
+    for word, message in [
+        ("boom", r"KeyError: 'boom' \(steps.py:8\)"),
+        ("exit", "SystemExit: 3"),
+        ("drift", r"returned \['other'\], but for the sample \['x', 'batch'\]"),
+    ]:
+        with pytest.raises(StageError, match=f"stage 'count'.*{message}") as failure:
+            pipeline.infer({"text": [word]})
+        assert failure.value.stage == "count"
+    assert pipeline.infer({"text": ["a"]})[0] == "a=-19"
+
+
+def test_with_batching_a_function_gets_whole_batches(start, steps):
+    keys = {"sample": {"text": ["a"]}, "batching": {"max_size": 3, "max_wait": "1h"}}
+    with pytest.raises(ConfigError, match="'batch' changes with the other rows"):
+        start({"stages": [steps("count")], **keys})
+    pipeline = start({"stages": [steps("count")], "outputs": {"x": "count.x"}, **keys})
+    items = [{"text": [word]} for word in ("a", "boom", "ccc")]
+    first, failed, last = pipeline.stream(items, return_errors=True)
+    assert (first[0], type(failed), last[0]) == (10, StageError, 30)
+
+
+@pytest.mark.parametrize(
+    ("written", "dtype"), [("[1, 2]", "int64"), ("[1, 2.5]", "float32"), ('["1", a]', "str")]
+)
+def test_a_sample_in_yaml_gives_a_function_its_input_type(start, steps, tmp_path, written, dtype):
+    text = f"sample: {{x: {written}}}\nstages: [{{python: steps.py:double}}]"
+    (tmp_path / "p.yaml").write_text(text)
+    assert start(tmp_path / "p.yaml").describe()["inputs"][0]["dtype"] == dtype
+
+
+@pytest.mark.parametrize(
+    ("name", "sample", "message"),
+    [
+        ("cuont", {"text": ["a"]}, "has no function 'cuont'; did you mean 'count'"),
+        ("count", {"txt": ["a"]}, "no value for 'text'; did you mean 'txt'"),
+        ("count", {"text": ["boom"]}, "stage 'count' fails on the sample: KeyError"),
+        ("bare", {"text": ["a"]}, "return a dict of arrays"),
+        ("anything", {"text": ["a"]}, "give each input its own name"),
+    ],
+)
+def test_a_function_that_cannot_work_is_refused_at_the_start(start, steps, name, sample, message):
+    with pytest.raises(ConfigError, match=message):
+        start({"stages": [steps(name)], "sample": sample})

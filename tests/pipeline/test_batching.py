@@ -1,0 +1,134 @@
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from stageline.pipeline import ConfigError, PipelineFull, StageError
+from tests.models import assert_same, floats, lookup_config, reference
+from tests.observe import eventually, metric, paused, pids
+
+
+@pytest.fixture
+def lookup(start, tmp_path):
+    return lambda **keys: start(lookup_config(tmp_path, batching=keys))
+
+
+def runs(pipeline, stage):
+    return metric(pipeline.metrics(), "stage_runs_total", stage=stage)
+
+
+def queue_up(pipeline, *requests):
+    for request in requests:
+        pipeline.set_input("i", request)
+        pipeline.run()
+
+
+def test_waiting_requests_are_joined_and_each_gets_its_own_rows(lookup):
+    pipeline = lookup(max_size=4, max_wait="1h")
+    queue_up(pipeline, [0], [1, 2], [3], [4, 5, 6], [7])
+    results = [pipeline.get_output()[0].tolist() for _ in range(5)]
+    assert results == [[10], [20, 30], [40], [50, 60, 70], [80]]
+    assert runs(pipeline, "add") == 2
+    assert metric(pipeline.metrics(), "stage_seconds_count", stage="add", phase="compute") == 5
+
+
+def test_a_lone_request_waits_for_company_only_as_long_as_allowed(lookup):
+    assert lookup(max_size=4).infer({"i": [1]}, timeout=30)[0] == 20
+    patient = lookup(max_size=4, max_wait="300ms")
+    started = time.monotonic()
+    assert patient.infer({"i": [1]}, timeout=30)[0] == 20
+    assert time.monotonic() - started >= 0.3
+
+
+def test_requests_join_while_the_pipeline_is_busy_with_no_wait_allowed(lookup):
+    pipeline = lookup(max_size=8)
+    with paused(pids(pipeline)[0]):
+        queue_up(pipeline, *([i] for i in range(17)))
+    assert [pipeline.get_output()[0][0] for _ in range(17)] == list(range(10, 180, 10))
+    assert runs(pipeline, "add") == 3
+
+
+def test_a_large_request_is_cut_into_micro_batches_and_counted_once(lookup):
+    pipeline = lookup(max_size=4)
+    assert pipeline.infer({"i": np.arange(101)})[0].tolist() == list(range(10, 1020, 10))
+    assert runs(pipeline, "look") == 26
+    assert metric(pipeline.metrics(), "stage_seconds_count", stage="look", phase="wait") == 1
+    assert pipeline.infer({"i": np.arange(0)})[0].shape == (0,)
+
+
+def test_one_bad_request_in_a_batch_fails_alone(lookup):
+    pipeline = lookup(max_size=4, max_wait="1h")
+    queue_up(pipeline, [1], [5000], [2, 3], [*range(11), 5000])
+    assert pipeline.get_output()[0] == 20
+    with pytest.raises(StageError, match="stage 'look'"):
+        pipeline.get_output()
+    assert pipeline.get_output()[0].tolist() == [30, 40]
+    with pytest.raises(StageError):
+        pipeline.get_output()
+
+
+def test_the_pool_is_bounded_and_a_stop_flushes_it(lookup):
+    pipeline = lookup(max_size=2, max_wait="1h")
+    pipeline.set_input("i", [1])
+    accepted = 0
+    with paused(pids(pipeline)[0]), pytest.raises(PipelineFull):
+        for accepted in range(100):  # noqa: B007
+            pipeline.run(timeout=0.5)
+    assert accepted == 2 * (1 + 4 + 4)  # running, queued before the stage, and in the pool
+    pipeline.run()
+    pipeline.stop()
+    assert [pipeline.get_output()[0] for _ in range(accepted + 1)] == [20] * (accepted + 1)
+
+
+def test_mixed_shapes_failures_and_timeouts_from_many_threads_never_mix_rows(start, model):
+    path = model(
+        """g (int64[N,L] i) => (y, z) <int64 one = {1}> { z = Add(i, one) y = Gather(w, z) }""",
+        w=floats(50, 3),
+    )
+    stages = [{"until": "z", "replicas": 2}, {}]
+    pipeline = start({"model": path, "stages": stages, "batching": {"max_size": 5}})
+
+    def ask(seed):
+        random = np.random.default_rng(seed)
+        i = random.integers(0, 49 + (seed % 9 == 0), (random.integers(1, 13), 1 + seed % 3))
+        try:
+            result = pipeline.infer({"i": i}, timeout=0.001 if seed % 7 == 0 else None)
+        except TimeoutError:
+            assert seed % 7 == 0
+        except StageError:
+            assert i.max() == 49
+        else:
+            assert_same(result, [floats(50, 3)[i + 1], i + 1])
+
+    with ThreadPoolExecutor(16) as threads:
+        list(threads.map(ask, range(1500)))
+    assert metric(pipeline.metrics(), "requests_total") == 1500
+    eventually(lambda: pipeline._engine._scheduler.idle and not pipeline._engine._batches)
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("(float[N,4] x) => (y) { y = Softmax<axis=0>(x) }", "'y' changes with the other rows"),
+        (
+            "(int64[N,9] x) => (y) { m = ReduceMax<axes=[0]>(x) y = Sub(x, m) }",
+            "'y' changes with the other rows",
+        ),
+        ("(float[N,4] x) => (y) { y = Transpose(x) }", r"'y' is \[4, 1\] for one row"),
+        ("(float[N,4] x) => (y) { y = ReduceSum(x) }", r"\[1, 1\] for one row, and \[1, 1\] for 4"),
+        ("(float[1,4] x) => (y) { y = Neg(x) }", "no first axis that can vary"),
+    ],
+)
+def test_a_model_whose_rows_depend_on_each_other_is_refused(start, model, text, reason):
+    with pytest.raises(ConfigError, match=f"`batching` needs rows that are independent.*{reason}"):
+        start({"model": model(f"g {text}"), "batching": {"max_size": 4}})
+
+
+def test_a_random_model_may_be_batched(start, model):
+    path = model("g (float[N,4] x) => (y) { y = RandomNormalLike(x) }")
+    pipeline = start({"model": path, "batching": {"max_size": 4}})
+    assert (
+        pipeline.infer({"x": floats(9, 4)})[0].shape
+        == reference(path, {"x": floats(9, 4)})[0].shape
+    )
