@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks.rounds import interleave, ratio
+from benchmarks.workloads import parse
 from stageline.pipeline import Pipeline
 
 
@@ -20,10 +21,7 @@ def chain(link: str, length: int, shape: tuple[int, ...], weight: np.ndarray) ->
     """`length` times the operator `link`, each reading the one before and the weight."""
     sizes = ",".join(map(str, shape))
     body = " ".join(f"x{i + 1} = {link}(x{i}, w)" for i in range(length))
-    model = onnx.parser.parse_model(
-        '<ir_version: 8, opset_import: ["": 17]>'
-        f"chain (float[{sizes}] x0) => (float[{sizes}] x{length}) {{ {body} }}"
-    )
+    model = parse(f"(float[{sizes}] x0) => (float[{sizes}] x{length}) {{ {body} }}")
     model.graph.initializer.append(onnx.numpy_helper.from_array(weight.astype(np.float32), "w"))
     return model
 

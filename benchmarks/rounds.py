@@ -1,5 +1,6 @@
 """Compares contenders in interleaved rounds, since a shared machine's speed drifts."""
 
+import os
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 
@@ -25,3 +26,11 @@ def ratio(ours: Sequence[float], theirs: Sequence[float]) -> str:
     """The median and the range of the ratios within rounds."""
     ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
     return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"
+
+
+def use_two_cores() -> None:
+    """For this process and all that it starts, so that figures from larger machines compare."""
+    cores = sorted(os.sched_getaffinity(0))[:2]
+    if len(cores) < 2:
+        raise SystemExit("this benchmark needs two cores")
+    os.sched_setaffinity(0, cores)

@@ -16,18 +16,12 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
-import onnx
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.rounds import interleave, ratio
-from examples import resnet
+from benchmarks.rounds import interleave, ratio, use_two_cores
+from benchmarks.workloads import Request, minilm, resnet
 from stageline.pipeline import Pipeline
-from stageline.pipeline.hub import fetch
-
-MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
-
-Request = dict[str, np.ndarray]
 
 _session = None  # in a baseline's process
 
@@ -105,26 +99,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=12)
     parser.add_argument("--seconds", type=float, default=3, help="for each contender in a round")
     options = parser.parse_args()
-    cores = sorted(os.sched_getaffinity(0))[:2]
-    if len(cores) < 2:
-        raise SystemExit("this benchmark needs two cores")
-    os.sched_setaffinity(0, cores)
-
-    random = np.random.default_rng(0)
-    image = {"data": random.standard_normal((1, 3, 224, 224), np.float32)}
-    tokens = {
-        "input_ids": random.integers(1000, 30000, (1, 128)),
-        "attention_mask": np.ones((1, 128), np.int64),
-        "token_type_ids": np.zeros((1, 128), np.int64),
-    }
+    use_two_cores()
     table = Table("Model", "Two stages", "Two copies", "Two threads", "Of copies", "Of threads")
     with tempfile.TemporaryDirectory() as folder:
-        resnet18 = Path(folder, "resnet18.onnx")
-        onnx.save(resnet.build(resnet.pretrained(18)), resnet18)
-        for name, path, request in (
-            ("ResNet-18", resnet18, image),
-            ("MiniLM", fetch(MINILM), tokens),
-        ):
+        for name, path, request in resnet(18, Path(folder)), minilm(tokens=128):
             rates = compare(path, request, options.rounds, options.seconds)
             medians = (f"{statistics.median(each):.1f}/s" for each in rates.values())
             ratios = (ratio(rates["stages"], rates[other]) for other in ("copies", "threads"))

@@ -1,0 +1,48 @@
+"""The models that the benchmarks run, each with one request."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+
+import examples.resnet
+from stageline.pipeline.hub import fetch
+
+Request = dict[str, np.ndarray]
+
+
+class Workload(NamedTuple):
+    name: str
+    path: Path
+    request: Request
+
+
+def resnet(depth: int, folder: Path) -> Workload:
+    path = folder / f"resnet{depth}.onnx"
+    onnx.save(examples.resnet.build(examples.resnet.pretrained(depth)), path)
+    image = np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)
+    return Workload(f"ResNet-{depth}", path, {"data": image})
+
+
+def minilm(tokens: int) -> Workload:
+    ids = np.random.default_rng(0).integers(1000, 30000, (1, tokens))
+    request = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
+    return Workload("MiniLM", fetch("hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"), request)
+
+
+def mlp(layers: int, width: int, folder: Path) -> Workload:
+    """Its weights are inside the file, as most exporters leave them."""
+    random = np.random.default_rng(0)
+    body = " ".join(f"h{i} = MatMul(x{i}, w{i}) x{i + 1} = Relu(h{i})" for i in range(layers))
+    model = parse(f"(float[N,{width}] x0) => (float[N,{width}] x{layers}) {{ {body} }}")
+    for i in range(layers):
+        weight = random.standard_normal((width, width), np.float32) * np.float32(2 / width) ** 0.5
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weight, f"w{i}"))
+    onnx.save(model, path := folder / "mlp.onnx")
+    request = {"x0": random.standard_normal((1, width), np.float32)}
+    return Workload(f"MLP, {layers} x {width}", path, request)
+
+
+def parse(graph: str) -> onnx.ModelProto:
+    return onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> model {graph}')
