@@ -22,7 +22,7 @@ MAX_WORKERS = 16
 BATCHES = (4, 16, 64)
 
 _LONGEST_BATCH = 0.5  # seconds; a larger batch would cost more latency than it could be worth
-_WORTH_A_LARGER_BATCH = 1.1  # the gain in speed that the last step has to bring
+_WORTH_A_LARGER_BATCH = 1.2  # the gain in speed that has to make up for its latency
 
 log = logging.getLogger(__name__)
 
@@ -83,15 +83,17 @@ def _speeds(
         # Only a CPU worker has threads, so another device's figures serve for every count.
         placement = Placement(device, usable_cores(), threads if device.kind == "cpu" else 1)
         speed = speeds[Setting(threads, 1)] = meter.speed(placement, info)
-        previous, each = math.inf, _total(speed)
+        each = _total(speed)
         for batch in BATCHES if can_batch else ():
-            if each * batch > _LONGEST_BATCH or each * _WORTH_A_LARGER_BATCH > previous:
+            if each * batch > _LONGEST_BATCH:
                 break
             try:
-                speed = speeds[Setting(threads, batch)] = meter.speed(placement, info, batch)
+                speed = meter.speed(placement, info, batch)
             except ConfigError:  # its first axis is not a batch, or the device is out of memory
                 break
-            previous, each = each, _total(speed) / batch
+            if _total(speed) / batch * _WORTH_A_LARGER_BATCH > each:
+                break
+            speeds[Setting(threads, batch)], each = speed, _total(speed) / batch
     return speeds
 
 

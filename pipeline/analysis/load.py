@@ -16,19 +16,21 @@ Totals = dict[tuple[str, str], float]  # by stage, and by phase or "count"
 
 
 def throughput(pipeline: Calls, request: Inputs, seconds: float, batch: int = 1) -> float:
-    """Requests per second, with the pipeline full: filling it is not counted."""
+    """Requests per second, with the pipeline full: filling and draining it are not counted."""
     workers = sum(max(1, len(stage["pids"])) for stage in pipeline.describe()["stages"])
     # Enough to keep every worker busy. More would only queue, and prolong the run.
-    window, filling = batch * (3 * workers + 1), batch * workers
+    window, wave = batch * (3 * workers + 1), batch * workers
     done: list[float] = []
 
     def requests() -> Iterator[Inputs]:
-        while len(done) < 2 * filling or done[-1] < done[filling - 1] + seconds:
+        while len(done) <= wave or done[-1] < done[wave] + seconds:
             yield request
 
     for _ in pipeline.stream(requests(), max_in_flight=window):
         done.append(time.monotonic())
-    return (len(done) - filling) / (done[-1] - done[filling - 1])
+    # Results come in waves, a batch from each worker, so only whole waves give a true rate.
+    waves = done[wave:-wave:wave]
+    return wave * (len(waves) - 1) / (waves[-1] - waves[0])
 
 
 def latencies(pipeline: Calls, request: Inputs, seconds: float) -> list[float]:

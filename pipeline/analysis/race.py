@@ -3,6 +3,7 @@
 import logging
 import re
 import statistics
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -20,7 +21,9 @@ from stageline.pipeline.trials import Arrays
 from stageline.proto.errors import ConfigError
 
 _FAVOURITES = 3
-_ROUNDS, _SECONDS = 5, 0.5
+_SECONDS = 0.4  # for each layout in a round
+_MIN_ROUNDS, _MAX_ROUNDS, _HEAT_SECONDS = 3, 12, 22
+_CLEAR_LEAD = 1.3  # a layout this far behind the leader after the fewest rounds runs no more
 _HEAT_MEMORY = 2 << 30  # layouts are loaded together, to take turns, only up to this
 _TIE = 1.02  # within this, the simpler layout wins
 
@@ -75,13 +78,23 @@ class Race:
                         entry.failure = str(error)
                         if entry.layout.setting.batch > 1:
                             return entries
-                for turn in range(_ROUNDS):
-                    log.info("running %d layouts: round %d of %d", len(running), turn + 1, _ROUNDS)
-                    for entry, pipeline in running:
-                        entry.rounds.append(self._time(pipeline, entry.layout))
+                self._take_turns(running)
                 for entry, pipeline in running:
                     entry.resident = resident_bytes(pipeline)
         return entries
+
+    def _take_turns(self, running: Sequence[tuple[Entry, Pipeline]]) -> None:
+        """A machine's speed drifts, so close layouts get many short turns."""
+        deadline = time.monotonic() + _HEAT_SECONDS
+        for turn in range(1, _MAX_ROUNDS + 1):
+            log.info("running %d layouts: round %d", len(running), turn)
+            for entry, pipeline in running:
+                entry.rounds.append(self._time(pipeline, entry.layout))
+            if turn >= _MIN_ROUNDS:
+                limit = _CLEAR_LEAD * min((entry.seconds for entry, _ in running), default=0)
+                running = [each for each in running if each[0].seconds < limit]
+                if len(running) < 2 or time.monotonic() > deadline:
+                    return
 
     def _time(self, pipeline: Pipeline, layout: Layout) -> float:
         if self._goal == "latency":
