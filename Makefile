@@ -20,7 +20,7 @@ lint: $(VENV)/.dev
 		--cache-dir stageline/.mypy_cache $(addprefix stageline/,$(SOURCES))
 
 bench: $(VENV)/.demo
-	$(BIN)/python -m benchmarks.stages
+	for name in stages planner batching memory; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 # Generated code refuses an older protobuf than its generator's, so the generator is pinned.
 proto:

@@ -87,7 +87,10 @@ def _share(
         )
     speeds = [list(map(meter().speed, stage.replicas, stage.devices)) for stage in stages]
     every_speed = [speed for replicas in speeds for speed in replicas]
-    costs = Costs(model.graph, row, model.specs, meter().sizes(), every_speed)
+    # Sizes take a pass of their own, and decide nothing where tensors neither move nor are limited.
+    moving = any(each.device.kind != "cpu" for stage in stages for each in stage.replicas)
+    sizes = meter().sizes() if moving or any(stage.config.memory for stage in stages) else {}
+    costs = Costs(model.graph, row, model.specs, sizes, every_speed)
     tables = [_together(costs, replicas) for replicas in speeds]
     fitting = [
         np.where(costs.memory() <= stage.memory, table, np.inf)
