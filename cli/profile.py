@@ -31,7 +31,7 @@ def main(path: Path, seconds: float, sample_file: Path | None, as_json: bool) ->
         total = sum(node.seconds for node in own)
         shown = [(node.node, node.operator, node.seconds) for node in own[:_SHOWN]]
         if rest := own[_SHOWN:]:
-            shown.append((f"{len(rest)} others", "", sum(node.seconds for node in rest)))
+            shown.append((f"{len(rest)} more", "", sum(node.seconds for node in rest)))
         for name, operator, time in shown:
             rows.add_row(stage["name"], name, operator, duration(time), f"{time / total:.0%}")
         rows.add_section()

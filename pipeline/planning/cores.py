@@ -14,7 +14,7 @@ from stageline.proto.errors import ConfigError
 @dataclass(frozen=True)
 class Demand:
     stage: str
-    on_cpu: Sequence[bool]  # for each replica
+    needs_cores: Sequence[bool]  # of its own, for each replica
     cores: Sequence[int] | None = None
     threads: int | None = None
 
@@ -28,9 +28,9 @@ class Share:
 def share_cores(
     demands: Sequence[Demand], usable: Sequence[int], quota: float
 ) -> list[list[Share]]:
-    """By stage and replica. Stages get the cores they name, and other CPU workers split the rest.
+    """By stage and replica. Stages get the cores they name, and the others split the rest.
 
-    Workers on other devices float over every core. `quota` is how many cores' worth of time the
+    Workers that need none float over every core. `quota` is how many cores' worth of time the
     process may use, and limits the threads.
     """
     for demand in demands:
@@ -39,17 +39,17 @@ def share_cores(
                 f"stage {demand.stage!r}: core {outside[0]} is not available to this process; "
                 f"choose `cores` from {list(usable)}"
             )
-    named = {core for demand in demands if any(demand.on_cpu) for core in demand.cores or ()}
+    named = {core for demand in demands if any(demand.needs_cores) for core in demand.cores or ()}
     left = [core for core in usable if core not in named] or list(usable)
-    sharing = sum(sum(demand.on_cpu) for demand in demands if not demand.cores)
+    sharing = sum(sum(demand.needs_cores) for demand in demands if not demand.cores)
     common = iter(_split(left, sharing, min(1.0, quota / len(usable))))
 
     shares = []
     for demand in demands:
         cores = list(demand.cores or usable)
-        named_split = iter(_split(cores, sum(demand.on_cpu), min(1.0, quota / len(cores))))
+        named_split = iter(_split(cores, sum(demand.needs_cores), min(1.0, quota / len(cores))))
         supply = named_split if demand.cores else common
-        own = [next(supply) if on_cpu else Share(cores, 1) for on_cpu in demand.on_cpu]
+        own = [next(supply) if needs else Share(cores, 1) for needs in demand.needs_cores]
         shares.append([Share(share.cores, demand.threads or share.threads) for share in own])
     return shares
 

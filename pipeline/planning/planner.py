@@ -8,7 +8,7 @@ from pathlib import Path
 from stageline.pipeline import trials
 from stageline.pipeline.config import Config, StageConfig
 from stageline.pipeline.lab import Lab
-from stageline.pipeline.plan import Part, Placement, Plan, TensorSpec
+from stageline.pipeline.plan import Device, Part, Placement, Plan, TensorSpec
 from stageline.pipeline.planning.cores import Demand, any_cpu, cpu_quota, share_cores, usable_cores
 from stageline.pipeline.planning.cutting import Placed, cut_model
 from stageline.pipeline.planning.devices import Machine
@@ -54,7 +54,7 @@ def _place(line: Sequence[StageConfig]) -> list[Placed]:
         for stage in line
     ]
     demands = [
-        Demand(stage.name, [each.kind == "cpu" for each in own], stage.cores, stage.threads)
+        Demand(stage.name, [_needs_cores(stage, each) for each in own], stage.cores, stage.threads)
         for stage, own in zip(line, devices, strict=True)
     ]
     shares = share_cores(demands, usable_cores(), cpu_quota())
@@ -69,6 +69,11 @@ def _place(line: Sequence[StageConfig]) -> list[Placed]:
         )
         for stage, own, share in zip(line, devices, shares, strict=True)
     ]
+
+
+def _needs_cores(stage: StageConfig, device: Device) -> bool:
+    """A function is light as a rule, and would only take cores away from the model."""
+    return device.kind == "cpu" and bool(stage.cores or not stage.python)
 
 
 class _Line:

@@ -4,7 +4,7 @@ import pytest
 
 from stageline.pipeline.planning.cores import Demand, cpu_quota, share_cores
 
-CPU, GPU = Demand("c", on_cpu=[True]), Demand("g", on_cpu=[False])
+CPU, GPU = Demand("c", needs_cores=[True]), Demand("g", needs_cores=[False])
 
 
 def shares(demands, cores, quota=math.inf):

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from stageline.pipeline import ConfigError, StageError
@@ -51,6 +53,13 @@ def test_functions_stand_before_and_after_a_cut_model(connect, around):
     assert pipeline.describe()["inputs"] == [{"name": "text", "dtype": "str", "shape": [None]}]
     result = pipeline.infer({"text": ["día", ""]})
     assert (result["label"].tolist(), result["y"].tolist()) == (["día=-59", "=1"], [-60, 0])
+
+
+def test_functions_leave_the_cores_to_the_model(start, around):
+    del around["stages"][2]
+    plan = start(around)._engine.plan
+    assert [stage.replicas[0].threads for stage in plan.stages][::2] == [1, 1]
+    assert plan.stages[1].replicas[0].cores == sorted(os.sched_getaffinity(0))
 
 
 def test_an_exception_reaches_the_caller_with_its_stage_and_fails_alone(connect, around):
