@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import ByteSize, TypeAdapter
+from pydantic import TypeAdapter
 
 from stageline.cli.terminal import duration, out, print_json, table, working
 from stageline.pipeline.analysis.layouts import Worker, find_layouts
 from stageline.pipeline.analysis.race import Entry, Race
+from stageline.pipeline.config import Size
 from stageline.pipeline.hub import HUB_SCHEME
 from stageline.pipeline.partition.search import Goal, Layout
 from stageline.pipeline.planning.cutting import show_bytes
@@ -35,7 +36,8 @@ def main(
         given = dict(map(parse_named_shape, shapes))
     except ValueError as error:
         raise ConfigError(f"--shape: {error}") from error
-    if output.suffix not in (".yaml", ".yml") or not os.access(output.parent, os.W_OK):
+    writable = os.access(output if output.exists() else output.parent, os.W_OK)
+    if output.suffix not in (".yaml", ".yml") or output.is_dir() or not writable:
         raise ConfigError(f"cannot write {output}; give -o a .yaml file in a folder that exists")
 
     with working("reading the model"):
@@ -50,7 +52,10 @@ def main(
         entries = Race(model, sample, common, goal).run(layouts)
 
     report = _Report(entries, goal, layouts.lower_bound)
-    output.write_text(report.as_yaml(output.parent), encoding="utf-8")
+    try:
+        output.write_text(report.as_yaml(output.parent), encoding="utf-8")
+    except OSError as error:
+        raise ConfigError(f"cannot write {output}: {error.strerror}") from error
     if as_json:
         print_json(report.as_json() | {"written": str(output)})
     else:
@@ -66,7 +71,7 @@ def _parse_workers(devices: str, memory: str | None) -> list[Worker]:
     if memory is None:
         return [Worker(device) for device in listed]
     try:
-        sizes = TypeAdapter(list[ByteSize]).validate_python(memory.split(","))
+        sizes = TypeAdapter(list[Size]).validate_python(memory.split(","))
         sizes *= len(listed) if len(sizes) == 1 else 1
         return [Worker(*each) for each in zip(listed, sizes, strict=True)]
     except ValueError as error:

@@ -8,6 +8,9 @@ from stageline.proto.arrays import Array
 
 TOLERANCE = 1e-4  # for float32 that is summed in another order
 
+# A masked logit, such as -10000 or -1e9, would make every other difference look small.
+_MASKED = 5000
+
 
 def difference(actual: Array, expected: Array) -> float:
     """The largest difference, as a share of the largest expected value.
@@ -21,8 +24,10 @@ def difference(actual: Array, expected: Array) -> float:
     finite = np.isfinite(expected) & np.isfinite(actual)
     if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
         return math.inf
-    right = expected[finite].astype(np.float64)
-    largest, error = np.abs(right).max(initial=0), np.abs(actual[finite] - right).max(initial=0)
+    masked = (np.abs(expected) > _MASKED) & np.isclose(actual, expected, rtol=1e-6)
+    compared = finite & ~masked
+    right = expected[compared].astype(np.float64)
+    largest, error = np.abs(right).max(initial=0), np.abs(actual[compared] - right).max(initial=0)
     return float(error / largest) if largest else math.inf if error else 0.0
 
 

@@ -19,6 +19,7 @@ Session = Any
 VERSION: str = onnxruntime.__version__
 
 _PROFILE_RUNS, _PROFILE_SECONDS = 9, 0.5
+_MAX_MESSAGE = 4000
 _FATAL_ONLY = 4  # failures reach us as exceptions, and need not be printed as well
 
 
@@ -82,5 +83,5 @@ def profile_kernels(
 
 def explain(error: Exception) -> str:
     """An error's message on one line, without ONNX Runtime's status codes and C++ locations."""
-    noise = r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:cc|h):\d+ (?:.*?\) (?:const )?)?"
-    return " ".join(re.sub(noise, "", str(error)).split()) or type(error).__name__
+    noise = r"\[ONNXRuntimeError\] : \d+ : \w+ : |(?<!\S)\S+\.(?:cc|h):\d+ (?:.*?\) (?:const )?)?"
+    return " ".join(re.sub(noise, "", str(error)[:_MAX_MESSAGE]).split()) or type(error).__name__

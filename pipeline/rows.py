@@ -1,6 +1,7 @@
 """Checks that a pipeline's rows are independent, without which batching would mix up requests."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from stageline.proto.waiting import Wait
 
 Row = dict[str, Array]
 
+_REPEATS, _NOISE_MARGIN = 4, 5
+
 
 def check_rows(engine: Engine, sample: Mapping[str, Array], timeout: float) -> None:
     """Run different rows together and each alone, and raise ConfigError if that matters."""
@@ -23,18 +26,23 @@ def check_rows(engine: Engine, sample: Mapping[str, Array], timeout: float) -> N
         joined = {name: np.concatenate([row[name] for row in rows]) for name in sample}
         return infer(engine, joined, Wait(timeout))
 
+    def valid(rows: Iterable[Row]) -> list[tuple[Row, Result]]:
+        ran = []
+        for row in rows:
+            with suppress(StageError):  # the model has rules for its inputs that we cannot know
+                ran.append((row, run(row)))
+        return ran
+
     try:
-        rows = _sample_rows(engine.plan.inputs, sample)
-        alone = [run(row) for row in rows]
-        for variant in _variants(rows[0]):
-            try:
-                alone.append(run(variant))
-            except StageError:
-                continue  # the model has rules for its inputs that we cannot know
-            rows.append(variant)
+        given = _sample_rows(engine.plan.inputs, sample)
+        typical = [(row, run(row)) for row in given] + valid(_variants(given[0]))
+        outliers = [row for row, _ in valid(_outliers(given[0]))]
+        # Outliers stand on both sides, only to disturb. Their own outputs are not compared.
+        rows = [*outliers[:1], *(row for row, _ in typical), *outliers[1:]]
         if all(np.array_equal(row[name], rows[0][name]) for row in rows for name in sample):
             raise ValueError("that cannot be checked on one row; give a `sample` with two")
-        _compare(alone, again=run(rows[0]), together=run(*rows))
+        together = [run(*rows) for _ in range(_REPEATS)]
+        _compare([result for _, result in typical], together, len(rows), first=len(outliers[:1]))
     except (StageError, TimeoutError, ValueError) as error:
         raise ConfigError(
             f"`batching` needs rows that are independent, but {error}; remove `batching`"
@@ -70,19 +78,33 @@ def _variants(row: Row) -> list[Row]:
     return [{name: vary(array, step) for name, array in row.items()} for step in (-1, 1, -2)]
 
 
-def _compare(alone: Sequence[Result], again: Result, together: Result) -> None:
-    for position, name in enumerate(together.keys()):
-        joined, singles = together[position], [result[position] for result in alone]
+def _outliers(row: Row) -> list[Row]:
+    """Rows so far from this one that even a coarse output, such as a class, would feel them."""
+    random = np.random.default_rng(1)
+
+    def stray(array: Array, step: int) -> Array:
+        if array.dtype.kind == "f":
+            scale = min(100 * (np.abs(array).max(initial=0) or 1), np.finfo(array.dtype).max / 10)
+            return np.asarray(random.standard_normal(array.shape) * scale, array.dtype)
+        if array.dtype.kind in "iu":
+            return np.asarray(array.astype(np.int64) + step, array.dtype)
+        return array
+
+    return [{name: stray(array, step) for name, array in row.items()} for step in (-1, 1, 50)]
+
+
+def _compare(alone: Sequence[Result], together: Sequence[Result], rows: int, first: int) -> None:
+    """`together` are runs of one batch of `rows`, in which those run `alone` start at `first`."""
+    for name in alone[0].keys():  # noqa: SIM118 (a Result iterates over its arrays)
+        singles, shape = [result[name] for result in alone], together[0][name].shape
         for single in singles:
-            if single.shape != (1, *joined.shape[1:]) or joined.shape[:1] != (len(alone),):
+            if single.shape != (1, *shape[1:]) or shape[:1] != (rows,):
                 raise ValueError(
                     f"output {name!r} is {list(single.shape)} for one row, and "
-                    f"{list(joined.shape)} for {len(alone)}"
+                    f"{list(shape)} for {rows}"
                 )
-        if difference(again[position], singles[0]) > tolerance_for(joined):
-            continue  # it is random, so only its shape can be compared
-        if (error := difference(joined, np.concatenate(singles))) > tolerance_for(joined):
-            raise ValueError(
-                f"a row of output {name!r} changes with the other rows in its batch, "
-                f"by {error:.2g} of the largest value"
-            )
+        joined, *again = (result[name][first : first + len(alone)] for result in together)
+        noise = max(difference(each, joined) for each in again)  # of a model that is random
+        error = difference(joined, np.concatenate(singles))
+        if error > tolerance_for(joined) + _NOISE_MARGIN * noise:
+            raise ValueError(f"a row of output {name!r} changes with the other rows in its batch")

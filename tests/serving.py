@@ -82,6 +82,7 @@ def slow_link(address, pause):
 
     def connect():
         with listener.accept()[0] as client, socket.create_connection(address.split(":")) as server:
+            listener.close()
             threading.Thread(target=relay, args=(client, server, -1), daemon=True).start()
             relay(server, client, 1 << 20)
 

@@ -56,9 +56,13 @@ def find_layouts(model: Model, sample: Arrays, workers: Sequence[Worker], goal: 
     meter = Meter(model, sample, min(memory for _, memory in alike))
     on_cpu = sum(worker.device.kind == "cpu" for worker in workers)
     threads = sorted({1, *(max(1, host.cores // count) for count in range(1, on_cpu + 1))})
-    can_batch = goal == "throughput" and all(
-        sample[spec.name].ndim and not (spec.shape and isinstance(spec.shape[0], int))
-        for spec in model.inputs
+    can_batch = (
+        goal == "throughput"
+        and bool(sample)
+        and all(
+            sample[spec.name].ndim and not (spec.shape and isinstance(spec.shape[0], int))
+            for spec in model.inputs
+        )
     )
     fleets = [
         Fleet(tuple(devices), memory, _speeds(meter, devices[0], info, threads, can_batch))

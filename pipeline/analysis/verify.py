@@ -1,14 +1,16 @@
 """Compares a pipeline with its unsplit model, tensor by tensor."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import compress
 
 from stageline.pipeline.analysis.trace import Step, inner_tensors, trace
 from stageline.pipeline.calls import infer
 from stageline.pipeline.config import Config
 from stageline.pipeline.difference import difference, tolerance_for
 from stageline.pipeline.plan import Plan
+from stageline.pipeline.planning.model import load_model
 from stageline.pipeline.planning.planner import make_reference
 from stageline.pipeline.runtime.engine import Engine
 from stageline.proto.arrays import Array
@@ -55,6 +57,22 @@ def _unlike_replicas(plan: Plan) -> list[int]:
     return sorted({own.index(device) for own in devices for device in own})
 
 
+def _find_random(reference: Plan) -> list[Callable[[str], bool]]:
+    """For each stage, whether a tensor of it may depend on a random operator."""
+    tests: list[Callable[[str], bool]] = []
+    random: set[int] = set()
+    for stage in reference.stages:
+        if random.intersection(stage.reads):
+            tests.append(lambda name: True)
+        else:
+            values = (
+                () if stage.part.function else load_model(stage.part.path).graph.random_values()
+            )
+            tests.append({value.name for value in values}.__contains__)
+        random.update(compress(stage.writes, map(tests[-1], stage.part.outputs)))
+    return tests
+
+
 class _Check:
     def __init__(self, config: Config, plan: Plan, inputs: list[Array], tolerance: float) -> None:
         self._plan, self._inputs, self._tolerance = plan, inputs, tolerance
@@ -64,6 +82,7 @@ class _Check:
         crossing: dict[int, list[str]] = {}
         for whole, stage in zip(self._whole, plan.stages, strict=True):
             crossing.setdefault(whole, []).extend(stage.part.outputs)
+        self._random = _find_random(self._reference)
         log.info("running the unsplit model")
         self._expected = trace(self._reference, inputs, crossing)
 
@@ -87,9 +106,9 @@ class _Check:
         """Against a run of the model just as it is, with no inner tensor kept."""
         reference = self._reference
         expected = {
-            tensor: (step, name)
-            for stage, step in zip(reference.stages, trace(reference, self._inputs), strict=True)
-            for tensor, name in zip(stage.writes, stage.part.outputs, strict=True)
+            tensor: (whole, step, name)
+            for whole, step in enumerate(trace(reference, self._inputs))
+            for tensor, name in zip(reference.stages[whole].writes, step.outputs, strict=True)
         }
         for spec, tensor, array in zip(reference.outputs, reference.results, result, strict=True):
             yield Comparison(None, None, spec.name, *self._judge(array, *expected[tensor]))
@@ -101,12 +120,17 @@ class _Check:
         device = str(plan.replicas[replica % len(plan.replicas)].device)
         for name in names:
             if name in step.outputs and name in expected.outputs:  # cutting adds a few names
-                judged = self._judge(step.outputs[name], expected, name)
+                judged = self._judge(step.outputs[name], self._whole[stage], expected, name)
                 yield Comparison(plan.name, device, name, *judged)
 
-    def _judge(self, actual: Array, expected: Step, name: str) -> tuple[float | None, bool]:
+    def _judge(
+        self, actual: Array, whole: int, expected: Step, name: str
+    ) -> tuple[float | None, bool]:
         right = expected.outputs[name]
-        if difference(expected.first[name], right) > tolerance_for(right):
+        # That a function is random shows only in two runs that differ.
+        if self._random[whole](name) or difference(expected.first[name], right) > tolerance_for(
+            right
+        ):
             return None, (actual.dtype, actual.ndim) == (right.dtype, right.ndim)
         error = difference(actual, right)
         return error, error <= tolerance_for(right, self._tolerance)

@@ -9,7 +9,7 @@ from stageline.pipeline.partition.quantized import dequantize_at_each_reader
 from stageline.proto.errors import ConfigError
 
 _RANDOM = frozenset(
-    {"Bernoulli", "Dropout", "Multinomial"}
+    {"Bernoulli", "Multinomial"}
     | {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 )
 
@@ -31,6 +31,14 @@ class Graph:
 
     def is_constant(self, value: ir.Value) -> bool:
         return value.is_initializer() or value.producer() in self.constants
+
+    def random_values(self) -> set[ir.Value]:
+        """The tensors that depend on a random draw."""
+        found: set[ir.Value] = set()
+        for node in self.nodes:
+            if _is_random(node, self.model) or not found.isdisjoint(reads(node)):
+                found.update(writes(node))
+        return found
 
     def weights_of(self, nodes: Iterable[ir.Node]) -> dict[object, int]:
         """The bytes of each weight that the nodes read, directly or through constant nodes."""
@@ -134,5 +142,8 @@ def _bodies(node: ir.Node) -> Iterator[ir.Graph]:
 
 
 def _is_random(node: ir.Node, model: ir.Model) -> bool:
+    if node.op_type == "Dropout" and node.inputs[2:] and (training := node.inputs[2]) is not None:
+        fixed = ir.convenience.get_const_tensor(training)
+        return fixed is None or bool(fixed.numpy())
     inner = [*model.functions.get(node.op_identifier(), ()), *(n for b in _bodies(node) for n in b)]
     return node.op_type in _RANDOM or any(_is_random(each, model) for each in inner)

@@ -50,15 +50,22 @@ def _not_a_model(path: Path) -> ConfigError:
 
 
 def _make_dense(graph: onnx.GraphProto) -> None:
-    """ONNX Runtime does the same with sparse weights, and onnx-ir would drop them."""
-    for sparse in graph.sparse_initializer:
-        values, indices = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
-        dense = np.zeros(sparse.dims, values.dtype)
-        dense.flat[
-            indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, dense.shape)
-        ] = values
-        graph.initializer.append(onnx.numpy_helper.from_array(dense, sparse.values.name))
+    """ONNX Runtime does the same with sparse tensors, and onnx-ir has none."""
+    graph.initializer.extend(map(_dense, graph.sparse_initializer))
     graph.ClearField("sparse_initializer")
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        if attribute.HasField("g"):
+            _make_dense(attribute.g)
+        elif attribute.name == "sparse_value":
+            attribute.CopyFrom(onnx.helper.make_attribute("value", _dense(attribute.sparse_tensor)))
+
+
+def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
+    values, indices = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
+    dense = np.zeros(sparse.dims, values.dtype)
+    flat = indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, dense.shape)
+    dense.flat[flat] = values
+    return onnx.numpy_helper.from_array(dense, sparse.values.name)
 
 
 def _locate_data(model: ir.Model, path: Path, fetch_beside: Callable[[str], object]) -> None:

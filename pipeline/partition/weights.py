@@ -10,8 +10,8 @@ from pathlib import Path
 
 import onnx
 
-# Smaller tensors may be shapes or axes, whose values type inference has to see.
-SMALL_BYTES = 1024
+# Smaller tensors may be shapes, axes or the sizes of a Split, whose values inference has to see.
+SMALL_BYTES = 16 << 10
 
 _TO_WEIGHTS = (7, 5, 9)  # ModelProto.graph, GraphProto.initializer, TensorProto.raw_data
 _VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5

@@ -63,8 +63,8 @@ def _split(cores: list[int], ways: int, allowed: float) -> list[Share]:
 
 
 def any_cpu() -> Placement:
-    """For a run whose speed does not matter."""
-    return Placement(Device("cpu"), usable_cores())
+    """For a plain run of ONNX Runtime, whose speed does not matter."""
+    return Placement(Device("cpu"), usable_cores(), capture=False)
 
 
 def usable_cores() -> list[int]:

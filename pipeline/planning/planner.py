@@ -115,7 +115,9 @@ class _Line:
             needs = self._lab.call(python.parameters, path, name)
         except ConfigError as error:
             raise ConfigError(f"stage {stage.name!r}: {error}") from error
-        inputs = [each for each, needed in needs.items() if needed or each in stage.inputs]
+        inputs = [
+            each for each, needed in needs.items() if needed or self._is_on_offer(stage, each)
+        ]
         specs = []
         for each in inputs:
             offer = self._wiring.find(stage, each, only_input=len(inputs) == 1)
@@ -132,6 +134,10 @@ class _Line:
         part = Part(path, inputs, list(results), function=name, types=types)
         outputs = [(TensorSpec.like(each, array), each) for each, array in results.items()]
         return self._wiring.add([stage], [part], feed, outputs)
+
+    def _is_on_offer(self, stage: StageConfig, name: str) -> bool:
+        found = self._wiring.find(stage, name, only_input=False)
+        return bool(found) or name in stage.inputs or self._sampler.has(name)
 
     def _sample_at(self, feed: Mapping[str, Source]) -> dict[str, Array]:
         given = self._sampler.partial(list(self._wiring.inputs.values()))

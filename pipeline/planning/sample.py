@@ -41,6 +41,10 @@ class Sampler:
         shapes = {name: shape for name, shape in self._shapes.items() if name in names}
         return _fill(specs, shapes, {n: v for n, v in self._read(names).items() if n in names})
 
+    def has(self, name: str) -> bool:
+        """Whether the sample has a value under that very name."""
+        return name in self._read(["arr_0"])
+
     def spec(self, name: str) -> TensorSpec:
         """For an input of which only the sample tells. Numbers in YAML are int64 or float32."""
         given = self._read([name])

@@ -51,7 +51,10 @@ class Batch:
 
 
 def collect(piece: Piece, outputs: list[Array]) -> list[Array] | None:
-    """Note a piece's outputs. Returns the request's, once all of its pieces are in."""
+    """Note a piece's outputs. Returns the request's, once all of its pieces are in.
+
+    Raises ValueError if they cannot be joined.
+    """
     request = piece.request
     if request.pieces == 1:
         return outputs
@@ -59,4 +62,11 @@ def collect(piece: Piece, outputs: list[Array]) -> list[Array] | None:
     if len(request.outputs) < request.pieces:
         return None
     in_order = [request.outputs.pop(index) for index in range(request.pieces)]
-    return list(map(np.concatenate, zip(*in_order, strict=True)))
+    by_output = list(zip(*in_order, strict=True))
+    for arrays in by_output:
+        if len(shapes := {array.shape[1:] for array in arrays}) > 1:
+            raise ValueError(
+                f"its micro-batches gave rows of different shapes, {sorted(map(list, shapes))}; "
+                "pad to a fixed size, or send at most `batching.max_size` rows"
+            )
+    return list(map(np.concatenate, by_output))

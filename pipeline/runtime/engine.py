@@ -186,18 +186,18 @@ class Engine:
             del self._batches[slot]
             for request in batch.requests:
                 request.slots.discard(slot)
-        problem, results = receipt.error, []
+        problem, answers = receipt.error, []
         if batch.requests and not problem:
             try:
-                results = self._read_results(batch, self._slots[slot])
+                answers = list(self._read_answers(batch, self._slots[slot]))
             except (MemoryError, ValueError) as error:
                 problem = f"its result cannot be delivered: {error}"
         self._slots[slot].trim()
         with self._lock:
             self._scheduler.release(slot)
             self._invite()
-            for request, result in results:
-                self._answer(request, result, "ok")
+            for request, answer in answers:
+                self._answer(request, answer, "ok" if isinstance(answer, Result) else "error")
             if problem:
                 kind = Unsupported if receipt.outcome == "unsupported" else StageError
                 self._fail(batch, worker.stage, problem, kind)
@@ -226,14 +226,16 @@ class Engine:
         wait = Wait(timeout=10)  # for callers that are in the middle of a copy
         wait.until(lambda: not self._scheduler.claims, self._unclaimed)
 
-    def _read_results(self, batch: Batch, slot: Slot) -> list[tuple[Request, Result]]:
-        """For the requests that this batch completes."""
+    def _read_answers(self, batch: Batch, slot: Slot) -> Iterator[tuple[Request, Answer]]:
+        """For the requests that this batch completes. If it raises, it has yielded nothing."""
         dealt = batch.deal([slot.read(tensor) for tensor in self.plan.results])
-        return [
-            (piece.request, Result(piece.request.id, self._names, outputs))
-            for piece, rows in zip(batch.pieces, dealt, strict=True)
-            if (outputs := collect(piece, rows)) is not None
-        ]
+        for piece, rows in zip(batch.pieces, dealt, strict=True):
+            request, last = piece.request, self.plan.stages[-1]
+            try:
+                if (outputs := collect(piece, rows)) is not None:
+                    yield request, Result(request.id, self._names, outputs)
+            except (MemoryError, ValueError) as error:
+                yield request, StageError(f"{last}: {error}", request.id, last.name)
 
     # The methods below need the lock to be held.
 

@@ -32,8 +32,9 @@ class Pool:
 
     def add(self, request: Request, inputs: Sequence[Array]) -> None:
         """A request with more rows than a batch has is cut into micro-batches."""
-        rows = len(inputs[0])
-        if not rows or any(len(array) != rows for array in inputs):
+        counts = {len(array) if array.ndim else 0 for array in inputs}
+        rows = counts.pop()
+        if not rows or counts:
             pieces = [Piece(request, 0, inputs, rows=1)]  # it is the model's to judge, as it is
         else:
             size = self.max_size

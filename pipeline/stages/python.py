@@ -93,7 +93,9 @@ def _user_code(path: str) -> Iterator[None]:
     """Report an exception with its type and its line in the user's file."""
     try:
         yield
-    except (Exception, SystemExit) as error:
+    except BaseException as error:  # not even sys.exit() may end the worker
         frames = traceback.extract_tb(error.__traceback__)
         lines = [f" ({Path(path).name}:{f.lineno})" for f in frames if f.filename == path]
-        raise RuntimeError(f"{type(error).__name__}: {error}{''.join(lines[-1:])}") from error
+        raise RuntimeError(
+            f"{type(error).__name__}: {error!s:.1000}{''.join(lines[-1:])}"
+        ) from error

@@ -69,6 +69,7 @@ def test_plan_does_not_batch_rows_that_depend_on_each_other(model, tmp_path):
         (["--devices", "cpu", "--shape", "1x512"], "is not NAME=SIZES"),
         (["--devices", "cpu", "--shape", "x=1x512"], "did you mean 'x0'"),
         (["--devices", "cpu", "--memory", "1GiB,2GiB"], "one for each device"),
+        (["--devices", "cpu", "--memory", "0"], "--memory: give one size"),
     ],
 )
 def test_plan_refuses_a_wrong_call(layers, tmp_path, flags, message):
@@ -86,12 +87,15 @@ def test_verify_names_the_first_stage_and_tensor_that_differ(model, tmp_path):
     assert "first tensor to differ is 'rest', in stage 'odd' (opencl:0)" in done.stdout
 
 
-def test_verify_allows_for_random_operators(model, tmp_path):
-    path = model("g (float[N] x) => (y, b) { r = RandomNormalLike(x) b = Neg(x) y = Add(r, b) }")
+def test_verify_allows_for_random_operators_and_checks_the_rest(model, tmp_path):
+    path = model(
+        """g (float[N] x) => (rare, b, float[N] x) <float far = {9}> {
+        r = RandomNormalLike(x)  b = Neg(x)  rare = Greater(r, far) }"""
+    )
     config = write_config(tmp_path, {"model": str(path), "stages": [{"until": "r"}, {}]})
     done = stageline("verify", config, "--json")
     tensors = {each["tensor"]: each["difference"] for each in json.loads(done.stdout)["tensors"]}
-    assert (done.returncode, tensors) == (0, {"r": "random", "y": "random", "b": 0})
+    assert (done.returncode, tensors) == (0, {"r": "random", "rare": "random", "b": 0, "x": 0})
 
 
 @pytest.mark.opencl

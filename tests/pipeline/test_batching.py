@@ -115,8 +115,24 @@ def test_mixed_shapes_failures_and_timeouts_from_many_threads_never_mix_rows(sta
             "(int64[N,9] x) => (y) { m = ReduceMax<axes=[0]>(x) y = Sub(x, m) }",
             "'y' changes with the other rows",
         ),
+        *(
+            (
+                f"(float[N,8] x) => (y) {{ m = ReduceMean<axes=[0]>(x) a = Add(x, m) {end} }}",
+                "changes",
+            )
+            for end in (
+                "y = ArgMax<axis=1>(a)",
+                "k = Constant<value_floats=[0., 0., 0., 0., 0., 0., 0., -1e9]>() y = Add(a, k)",
+                "r = RandomNormalLike<scale=0.01>(x) y = Add(a, r)",
+            )
+        ),
+        (
+            "(int64[N,3] x) => (y) <int64 first = {0}>"
+            "{ a = Gather<axis=1>(x, first) m = ReduceMax(a) y = Add(a, m) }",
+            "changes",
+        ),
         ("(float[N,4] x) => (y) { y = Transpose(x) }", r"'y' is \[4, 1\] for one row"),
-        ("(float[N,4] x) => (y) { y = ReduceSum(x) }", r"\[1, 1\] for one row, and \[1, 1\] for 4"),
+        ("(float[N,4] x) => (y) { y = ReduceSum(x) }", r"\[1, 1\] for one row, and \[1, 1\] for 7"),
         ("(float[1,4] x) => (y) { y = Neg(x) }", "no first axis that can vary"),
     ],
 )
@@ -132,3 +148,19 @@ def test_a_random_model_may_be_batched(start, model):
         pipeline.infer({"x": floats(9, 4)})[0].shape
         == reference(path, {"x": floats(9, 4)})[0].shape
     )
+
+
+def test_a_request_with_no_first_axis_runs_as_it_is(start, model):
+    pipeline = start({"model": model("g (float[] x) => (y) { y = Neg(x) }"), "batching": {}})
+    assert pipeline.infer({"x": 2.0})[0] == -2
+
+
+def test_micro_batches_that_cannot_be_joined_fail_their_request_alone(start, tmp_path):
+    (tmp_path / "pad.py").write_text(
+        "def pad(text): return {'y': [[0] * (1 + max(map(len, text)) // 64)] * len(text)}"
+    )
+    stages, batching = [{"python": f"{tmp_path}/pad.py:pad"}], {"max_size": 4, "max_wait": "1h"}
+    pipeline = start({"stages": stages, "sample": {"text": ["a"]}, "batching": batching})
+    items = [{"text": ["a"] * 5}, {"text": ["b" * 100] * 3}]
+    failed, result = pipeline.stream(items, return_errors=True)
+    assert "rows of different shapes, [[1], [2]]" in str(failed) and result[0].shape == (3, 2)

@@ -160,9 +160,9 @@ def test_nodes_may_be_out_of_order_and_share_a_name(model, check):
 
 
 def test_external_weights_are_found_beside_the_model(model, check):
-    path = model("g (float[N,40] x) => (y) { a = MatMul(x, w) y = Neg(a) }", w=floats(40, 40))
+    path = model("g (float[N,80] x) => (y) { a = MatMul(x, w) y = Neg(a) }", w=floats(80, 80))
     onnx.save(onnx.load(path), path, save_as_external_data=True, location="weights.bin")
-    check(path, [None], [{"x": floats(2, 40)}])
+    check(path, [None], [{"x": floats(2, 80)}])
     path.with_name("weights.bin").unlink()
     with pytest.raises(ConfigError, match=r"weights\.bin, which is missing"):
         check(path, [], [])
@@ -212,13 +212,13 @@ def test_a_broken_model_is_refused_with_the_cause(model, start, body, opset, mes
 @pytest.mark.parametrize("link", [os.symlink, os.link])
 def test_weights_may_be_linked_into_a_cache_but_not_lie_anywhere_else(model, check, tmp_path, link):
     body = "a = MatMul(x, w) b = Reshape(a, shape) y = Neg(b)"
-    path = model(f"g (float[N,40] x) => (y) {{ {body} }}", w=floats(40, 40), shape=[-1])
-    expected = reference(path, {"x": floats(2, 40)})
+    path = model(f"g (float[N,80] x) => (y) {{ {body} }}", w=floats(80, 80), shape=[-1])
+    expected = reference(path, {"x": floats(2, 80)})
     onnx.save(onnx.load(path), path, save_as_external_data=True, location="w", size_threshold=0)
     (snapshot := tmp_path / "snapshot").mkdir()
     for name in path.name, "w":
         link(tmp_path / name, snapshot / name)
-    assert_same(check(snapshot / path.name, "a", []).infer({"x": floats(2, 40)}), expected)
+    assert_same(check(snapshot / path.name, "a", []).infer({"x": floats(2, 80)}), expected)
 
     (alone := tmp_path / "alone").mkdir()
     shutil.copy(path, alone)
@@ -256,3 +256,13 @@ def test_a_stage_may_have_over_2_gb_of_weights(model, start, tmp_path):
     path.write_bytes(proto.SerializeToString())
     pipeline = start({"model": path, "stages": [{"until": "a"}, {}]})
     assert_same(pipeline.infer({"i": [rows - 1]}), [-floats(1, width)])
+
+
+def test_a_long_list_of_sizes_stays_where_type_inference_sees_it(model, check):
+    parts = ", ".join(f"p{i}" for i in range(200))
+    body = f"{parts} = Split(x, sizes) y = Add(p0, p199)"
+    check(
+        model(f"g (float[200] x) => (y) {{ {body} }}", sizes=[1] * 200),
+        ["p0"],
+        [{"x": floats(200)}],
+    )

@@ -14,12 +14,14 @@ def count(text, ignored=None):
         raise KeyError("boom")
     if "exit" in text:
         sys.exit(3)
+    if "long" in text:
+        raise GeneratorExit("x" * 1_000_000)
     if "drift" in text:
         return {"other": [1]}
     assert text.dtype == object and type(text[0]) is str
     return {"x": np.float32([len(each) * SCALE for each in text]), "batch": [len(text)] * len(text)}
 
-def label(y, text):
+def label(y, text=()):
     y += 1  # its arguments are its own
     return {"label": [f"{word}={value:g}" for word, value in zip(text, y)]}
 
@@ -67,6 +69,7 @@ def test_an_exception_reaches_the_caller_with_its_stage_and_fails_alone(connect,
     for word, message in [
         ("boom", r"KeyError: 'boom' \(steps.py:8\)"),
         ("exit", "SystemExit: 3"),
+        ("long", r"GeneratorExit: x+ \(steps.py:12\)"),
         ("drift", r"returned \['other'\], but for the sample \['x', 'batch'\]"),
     ]:
         with pytest.raises(StageError, match=f"stage 'count'.*{message}") as failure:
