@@ -76,7 +76,7 @@ def search_seconds(nodes: int, folder: Path) -> float:
     costs = Costs(
         model.graph, model.graph.nodes, model.specs, dict.fromkeys(model.specs, 4), speeds
     )
-    assert Search(costs, fleets, Host(4, 1e-4, 1e-4, 1e-4), "throughput").best_first()
+    assert Search(costs, fleets, Host(4, *[1e-4] * 4), "throughput").best_first()
     return time.monotonic() - started
 
 

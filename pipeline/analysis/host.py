@@ -16,7 +16,9 @@ from stageline.pipeline.planning.cache import cached
 from stageline.pipeline.planning.cores import cpu_quota, usable_cores
 from stageline.pipeline.stages import cpu
 
-_NOTHING = '<ir_version: 8, opset_import: ["": 17]> g (float[1] x) => (float[1] y) { y = Neg(x) }'
+_NOTHING = '<ir_version: 8, opset_import: ["": 17]> g (float[N] x) => (float[N] y) { y = Neg(x) }'
+_REQUEST = {"x": np.ones(1, np.float32)}
+_BATCH = 32
 
 log = logging.getLogger(__name__)
 
@@ -28,15 +30,23 @@ def measure_host() -> Host:
 
 def _measure(cores: int) -> Host:
     log.info("measuring the cost of a request")
-    request = {"x": np.ones(1, np.float32)}
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(onnx.parser.parse_model(_NOTHING), path := Path(folder, "nothing.onnx"))
-        with Pipeline.from_config({"model": path, "stages": [{"threads": 1}]}) as pipeline:
-            started = time.process_time()
-            throughput(pipeline, request, 0.5)
-            front = time.process_time() - started
-            totals = stage_totals(pipeline)
-            hop = statistics.median(latencies(pipeline, request, 0.3))
-    count = totals["stage0", "count"]
-    # The front process handles a request twice here: as a request, and as one run of a stage.
-    return Host(cores, front / count / 2, totals["stage0", "compute"] / count, float(hop))
+        config = {"model": path, "stages": [{"threads": 1}]}
+        with Pipeline.from_config(config | {"batching": {"max_size": _BATCH}}) as pipeline:
+            request, _ = _seconds_each(pipeline, _BATCH)
+        with Pipeline.from_config(config) as pipeline:
+            request_and_run, worker = _seconds_each(pipeline, 1)
+            hop = float(statistics.median(latencies(pipeline, _REQUEST, 0.3)))
+    return Host(cores, request, max(0, request_and_run - request), worker, hop)
+
+
+def _seconds_each(pipeline: Pipeline, batch: int) -> tuple[float, float]:
+    """For one request: the front process's CPU time, and the worker's."""
+    started = time.process_time()
+    throughput(pipeline, _REQUEST, 0.4, batch)
+    front = time.process_time() - started
+    totals = stage_totals(pipeline)
+    return front / totals["stage0", "count"], totals["stage0", "compute"] / totals[
+        "stage0", "count"
+    ]

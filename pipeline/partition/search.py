@@ -46,7 +46,8 @@ class Host:
     """The machine's cores, and what Stageline itself takes there, in seconds."""
 
     cores: int
-    front: float  # CPU time in the front process for a request, and again for each run of a stage
+    request: float  # CPU time in the front process for each request,
+    run: float  # and for each run of a stage
     worker: float  # CPU time in a worker around each run
     hop: float  # what each stage adds to the latency
 
@@ -199,7 +200,7 @@ class Search:
         self, line: Line, seats: Sequence[Seat], seconds: Sequence[float], setting: Setting
     ) -> float:
         """The time for one batch of whatever is busiest: a stage, a GPU, the front or the cores."""
-        front = self._host.front * (setting.batch + len(line))
+        front = self._host.request * setting.batch + self._host.run * len(line)
         loads = defaultdict[object, float](float)
         cores = front
         for (fleet, replicas), seat, time in zip(line, seats, seconds, strict=True):

@@ -66,6 +66,9 @@ class Pool:
         if not self._pieces:
             return None
         first = self._pieces[0]
+        due = first.alone or not self.has_room or (hungry and now >= self.deadline)
+        if not due and self._rows < self.max_size:
+            return None
         chosen, room = [], self.max_size
         for piece in self._pieces:
             if piece is first or _can_join(first, piece):
@@ -77,7 +80,7 @@ class Pool:
             if first.alone or not room:
                 break
         else:
-            if self.has_room and not (hungry and now >= self.deadline):
+            if not due:
                 return None
         self._drop(chosen)
         return Batch(chosen)

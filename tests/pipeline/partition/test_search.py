@@ -10,7 +10,7 @@ from tests.models import floats
 
 CPU, GPU, OTHER_GPU = Device("cpu"), Device("cuda"), Device("cuda", 1)
 ONE = Setting(threads=1, batch=1)
-HOST = Host(cores=2, front=0, worker=1e-3, hop=1e-3)
+HOST = Host(cores=2, request=0, run=0, worker=1e-3, hop=1e-3)
 LAYER = 40 * 40 * 4
 
 
