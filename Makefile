@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := cli client pipeline proto server
 
-.PHONY: demo test lint bench proto gpu-kit gpu
+.PHONY: demo test lint bench docs proto gpu-kit gpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -20,7 +20,13 @@ lint: $(VENV)/.dev
 		--cache-dir stageline/.mypy_cache $(addprefix stageline/,$(SOURCES))
 
 bench: $(VENV)/.demo
-	for name in stages planner batching memory; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in stages planner batching memory opencl "replay opencl" "shapes opencl"; do \
+		$(BIN)/python -m benchmarks.$$name || exit; done
+
+# Rewrites the table at the end of the page.
+docs: $(VENV)/.dev
+	sed -i '/^| Operators |/,$$d' docs/operators.md
+	$(BIN)/python -c 'from stageline.pipeline.kernels import support; print(support.table())' >> docs/operators.md
 
 # Generated code refuses an older protobuf than its generator's, so the generator is pinned.
 proto:
@@ -35,12 +41,16 @@ gpu-kit:
 	$(PYTHON) -m pip install --quiet --upgrade --target .gpu-kit --no-compile \
 		--python-version 3.12 --platform manylinux2014_x86_64 --only-binary :all: \
 		platformdirs prometheus-client pydantic pytest pytest-timeout
+	$(PYTHON) -m pip install --quiet --upgrade --target .gpu-kit --no-compile --no-deps \
+		--python-version 3.12 --platform manylinux_2_28_x86_64 --only-binary :all: \
+		nvidia-cudnn-frontend==1.27.0
 
 gpu:
 	@links=$$(mktemp -d) && trap 'rm -r "$$links"' EXIT && ln -s "$(CURDIR)" "$$links/stageline" && \
 	export PYTHONPATH="$$links:$(CURDIR)/.gpu-kit" && \
 	$(PYTHON) -m pytest -m gpu tests/pipeline/stages tests/pipeline/kernels; status=$$?; \
-	$(PYTHON) -m benchmarks.replay cuda && exit $$status
+	$(PYTHON) -m benchmarks.replay cuda --rounds 5 && \
+	$(PYTHON) -m benchmarks.cuda $(BENCH) && exit $$status
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11+ is needed: make PYTHON=...")'
@@ -51,5 +61,5 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/python
 	@touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[opencl,cuda13,examples,dev]'
+	$(BIN)/python -m pip install --quiet --editable '.[opencl,examples,dev]'
 	@touch $@

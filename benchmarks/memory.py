@@ -13,9 +13,8 @@ from rich.table import Table
 
 from benchmarks.rounds import use_two_cores
 from benchmarks.workloads import Workload, mlp
-from stageline.pipeline import Pipeline
+from stageline.pipeline import Pipeline, cache
 from stageline.pipeline.analysis.race import resident_bytes
-from stageline.pipeline.planning import cache
 
 
 def status(pid: object, field: str) -> int:
@@ -37,7 +36,7 @@ def measuring_processes() -> list[str]:
 
 def measure(workload: Workload, stages: list[dict], folder: Path) -> tuple[int, int, int]:
     """In a process of its own: its peak with that of its measuring child, itself, its workers."""
-    cache.folder = lambda: folder / "measured"
+    cache.folder = lambda shelf: folder / shelf
     child_peak, started = 0, threading.Event()
 
     def watch() -> None:

@@ -1,10 +1,10 @@
-"""Replay against launching the same kernels singly, on one device, with models built in code."""
+"""Each way to replay a stage against a loop over its pre-bound kernels, copies included."""
 
 import argparse
 import statistics
 import tempfile
-import time
-from collections.abc import Callable
+from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +12,9 @@ import onnx
 from rich.console import Console
 from rich.table import Table
 
+from benchmarks.direct import Direct, rate
 from benchmarks.rounds import interleave, ratio
 from benchmarks.workloads import parse
-from stageline.pipeline import Pipeline
 
 
 def chain(link: str, length: int, shape: tuple[int, ...], weight: np.ndarray) -> onnx.ModelProto:
@@ -26,48 +26,48 @@ def chain(link: str, length: int, shape: tuple[int, ...], weight: np.ndarray) ->
     return model
 
 
-def runs_per_second(pipeline: Pipeline, request: dict[str, np.ndarray]) -> Callable[[], float]:
-    def rate() -> float:
-        count, started = 0, time.monotonic()
-        while time.monotonic() < started + 1:
-            pipeline.infer(request)
-            count += 1
-        return count / (time.monotonic() - started)
-
-    return rate
+def compare(
+    name: str, path: Path, x: np.ndarray, options: argparse.Namespace, table: Table
+) -> None:
+    with ExitStack() as stack:
+        direct = stack.enter_context(closing(Direct(path, options.device, capture=False)))
+        (expected,) = direct({"x0": x})
+        table.title, driver = direct.stage.device_name, direct.stage.gpu.driver
+        (segment,) = direct.stage.segments
+        loaded, loop = segment.prepare([x])
+        runners = {"loop": loop}
+        for way, record in driver.recorders(loaded.job).items():
+            runners[way] = stack.enter_context(closing(record()))
+        contenders = {}
+        for way, runner in runners.items():
+            runner.run([x], outputs := loaded.new_outputs())
+            np.testing.assert_array_equal(outputs[0], expected)
+            contenders[way] = rate(partial(runner.run, [x], outputs), 0.3)
+        rates = interleave(contenders, options.rounds)
+    for way, each in rates.items():
+        time, kernels = f"{1e3 / statistics.median(each):.3f} ms", str(len(loaded.job.commands))
+        table.add_row(name, kernels, way, time, ratio(each, rates["loop"]))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("device", help="cuda, opencl or adreno")
-    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
 
     random = np.random.default_rng(0)
+    turn, _ = np.linalg.qr(random.normal(size=(3, 3)))
     matrix, filters = random.normal(size=(384, 384)) / 20, random.normal(size=(64, 64, 3, 3)) / 24
-    workloads = {
-        "200 additions of 3x3": ("Add", 200, (3, 3), np.ones(3)),
-        "8 products of 128x384x384": ("MatMul", 8, (128, 384), matrix),
-        "4 convolutions of 64x56x56": ("Conv<pads=[1,1,1,1]>", 4, (1, 64, 56, 56), filters),
+    workloads = {  # products, since a chain of elementwise nodes would be fused
+        "Products of 3x3": ("MatMul", 200, (3, 3), turn),
+        "Products of 128x384x384": ("MatMul", 8, (128, 384), matrix),
+        "Convolutions of 64x56x56": ("Conv<pads=[1,1,1,1]>", 4, (1, 64, 56, 56), filters),
     }
-    table = Table("Stage", "Replayed", "Launched singly", "Speed-up")
+    table = Table("Stage", "Launches", "Way", "Time", "Speed-up")
     for name, (link, length, shape, weight) in workloads.items():
-        request = {"x0": random.standard_normal(shape, np.float32)}
         with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "chain.onnx")
-            onnx.save(chain(link, length, shape, weight), path)
-            stages = ({"device": options.device, "capture": capture} for capture in (True, False))
-            configs = [{"model": path, "stages": [stage]} for stage in stages]
-            with Pipeline.from_config(configs[0]) as on, Pipeline.from_config(configs[1]) as off:
-                np.testing.assert_array_equal(on.infer(request)[0], off.infer(request)[0])
-                table.title = "{device_name}, {replay}".format_map(on.describe()["stages"][0])
-                contenders = {
-                    "on": runs_per_second(on, request),
-                    "off": runs_per_second(off, request),
-                }
-                rates = interleave(contenders, options.rounds)
-        times = (f"{1e3 / statistics.median(each):.2f} ms" for each in rates.values())
-        table.add_row(name, *times, ratio(rates["on"], rates["off"]))
+            onnx.save(chain(link, length, shape, weight), path := Path(folder, "chain.onnx"))
+            compare(name, path, random.standard_normal(shape, np.float32), options, table)
     Console(width=120).print(table)
 
 

@@ -44,5 +44,5 @@ def mlp(layers: int, width: int, folder: Path) -> Workload:
     return Workload(f"MLP, {layers} x {width}", path, request)
 
 
-def parse(graph: str) -> onnx.ModelProto:
-    return onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> model {graph}')
+def parse(graph: str, opset: int = 17) -> onnx.ModelProto:
+    return onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": {opset}]> model {graph}')

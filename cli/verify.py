@@ -17,7 +17,7 @@ def main(path: Path, sample_file: Path | None, tolerance: float, as_json: bool) 
     with started(config) as pipeline, working("comparing"):
         sample = sample_for(pipeline, config, sample_file)
         verdict = verify(config, pipeline._engine, sample, tolerance)
-    wrong = verdict.first_wrong
+    wrong, tolerance = verdict.first_wrong, verdict.tolerance
 
     if as_json:
         tensors = list(map(_as_json, verdict.comparisons))

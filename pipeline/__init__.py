@@ -14,6 +14,7 @@ from stageline.proto.errors import (
 from stageline.proto.result import Result
 
 if TYPE_CHECKING:
+    from stageline.pipeline.kernels.definition import elementwise
     from stageline.pipeline.pipeline import Pipeline
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "Result",
     "StageError",
     "StagelineError",
+    "elementwise",
 ]
 
 
@@ -35,4 +37,8 @@ def __getattr__(name: str) -> object:
         from stageline.pipeline.pipeline import Pipeline
 
         return Pipeline
+    if name == "elementwise":
+        from stageline.pipeline.kernels.definition import elementwise
+
+        return elementwise
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

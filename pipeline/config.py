@@ -21,7 +21,7 @@ from pydantic_core import PydanticCustomError
 
 from stageline.pipeline import values
 from stageline.pipeline.hub import HUB_SCHEME
-from stageline.pipeline.plan import Device
+from stageline.pipeline.plan import Device, Precision
 from stageline.pipeline.values import TcpAddress, UnixAddress
 from stageline.proto.errors import suggest
 
@@ -115,7 +115,8 @@ class StageConfig(Section):
     device: Choices = Field(default=[Device("cpu")])
     until: Annotated[list[Name], BeforeValidator(_listed), Field(min_length=1)] = []
     capture: bool = True
-    precision: Annotated[Literal["fp32"], BeforeValidator(lambda v: str(v).lower())] = "fp32"
+    precision: Annotated[Precision, BeforeValidator(lambda v: str(v).lower())] = "fp32"
+    strict: bool = False
     cores: Annotated[tuple[int, ...], PlainValidator(values.parse_cores)] | None = None
     threads: Count | None = None
     replicas: Annotated[int | list[Device], PlainValidator(values.parse_replicas)] = 1
@@ -144,6 +145,9 @@ class StageConfig(Section):
             raise refuse("`replicas` lists the devices already; remove this", "device")
         if self.python and any(device.kind != "cpu" for device in [*self.device, *listed]):
             raise refuse("a `python` stage runs on cpu; remove the other devices", "device")
+        if not any(device.has(self.precision) for device in listed or self.device):
+            needed = "a cuda device" if self.precision == "tf32" else "a GPU"
+            raise refuse(f"{self.precision} needs {needed}; remove this", "precision")
         return self
 
 
@@ -184,6 +188,7 @@ class Config(Section):
     ] = []
     stages: Annotated[list[StageConfig], Field(min_length=1, max_length=MAX_STAGES)] = []
     outputs: dict[Name, Name] = {}
+    ops: Annotated[list[Annotated[Path, PlainValidator(_path)]], BeforeValidator(_listed)] = []
     queue: QueueConfig = Field(default_factory=QueueConfig)
     batching: BatchingConfig | None = None
     load_timeout: Period = 600.0

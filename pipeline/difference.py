@@ -1,12 +1,15 @@
 """How far one tensor is from another."""
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 
+from stageline.pipeline.plan import Placement
 from stageline.proto.arrays import Array
 
 TOLERANCE = 1e-4  # for float32 that is summed in another order
+_COARSE = 100  # times the room for float16 and TF32, which have 13 bits fewer
 
 # A masked logit, such as -10000 or -1e9, would make every other difference look small.
 _MASKED = 5000
@@ -32,5 +35,9 @@ def difference(actual: Array, expected: Array) -> float:
 
 
 def tolerance_for(array: Array, tolerance: float = TOLERANCE) -> float:
-    """Half precision has 13 bits fewer, and gets a hundred times the room."""
-    return tolerance * (100 if array.dtype == np.float16 else 1)
+    return tolerance * (_COARSE if array.dtype == np.float16 else 1)
+
+
+def widened(tolerance: float, placements: Iterable[Placement]) -> float:
+    """For what comes out of these workers."""
+    return tolerance * (1 if all(each.precision == "fp32" for each in placements) else _COARSE)

@@ -1,12 +1,14 @@
 """The Plan: everything that the runtime knows about a pipeline, as frozen data."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from stageline.proto.arrays import Array, DType, named_type, type_name
 
 # A size, or the name of a size that varies, or None for one that varies and has no name.
 Dimension = int | str | None
+
+Precision = Literal["fp32", "tf32", "fp16"]
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,19 @@ class Device:
     def __str__(self) -> str:
         return self.kind if self.kind == "cpu" else f"{self.kind}:{self.index}"
 
+    def has(self, precision: Precision) -> bool:
+        return {"fp32": True, "tf32": self.kind == "cuda", "fp16": self.kind != "cpu"}[precision]
+
+
+@dataclass(frozen=True)
+class UserOperator:
+    """What is known of an operator from `ops` without running the file that defines it."""
+
+    path: str
+    domain: str
+    name: str
+    returns: DType | None  # None: the type of its first input
+
 
 @dataclass(frozen=True)
 class Part:
@@ -65,6 +80,7 @@ class Part:
     shapes: tuple[str, ...] = ()  # the inputs that follow from the request's shapes alone
     function: str = ""
     types: tuple[DType, ...] = ()  # of a function's outputs
+    ops: tuple[UserOperator, ...] = ()  # those that its nodes use
 
 
 @dataclass(frozen=True)
@@ -75,6 +91,8 @@ class Placement:
     cores: list[int]
     threads: int = 1
     capture: bool = True
+    precision: Precision = "fp32"
+    strict: bool = False
 
 
 @dataclass(frozen=True)
@@ -103,6 +121,10 @@ class Plan:
     outputs: tuple[TensorSpec, ...]
     results: tuple[int, ...]  # the tensor behind each output
     stages: tuple[StagePlan, ...]
+
+    @property
+    def placements(self) -> list[Placement]:
+        return [replica for stage in self.stages for replica in stage.replicas]
 
     @property
     def tensors(self) -> int:

@@ -6,7 +6,7 @@ from contextlib import suppress
 import numpy as np
 
 from stageline.pipeline.calls import infer
-from stageline.pipeline.difference import difference, tolerance_for
+from stageline.pipeline.difference import TOLERANCE, difference, tolerance_for, widened
 from stageline.pipeline.plan import TensorSpec
 from stageline.pipeline.runtime.engine import Engine
 from stageline.proto.arrays import STRING, Array
@@ -42,7 +42,11 @@ def check_rows(engine: Engine, sample: Mapping[str, Array], timeout: float) -> N
         if all(np.array_equal(row[name], rows[0][name]) for row in rows for name in sample):
             raise ValueError("that cannot be checked on one row; give a `sample` with two")
         together = [run(*rows) for _ in range(_REPEATS)]
-        _compare([result for _, result in typical], together, len(rows), first=len(outliers[:1]))
+        alone, tolerance = (
+            [result for _, result in typical],
+            widened(TOLERANCE, engine.plan.placements),
+        )
+        _compare(alone, together, len(rows), len(outliers[:1]), tolerance)
     except (StageError, TimeoutError, ValueError) as error:
         raise ConfigError(
             f"`batching` needs rows that are independent, but {error}; remove `batching`"
@@ -93,7 +97,9 @@ def _outliers(row: Row) -> list[Row]:
     return [{name: stray(array, step) for name, array in row.items()} for step in (-1, 1, 50)]
 
 
-def _compare(alone: Sequence[Result], together: Sequence[Result], rows: int, first: int) -> None:
+def _compare(
+    alone: Sequence[Result], together: Sequence[Result], rows: int, first: int, tolerance: float
+) -> None:
     """`together` are runs of one batch of `rows`, in which those run `alone` start at `first`."""
     for name in alone[0].keys():  # noqa: SIM118 (a Result iterates over its arrays)
         singles, shape = [result[name] for result in alone], together[0][name].shape
@@ -106,5 +112,5 @@ def _compare(alone: Sequence[Result], together: Sequence[Result], rows: int, fir
         joined, *again = (result[name][first : first + len(alone)] for result in together)
         noise = max(difference(each, joined) for each in again)  # of a model that is random
         error = difference(joined, np.concatenate(singles))
-        if error > tolerance_for(joined) + _NOISE_MARGIN * noise:
+        if error > tolerance_for(joined, tolerance) + _NOISE_MARGIN * noise:
             raise ValueError(f"a row of output {name!r} changes with the other rows in its batch")

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from stageline.pipeline.ort import profile_kernels
-from stageline.pipeline.plan import Part, Placement
+from stageline.pipeline.plan import Part, Placement, UserOperator
 from stageline.pipeline.stages import backend, load_stage
-from stageline.pipeline.stages.stage import DeviceInfo, Layout, Stage
+from stageline.pipeline.stages.stage import DeviceInfo, Kept, Stage
 from stageline.proto.arrays import Array
 
 Arrays = dict[str, Array]
@@ -28,6 +28,12 @@ class Timing(NamedTuple):
 
 def probe(kind: str) -> list[DeviceInfo]:
     return backend(kind).probe()
+
+
+def list_operators(paths: Sequence[str]) -> tuple[UserOperator, ...]:
+    from stageline.pipeline.stages import ops  # it brings ONNX in
+
+    return ops.list_operators(paths)
 
 
 def run(part: Part, placement: Placement, feeds: Mapping[str, Array]) -> tuple[Arrays, Arrays]:
@@ -64,16 +70,8 @@ class _Run:
     """One run of a stage, with its outputs in ordinary arrays."""
 
     def __init__(self, stage: Stage, part: Part, feeds: Mapping[str, Array]) -> None:
-        self._arrays: list[Array] = []
-        inputs = [np.asarray(feeds[name], order="C") for name in part.inputs]
+        inputs, kept = [np.asarray(feeds[name], order="C") for name in part.inputs], Kept()
         started = time.monotonic()
-        _, copy = stage.run(inputs, self)
+        _, copy = stage.run(inputs, kept)
         self.seconds = time.monotonic() - started - copy, copy
-        self.outputs = dict(zip(part.outputs, self._arrays, strict=True))
-
-    def reserve(self, layouts: Sequence[Layout]) -> list[Array]:
-        self._arrays = [np.empty(shape, dtype) for dtype, shape in layouts]
-        return self._arrays
-
-    def write(self, arrays: Sequence[Array]) -> None:
-        self._arrays = list(arrays)
+        self.outputs = dict(zip(part.outputs, kept.arrays, strict=True))

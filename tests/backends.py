@@ -1,8 +1,8 @@
 """One stage, loaded in the test's own process, on each back end."""
 
-import importlib.util
 import sys
-from functools import cache
+from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
@@ -21,33 +21,48 @@ GPU_KINDS = [
     pytest.param("cuda-standin", marks=pytest.mark.standin),
 ]
 
+_SWAPPED = "cupy.", "cuda.", "cudnn.", "stageline.pipeline.stages.cuda."
+_standins = {}
 
-@cache
-def _cuda_on_the_standin():
-    """A second copy of the module, so that the real CuPy stays usable beside it."""
-    backend("cpu"), importlib.import_module("stageline.pipeline.stages.device")
-    spec = importlib.util.find_spec("stageline.pipeline.stages.cuda")
-    spec = importlib.util.spec_from_file_location("cuda_on_the_standin", spec.origin)
-    module = importlib.util.module_from_spec(spec)
-    with mock.patch.dict(sys.modules), mock.patch("sys.path", [STANDIN, *sys.path]):
-        for name in [name for name in sys.modules if name.partition(".")[0] == "cupy"]:
-            del sys.modules[name]
-        spec.loader.exec_module(module)
-    return module
+
+def _take_out():
+    names = [name for name in sys.modules if f"{name}.".startswith(_SWAPPED)]
+    return {name: sys.modules.pop(name) for name in names}
+
+
+@contextmanager
+def on_the_standin():
+    """A second copy of the CUDA back end, so that the real CuPy stays usable beside it."""
+    real = _take_out()
+    sys.modules.update(_standins)
+    try:
+        with mock.patch("sys.path", [STANDIN, *sys.path]):
+            yield import_module("stageline.pipeline.stages.cuda")
+    finally:
+        _standins.update(_take_out())
+        sys.modules.update(real)
 
 
 class Loaded:
-    def __init__(self, kind, path, capture=True):
-        graph = onnx.load(path).graph
+    def __init__(self, kind, path, ops=(), **settings):
+        graph = onnx.load(path, load_external_data=False).graph
         self.inputs = [value.name for value in graph.input]
-        part = Part(str(path), self.inputs, [value.name for value in graph.output])
-        module = _cuda_on_the_standin() if kind == "cuda-standin" else backend(kind)
-        self.stage = module.load(part, Placement(Device(kind), cores=[], capture=capture))
+        part = Part(str(path), self.inputs, [value.name for value in graph.output], ops=ops)
+        placement = Placement(Device(kind), cores=[], **settings)
+        if kind == "cuda-standin":
+            with on_the_standin() as cuda:
+                self.stage = cuda.load(part, placement)
+        else:
+            self.stage = backend(kind).load(part, placement)
         self.modes = []
 
     def __call__(self, feeds):
         self.modes.append(self.stage.run([feeds[name] for name in self.inputs], self).mode)
         return self._outputs
+
+    @property
+    def gpu(self):
+        return self.stage.gpu
 
     def reserve(self, layouts):
         self._outputs = [np.full(shape, 77, dtype) for dtype, shape in layouts]

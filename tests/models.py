@@ -5,14 +5,20 @@ import onnx
 
 from stageline.pipeline.ort import open_session
 
-HEADER = '<ir_version: 9, opset_import: ["": {}, "com.microsoft": 1, "local": 1]>\n'
+HEADER = (
+    '<ir_version: 9, opset_import: ["": {}, "com.microsoft": 1, "com.example": 1, "local": 1]>\n'
+)
 
 
-def write(path, text, *, opset=17, **weights):
+def parse(text, *, opset=17, **weights):
     model = onnx.parser.parse_model(HEADER.format(opset) + text)
     for name, array in weights.items():
         model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(array), name))
-    onnx.save(model, path)
+    return model
+
+
+def write(path, text, **options):
+    onnx.save(parse(text, **options), path)
     return path
 
 

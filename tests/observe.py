@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -66,3 +68,10 @@ def metric(text, name, **labels):
     ]
     assert values, f"no sample of {name} has {labels}"
     return sum(values)
+
+
+def run_tests(path, *wrapper):
+    """Those of one file, in a process of their own."""
+    command = [*wrapper, sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", str(path)]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1])
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]

@@ -10,9 +10,9 @@ import numpy as np
 import onnx
 
 from stageline.pipeline.analysis.load import latencies, stage_totals, throughput
+from stageline.pipeline.cache import cached
 from stageline.pipeline.partition.search import Host
 from stageline.pipeline.pipeline import Pipeline
-from stageline.pipeline.planning.cache import cached
 from stageline.pipeline.planning.cores import cpu_quota, usable_cores
 from stageline.pipeline.stages import cpu
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from stageline.pipeline.analysis.trace import trace
-from stageline.pipeline.partition.graph import name_of, writes
+from stageline.pipeline.partition.graph import display_name
 from stageline.pipeline.plan import Plan
 from stageline.pipeline.planning.meter import Meter
 from stageline.pipeline.planning.model import load_model
@@ -24,9 +24,8 @@ def time_nodes(plan: Plan, inputs: Sequence[Array]) -> Iterator[NodeTime]:
     for stage, step in zip(plan.stages, trace(plan, inputs), strict=True):
         if stage.part.function:
             continue
-        model = load_model(stage.part.path, stage.part.shapes)
+        model = load_model(stage.part.path, stage.part.shapes, stage.part.ops)
         speed = Meter(model, step.inputs).measure_speed(stage.replicas[0])
         for node, seconds in zip(model.graph.nodes, speed.seconds, strict=True):
             if seconds:
-                name = node.name or name_of(writes(node)[0])
-                yield NodeTime(stage.name, name, node.op_type, seconds)
+                yield NodeTime(stage.name, display_name(node), node.op_type, seconds)

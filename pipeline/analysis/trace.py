@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from stageline.pipeline import trials
 from stageline.pipeline.lab import Lab
+from stageline.pipeline.partition.functions import inline_functions
 from stageline.pipeline.partition.graph import name_of, writes
 from stageline.pipeline.partition.reader import read_model
 from stageline.pipeline.partition.split import save
@@ -58,7 +59,7 @@ def inner_tensors(part: Part) -> list[str]:
     return (
         part.outputs
         if part.function
-        else [spec.name for spec in load_model(part.path).specs.values()]
+        else [spec.name for spec in load_model(part.path, ops=part.ops).specs.values()]
     )
 
 
@@ -84,6 +85,8 @@ def _expose(part: Part, names: Collection[str], folder: Path) -> Part:
     if not wanted:
         return part
     model = read_model(Path(part.path))
+    if part.ops:
+        inline_functions(model, part.ops)
     more = [value for node in model.graph for value in writes(node) if value.name in wanted]
     model.graph.outputs.extend(more)
     save(model, folder / "exposed.onnx")

@@ -8,7 +8,7 @@ from itertools import compress
 from stageline.pipeline.analysis.trace import Step, inner_tensors, trace
 from stageline.pipeline.calls import infer
 from stageline.pipeline.config import Config
-from stageline.pipeline.difference import difference, tolerance_for
+from stageline.pipeline.difference import difference, tolerance_for, widened
 from stageline.pipeline.plan import Plan
 from stageline.pipeline.planning.model import load_model
 from stageline.pipeline.planning.planner import make_reference
@@ -30,6 +30,7 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Verdict:
+    tolerance: float  # as widened for the precision of the stages
     comparisons: list[Comparison]  # of each stage's outputs, and then of the pipeline's
     first_wrong: Comparison | None  # which may be a tensor inside a stage
 
@@ -37,6 +38,7 @@ class Verdict:
 def verify(
     config: Config, engine: Engine, sample: Mapping[str, Array], tolerance: float
 ) -> Verdict:
+    tolerance = widened(tolerance, engine.plan.placements)
     check = _Check(config, engine.plan, list(sample.values()), tolerance)
     comparisons, first_wrong = [], None
     for replica in _unlike_replicas(engine.plan):
@@ -48,7 +50,7 @@ def verify(
     result = infer(engine, sample, Wait(config.load_timeout))
     comparisons += check.outputs(result)
     first_wrong = first_wrong or next((each for each in comparisons if not each.agrees), None)
-    return Verdict(comparisons, first_wrong)
+    return Verdict(tolerance, comparisons, first_wrong)
 
 
 def _unlike_replicas(plan: Plan) -> list[int]:
@@ -65,8 +67,9 @@ def _find_random(reference: Plan) -> list[Callable[[str], bool]]:
         if random.intersection(stage.reads):
             tests.append(lambda name: True)
         else:
+            part = stage.part
             values = (
-                () if stage.part.function else load_model(stage.part.path).graph.random_values()
+                () if part.function else load_model(part.path, ops=part.ops).graph.random_values()
             )
             tests.append({value.name for value in values}.__contains__)
         random.update(compress(stage.writes, map(tests[-1], stage.part.outputs)))

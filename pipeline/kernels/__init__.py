@@ -1,1 +1,4 @@
-"""Lowers an ONNX graph to a list of kernel launches. Nothing here knows any device's library."""
+"""Lowers an ONNX graph to a list of kernel launches. Nothing here knows any device's library.
+
+nodes --operators--> steps --fusion--> groups --codegen--> launches --arena--> Program
+"""

@@ -3,21 +3,22 @@
 from bisect import insort
 from collections.abc import Iterable, Sequence
 
-from stageline.pipeline.kernels.program import Buffer, Launch, Tensor
+from stageline.pipeline.kernels.program import Program, Work
+from stageline.pipeline.kernels.tensor import Buffer, Tensor
 
 _ALIGNMENT = 256
 
 
 def place(
-    launches: Sequence[Launch], before: Iterable[Tensor], after: Iterable[Tensor]
-) -> tuple[dict[Buffer, int], int]:
-    """Each buffer's offset, and the size of the block.
-
-    `before` are written before the first launch, and `after` are read after the last.
-    """
-    steps = [before, *(launch.arguments for launch in launches), after]
+    launches: Sequence[Work],
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    faults: Sequence[str] = (),
+) -> Program:
+    """`inputs` are written before the first launch, and `outputs` are read after the last."""
+    steps = [inputs, *(launch.arguments for launch in launches), outputs]
     uses = [
-        [each.buffer for each in step if isinstance(each, Tensor) and each.buffer.data is None]
+        [each.buffer for each in step if isinstance(each, Tensor) and not each.is_constant]
         for step in steps
     ]
     last_use = {buffer: step for step, buffers in enumerate(uses) for buffer in buffers}
@@ -30,7 +31,8 @@ def place(
                 offsets[buffer] = _first_gap(buffer.size, live, offsets)
                 insort(live, buffer, key=offsets.__getitem__)
         live = [buffer for buffer in live if last_use[buffer] > step]
-    return offsets, max((offset + buffer.size for buffer, offset in offsets.items()), default=0)
+    size = max((offset + buffer.size for buffer, offset in offsets.items()), default=0)
+    return Program(launches, inputs, outputs, faults, offsets, size)
 
 
 def _first_gap(size: int, live: Iterable[Buffer], offsets: dict[Buffer, int]) -> int:

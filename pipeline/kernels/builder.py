@@ -1,111 +1,133 @@
-"""Collects the launches of a program, as operators ask for them."""
+"""Collects the steps of a program, as operators ask for them."""
 
-from collections.abc import Sequence
-from functools import cache
+import math
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
-from stageline.pipeline.kernels.program import Launch, Tensor
-from stageline.pipeline.kernels.source import kernel_source
-from stageline.proto.arrays import DType, Shape
+from stageline.pipeline.kernels.steps import (
+    Argument,
+    Formula,
+    Map,
+    Operand,
+    Producer,
+    Product,
+    Reduce,
+    Step,
+    Window,
+    reads,
+    repeat,
+)
+from stageline.pipeline.kernels.tensor import FLOAT, HALF, INT, Buffer, Tensor
+from stageline.proto.arrays import Array, DType
 
-Argument = Tensor | int | float
+MAX_ELEMENTS = 2**31 - 2**16  # kernels index with int, and round their counts up
 
-MAX_ELEMENTS = 2**31 - 1024  # kernels index with int, and round their counts up
-_THREADS = 128
+COPY = Formula(("x",), "x")
 
 
 class Builder:
-    def __init__(self) -> None:
+    def __init__(self, half: bool = False) -> None:
+        """With `half`, the factors of products are stored as float16."""
         self.node = ""  # the name of the one being lowered
-        self.launches: list[Launch] = []
-        self.fault = Tensor.empty(np.dtype("int32"), ())
+        self.steps: list[Step] = []
+        self.fault = Tensor.empty(INT, ())
         self.faults: list[str] = []
+        self._half = half
+        self._written: dict[Buffer, int] = {}  # by which step, last
+        self._copies: dict[tuple[Tensor, DType, tuple[int, ...]], Tensor] = {}
 
-    def launch(self, body: str, groups: int, threads: int, /, **arguments: Argument) -> None:
-        """Run `body`, in which each argument is a variable of the same name.
-
-        The kernel's signature is made from the arguments, so the two cannot disagree.
-        """
-        if not groups:
-            return
-        tensors = {name: each for name, each in arguments.items() if isinstance(each, Tensor)}
-        for tensor in tensors.values():
-            if max(tensor.size, tensor.buffer.size // tensor.dtype.itemsize) > MAX_ELEMENTS:
-                raise ValueError(f"a tensor has over {MAX_ELEMENTS:,} elements; send less at once")
-        scalars: dict[str, np.generic] = {
-            name: np.float32(each) if isinstance(each, float) else np.int32(each)
-            for name, each in arguments.items()
-            if not isinstance(each, Tensor)
-        }
-        source = kernel_source(
-            body,
-            threads,
-            tuple((name, each.dtype) for name, each in tensors.items()),
-            tuple((name, each.dtype) for name, each in scalars.items()),
-        )
-        values: tuple[Tensor | np.generic, ...] = (*tensors.values(), *scalars.values())
-        self.launches.append(Launch(self.node, source, groups, threads, values))
-
-    def for_each(self, body: str, count: int, /, **arguments: Argument) -> None:
-        """Run `body` once for every `i` below `count`."""
-        body = f"const int i = GROUP * THREADS + THREAD;\nif (i >= count) return;\n{body}"
-        self.launch(body, -(-count // _THREADS), _THREADS, count=count, **arguments)
-
-    def map(self, formula: str, into: Tensor | DType, /, **operands: Tensor | float) -> Tensor:
+    def map(self, formula: str, into: Tensor | DType, /, **operands: Operand | float) -> Tensor:
         """Compute `formula` for each element, with broadcasting.
 
-        `into` is a view to write, or the type of a new tensor. In the formula, `{x}` is the element
-        of the tensor passed as `x`, and a number goes by its plain name.
+        `into` is a view to write, or the type of a new tensor, which lies in memory like the
+        operand that was made last: that is the one to fuse with.
         """
-        tensors = {name: each for name, each in operands.items() if isinstance(each, Tensor)}
-        if not isinstance(into, Tensor):
-            into = Tensor.empty(into, np.broadcast_shapes(*(t.shape for t in tensors.values())))
-        views = {"out": into} | {name: each.broadcast(into.shape) for name, each in tensors.items()}
-        sizes, strides = _merge_axes(into.shape, [view.strides for view in views.values()])
+        tensors = [each for each in operands.values() if isinstance(each, Tensor)]
+        fresh = not isinstance(into, Tensor)
+        shape = np.broadcast_shapes(*{x.shape for x in tensors}) if fresh else into.shape
+        full = [x.broadcast(shape) for x in tensors if x.size == math.prod(shape)]
+        lead = max(full, key=lambda x: self._written.get(x.buffer, -1), default=None)
+        order = lead.order if lead else range(len(shape))
+        out = into if isinstance(into, Tensor) else Tensor.empty(into, shape, order)
 
-        arguments: dict[str, Argument] = {**operands, **views}
-        arguments |= {f"size{axis}": size for axis, size in enumerate(sizes) if axis}
-        for name, steps in zip(views, strides, strict=True):
-            arguments |= {f"{name}_step{axis}": step for axis, step in enumerate(steps)}
-        self.for_each(_map_body(formula, tuple(views), len(sizes)), into.size, **arguments)
-        return into
+        def walk(x: Operand | float) -> Operand:
+            if not isinstance(x, Tensor):
+                return x if isinstance(x, np.generic) else np.float32(x)
+            view = x.broadcast(shape).permute(order).merged()
+            return x.values().flat[0] if x.is_constant and x.size == 1 else view
 
-    def dense(self, tensor: Tensor) -> Tensor:
-        """The same values in row-major order with no gaps: a copy, unless they lie so already."""
-        return tensor if tensor.is_dense else self.map("{x}", tensor.dtype, x=tensor)
+        walks = tuple(map(walk, operands.values()))
+        formula_ = Formula(tuple(operands), formula)
+        self._add(Map(self.node, formula_, out.permute(order).merged(), walks))
+        return out
 
-    def fault_code(self, message: str) -> int:
-        """What a kernel writes to `fault` to fail the request with `message`."""
-        self.faults.append(message)
-        return len(self.faults)
+    def reduce(self, formula: str, start: np.generic, x: Tensor, axes: Collection[int]) -> Tensor:
+        """Fold `x` along `axes`, which stay with size 1. In the formula, x is the total so far."""
+        kept = [axis for axis in x.order if axis not in axes]
+        order = [*kept, *(axis for axis in x.order if axis in axes)]
+        shape = [size if axis in kept else 1 for axis, size in enumerate(x.shape)]
+        out = Tensor.empty(start.dtype, shape, order)
+        if not x.size:
+            return self.map(COPY.body, out, x=start)
+        length = x.size // out.size
+        if x.permute(order).merged().shape[-1] % length:
+            x = self.dense(x, order)
+        results, rows = repeat(out.permute(order), length), x.permute(order).merged()
+        self._add(Reduce(self.node, Formula(("x", "y"), formula), results, (start, rows), length))
+        return out
 
+    def produce(
+        self, out: Tensor, run: int, prepare: str, value: str, /, **arguments: Argument
+    ) -> Tensor:
+        """See `Producer`. `out` is new, and its elements are numbered as they lie in memory."""
+        self._add(Producer(self.node, out, run, prepare, value, arguments))
+        return out
 
-def _merge_axes(
-    shape: Shape, strides: Sequence[Sequence[int]]
-) -> tuple[list[int], list[tuple[int, ...]]]:
-    """The same walk over fewer axes, since each one costs every thread a division."""
-    sizes: list[int] = []
-    axes: list[Sequence[int]] = []  # for each axis, every operand's stride
-    for size, steps in zip(shape, zip(*strides, strict=True), strict=True):
-        if size == 1:
-            continue
-        if axes and all(outer == step * size for outer, step in zip(axes[-1], steps, strict=True)):
-            sizes[-1] *= size
-            axes[-1] = steps
+    def multiply(self, out: Tensor, a: Tensor, b: Tensor, window: Window | None = None) -> None:
+        """See `Product`. `a` and `b` come from `factor`."""
+        if b.shape[2]:
+            self._add(Product(self.node, out, a, b, window))
         else:
-            sizes.append(size)
-            axes.append(steps)
-    return sizes or [1], list(zip(*axes or [[0] * len(strides)], strict=True))
+            self.map(COPY.body, out, x=0.0)
+
+    def factor(self, x: Tensor, order: Sequence[int] | None = None) -> Tensor:
+        """`x` in the type that products read, and dense in `order` if that is given."""
+        dtype = HALF if self._half and x.dtype == FLOAT else x.dtype
+        if order is None and dtype == x.dtype:
+            return x
+        return self.dense(x, x.order if order is None else order, dtype)
+
+    def dense(self, x: Tensor, order: Iterable[int] = (), dtype: DType | None = None) -> Tensor:
+        """The same values with no gaps, row-major or in `order`: a copy, unless they lie so."""
+        order, dtype = tuple(order) or tuple(range(x.rank)), dtype or x.dtype
+        stored = x.permute(order)
+        if stored.is_dense and dtype == x.dtype:
+            return x
+        if x.is_constant:
+            copy = stored.derive(_unchanged, dtype, stored.shape)
+            return copy.permute(map(order.index, range(x.rank)))
+        if (key := (x, dtype, order)) not in self._copies:
+            self._copies[key] = self.map(COPY.body, Tensor.empty(dtype, x.shape, order), x=x)
+        return self._copies[key]
+
+    def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
+        return x.try_reshape(shape) or self.dense(x).reshape(shape)
+
+    def fault_code(self, message: str) -> dict[str, Argument]:
+        """Arguments with which a producer fails the request, by `fault[0] = fault_code`."""
+        if not self.faults:
+            self.map(COPY.body, self.fault, x=np.int32(0))
+        self.faults.append(message)
+        return {"fault": self.fault, "fault_code": len(self.faults)}
+
+    def _add(self, step: Step) -> None:
+        if any(max(x.size, x.buffer.count) > MAX_ELEMENTS for x in [step.out, *reads(step)]):
+            raise ValueError(f"a tensor has over {MAX_ELEMENTS:,} elements; send less at once")
+        if step.out.size:
+            self._written[step.out.buffer] = len(self.steps)
+            self.steps.append(step)
 
 
-@cache
-def _map_body(formula: str, names: tuple[str, ...], rank: int) -> str:
-    lines = ["int at0 = i;"]
-    for axis in range(rank - 1, 0, -1):
-        lines.append(f"const int at{axis} = at0 % size{axis}; at0 /= size{axis};")
-    elements = {
-        name: f"{name}[{' + '.join(f'at{axis} * {name}_step{axis}' for axis in range(rank))}]"
-        for name in names
-    }
-    return "\n".join([*lines, f"{elements['out']} = {formula.format_map(elements)};"])
+def _unchanged(array: Array) -> Array:
+    return array

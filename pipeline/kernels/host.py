@@ -1,59 +1,59 @@
-"""The nodes that never reach the device: constants, and arithmetic on shapes."""
+"""The nodes that never reach the device, as they are arithmetic on shapes."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 import onnx_ir as ir
 
+from stageline.pipeline.kernels.operators import OPERATORS, Site
+from stageline.pipeline.kernels.tensor import Tensor
 from stageline.pipeline.ort import Session, open_session
-from stageline.proto.arrays import CODES, Array, Shape
-
-MEASURING = ("Shape", "Size")  # these read their input's shape, not its values
-
-
-def measure(node: ir.Node, shape: Shape) -> Array:
-    if node.op_type == "Size":
-        return np.array(math.prod(shape), np.int64)
-    start, end = node.attributes.get_int("start"), node.attributes.get_int("end")
-    return np.array(shape[start:end], np.int64)
+from stageline.pipeline.partition.graph import MEASURING, reads, writes
+from stageline.proto.arrays import CODES, Array
 
 
-class Folder:
-    """Evaluates single nodes in ONNX Runtime. Nodes that are alike share a session."""
+class Host:
+    """Evaluates single nodes: with NumPy if they are defined so, else in ONNX Runtime."""
 
     def __init__(self, model: ir.Model) -> None:
         self._model = model
-        self._alike: dict[bytes, Session] = {}
+        self._alike: dict[bytes, Session] = {}  # nodes that are alike share a session
         self._sessions: dict[ir.Node, Session] = {}
 
-    def evaluate(self, node: ir.Node, known: Mapping[ir.Value, Array]) -> dict[ir.Value, Array]:
-        constant = ir.convenience.get_const_tensor(node.outputs[0])
-        if constant is not None:
-            return {node.outputs[0]: constant.numpy()}
-        inputs = [None if value is None else known[value] for value in node.inputs]
+    def evaluate(self, site: Site, tensors: Mapping[ir.Value, Tensor]) -> dict[ir.Value, Tensor]:
+        arrays = zip(writes(site.node), self._arrays(site, tensors), strict=True)
+        return {value: Tensor.constant(array) for value, array in arrays}
+
+    def _arrays(self, site: Site, tensors: Mapping[ir.Value, Tensor]) -> list[Array]:
+        node = site.node
+        if node.op_type in MEASURING:
+            shape = tensors[site.input(0)].shape[site.attribute("start") : site.attribute("end")]
+            return [np.array(math.prod(shape) if node.op_type == "Size" else shape, np.int64)]
+        known = None if node.domain else OPERATORS.get(node.op_type)
+        if known and known.definition:
+            inputs = [tensors[site.input(i)].values() for i in range(len(node.inputs))]
+            return [known.definition.evaluate(inputs, site.attributes, site.dtype)]
         if node not in self._sessions:
-            alone = self._isolate(node, inputs)
+            alone = self._isolate(site)
             if alone not in self._alike:
                 self._alike[alone] = open_session(alone, optimize=False)
             self._sessions[node] = self._alike[alone]
-        feeds = {f"x{i}": array for i, array in enumerate(inputs) if array is not None}
-        outputs = [value for value in node.outputs if value.name]
-        return dict(zip(outputs, self._sessions[node].run(None, feeds), strict=True))
+        feeds = {f"@x{i}": tensors[value].values() for i, value in enumerate(reads(node))}
+        arrays: list[Array] = self._sessions[node].run(None, feeds)
+        return arrays
 
-    def _isolate(self, node: ir.Node, arrays: Sequence[Array | None]) -> bytes:
+    def _isolate(self, site: Site) -> bytes:
         """A model of just this node, with nothing in it that tells the node from its like."""
-        inputs = [
-            None if array is None else ir.val(f"x{i}", ir.DataType(CODES[array.dtype]))
-            for i, array in enumerate(arrays)
-        ]
-        outputs = [ir.Value(name=value.name and f"y{i}") for i, value in enumerate(node.outputs)]
-        copy = ir.Node(node.domain, node.op_type, inputs, node.attributes, outputs=outputs)
-        graph = ir.Graph(
-            [value for value in inputs if value is not None],
-            [value for value in outputs if value.name],
-            nodes=[copy],
-            opset_imports=self._model.opset_imports,
-            name="fold",
-        )
-        return ir.to_proto(ir.Model(graph, ir_version=self._model.ir_version)).SerializeToString()
+        node, opsets = site.node, self._model.opset_imports
+        view = ir.GraphView(reads(node), writes(node), nodes=[node], opset_imports=opsets, name="g")
+        graph = view.clone()
+        graph[0].name = ""
+        graph[0].metadata_props.clear()
+        for i, (value, copy) in enumerate(zip(reads(node), graph.inputs, strict=True)):
+            copy.name, copy.shape, copy.const_value = f"@x{i}", None, None
+            copy.dtype = ir.DataType(CODES[site.types[value]])
+        for i, copy in enumerate(graph.outputs):
+            copy.name = f"@y{i}"
+        version = max(self._model.ir_version, 4)
+        return ir.to_proto(ir.Model(graph, ir_version=version)).SerializeToString()

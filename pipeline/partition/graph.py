@@ -1,12 +1,15 @@
 """A model as the partitioner sees it: nodes in running order, and the tensors between them."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from stageline.pipeline.partition.quantized import dequantize_at_each_reader
+from stageline.pipeline.plan import UserOperator
 from stageline.proto.errors import ConfigError
+
+MEASURING = "Shape", "Size"  # these read their input's shape, not its values
 
 _RANDOM = frozenset(
     {"Bernoulli", "Multinomial"}
@@ -28,6 +31,11 @@ class Graph:
     shapes: frozenset[ir.Value]  # the tensors that follow from shapes and weights alone
     inputs: tuple[ir.Value, ...]
     outputs: tuple[tuple[str, ir.Value], ...]  # each is written by one of `nodes`
+    ops: Collection[UserOperator]
+
+    @property
+    def opset(self) -> int:
+        return self.model.opset_imports.get("", 0)
 
     def is_constant(self, value: ir.Value) -> bool:
         return value.is_initializer() or value.producer() in self.constants
@@ -51,7 +59,9 @@ class Graph:
         return {key: tensor.nbytes for key, tensor in tensors.items() if tensor is not None}
 
 
-def analyse(model: ir.Model, shape_inputs: Container[str] = ()) -> Graph:
+def analyse(
+    model: ir.Model, shape_inputs: Container[str] = (), ops: Collection[UserOperator] = ()
+) -> Graph:
     """Take the model over: sort it, drop its annotations and give every output a node."""
     graph = model.graph
     try:
@@ -69,12 +79,13 @@ def analyse(model: ir.Model, shape_inputs: Container[str] = ()) -> Graph:
     nodes: list[ir.Node] = []
     for node in filter(live.__contains__, graph):
         varying = [v for v in reads(node) if not (v.is_initializer() or v.producer() in constants)]
-        settled = shapes.issuperset(varying) and not _is_random(node, model)
+        own = _check_users(node, ops)  # only a worker can run it
+        settled = shapes.issuperset(varying) and not own and not _is_random(node, model)
         if settled and not varying:
             constants.add(node)
             continue
         nodes.append(node)
-        if settled or node.op_type in ("Shape", "Size"):
+        if settled or (node.op_type in MEASURING and not own and not node.domain):
             shapes.update(writes(node))
 
     outputs: list[tuple[str, ir.Value]] = []
@@ -96,13 +107,36 @@ def analyse(model: ir.Model, shape_inputs: Container[str] = ()) -> Graph:
 
     inputs = tuple(value for value in graph.inputs if not value.is_initializer())
     return Graph(
-        model, tuple(nodes), frozenset(constants), frozenset(shapes), inputs, tuple(outputs)
+        model, tuple(nodes), frozenset(constants), frozenset(shapes), inputs, tuple(outputs), ops
     )
 
 
 def name_of(value: ir.Value) -> str:
     assert value.name, "an omitted input or output is not a tensor"
     return value.name
+
+
+def display_name(node: ir.Node) -> str:
+    return node.name or name_of(writes(node)[0])
+
+
+def label(node: ir.Node) -> str:
+    return f"{node.op_type} node {display_name(node)!r}"
+
+
+def find_operator(node: ir.Node, ops: Iterable[UserOperator]) -> UserOperator | None:
+    return next((op for op in ops if (op.domain, op.name) == (node.domain, node.op_type)), None)
+
+
+def _check_users(node: ir.Node, ops: Collection[UserOperator]) -> bool:
+    """Whether the node is of a user's operator."""
+    for inner in (inner for body in _bodies(node) for inner in body) if ops else ():
+        if _check_users(inner, ops):
+            raise ConfigError(f"an operator from `ops` cannot stand inside the {label(node)}")
+    own = find_operator(node, ops) is not None
+    if own and (len(node.outputs) != 1 or not node.inputs or None in node.inputs):
+        raise ConfigError(f"the {label(node)} is from `ops`, and needs inputs and one output")
+    return own
 
 
 def reads(node: ir.Node) -> list[ir.Value]:

@@ -5,9 +5,16 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from stageline.pipeline.partition.graph import Graph, name_of, needed_for, reads, writes
+from stageline.pipeline.partition.graph import (
+    Graph,
+    find_operator,
+    name_of,
+    needed_for,
+    reads,
+    writes,
+)
 from stageline.pipeline.partition.weights import SMALL_BYTES
-from stageline.pipeline.plan import Part, TensorSpec
+from stageline.pipeline.plan import Part, TensorSpec, UserOperator
 from stageline.proto.arrays import CODES
 
 
@@ -36,7 +43,7 @@ def extract(
 ) -> ir.Model:
     """A model of `nodes` and the constants they read. Weights in `as_inputs` become inputs."""
     main = graph.model.graph
-    own = {*nodes, *needed_for(filter(graph.is_constant, _all_reads(nodes)))}
+    own = {*nodes, *needed_for(filter(graph.is_constant, [*_all_reads(nodes), *outputs]))}
     ordered = [node for node in main if node in own]
     weights = [value for value in _all_reads(ordered) if value.is_initializer()]
     part = ir.GraphView(
@@ -72,7 +79,12 @@ def save_part(graph: Graph, model: ir.Model, path: Path) -> Part:
         outputs=[*map(name_of, model.graph.outputs)],
         nodes=len(model.graph),
         shapes=tuple(name for name in inputs if name in shapes),
+        ops=used_operators(graph, model.graph),
     )
+
+
+def used_operators(graph: Graph, nodes: Iterable[ir.Node]) -> tuple[UserOperator, ...]:
+    return tuple(dict.fromkeys(filter(None, (find_operator(node, graph.ops) for node in nodes))))
 
 
 def _all_reads(nodes: Iterable[ir.Node]) -> list[ir.Value]:

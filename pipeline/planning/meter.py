@@ -20,14 +20,14 @@ import numpy as np
 import onnx_ir as ir
 
 from stageline.pipeline import trials
+from stageline.pipeline.cache import cached
 from stageline.pipeline.lab import Lab, Refused
 from stageline.pipeline.ort import VERSION
 from stageline.pipeline.partition.costs import Speed
-from stageline.pipeline.partition.graph import name_of, reads, writes
+from stageline.pipeline.partition.graph import display_name, name_of, reads, writes
 from stageline.pipeline.partition.places import EPILOGUES, Places, is_fused
 from stageline.pipeline.partition.split import cut_out, save_part
 from stageline.pipeline.plan import Part, Placement
-from stageline.pipeline.planning.cache import cached
 from stageline.pipeline.planning.cores import any_cpu
 from stageline.pipeline.planning.model import Model, about
 from stageline.pipeline.planning.sample import ADVICE
@@ -76,7 +76,8 @@ class Meter:
 
     def speed(self, placement: Placement, device: DeviceInfo, batch: int = 1) -> Speed:
         """With `batch` copies of the sample joined. Measured once for each kind of device."""
-        key = self._key, placement.device.kind, device, placement.threads, placement.capture, batch
+        settings = placement.threads, placement.capture, placement.precision, placement.strict
+        key = self._key, placement.device.kind, device, settings, batch
         return cached(Speed, key, lambda: self.measure_speed(placement, batch))
 
     def measure_speed(self, placement: Placement, batch: int = 1) -> Speed:
@@ -197,7 +198,6 @@ class Meter:
 
     def _with_names(self, error: Exception) -> str:
         def true_name(named: re.Match[str]) -> str:
-            node = self._graph.nodes[int(named[1])]
-            return node.name or name_of(writes(node)[0])
+            return display_name(self._graph.nodes[int(named[1])])
 
         return re.sub(r"@(\d+)@\d*", true_name, str(error))

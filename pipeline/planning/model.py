@@ -1,7 +1,6 @@
 """A model that has been read, with what ONNX Runtime can tell of its tensors."""
 
-import hashlib
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Collection, Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,16 +9,13 @@ from pathlib import Path
 import onnx_ir as ir
 
 from stageline.pipeline.hub import fetch, fetch_beside
-from stageline.pipeline.ort import explain, open_session
+from stageline.pipeline.partition.functions import inline_functions
 from stageline.pipeline.partition.graph import Graph, analyse, name_of, writes
 from stageline.pipeline.partition.reader import read_model
-from stageline.pipeline.partition.split import extract
-from stageline.pipeline.partition.weights import SMALL_BYTES
-from stageline.pipeline.plan import Dimension, TensorSpec
+from stageline.pipeline.partition.types import dimensions, infer
+from stageline.pipeline.plan import TensorSpec, UserOperator
 from stageline.proto.arrays import DTYPES
 from stageline.proto.errors import ConfigError
-
-_ORT_TYPES = {f"tensor({ir.DataType(code).name.lower()})": dtype for code, dtype in DTYPES.items()}
 
 
 @dataclass(frozen=True)
@@ -33,15 +29,19 @@ class Model:
     outputs: list[tuple[TensorSpec, str]]  # each with the name of the tensor behind it
 
 
-def load_model(source: str, shapes: Container[str] = ()) -> Model:
+def load_model(
+    source: str, shapes: Container[str] = (), ops: Collection[UserOperator] = ()
+) -> Model:
     """For a stage's file, `shapes` names the inputs that are arithmetic on shapes."""
     path = fetch(source)
     model = read_model(path, partial(fetch_beside, source))
     declared = [_declared(value) for value in model.graph.outputs]
     with about(source):
-        graph = analyse(model, shapes)
+        if ops:
+            inline_functions(model, ops)
+        graph = analyse(model, shapes, ops)
         inputs = [_plain("input", name_of(value), _declared(value)) for value in graph.inputs]
-        digest, specs = _infer(graph)
+        digest, specs = infer(graph, [value for node in graph.nodes for value in writes(node)])
         outputs = []
         for (name, value), told in zip(graph.outputs, declared, strict=True):
             spec = _plain("output", name, specs.get(value))
@@ -63,33 +63,8 @@ def _declared(value: ir.Value) -> TensorSpec | None:
         return None
     shape = None
     if value.shape is not None:
-        shape = _dimensions(s if isinstance(s, int) else s.value for s in value.shape)
+        shape = dimensions(s if isinstance(s, int) else s.value for s in value.shape)
     return TensorSpec(name_of(value), DTYPES[value.type.dtype], shape)
-
-
-def _infer(graph: Graph) -> tuple[str, dict[ir.Value, TensorSpec]]:
-    """Unlike ONNX's own inference, ONNX Runtime's knows its contrib operators, and checks on the
-    way that it can run the model. It does not need the weights' values for that."""
-    large = {
-        weight
-        for weight in graph.model.graph.initializers.values()
-        if weight.const_value is not None and weight.const_value.nbytes > SMALL_BYTES
-    }
-    values = [value for node in graph.nodes for value in writes(node)]
-    skeleton = ir.to_proto(extract(graph, graph.nodes, values, as_inputs=large)).SerializeToString()
-    try:
-        session = open_session(skeleton, optimize=False)
-    except Exception as error:  # ONNX Runtime's errors share no narrower base
-        raise ConfigError(
-            f"ONNX Runtime cannot load it: {explain(error)} "
-            "(export it for an older opset, or upgrade onnxruntime)"
-        ) from error
-    return hashlib.sha256(skeleton).hexdigest(), {
-        # An empty shape is how it reports both a scalar and an unknown rank.
-        value: TensorSpec(found.name, _ORT_TYPES[found.type], _dimensions(found.shape) or None)
-        for value, found in zip(values, session.get_outputs(), strict=True)
-        if found.type in _ORT_TYPES
-    }
 
 
 def _agree(declared: TensorSpec, inferred: TensorSpec) -> bool:
@@ -107,7 +82,3 @@ def _plain(role: str, name: str, spec: TensorSpec | None) -> TensorSpec:
             "export it without sequences, maps or such types as bfloat16 there"
         )
     return spec
-
-
-def _dimensions(sizes: Iterable[Dimension]) -> tuple[Dimension, ...]:
-    return tuple(None if isinstance(size, int) and size < 0 else size for size in sizes)

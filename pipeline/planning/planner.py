@@ -1,14 +1,24 @@
 """From a `Config` to a `Plan`."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from stageline.pipeline import trials
 from stageline.pipeline.config import Config, StageConfig
 from stageline.pipeline.lab import Lab
-from stageline.pipeline.plan import Device, Part, Placement, Plan, TensorSpec
+from stageline.pipeline.partition.split import used_operators
+from stageline.pipeline.plan import (
+    Device,
+    Part,
+    Placement,
+    Plan,
+    Precision,
+    TensorSpec,
+    UserOperator,
+)
 from stageline.pipeline.planning.cores import Demand, any_cpu, cpu_quota, share_cores, usable_cores
 from stageline.pipeline.planning.cutting import Placed, cut_model
 from stageline.pipeline.planning.devices import Machine
@@ -21,6 +31,8 @@ from stageline.proto.errors import ConfigError
 
 Sample = Callable[[], Mapping[str, Array]]
 Divide = Callable[[Model, Sequence[StageConfig], Sample], list[Part]]
+
+log = logging.getLogger(__name__)
 
 
 def make_plan(config: Config, folder: Path) -> Plan:
@@ -39,7 +51,14 @@ def make_reference(config: Config) -> Plan:
 
     def keep_whole(model: Model, *_: object) -> list[Part]:
         outputs = dict.fromkeys(spec.name for spec, _ in model.outputs)
-        return [Part(str(model.path), [spec.name for spec in model.inputs], list(outputs))]
+        return [
+            Part(
+                str(model.path),
+                [spec.name for spec in model.inputs],
+                list(outputs),
+                ops=used_operators(model.graph, model.graph.nodes),
+            )
+        ]
 
     stages = {group[0].name: [any_cpu()] for group in config.groups}
     return _Line(config, whole=True).plan(keep_whole, stages)
@@ -62,13 +81,21 @@ def _place(line: Sequence[StageConfig]) -> list[Placed]:
         Placed(
             stage,
             [
-                Placement(d, s.cores, s.threads, stage.capture)
+                Placement(d, s.cores, s.threads, stage.capture, _precision(stage, d), stage.strict)
                 for d, s in zip(own, share, strict=True)
             ],
             list(map(machine.info, own)),
         )
         for stage, own, share in zip(line, devices, shares, strict=True)
     ]
+
+
+def _precision(stage: StageConfig, device: Device) -> Precision:
+    """A lower precision is a permission, which one of several possible devices may not take up."""
+    if device.has(stage.precision):
+        return stage.precision
+    log.info("stage %r runs in fp32, since %s has no %s", stage.name, device, stage.precision)
+    return "fp32"
 
 
 def _needs_cores(stage: StageConfig, device: Device) -> bool:
@@ -100,8 +127,16 @@ class _Line:
         results = self._wiring.results(config.outputs) or offers
         return self._wiring.plan(config.name or Path(first).stem, stages, results)
 
+    @cached_property
+    def _ops(self) -> tuple[UserOperator, ...]:
+        paths = [str(path) for path in self._config.ops]
+        try:
+            return self._lab.call(trials.list_operators, paths) if paths else ()
+        except ConfigError as error:
+            raise ConfigError(f"`ops`: {error}") from error
+
     def _add_model(self, stages: Sequence[StageConfig], divide: Divide) -> list[Offer]:
-        model = load_model(stages[0].model or self._config.model or "")
+        model = load_model(stages[0].model or self._config.model or "", ops=self._ops)
         feed = self._wiring.connect(stages[0], model.inputs)
         parts = divide(model, stages, partial(self._sample_at, feed))
         outputs = [(spec, spec.name if self._whole else name) for spec, name in model.outputs]

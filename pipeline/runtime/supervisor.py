@@ -29,6 +29,8 @@ from stageline.proto.waiting import Bell, Wait, check_timeout
 
 MAX_IN_FLIGHT = 256  # each slot takes two of the 1,024 descriptors that a process usually has
 
+_ON_CPU = "%s runs %d node(s) on the CPU, which `strict: true` would refuse: %s"
+
 log = logging.getLogger(__name__)
 
 
@@ -79,7 +81,7 @@ class Supervisor:
                     "device_name": _distinct(hello.device_name for hello in hellos),
                     "pids": list(pids[i]) if pids else [],
                     "nodes": stage.part.nodes,
-                    "cpu_nodes": 0,  # a device stage refuses the nodes that it cannot run
+                    "cpu_nodes": max(hello.cpu_nodes for hello in hellos),
                     "replay": _distinct(hello.replay for hello in hellos),
                 }
                 for i, (stage, hellos) in enumerate(
@@ -134,7 +136,12 @@ class Supervisor:
                     raise ConfigError(f"{stages[worker.stage]}: {event.error}")
         self._pids = [[each.process.pid for each in stage] for stage in workers]
         self.engine.attach(workers)
-        self._hellos = [[each.hello for each in stage if each.hello] for stage in workers]
+        hellos = [[each.hello for each in stage if each.hello] for stage in workers]
+        if not self._hellos:
+            for stage, own in zip(stages, hellos, strict=True):
+                if hello := next((each for each in own if each.cpu_nodes), None):
+                    log.warning(_ON_CPU, stage, hello.cpu_nodes, hello.why_cpu)
+        self._hellos = hellos
         self.changed.ring()
         return True
 

@@ -26,10 +26,13 @@ _OUTCOMES: tuple[Outcome, ...] = (*MODES, "failed", "unsupported")
 class Hello(NamedTuple):
     device_name: str = ""
     replay: str = ""
+    cpu_nodes: int = 0
+    why_cpu: str = ""
     error: str = ""
 
     def encode(self) -> bytes:
-        return json.dumps(self._replace(error=self.error[:_MAX_ERROR])).encode()
+        short = self._replace(why_cpu=self.why_cpu[:_MAX_ERROR], error=self.error[:_MAX_ERROR])
+        return json.dumps(short).encode()
 
     @classmethod
     def decode(cls, message: bytes) -> Self:

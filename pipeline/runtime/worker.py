@@ -10,7 +10,7 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from functools import cache
 
@@ -40,11 +40,34 @@ class SlotOutputs:
         self._slot.write(self._tensors, arrays, self._keep)
 
 
-def run(stage: Stage, plan: StagePlan, slot: Slot) -> Receipt:
+class Inbox:
+    """The inputs of the tickets. A GPU looks one ticket ahead, to upload while it computes."""
+
+    def __init__(self, link: socket.socket, plan: StagePlan, slot: Callable[[int], Slot]) -> None:
+        self._link, self._reads, self._slot = link, plan.reads, slot
+        self._ahead: tuple[Slot, list[Array]] | None = None
+
+    def inputs(self, slot: Slot) -> list[Array]:
+        ahead, self._ahead = self._ahead, None
+        if ahead and ahead[0] is slot:
+            return ahead[1]
+        return [slot.read(tensor) for tensor in self._reads]
+
+    def upcoming(self) -> list[Array] | None:
+        try:
+            ticket = self._link.recv(TICKET.size, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+        except (BlockingIOError, ConnectionError):
+            return None
+        if ticket:
+            slot = self._slot(*TICKET.unpack(ticket))
+            self._ahead = slot, self.inputs(slot)
+        return self._ahead[1] if self._ahead else None
+
+
+def run(stage: Stage, plan: StagePlan, slot: Slot, inbox: Inbox) -> Receipt:
     started = time.monotonic()
     try:
-        inputs = [slot.read(tensor) for tensor in plan.reads]
-        mode, copy = stage.run(inputs, SlotOutputs(slot, plan))
+        mode, copy = stage.run(inbox.inputs(slot), SlotOutputs(slot, plan), inbox.upcoming)
     except Exception as error:  # the request fails alone, and the worker goes on
         outcome: Outcome = "unsupported" if isinstance(error, ConfigError) else "failed"
         return Receipt(started, time.monotonic() - started, 0, outcome, explain(error))
@@ -64,10 +87,12 @@ def work(
     def slot(number: int) -> Slot:
         return Slot(fds[number], tensors)
 
+    inbox = Inbox(link, plan, slot)
     with closing(stage):
-        link.send(Hello(stage.device_name, stage.replay).encode())
+        why_cpu = "; ".join(stage.on_cpu[:3]) + "; and more" * (len(stage.on_cpu) > 3)
+        link.send(Hello(stage.device_name, stage.replay, len(stage.on_cpu), why_cpu).encode())
         while ticket := link.recv(TICKET.size):
-            link.send(run(stage, plan, slot(*TICKET.unpack(ticket))).encode())
+            link.send(run(stage, plan, slot(*TICKET.unpack(ticket)), inbox).encode())
 
 
 def main() -> None:

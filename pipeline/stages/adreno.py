@@ -1,8 +1,9 @@
 """The Adreno back end: OpenCL, on Qualcomm's GPUs only."""
 
 from stageline.pipeline.plan import Part, Placement
-from stageline.pipeline.stages import opencl
-from stageline.pipeline.stages.device import DeviceStage
+from stageline.pipeline.stages.opencl import backend as opencl
+from stageline.pipeline.stages.opencl.extension import Device
+from stageline.pipeline.stages.segments import SegmentedStage
 from stageline.pipeline.stages.stage import DeviceInfo
 from stageline.proto.errors import ConfigError
 
@@ -11,13 +12,13 @@ def probe() -> list[DeviceInfo]:
     return [opencl.describe(device) for device in _list_devices()]
 
 
-def load(part: Part, placement: Placement) -> DeviceStage:
-    return DeviceStage(
+def load(part: Part, placement: Placement) -> SegmentedStage:
+    return SegmentedStage(
         part, placement, opencl.OpenClDriver(_list_devices()[placement.device.index])
     )
 
 
-def _list_devices() -> list[opencl.Device]:
+def _list_devices() -> list[Device]:
     devices = opencl.list_devices()
     if adrenos := [device for device in devices if _is_adreno(device)]:
         return adrenos
@@ -25,7 +26,7 @@ def _list_devices() -> list[opencl.Device]:
     raise ConfigError(f"OpenCL offers no Adreno, only {found}; install Qualcomm's OpenCL driver")
 
 
-def _is_adreno(device: opencl.Device) -> bool:
+def _is_adreno(device: Device) -> bool:
     # Drivers differ in which of these says so.
     words = f"{device.name} {device.version} {device.vendor}".lower()
     return "adreno" in words or "qualcomm" in words

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Generic, TypeVar
 
-MAX_CAPTURES = 64
+MAX_CAPTURES = 256
 
 Capture = TypeVar("Capture")
 

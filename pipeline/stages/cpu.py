@@ -8,13 +8,14 @@ import os
 import platform
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from stageline.pipeline.ort import VERSION, open_session, profile_kernels
 from stageline.pipeline.plan import Part, Placement
 from stageline.pipeline.stages.captures import Captures
-from stageline.pipeline.stages.stage import DeviceInfo, Layout, Mode, Outputs, Ran
+from stageline.pipeline.stages.stage import DeviceInfo, Layout, Mode, Outputs, Ran, Stage, Upcoming
 from stageline.proto.arrays import CODES, Array
 
 
@@ -24,14 +25,24 @@ def probe() -> list[DeviceInfo]:
     return [DeviceInfo(model[1] if model else platform.machine(), "bound", memory, VERSION)]
 
 
-def load(part: Part, placement: Placement) -> "CpuStage":
-    return CpuStage(part, placement)
+def load(part: Part, placement: Placement) -> Stage:
+    if part.ops:
+        from stageline.pipeline.stages.segments import SegmentedStage  # it brings ONNX in
+
+        return SegmentedStage(part, placement, driver=None)
+    return CpuStage(part, placement, lambda: nullcontext(part.path))
 
 
 class CpuStage:
-    def __init__(self, part: Part, placement: Placement) -> None:
-        self._path, self._threads = part.path, placement.threads
-        self._session = open_session(part.path, threads=placement.threads)
+    on_cpu: Sequence[str] = ()
+
+    def __init__(
+        self, part: Part, placement: Placement, file: Callable[[], AbstractContextManager[str]]
+    ) -> None:
+        """`file` gives the model's path, for as long as its context lasts."""
+        self._file, self._threads = file, placement.threads
+        with file() as path:
+            self._session = open_session(path, threads=placement.threads)
         self._binding = self._session.io_binding()
         self._inputs, self._outputs = part.inputs, part.outputs
         ends = [*self._session.get_inputs(), *self._session.get_outputs()]
@@ -42,7 +53,9 @@ class CpuStage:
         self.device_name = probe()[0].name
         self.replay = "bound" if self._capture else "none"
 
-    def run(self, inputs: Sequence[Array], outputs: Outputs) -> Ran:
+    def run(
+        self, inputs: Sequence[Array], outputs: Outputs, upcoming: Upcoming | None = None
+    ) -> Ran:
         key = tuple([array.shape for array in inputs])
         layouts = self._layouts.get(key)
         if layouts and self._run_bound(inputs, outputs.reserve(layouts)):
@@ -73,7 +86,8 @@ class CpuStage:
 
     def time_nodes(self, inputs: Sequence[Array]) -> list[tuple[str, float]]:
         feeds = dict(zip(self._inputs, inputs, strict=True))
-        kernels = profile_kernels(self._path, feeds, threads=self._threads)
+        with self._file() as path:
+            kernels = profile_kernels(path, feeds, threads=self._threads)
         return [(kernel.name, kernel.seconds) for kernel in kernels]
 
     def close(self) -> None:

@@ -1,27 +1,22 @@
 """A stage that is a user's function: arrays by keyword in, a dict of arrays out."""
 
-import importlib.util
 import inspect
-import sys
 import time
-import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import cache
-from pathlib import Path
-from types import ModuleType
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from stageline.pipeline.plan import Part, TensorSpec
 from stageline.pipeline.signature import conform
 from stageline.pipeline.stages import cpu
-from stageline.pipeline.stages.stage import Outputs, Ran
+from stageline.pipeline.stages.stage import Outputs, Ran, Upcoming
+from stageline.pipeline.stages.userfile import import_file, user_code
 from stageline.proto.arrays import Array, as_array
 from stageline.proto.errors import ConfigError, suggest
 
 
 class PythonStage:
     replay = "none"
+    on_cpu: Sequence[str] = ()
 
     def __init__(self, part: Part) -> None:
         self._part = part
@@ -31,7 +26,9 @@ class PythonStage:
         self.device_name = cpu.probe()[0].name
         _function(part.path, part.function)
 
-    def run(self, inputs: Sequence[Array], outputs: Outputs) -> Ran:
+    def run(
+        self, inputs: Sequence[Array], outputs: Outputs, upcoming: Upcoming | None = None
+    ) -> Ran:
         part = self._part
         # The function may keep or change its arguments, so it never sees the slot itself.
         feeds = {name: array.copy() for name, array in zip(part.inputs, inputs, strict=True)}
@@ -60,7 +57,7 @@ def parameters(path: str, name: str) -> dict[str, bool]:
 
 def call(path: str, name: str, feeds: Mapping[str, Array]) -> dict[str, Array]:
     function = _function(path, name)
-    with _user_code(path):
+    with user_code(path):
         results = function(**feeds)
     if not isinstance(results, Mapping) or not results:
         raise TypeError(f"{name}() returned {results!r:.60}; return a dict of arrays by name")
@@ -68,34 +65,8 @@ def call(path: str, name: str, feeds: Mapping[str, Array]) -> dict[str, Array]:
 
 
 def _function(path: str, name: str) -> Callable[..., Any]:
-    members = vars(_module(path))
+    members = vars(import_file(path))
     if not callable(function := members.get(name)):
         known = (key for key, value in members.items() if inspect.isfunction(value))
         raise ConfigError(f"{path} has no function {name!r}; {suggest(name, known)}")
     return function  # type: ignore[no-any-return]
-
-
-@cache
-def _module(path: str) -> ModuleType:
-    """Like a script, the file can import its neighbours."""
-    spec = importlib.util.spec_from_file_location(f"stage_{Path(path).stem}", path)
-    if not Path(path).is_file() or spec is None or spec.loader is None:
-        raise ConfigError(f"there is no Python file {path}")
-    sys.path.insert(0, str(Path(path).parent))
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    with _user_code(path):
-        spec.loader.exec_module(module)
-    return module
-
-
-@contextmanager
-def _user_code(path: str) -> Iterator[None]:
-    """Report an exception with its type and its line in the user's file."""
-    try:
-        yield
-    except BaseException as error:  # not even sys.exit() may end the worker
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [f" ({Path(path).name}:{f.lineno})" for f in frames if f.filename == path]
-        raise RuntimeError(
-            f"{type(error).__name__}: {error!s:.1000}{''.join(lines[-1:])}"
-        ) from error

@@ -1,7 +1,9 @@
 """What every back end provides."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, Protocol
+
+import numpy as np
 
 from stageline.pipeline.plan import Part, Placement
 from stageline.proto.arrays import Array, DType, Shape
@@ -10,6 +12,9 @@ Layout = tuple[DType, Shape]
 Mode = Literal["eager", "capture", "replay"]
 MODES: tuple[Mode, ...] = ("eager", "capture", "replay")
 PHASES = ("wait", "compute", "copy")
+
+# The next request's inputs, if it is there already. `run` will get that very sequence, or never.
+Upcoming = Callable[[], Sequence[Array] | None]
 
 
 class DeviceInfo(NamedTuple):
@@ -34,11 +39,26 @@ class Outputs(Protocol):
         """Copy finished arrays."""
 
 
-class Stage(Protocol):
-    device_name: str
-    replay: str
+class Kept:
+    """`Outputs` in ordinary arrays."""
 
-    def run(self, inputs: Sequence[Array], outputs: Outputs) -> Ran:
+    def __init__(self) -> None:
+        self.arrays: list[Array] = []
+
+    def reserve(self, layouts: Sequence[Layout]) -> list[Array]:
+        self.arrays = [np.empty(shape, dtype) for dtype, shape in layouts]
+        return self.arrays
+
+    def write(self, arrays: Sequence[Array]) -> None:
+        self.arrays = list(arrays)
+
+
+class Runnable(Protocol):
+    """A stage, or a segment of one."""
+
+    def run(
+        self, inputs: Sequence[Array], outputs: Outputs, upcoming: Upcoming | None = None
+    ) -> Ran:
         """Return only once the outputs are complete and nothing reads the inputs any more.
 
         ConfigError means that the device can never do this. Any other error fails one request.
@@ -48,6 +68,12 @@ class Stage(Protocol):
         """Each kernel's seconds, in running order, under a name that contains its node's."""
 
     def close(self) -> None: ...
+
+
+class Stage(Runnable, Protocol):
+    device_name: str
+    replay: str
+    on_cpu: Sequence[str]  # for each node that its GPU cannot run, the reason
 
 
 class Backend(Protocol):

@@ -1,12 +1,16 @@
 """The operators that GPU stages run. Each module adds its own to `OPERATORS`."""
 
 from stageline.pipeline.kernels.operators import (  # noqa: F401
+    arithmetic,
     elementwise,
+    indexing,
     movement,
+    normalization,
     products,
     reductions,
+    resize,
     windows,
 )
-from stageline.pipeline.kernels.operators.operator import OPERATORS, Call, label
+from stageline.pipeline.kernels.operators.operator import OPERATORS, Call, Operator, Site
 
-__all__ = ["OPERATORS", "Call", "label"]
+__all__ = ["OPERATORS", "Call", "Operator", "Site"]

@@ -1,149 +1,117 @@
-"""Operators that compute each element from the same position of their inputs."""
+"""The elementwise operators, defined as users define theirs.
 
-from functools import reduce
+The NumPy versions do the arithmetic on shapes. Comparisons are written so that a NaN comes
+through, as it does on the CPU.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
-import onnx_ir as ir
+from numpy.typing import ArrayLike
 
-from stageline.pipeline.kernels.builder import Builder
-from stageline.pipeline.kernels.operators.operator import FLOAT, Call, operator
-from stageline.pipeline.kernels.program import Tensor
-from stageline.proto.errors import ConfigError
+from stageline.pipeline.kernels.definition import Elementwise, defined_in, elementwise
+from stageline.pipeline.kernels.operators.operator import OPERATORS, Operator
+from stageline.proto.arrays import Array
 
-BOOL = np.dtype("bool")
-
-# The comparisons are written so that a NaN comes through, as it does on the CPU.
-MAXIMUM = "{x} > {y} || {x} != {x} ? {x} : {y}"
-MINIMUM = "{x} < {y} || {x} != {x} ? {x} : {y}"
-
-_UNARY = {
-    "Abs": "{x} < 0 ? -{x} : {x}",
-    "Neg": "-{x}",
-    "Not": "!{x}",
-    "Relu": "{x} < 0 ? 0 : {x}",
-}
-_UNARY_FLOAT = {
-    "Ceil": "ceil({x})",
-    "Erf": "erf({x})",
-    "Exp": "exp({x})",
-    "Floor": "floor({x})",
-    "Log": "log({x})",
-    "Reciprocal": "1.0f / {x}",
-    "Sigmoid": "1.0f / (1.0f + exp(-{x}))",
-    "Sqrt": "sqrt({x})",
-    "Tanh": "tanh({x})",
-}
-_ARITHMETIC = {
-    "Add": "{x} + {y}",
-    "Max": MAXIMUM,
-    "Min": MINIMUM,
-    "Mul": "{x} * {y}",
-    "Sub": "{x} - {y}",
-    "Sum": "{x} + {y}",
-}
-_TESTS = {
-    "And": "{x} && {y}",
-    "Equal": "{x} == {y}",
-    "Greater": "{x} > {y}",
-    "GreaterOrEqual": "{x} >= {y}",
-    "Less": "{x} < {y}",
-    "LessOrEqual": "{x} <= {y}",
-    "Or": "{x} || {y}",
-}
-_GELU = {
-    "none": "0.5f * {x} * (1.0f + erf({x} * 0.70710678f))",
-    "tanh": "0.5f * {x} * (1.0f + tanh(0.79788456f * ({x} + 0.044715f * {x} * {x} * {x})))",
-}
+_ANGLES = "sin", "cos", "tan", "sinh", "cosh", "tanh"
+_SOFTPLUS = "(x > 0 ? x : 0.0f) + log1p(exp(-fabs(x)))"
 
 
-@operator(*_UNARY)
-def unary(builder: Builder, call: Call) -> Tensor:
-    x = call.tensor(0)
-    return builder.map(_UNARY[call.node.op_type], x.dtype, x=x)
+def _unary(name: str, kernel: str, function: Callable[[Array], Any]) -> Elementwise:
+    return elementwise(name, kernel)(lambda x: function(x))
 
 
-@operator(*_UNARY_FLOAT)
-def unary_float(builder: Builder, call: Call) -> Tensor:
-    return builder.map(_UNARY_FLOAT[call.node.op_type], FLOAT, x=call.floats(0))
+def _binary(name: str, kernel: str, function: Callable[[Array, Array], Any]) -> Elementwise:
+    return elementwise(name, kernel)(lambda x, y: function(x, y))
 
 
-@operator(*_ARITHMETIC)
-def arithmetic(builder: Builder, call: Call) -> Tensor:
-    formula = _ARITHMETIC[call.node.op_type]
-    return reduce(lambda x, y: builder.map(formula, x.dtype, x=x, y=y), call.tensors())
+@elementwise("LeakyRelu", "x < 0 ? alpha * x : x")
+def leaky_relu(x: Array, *, alpha: float = 0.01) -> ArrayLike:
+    return np.where(x < 0, alpha * x, x)
 
 
-@operator(*_TESTS)
-def comparison(builder: Builder, call: Call) -> Tensor:
-    return builder.map(_TESTS[call.node.op_type], BOOL, x=call.tensor(0), y=call.tensor(1))
+@elementwise("ThresholdedRelu", "x > alpha ? x : 0")
+def thresholded_relu(x: Array, *, alpha: float = 1.0) -> ArrayLike:
+    return np.where(x > alpha, x, 0)
 
 
-@operator("Div")
-def divide(builder: Builder, call: Call) -> Tensor:
-    return builder.map("{x} / {y}", FLOAT, x=call.floats(0), y=call.floats(1))
+@elementwise("Elu", "x < 0 ? alpha * expm1(x) : x")
+def elu(x: Array, *, alpha: float = 1.0) -> ArrayLike:
+    return np.where(x < 0, alpha * np.expm1(x), x)
 
 
-@operator("Pow")
-def power(builder: Builder, call: Call) -> Tensor:
-    x, exponent = call.floats(0), call.known(1)
-    if exponent is not None and exponent.ndim == 0 and exponent == 2:
-        return builder.map(_ARITHMETIC["Mul"], FLOAT, x=x, y=x)
-    return builder.map("pow({x}, (float){y})", FLOAT, x=x, y=call.tensor(1))
+@elementwise("Celu", "x < 0 ? alpha * expm1(x / alpha) : x")
+def celu(x: Array, *, alpha: float = 1.0) -> ArrayLike:
+    return np.where(x < 0, alpha * np.expm1(x / alpha), x)
 
 
-@operator("Gelu")
-def gelu(builder: Builder, call: Call) -> Tensor:
-    return builder.map(_GELU[call.attribute("approximate", "none")], FLOAT, x=call.floats(0))
+@elementwise("Selu", "gamma * (x < 0 ? alpha * expm1(x) : x)")
+def selu(x: Array, *, alpha: float = 1.6732632, gamma: float = 1.050701) -> ArrayLike:
+    return gamma * np.where(x < 0, alpha * np.expm1(x), x)
 
 
-@operator("LeakyRelu")
-def leaky_relu(builder: Builder, call: Call) -> Tensor:
-    alpha = call.attribute("alpha", 0.01)
-    return builder.map("{x} < 0 ? alpha * {x} : {x}", FLOAT, x=call.floats(0), alpha=alpha)
+@elementwise("HardSigmoid", "const float y = alpha * x + beta; return y < 0 ? 0 : y > 1 ? 1 : y;")
+def hard_sigmoid(x: Array, *, alpha: float = 0.2, beta: float = 0.5) -> ArrayLike:
+    return np.clip(alpha * x + beta, 0, 1)
 
 
-@operator("Clip")
-def clip(builder: Builder, call: Call) -> Tensor:
-    x = call.tensor(0)
-    limits = np.finfo(x.dtype) if x.dtype == FLOAT else np.iinfo(x.dtype)
-    for position, name, formula in (1, "min", MAXIMUM), (2, "max", MINIMUM):
-        default = Tensor.constant(np.array(call.attribute(name, getattr(limits, name)), x.dtype))
-        bound = call.tensor(position).reshape(()) if call.has(position) else default
-        x = builder.map(formula, x.dtype, x=x, y=bound)
-    return x
+@elementwise("HardSwish", "const float y = x / 6 + 0.5f; return x * (y < 0 ? 0 : y > 1 ? 1 : y);")
+def hard_swish(x: Array) -> ArrayLike:
+    return x * np.clip(x / 6 + 0.5, 0, 1)
 
 
-@operator("Where")
-def where(builder: Builder, call: Call) -> Tensor:
-    condition, x, y = call.tensors()
-    return builder.map("{condition} ? {x} : {y}", x.dtype, condition=condition, x=x, y=y)
+@elementwise("Swish", "x / (1.0f + exp(-alpha * x))")
+def swish(x: Array, *, alpha: float = 1.0) -> ArrayLike:
+    return x / (1 + np.exp(-alpha * x))
 
 
-@operator("Cast")
-def cast(builder: Builder, call: Call) -> Tensor:
-    x, dtype = call.tensor(0), ir.DataType(call.attribute("to")).numpy()
-    if dtype == x.dtype:
-        return x
-    return builder.map("{x} != 0" if dtype == BOOL else "{x}", dtype, x=x)
+@elementwise("IsInf", "x == INFINITY ? detect_positive : x == -INFINITY && detect_negative")
+def is_inf(x: Array, *, detect_positive: int = 1, detect_negative: int = 1) -> ArrayLike:
+    return np.isinf(x) & (np.where(x > 0, detect_positive, detect_negative) != 0)
 
 
-@operator("BatchNormalization")
-def batch_normalization(builder: Builder, call: Call) -> Tensor:
-    if call.attribute("training_mode") or not call.attribute("spatial", 1):
-        raise ConfigError("GPU stages have it only for inference, with one value for each channel")
-    x = call.floats(0)
-    channels = x.shape[1] if x.rank > 1 else 1
-    statistics = [builder.dense(call.floats(position)) for position in range(1, 5)]
-    if any(each.shape != (channels,) for each in statistics):
-        raise ValueError(f"its weights are not for the {channels} channels of {list(x.shape)}")
-    scale, bias, mean, variance = (t.reshape((channels, *[1] * (x.rank - 2))) for t in statistics)
-    return builder.map(
-        "({x} - {mean}) / sqrt({variance} + epsilon) * {scale} + {bias}",
-        FLOAT,
-        x=x,
-        scale=scale,
-        bias=bias,
-        mean=mean,
-        variance=variance,
-        epsilon=call.attribute("epsilon", 1e-5),
-    )
+@elementwise("Where", "condition ? x : y")
+def where(condition: Array, x: Array, y: Array) -> ArrayLike:
+    return np.where(condition, x, y)
+
+
+DEFINITIONS = [
+    *defined_in(globals()),
+    _unary("Abs", "x <= 0 ? 0 - x : x", np.abs),
+    _unary("BitwiseNot", "~x", np.invert),
+    _unary("Erf", "erf((float)x)", np.vectorize(math.erf, otypes=[float])),
+    _unary("IsNaN", "x != x", np.isnan),
+    _unary("Mish", f"x * tanh({_SOFTPLUS})", lambda x: x * np.tanh(np.logaddexp(0, x))),
+    _unary("Neg", "-x", np.negative),
+    _unary("Not", "!x", np.logical_not),
+    _unary("Reciprocal", "1.0f / x", np.reciprocal),
+    _unary("Relu", "x < 0 ? 0 : x", lambda x: np.maximum(x, 0)),
+    _unary("Round", "rint(x)", np.rint),
+    _unary("Sigmoid", "1.0f / (1.0f + exp(-x))", lambda x: 1 / (1 + np.exp(-x))),
+    _unary("Sign", "x > 0 ? 1 : x < 0 ? -1 : x", np.sign),
+    _unary("Softplus", _SOFTPLUS, lambda x: np.logaddexp(0, x)),
+    _unary("Softsign", "x / (1.0f + fabs(x))", lambda x: x / (1 + np.abs(x))),
+    *(
+        _unary(name.title(), f"{name}(x)", getattr(np, name))
+        for name in ("ceil", "floor", "exp", "log", "sqrt", *_ANGLES)
+    ),
+    *(_unary(f"A{name}", f"a{name}(x)", getattr(np, f"arc{name}")) for name in _ANGLES),
+    _binary("Add", "x + y", np.add),
+    _binary("Sub", "x - y", np.subtract),
+    _binary("Mul", "x * y", np.multiply),
+    _binary("PRelu", "x < 0 ? x * y : x", lambda x, y: np.where(x < 0, x * y, x)),
+    _binary("Equal", "x == y", np.equal),
+    _binary("Greater", "x > y", np.greater),
+    _binary("GreaterOrEqual", "x >= y", np.greater_equal),
+    _binary("Less", "x < y", np.less),
+    _binary("LessOrEqual", "x <= y", np.less_equal),
+    _binary("And", "x && y", np.logical_and),
+    _binary("Or", "x || y", np.logical_or),
+    _binary("Xor", "!x != !y", np.logical_xor),
+    _binary("BitwiseAnd", "x & y", np.bitwise_and),
+    _binary("BitwiseOr", "x | y", np.bitwise_or),
+    _binary("BitwiseXor", "x ^ y", np.bitwise_xor),
+]
+OPERATORS.update({each.name: Operator.of(each) for each in DEFINITIONS})

@@ -6,19 +6,8 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from stageline.pipeline.kernels.builder import Builder
-from stageline.pipeline.kernels.operators.operator import Call, axis_of, label, operator
-from stageline.pipeline.kernels.program import Tensor
-
-_GATHER = """
-i64 index = indices[i / inner % picks];
-if (index < 0) index += length;
-if (index < 0 || index >= length) {
-    fault[0] = fault_code;
-    out[i] = 0;
-    return;
-}
-out[i] = x[(i / inner / picks * length + (int)index) * inner + i % inner];
-"""
+from stageline.pipeline.kernels.operators.operator import Call, axis_of, operator
+from stageline.pipeline.kernels.tensor import Tensor
 
 
 @operator("Identity")
@@ -35,7 +24,7 @@ def reshape(builder: Builder, call: Call) -> Tensor:
         shape[shape.index(-1)] = x.size // -math.prod(shape)
     if min(shape, default=0) < 0 or math.prod(shape) != x.size:
         raise ValueError(f"cannot reshape {list(x.shape)} to {asked}")
-    return builder.dense(x).reshape(shape)
+    return builder.reshape(x, shape)
 
 
 @operator("Flatten")
@@ -43,7 +32,7 @@ def flatten(builder: Builder, call: Call) -> Tensor:
     x, axis = call.tensor(0), call.attribute("axis", 1)
     if abs(axis) > x.rank:
         raise ValueError(f"cannot flatten {list(x.shape)} at axis {axis}")
-    return builder.dense(x).reshape((math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+    return builder.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
 @operator("Squeeze", on_host=[1])
@@ -121,29 +110,45 @@ def concat(builder: Builder, call: Call) -> Tensor:
     if any(p.shape != (*before, p.shape[axis], *after) for p in parts):
         raise ValueError(f"cannot join {[list(part.shape) for part in parts]} along axis {axis}")
     ends = [0, *accumulate(part.shape[axis] for part in parts)]
-    out = Tensor.empty(first.dtype, (*before, ends[-1], *after))
+    out = Tensor.empty(first.dtype, (*before, ends[-1], *after), first.order)
     for part, (start, end) in zip(parts, pairwise(ends), strict=True):
-        builder.map("{x}", out.select(axis, range(start, end)), x=part)
+        builder.map("x", out.select(axis, range(start, end)), x=part)
     return out
 
 
-@operator("Gather")
-def gather(builder: Builder, call: Call) -> Tensor:
-    x, indices = builder.dense(call.tensor(0)), builder.dense(call.tensor(1))
-    axis = axis_of(call.attribute("axis", 0), x.rank)
-    length, after = x.shape[axis], x.shape[axis + 1 :]
-    out = Tensor.empty(x.dtype, (*x.shape[:axis], *indices.shape, *after))
-    problem = f"{label(call.node)}: an index is out of bounds for {length} elements"
-    builder.for_each(
-        _GATHER,
-        out.size,
-        out=out,
-        x=x,
-        indices=indices,
-        length=length,
-        picks=indices.size,
-        inner=math.prod(after),
-        fault=builder.fault,
-        fault_code=builder.fault_code(problem),
-    )
-    return out
+@operator("Tile", on_host=[1])
+def tile(builder: Builder, call: Call) -> Tensor:
+    x, repeats = call.tensor(0), call.integers(1)
+    if len(repeats) != x.rank or min(repeats, default=0) < 0:
+        raise ValueError(f"cannot repeat {list(x.shape)} by {repeats}")
+    pairs = list(zip(repeats, x.shape, strict=True))
+    for axis in range(x.rank):
+        x = x.unsqueeze(2 * axis)
+    copies = x.broadcast(tuple(size for pair in pairs for size in pair))
+    return builder.reshape(copies, [times * size for times, size in pairs])
+
+
+@operator("DepthToSpace")
+def depth_to_space(builder: Builder, call: Call) -> Tensor:
+    x, block = call.tensor(0), call.attribute("blocksize")
+    images, channels, height, width = x.shape
+    if channels % block**2:
+        raise ValueError(f"{channels} channels do not make blocks of {block} x {block}")
+    channels //= block**2
+    if call.attribute("mode", "DCR") == "DCR":
+        x = x.reshape((images, block, block, channels, height, width)).permute((0, 3, 4, 1, 5, 2))
+    else:
+        x = x.reshape((images, channels, block, block, height, width)).permute((0, 1, 4, 2, 5, 3))
+    return builder.reshape(x, (images, channels, height * block, width * block))
+
+
+@operator("SpaceToDepth")
+def space_to_depth(builder: Builder, call: Call) -> Tensor:
+    x, block = call.tensor(0), call.attribute("blocksize")
+    images, channels, height, width = x.shape
+    if height % block or width % block:
+        raise ValueError(f"{height} x {width} pixels do not make blocks of {block} x {block}")
+    height, width = height // block, width // block
+    order = (0, 3, 5, 1, 2, 4) if call.attribute("mode", "DCR") == "DCR" else (0, 1, 3, 5, 2, 4)
+    x = x.reshape((images, channels, height, block, width, block)).permute(order)
+    return builder.reshape(x, (images, channels * block**2, height, width))

@@ -1,89 +1,124 @@
 """How an operator is defined, and what it is told about its node.
 
-An operator raises ConfigError for what GPU stages can never do, and ValueError for a request
-whose shapes make no sense. It must refuse every shape that would take a kernel out of bounds.
+Whether a GPU can run a node is settled when the stage loads, by the operator's `limits`. After
+that it raises only ValueError, for a request whose shapes make no sense. It must refuse every
+shape that would take a kernel out of bounds.
 """
 
 from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from stageline.pipeline.kernels.builder import Builder
-from stageline.pipeline.kernels.program import Tensor
-from stageline.proto.arrays import Array
-from stageline.proto.errors import ConfigError
-
-FLOAT = np.dtype("float32")
+from stageline.pipeline.kernels.definition import Elementwise
+from stageline.pipeline.kernels.steps import Operand
+from stageline.pipeline.kernels.tensor import Tensor
+from stageline.proto.arrays import Array, DType
 
 
 @dataclass(frozen=True)
-class Call:
+class Site:
+    """What is known of a node before any request."""
+
     node: ir.Node
     opset: int
-    _tensor_of: Callable[[ir.Value], Tensor]
-    _known: Mapping[ir.Value, Array]
+    types: Mapping[ir.Value, DType]
 
-    def has(self, position: int) -> bool:
-        return position < len(self.node.inputs) and self.node.inputs[position] is not None
+    @property
+    def dtype(self) -> DType:
+        """Of the first output."""
+        return self.types[self.node.outputs[0]]
 
-    def tensor(self, position: int) -> Tensor:
-        return self._tensor_of(self._value(position))
-
-    def tensors(self) -> list[Tensor]:
-        return [self.tensor(position) for position in range(len(self.node.inputs))]
-
-    def floats(self, position: int) -> Tensor:
-        tensor = self.tensor(position)
-        if tensor.dtype != FLOAT:
-            raise ConfigError(f"GPU stages have it for float32, not for {tensor.dtype}")
-        return tensor
-
-    def known(self, position: int) -> Array | None:
-        """An input's values, if they are the same in every run of the program."""
-        return self._known.get(self._value(position))
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {name: attribute.value for name, attribute in self.node.attributes.items()}
 
     def attribute(self, name: str, default: Any = None) -> Any:
         found = self.node.attributes.get(name)
         return default if found is None else found.value
 
-    def integers(self, position: int, name: str = "") -> list[int]:
-        """An input that is `on_host`, or the attribute that older opsets have in its place."""
-        if not self.has(position):
-            return list(self.attribute(name, ()))
-        return [int(value) for value in self._known[self._value(position)].flat]
+    def has(self, position: int) -> bool:
+        return position < len(self.node.inputs) and self.node.inputs[position] is not None
 
-    def _value(self, position: int) -> ir.Value:
+    def input(self, position: int) -> ir.Value:
         value = self.node.inputs[position]
         assert value is not None
         return value
 
+    def gives(self, position: int) -> bool:
+        """Whether anything reads this output or a later one."""
+        return any(each.uses() or each.is_graph_output() for each in self.node.outputs[position:])
+
+
+@dataclass(frozen=True)
+class Call(Site):
+    _tensors: Mapping[ir.Value, Tensor]
+
+    def tensor(self, position: int) -> Tensor:
+        return self._tensors[self.input(position)]
+
+    def tensors(self) -> list[Tensor]:
+        return [self.tensor(position) for position in range(len(self.node.inputs))]
+
+    def known(self, position: int) -> Array | None:
+        """An input's values, if they are the same in every run of the program."""
+        constant = self.has(position) and self.tensor(position).is_constant
+        return self.tensor(position).values() if constant else None
+
+    def integers(self, position: int, name: str = "") -> list[int]:
+        """An input that is `on_host`, or the attribute that older opsets have in its place."""
+        if not self.has(position):
+            return list(self.attribute(name, ()))
+        return [int(value) for value in self.tensor(position).values().flat]
+
 
 Lower = Callable[[Builder, Call], Tensor | Sequence[Tensor]]
+Limits = Mapping[str, Callable[[Site], object]]  # each completes "GPU stages do not have it ..."
+
+FLOATS_ONLY: Limits = {"for integers": lambda site: site.types[site.input(0)].kind != "f"}
 
 
 @dataclass(frozen=True)
 class Operator:
     lower: Lower
-    on_host: Container[int]  # the inputs whose values decide shapes
+    on_host: Container[int] = ()  # the inputs whose values decide shapes
+    limits: Limits = field(default_factory=dict)
+    definition: Elementwise | None = None
+
+    @classmethod
+    def of(cls, definition: Elementwise) -> "Operator":
+        def lower(builder: Builder, call: Call) -> Tensor:
+            operands: dict[str, Operand] = dict(zip(definition.inputs, call.tensors(), strict=True))
+            for name, value in definition.settings(call.attributes).items():
+                operands[name] = np.float32(value) if isinstance(value, float) else np.int64(value)
+            return builder.map(definition.kernel, call.dtype, **operands)
+
+        return cls(lower, definition=definition)
 
     def apply(self, builder: Builder, call: Call) -> dict[ir.Value, Tensor]:
+        """An operator may compute in a wider type than its outputs have."""
         made = self.lower(builder, call)
-        tensors = [made] if isinstance(made, Tensor) else made
-        for value in call.node.outputs[len(tensors) :]:
-            if value.uses() or value.is_graph_output():
-                raise ConfigError(f"GPU stages do not compute its extra output {value.name!r}")
-        return dict(zip(call.node.outputs, tensors, strict=False))
+        tensors = zip(call.node.outputs, [made] if isinstance(made, Tensor) else made, strict=False)
+        return {
+            value: x
+            if x.dtype == call.types[value]
+            else builder.dense(x, x.order, call.types[value])
+            for value, x in tensors
+            if value.name
+        }
 
 
 OPERATORS: dict[str, Operator] = {}
 
 
-def operator(*names: str, on_host: Container[int] = ()) -> Callable[[Lower], Lower]:
+def operator(
+    *names: str, on_host: Container[int] = (), limits: Limits | None = None
+) -> Callable[[Lower], Lower]:
     def register(lower: Lower) -> Lower:
-        OPERATORS.update(dict.fromkeys(names, Operator(lower, on_host)))
+        OPERATORS.update(dict.fromkeys(names, Operator(lower, on_host, limits or {})))
         return lower
 
     return register
@@ -95,5 +130,8 @@ def axis_of(axis: int, rank: int) -> int:
     return axis % rank
 
 
-def label(node: ir.Node) -> str:
-    return f"{node.op_type} node {node.name or node.outputs[0].name!r}"
+def along(axis: int, rank: int, vector: Tensor, length: int) -> Tensor:
+    """A vector, shaped to broadcast along one axis of a tensor that has `length` there."""
+    if vector.shape != (length,):
+        raise ValueError(f"a weight of shape {list(vector.shape)} does not fit {length} channels")
+    return vector.reshape((length, *[1] * (rank - axis - 1)))

@@ -1,116 +1,127 @@
-"""Operators that combine the elements along some axes, and the normalizations built on them."""
+"""Operators that combine the elements along some axes."""
 
 import math
-from collections.abc import Collection
-from string import Template
-from typing import NamedTuple
+from collections.abc import Callable, Collection
+
+import numpy as np
 
 from stageline.pipeline.kernels.builder import Builder
-from stageline.pipeline.kernels.operators.elementwise import MAXIMUM, MINIMUM
-from stageline.pipeline.kernels.operators.operator import FLOAT, Call, axis_of, operator
-from stageline.pipeline.kernels.program import Tensor
+from stageline.pipeline.kernels.operators.arithmetic import MAXIMUM, MINIMUM
+from stageline.pipeline.kernels.operators.operator import FLOATS_ONLY, Call, axis_of, operator
+from stageline.pipeline.kernels.tensor import FLOAT, LONG, Tensor
+from stageline.proto.arrays import DType
 
-_THREADS = 32
+Reduction = Callable[[Builder, Tensor, Collection[int]], Tensor]
 
-# One work-group for each row. Its threads take turns along it, and the first joins their parts.
-_REDUCE = Template("""
-LOCAL float parts[THREADS];
-float total = start;
-for (int at = THREAD; at < length; at += THREADS) {
-    const float next = x[GROUP * length + at];
-    total = $combine;
+
+def _wide(x: Tensor) -> DType:
+    return FLOAT if x.dtype.kind == "f" else x.dtype
+
+
+def _range(x: Tensor) -> tuple[np.generic, np.generic]:
+    if x.dtype.kind in "iu":
+        return x.dtype.type(np.iinfo(x.dtype).min), x.dtype.type(np.iinfo(x.dtype).max)
+    return (np.False_, np.True_) if x.dtype.kind == "b" else (-np.float32("inf"), np.float32("inf"))
+
+
+def total(builder: Builder, x: Tensor, axes: Collection[int]) -> Tensor:
+    return builder.reduce("x + y", _wide(x).type(0), x, axes)
+
+
+def largest(builder: Builder, x: Tensor, axes: Collection[int]) -> Tensor:
+    return builder.reduce(MAXIMUM, _range(x)[0], x, axes)
+
+
+def smallest(builder: Builder, x: Tensor, axes: Collection[int]) -> Tensor:
+    return builder.reduce(MINIMUM, _range(x)[1], x, axes)
+
+
+def mean(builder: Builder, x: Tensor, axes: Collection[int]) -> Tensor:
+    count = _wide(x).type(math.prod(x.shape[axis] for axis in axes) or 1)
+    return builder.map("x / y", _wide(x), x=total(builder, x, axes), y=count)
+
+
+def squares(builder: Builder, x: Tensor) -> Tensor:
+    return builder.map("x * x", _wide(x), x=x)
+
+
+def _log_sum_exp(builder: Builder, x: Tensor, axes: Collection[int]) -> Tensor:
+    top = builder.map("isinf(x) ? 0 : x", FLOAT, x=largest(builder, x, axes))
+    powers = builder.map("exp(x - y)", FLOAT, x=x, y=top)
+    return builder.map("log(x) + y", FLOAT, x=total(builder, powers, axes), y=top)
+
+
+_ANY: dict[str, Reduction] = {
+    "ReduceSum": total,
+    "ReduceMean": mean,
+    "ReduceMax": largest,
+    "ReduceMin": smallest,
+    "ReduceProd": lambda b, x, axes: b.reduce("x * y", _wide(x).type(1), x, axes),
+    "ReduceSumSquare": lambda b, x, axes: total(b, squares(b, x), axes),
+    "ReduceL1": lambda b, x, axes: total(b, b.map("x < 0 ? -x : x", x.dtype, x=x), axes),
 }
-parts[THREAD] = total;
-BARRIER;
-if (THREAD == 0) {
-    float total = start;
-    for (int at = 0; at < THREADS; at++) {
-        const float next = parts[at];
-        total = $combine;
-    }
-    out[GROUP] = total / divisor;
+_FLOATS: dict[str, Reduction] = {
+    "ReduceL2": lambda b, x, axes: b.map("sqrt(x)", FLOAT, x=total(b, squares(b, x), axes)),
+    "ReduceLogSum": lambda b, x, axes: b.map("log(x)", FLOAT, x=total(b, x, axes)),
+    "ReduceLogSumExp": _log_sum_exp,
 }
-""")
 
 
-class Reduction(NamedTuple):
-    formula: str
-    start: float
-    averages: bool = False
-
-
-_SUM = Reduction("{x} + {y}", 0.0)
-_MEAN = Reduction("{x} + {y}", 0.0, averages=True)
-_MAX = Reduction(MAXIMUM, -math.inf)
-_MIN = Reduction(MINIMUM, math.inf)
-_REDUCTIONS = {"ReduceSum": _SUM, "ReduceMean": _MEAN, "ReduceMax": _MAX, "ReduceMin": _MIN}
-_POOLS = {"GlobalAveragePool": _MEAN, "GlobalMaxPool": _MAX}
-
-
-def _reduce(builder: Builder, how: Reduction, x: Tensor, axes: Collection[int]) -> Tensor:
-    """The reduced axes stay, with size 1."""
-    kept = [axis for axis in range(x.rank) if axis not in axes]
-    out = Tensor.empty(FLOAT, (size if axis in kept else 1 for axis, size in enumerate(x.shape)))
-    length = math.prod(x.shape[axis] for axis in axes)
-    builder.launch(
-        _REDUCE.substitute(combine=how.formula.format(x="total", y="next")),
-        out.size,
-        _THREADS,
-        out=out,
-        x=builder.dense(x.permute([*kept, *sorted(axes)])),
-        length=length,
-        start=how.start,
-        divisor=float(length if how.averages and length else 1),
-    )
-    return out
-
-
-@operator(*_REDUCTIONS, on_host=[1])
+@operator(*_ANY, on_host=[1])
+@operator(*_FLOATS, on_host=[1], limits=FLOATS_ONLY)
 def reduction(builder: Builder, call: Call) -> Tensor:
-    x = call.floats(0)
+    x = call.tensor(0)
     axes = {axis_of(axis, x.rank) for axis in call.integers(1, "axes")}
-    if not axes and call.attribute("noop_with_empty_axes"):
-        return x
-    axes = axes or set(range(x.rank))
-    out = _reduce(builder, _REDUCTIONS[call.node.op_type], x, axes)
-    if call.attribute("keepdims", 1):
-        return out
-    return out.permute(axis for axis in range(x.rank) if axis not in axes)
+    if not axes and not call.attribute("noop_with_empty_axes"):
+        axes = set(range(x.rank))
+    return _drop(call, (_ANY | _FLOATS)[call.node.op_type](builder, x, axes), axes)
 
 
-@operator(*_POOLS)
+def _drop(call: Call, x: Tensor, axes: Collection[int]) -> Tensor:
+    keep = call.attribute("keepdims", 1)
+    return x.permute(axis for axis in range(x.rank) if keep or axis not in axes)
+
+
+@operator("GlobalAveragePool", "GlobalMaxPool")
 def global_pool(builder: Builder, call: Call) -> Tensor:
-    x = call.floats(0)
+    x, how = call.tensor(0), largest if call.node.op_type == "GlobalMaxPool" else mean
     if x.rank < 3:
         raise ValueError(f"{list(x.shape)} has no axis to pool after the batch and the channels")
-    return _reduce(builder, _POOLS[call.node.op_type], x, range(2, x.rank))
+    return how(builder, x, range(2, x.rank))
 
 
-@operator("Softmax")
-def softmax(builder: Builder, call: Call) -> Tensor:
-    x = call.floats(0)
-    if call.opset >= 13:
-        axis = axis_of(call.attribute("axis", -1), x.rank)
-        axes = range(axis, axis + 1)
-    else:
-        axes = range(axis_of(call.attribute("axis", 1), x.rank), x.rank)
-    powers = builder.map("exp({x} - {top})", FLOAT, x=x, top=_reduce(builder, _MAX, x, axes))
-    return builder.map("{x} / {y}", FLOAT, x=powers, y=_reduce(builder, _SUM, powers, axes))
-
-
-@operator("LayerNormalization")
-def layer_normalization(builder: Builder, call: Call) -> Tensor:
-    x = call.floats(0)
-    axes = range(axis_of(call.attribute("axis", -1), x.rank), x.rank)
-    centred = builder.map("{x} - {y}", FLOAT, x=x, y=_reduce(builder, _MEAN, x, axes))
-    squares = builder.map("{x} * {y}", FLOAT, x=centred, y=centred)
-    bias = {"bias": call.floats(2)} if call.has(2) else {}
-    return builder.map(
-        "{x} / sqrt({variance} + epsilon) * {scale}" + (" + {bias}" if bias else ""),
-        Tensor.empty(FLOAT, x.shape),
-        x=centred,
-        variance=_reduce(builder, _MEAN, squares, axes),
-        epsilon=call.attribute("epsilon", 1e-5),
-        scale=call.floats(1),
-        **bias,
+@operator("ArgMax", "ArgMin")
+def position_of_extreme(builder: Builder, call: Call) -> Tensor:
+    x = call.tensor(0)
+    axis = axis_of(call.attribute("axis", 0), x.rank)
+    if not (length := x.shape[axis]):
+        raise ValueError(f"axis {axis} of {list(x.shape)} is empty")
+    best = (largest if call.node.op_type == "ArgMax" else smallest)(builder, x, [axis])
+    positions = Tensor.constant(np.arange(length).reshape(-1, *[1] * (x.rank - axis - 1)))
+    pick, none = (largest, -1) if call.attribute("select_last_index") else (smallest, length)
+    hits = builder.map(
+        "x == best || x != x ? i : none", LONG, x=x, best=best, i=positions, none=np.int64(none)
     )
+    return _drop(call, pick(builder, hits, [axis]), [axis])
+
+
+@operator("CumSum", on_host=[1])
+def cumulative_sum(builder: Builder, call: Call) -> Tensor:
+    """Each round doubles how far back an element has summed."""
+    x, (axis,) = call.tensor(0), call.integers(1)
+    axis = axis_of(axis, x.rank)
+    length = x.shape[axis]
+    along = range(length)[:: -1 if call.attribute("reverse") else 1]
+
+    def round_(gap: int, start: str, rest: str) -> Tensor:
+        out = Tensor.empty(_wide(x), x.shape, x.order)
+        head, tail, behind = along[:gap], along[gap:], along[: max(length - gap, 0)]
+        builder.map(start, out.select(axis, head), x=x.select(axis, head))
+        builder.map(rest, out.select(axis, tail), x=x.select(axis, tail), y=x.select(axis, behind))
+        return out
+
+    if call.attribute("exclusive"):
+        x = round_(1, "0", "y")
+    for doubling in range(max(length - 1, 0).bit_length()):
+        x = round_(2**doubling, "x", "x + y")
+    return x

@@ -1,105 +1,151 @@
-"""Convolution and pooling: a window slides over an image. A line is an image of one row."""
+"""Convolution and pooling: a window slides over an image.
+
+Images lie with their channels innermost, where a vector or a warp reads them side by side. The
+results lie so too, and keep ONNX's order of axes only as a view.
+"""
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from stageline.pipeline.kernels.builder import Builder
-from stageline.pipeline.kernels.operators.operator import FLOAT, Call, operator
-from stageline.pipeline.kernels.operators.tiles import multiply, product_kernel
-from stageline.pipeline.kernels.program import Tensor
-from stageline.proto.errors import ConfigError
-
-# A matrix product whose right operand is never built: column n is the window at output pixel n.
-# Each image and group of channels is one batch.
-_CONV = product_kernel(
-    prepare="""
-const int y0 = n / out_x * stride_y - before_y, x0 = n % out_x * stride_x - before_x;
-const int filter = (batch % groups * M + m) * K;
-int plane = batch * (K / (window_y * window_x)), tap_y = 0, tap_x = 0;""",
-    load_a="a_mk = weights[filter + k];",
-    load_b="""
-const int y = y0 + tap_y * dilation_y, x = x0 + tap_x * dilation_x;
-if (y >= 0 && y < size_y && x >= 0 && x < size_x) b_kn = image[(plane * size_y + y) * size_x + x];
-if (++tap_x == window_x) { tap_x = 0; tap_y++; }  // k counts up by one, so nothing need divide it
-if (tap_y == window_y) { tap_y = 0; plane++; }""",
+from stageline.pipeline.kernels.operators.operator import (
+    Call,
+    Limits,
+    Site,
+    along,
+    operator,
 )
+from stageline.pipeline.kernels.steps import Argument, Slide, Window
+from stageline.pipeline.kernels.tensor import FLOAT, Tensor
 
-_POOL = """
-const int plane = i / out_x / out_y;
-const int y0 = i / out_x % out_y * stride_y - before_y, x0 = i % out_x * stride_x - before_x;
-float top = -3.402823466e38f, sum = 0.0f;
-int inside = 0, padded = 0;
-for (int y = y0; y < y0 + window_y * dilation_y && y < size_y + after_y; y += dilation_y)
-    for (int x = x0; x < x0 + window_x * dilation_x && x < size_x + after_x; x += dilation_x) {
-        padded++;
-        if (y < 0 || y >= size_y || x < 0 || x >= size_x) continue;
-        const float value = image[(plane * size_y + y) * size_x + x];
-        top = value > top ? value : top;
-        sum += value;
-        inside++;
-    }
-"""
+_MAX_RANK = 3
 
 
-class Slide(NamedTuple):
-    """How the window moves along one axis. The defaults are those of an axis that is not there."""
-
-    size: int = 1
-    window: int = 1
-    stride: int = 1
-    dilation: int = 1
-    before: int = 0
-    after: int = 0
-    out: int = 1
+def _pads_itself(site: Site) -> bool:
+    return bool(site.attribute("auto_pad", "").startswith("SAME"))
 
 
-@operator("Conv")
+def _is_disputed(site: Site) -> bool:
+    """The standard and ONNX Runtime disagree on these."""
+    overhangs = site.attribute("ceil_mode") and site.attribute("count_include_pad")
+    return max(site.attribute("dilations", [1])) > 1 and (overhangs or _pads_itself(site))
+
+
+_LIMITS: Limits = {"dilated, with `auto_pad` or a counted overhang": _is_disputed}
+
+
+@operator("Conv", limits=_LIMITS)
 def conv(builder: Builder, call: Call) -> Tensor:
-    image, weights = builder.dense(call.floats(0)), builder.dense(call.floats(1))
-    slides = _slides(call, image, weights.shape[2:])
-    groups, filters, channels = call.attribute("group", 1), *weights.shape[:2]
+    image, weights, groups = call.tensor(0), call.tensor(1), call.attribute("group", 1)
+    window = Window(tuple(_fit(call, each) for each in _slides(call, image, weights.shape[2:])))
+    filters, channels, *taps = weights.shape
     if image.shape[1] != channels * groups or filters % groups:
         raise ValueError(f"weights {list(weights.shape)} do not fit input {list(image.shape)}")
-    out = Tensor.empty(FLOAT, (image.shape[0], filters, *(slide.out for slide in slides)))
-    multiply(
-        builder,
-        _CONV,
-        out.reshape((image.shape[0] * groups, filters // groups, math.prod(out.shape[2:]))),
-        math.prod(weights.shape[1:]),
-        image=image,
-        weights=weights,
-        groups=groups,
-        **_arguments(slides),
-    )
+    grouped = weights.reshape((groups, filters // groups, channels, *taps))
+    return _convolve(builder, call, window, grouped)
+
+
+@operator("ConvTranspose")
+def conv_transpose(builder: Builder, call: Call) -> Tensor:
+    image, weights, groups = call.tensor(0), call.tensor(1), call.attribute("group", 1)
+    slides = _slides(call, image, weights.shape[2:])
+    window = Window(tuple(_spread(call, i, each) for i, each in enumerate(slides)), transposed=True)
+    channels, filters, *taps = weights.shape
+    if image.shape[1] != channels or channels % groups:
+        raise ValueError(f"weights {list(weights.shape)} do not fit input {list(image.shape)}")
+    grouped = weights.reshape((groups, channels // groups, filters, *taps))
+    return _convolve(builder, call, window, grouped.permute((0, 2, 1, *range(3, grouped.rank))))
+
+
+def _convolve(builder: Builder, call: Call, window: Window, weights: Tensor) -> Tensor:
+    """`weights` is [groups, filters, channels, *taps]."""
+    image, (groups, filters, channels, *_) = call.tensor(0), weights.shape
+    last, taps = _channels_last(image), range(3, weights.rank)
+    out = Tensor.empty(FLOAT, (image.shape[0], groups * filters, *_sizes(window)), last)
+    if filters == channels == 1:  # depthwise, where a product would have one column
+        weights = builder.dense(weights, (*taps, 0, 1, 2))
+        fold = "sums[at] + x * weights(tap * channels + channel + at)"
+        _sweep(builder, out, image, window, "0.0f", fold, "sums[at]", weights=weights)
+    else:
+        order, depth = (0, 1, *taps, 2), window.taps * channels
+        b = builder.factor(weights, order).permute(order).reshape((1, groups, filters, depth))
+        a = builder.factor(image, last).permute(last)
+        pixels = out.shape[0] * math.prod(_sizes(window))
+        rows = out.permute(last).reshape((1, pixels, groups, filters)).permute((0, 2, 1, 3))
+        if all(slide == (slide.size, 1, 1, 1, 0, 0, slide.size) for slide in window.slides):
+            a = a.reshape((1, pixels, groups, channels)).permute((0, 2, 1, 3))
+            builder.multiply(rows, a, b.permute((0, 1, 3, 2)))
+        else:
+            builder.multiply(rows, a, b.permute((0, 1, 3, 2)), window)
     if not call.has(2):
         return out
-    bias = builder.dense(call.floats(2))
-    if bias.shape != (filters,):
-        raise ValueError(f"a bias of {list(bias.shape)} does not fit {filters} filters")
-    return builder.map("{x} + {y}", FLOAT, x=out, y=bias.reshape((filters, *[1] * len(slides))))
+    return builder.map("x + y", FLOAT, x=out, y=along(1, out.rank, call.tensor(2), out.shape[1]))
 
 
-@operator("MaxPool", "AveragePool")
-def pool(builder: Builder, call: Call) -> Tensor:
-    image = builder.dense(call.floats(0))
+@operator("MaxPool", limits={**_LIMITS, "with indices": lambda site: site.gives(1)})
+def max_pool(builder: Builder, call: Call) -> Tensor:
+    return _pool(builder, call, "-3.402823466e38f", "x > sums[at] ? x : sums[at]", "sums[at]")
+
+
+@operator("AveragePool", limits=_LIMITS)
+def average_pool(builder: Builder, call: Call) -> Tensor:
+    count = "with_padding" if call.attribute("count_include_pad") else "seen"
+    return _pool(builder, call, "0.0f", "sums[at] + x", f"sums[at] / max({count}, 1)")
+
+
+def _pool(builder: Builder, call: Call, start: str, fold: str, value: str) -> Tensor:
+    image = call.tensor(0)
     slides = _slides(call, image, call.attribute("kernel_shape"))
-    out = Tensor.empty(FLOAT, (*image.shape[:2], *(slide.out for slide in slides)))
-    average = "sum / padded" if call.attribute("count_include_pad") else "inside ? sum / inside : 0"
-    result = "top" if call.node.op_type == "MaxPool" else average
-    builder.for_each(
-        f"{_POOL}out[i] = {result};", out.size, out=out, image=image, **_arguments(slides)
-    )
-    return out
+    window = Window(tuple(_fit(call, slide) for slide in slides))
+    out = Tensor.empty(FLOAT, (*image.shape[:2], *_sizes(window)), _channels_last(image))
+    return _sweep(builder, out, image, window, start, fold, value)
+
+
+def _sweep(
+    builder: Builder,
+    out: Tensor,
+    image: Tensor,
+    window: Window,
+    start: str,
+    fold: str,
+    value: str,
+    **more: Argument,
+) -> Tensor:
+    """Fold each channel's elements `x` under the window into `sums[at]`."""
+    prepare = f"""
+const int channel = first % channels;
+int seen = 0, with_padding = 0;
+float sums[SPAN];
+for (int at = 0; at < count; at++) sums[at] = {start};
+for (int tap = 0; tap < taps; tap++) {{
+    {window.locate("first / channels")}
+    seen += inside;
+    with_padding += padded;
+    if (inside) VECTORIZE for (int at = 0; at < count; at++) {{
+        const float x = image(pixel * channels + channel + at);
+        sums[at] = {fold};
+    }}
+}}"""
+    image, channels = builder.dense(image, _channels_last(image)), image.shape[1]
+    more |= {"image": image, "channels": channels, "taps": window.taps, **window.arguments}
+    return builder.produce(out, channels, prepare, value, **more)
+
+
+def _channels_last(image: Tensor) -> tuple[int, ...]:
+    return 0, *range(2, image.rank), 1
+
+
+def _sizes(window: Window) -> list[int]:
+    return [slide.out for slide in window.slides]
 
 
 def _slides(call: Call, image: Tensor, windows: Sequence[int]) -> list[Slide]:
+    """As the node gives them, with no size of the output yet."""
     rank = len(windows)
-    if rank not in (1, 2):
-        raise ConfigError(f"GPU stages have it in 1 and 2 dimensions, not in {rank}")
-    if image.rank != rank + 2:
-        raise ValueError(f"its input {list(image.shape)} should have {rank + 2} dimensions")
-    pads = call.attribute("pads", [0] * 2 * rank)
+    if not 1 <= rank <= _MAX_RANK or image.rank != rank + 2 or min(windows) < 1:
+        raise ValueError(f"a window of {list(windows)} does not fit input {list(image.shape)}")
+    explicit = call.attribute("auto_pad", "NOTSET") == "NOTSET"
+    pads = (explicit and call.attribute("pads")) or [0] * 2 * rank
     axes = zip(
         image.shape[2:],
         windows,
@@ -107,22 +153,24 @@ def _slides(call: Call, image: Tensor, windows: Sequence[int]) -> list[Slide]:
         call.attribute("dilations", [1] * rank),
         pads[:rank],
         pads[rank:],
+        [0] * rank,
         strict=True,
     )
-    return [_fit(call, Slide(*axis)) for axis in axes]
+    return [Slide(*axis) for axis in axes]
+
+
+def _share(call: Call, padding: int) -> tuple[int, int]:
+    """Before and after. The halves are rounded towards zero, as on the CPU."""
+    before = int((padding + (call.attribute("auto_pad") != "SAME_UPPER")) / 2)
+    return before, padding - before
 
 
 def _fit(call: Call, slide: Slide) -> Slide:
     """Work out the automatic padding and the size of the output."""
     size, window, stride, dilation, before, after, _ = slide
     reach = (window - 1) * dilation + 1
-    padding = call.attribute("auto_pad", "NOTSET")
-    if padding.startswith("SAME"):
-        total = (-(-size // stride) - 1) * stride + reach - size
-        if dilation > 1 or window < stride:  # the standard and ONNX Runtime disagree on these
-            raise ConfigError("GPU stages need explicit `pads` for a dilated or skipping window")
-        before = total // 2 if padding == "SAME_UPPER" else total - total // 2
-        after = total - before
+    if _pads_itself(call):
+        before, after = _share(call, (-(-size // stride) - 1) * stride + reach - size)
     room = before + size + after - reach
     out = room // stride + 1
     # Rounding up adds a partial window, unless it would start in the padding.
@@ -133,9 +181,19 @@ def _fit(call: Call, slide: Slide) -> Slide:
     return slide._replace(before=before, after=after, out=out)
 
 
-def _arguments(slides: Sequence[Slide]) -> dict[str, int]:
-    return {
-        f"{field}_{axis}": value
-        for axis, slide in zip("yx", [Slide(), *slides][-2:], strict=True)
-        for field, value in slide._asdict().items()
-    }
+def _spread(call: Call, axis: int, slide: Slide) -> Slide:
+    """Like `_fit` for a transposed convolution, where padding is cut off the output."""
+    size, window, stride, dilation, before, after, _ = slide
+    rank = call.tensor(0).rank - 2
+    extra = call.attribute("output_padding", [0] * rank)[axis]
+    full = (size - 1) * stride + (window - 1) * dilation + 1 + extra
+    if asked := call.attribute("output_shape"):
+        out = asked[axis - rank]
+        before, after = _share(call, max(full - out, 0))
+    else:
+        if _pads_itself(call):
+            before, after = _share(call, max(full - size * stride, 0))
+        out = full - before - after
+    if out < 1 or size < 1:
+        raise ValueError(f"nothing is left of {size} elements once the padding is cut off")
+    return slide._replace(before=before, after=after, out=out)

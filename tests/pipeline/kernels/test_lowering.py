@@ -1,42 +1,71 @@
 from itertools import combinations
 
-import onnx
+import numpy as np
+import pytest
 
-from stageline.pipeline.kernels.lowering import Lowering
-from tests.models import floats
-
-BLOCK = """block (float[B,L,8] x) => (y) {
-    q = MatMul(x, w)  t = Transpose<perm=[0,2,1]>(x)  s = MatMul(q, t)  p = Softmax(s)
-    m = MatMul(p, x)  y = Add(m, x)
-}"""
+from stageline.pipeline.kernels.program import Target
+from stageline.pipeline.kernels.tensor import FLOAT, HALF, Tensor
+from tests.pipeline.kernels.cases import case, lower, weight
+from tests.pipeline.kernels.catalogue import FUSED
 
 
-def test_a_new_shape_needs_no_new_kernel_and_no_new_copy_of_the_weights(model):
-    lowering = Lowering(str(model(BLOCK, w=floats(8, 8))))
-    programs = [lowering.lower([floats(batch, length, 8)]) for batch, length in [(2, 5), (9, 70)]]
-    sources, weights = set(), set()
-    for program in programs:
-        sources.add(tuple(launch.source for launch in program.launches))
-        weights.add(program.launches[0].arguments[2].buffer)
-    assert len(sources) == len(weights) == 1
-    assert weights.pop().data.shape == (8, 8)
+@pytest.mark.parametrize(("kernels", "each"), FUSED, ids=range(len(FUSED)))
+def test_nodes_fuse(kernels, each, tmp_path):
+    assert len(lower(each, tmp_path).launches) == kernels
 
 
-def test_the_arena_is_reused_but_never_within_a_launch(model):
-    body = " ".join(f"x{i + 1} = Add(x{i}, x0)" for i in range(50))
-    path = model(f"chain (float[256] x0) => (x50) {{ {body} }}")
-    program = Lowering(str(path)).lower([floats(256)])
-    assert program.arena_size == 3 * 1024
+def test_a_batch_norm_is_folded_into_the_weights(tmp_path):
+    _, each = next(entry for entry in FUSED if "n = BatchNormalization" in entry[1].name)
+    assert "sqrt" not in "".join(lower(each, tmp_path).launches[-1].kernel.functions)
+
+
+def test_a_long_chain_is_split_to_fit_an_adrenos_arguments(tmp_path):
+    body = " ".join(f"x{i + 1} = Add(x{i}, w{i})" for i in range(200))
+    weights = {f"w{i}": weight(3, 1, 5) for i in range(200)}
+    launches = lower(case(f"{body} y = Neg(x200)", x0=(3, 4, 5), **weights), tmp_path).launches
+    counts = [sum(1 + isinstance(x, Tensor) for x in each.arguments) for each in launches]
+    assert max(counts) <= 128
+    assert len(launches) < 30
+
+
+def test_the_arena_is_reused_but_never_within_a_launch(tmp_path):
+    body = " ".join(f"x{i + 1} = MatMul(x{i}, x0)" for i in range(50))
+    program = lower(case(f"{body} y = Neg(x50)", x0=(16, 16)), tmp_path)
+    assert (len(program.launches), program.arena_size) == (50, 3 * 1024)
     for launch in program.launches:
-        starts = [program.offsets[buffer] for buffer in {t.buffer for t in launch.arguments[:3]}]
-        assert all(abs(a - b) >= 1024 for a, b in combinations(starts, 2))
+        buffers = {each.buffer for each in launch.arguments if isinstance(each, Tensor)}
+        assert all(
+            abs(program.offsets[a] - program.offsets[b]) >= 1024
+            for a, b in combinations(buffers, 2)
+        )
 
 
-def test_names_from_the_model_never_reach_kernel_text(model):
-    path = model("g (float[4] x, int64[1] i) => (y) { y = Gather(x, i) }")
-    proto = onnx.load(path)
-    proto.graph.node[0].name = "*/ not_code /*"
-    onnx.save(proto, path)
-    program = Lowering(str(path)).lower([floats(4), floats(1).astype("int64")])
+def test_half_precision_narrows_the_factors_and_not_the_residual(tmp_path):
+    each = case("r = Relu(x) p = MatMul(r, w) y = Add(p, r)", x=(4, 8), w=weight(8, 8))
+    _, product = lower(each, tmp_path, Target(half=True)).launches
+    types = [x.dtype for x in product.arguments if isinstance(x, Tensor)]
+    assert types == [HALF, HALF, FLOAT, FLOAT]
+
+
+def test_names_from_the_model_never_reach_kernel_text(tmp_path):
+    each = case("Gather(x, i)", x=(4,), i=np.array([1]))
+    each.model.graph.node[0].name = "*/ not_code /*"
+    program = lower(each, tmp_path)
     assert "not_code" in program.faults[0]
-    assert "not_code" not in program.launches[0].source
+    assert "not_code" not in repr([launch.kernel for launch in program.launches])
+
+
+def test_a_reshape_is_a_view_wherever_numpys_is():
+    random = np.random.default_rng(0)
+    array = np.arange(2 * 3 * 4 * 6).reshape(2, 3, 4, 6)
+    for _ in range(300):
+        order, step = random.permutation(4), int(random.choice([1, 1, -1, 2]))
+        ours = Tensor.constant(array).permute(order)
+        ours = ours.select(0, range(ours.shape[0])[::step])
+        theirs = array.transpose(order)[::step]
+        divisor = int(random.choice([n for n in range(1, 49) if ours.size % n == 0]))
+        shape = divisor, 1, ours.size // divisor
+        view, expected = ours.try_reshape(shape), theirs.reshape(shape)
+        assert (view is not None) == np.shares_memory(expected, array)
+        if view:
+            np.testing.assert_array_equal(view.values(), expected)

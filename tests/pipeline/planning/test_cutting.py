@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from stageline.pipeline import ConfigError
-from stageline.pipeline.planning import cache, meter
+from stageline.pipeline import ConfigError, cache
+from stageline.pipeline.planning import meter
 from tests.models import assert_same, floats, reference
 
 
@@ -41,7 +41,7 @@ def test_too_little_memory_is_refused_with_an_amount_that_works(start, layers):
 def test_more_stages_than_nodes_are_refused_before_anything_is_measured(start, layers):
     with pytest.raises(ConfigError, match="cut into 4 at most; use fewer stages"):
         start({"model": layers, "devices": ["cpu"] * 5})
-    assert not cache.folder().exists()
+    assert not cache.folder("measurements").exists()
 
 
 def test_measurements_are_kept_by_shape_and_made_again_if_damaged(start, layers, caplog):
@@ -53,18 +53,19 @@ def test_measurements_are_kept_by_shape_and_made_again_if_damaged(start, layers,
         return "measuring" in caplog.text
 
     assert [measures(1), measures(1), measures(2)] == [True, False, True]
-    for file in cache.folder().iterdir():
+    for file in cache.folder("measurements").iterdir():
         file.write_text('{"seconds": [1')
     assert measures(1)
 
 
 @pytest.mark.opencl
-def test_measured_cuts_keep_a_node_from_a_device_that_cannot_run_it(start, model):
-    path = model("g (float[N] x) => (y) { a = Neg(x) b = Sin(a) c = Abs(b) y = Neg(c) }")
-    assert nodes(start({"model": path, "devices": ["opencl", "cpu"]})) == [1, 3]
-    path = model("g (float[N] x) => (y) { a = Sin(x) y = Neg(a) }")
-    with pytest.raises(ConfigError, match=r"no cuts give.*stageline plan.*Sin node 'a'"):
-        start({"model": path, "devices": ["opencl", "cpu"]})
+def test_measured_cuts_keep_a_node_from_a_strict_device_that_cannot_run_it(start, model):
+    stages = [{"device": "opencl", "strict": True}, {}]
+    path = model("g (float[N] x) => (y) { a = Neg(x) b = Hardmax(a) c = Abs(b) y = Neg(c) }")
+    assert nodes(start({"model": path, "stages": stages})) == [1, 3]
+    path = model("g (float[N] x) => (y) { a = Hardmax(x) y = Neg(a) }")
+    with pytest.raises(ConfigError, match=r"no cuts give.*stageline plan.*Hardmax node 'a'"):
+        start({"model": path, "stages": stages})
 
 
 @pytest.mark.opencl

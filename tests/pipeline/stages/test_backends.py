@@ -7,7 +7,6 @@ import onnx
 import pytest
 
 from examples import resnet
-from stageline.pipeline.stages.captures import MAX_CAPTURES
 from tests.backends import GPU_KINDS, STANDIN, Loaded
 from tests.models import assert_same, floats, reference
 from tests.observe import metric
@@ -38,9 +37,10 @@ def test_a_capture_survives_larger_ones(load, model):
     assert stage.modes == ["capture"] * 4 + ["replay"] * 3
 
 
-def test_the_least_recently_used_capture_is_dropped(load, model):
+def test_the_least_recently_used_capture_is_dropped(load, model, monkeypatch):
+    monkeypatch.setattr("stageline.pipeline.stages.captures.MAX_CAPTURES", 8)
     stage = load(model(DOUBLE))
-    for size in [*range(1, MAX_CAPTURES + 1), 1, 1000, 1, 2]:
+    for size in [*range(1, 9), 1, 1000, 1, 2]:
         assert_same(stage({"x": floats(size)}), [floats(size) * 2])
     assert stage.modes[-4:] == ["replay", "capture", "replay", "capture"]
 
@@ -75,7 +75,7 @@ def test_a_bad_index_fails_that_run_only(load, model):
 
 @pytest.mark.opencl
 def test_opencl_loops_over_bound_kernels_where_there_are_no_command_buffers(model, monkeypatch):
-    monkeypatch.setattr("stageline.pipeline.stages.command_buffer._REVISIONS", range(0))
+    monkeypatch.setattr("stageline.pipeline.stages.opencl.command_buffer._REVISIONS", range(0))
     with closing(Loaded("opencl", model(DOUBLE))) as stage:
         for seed in 1, 2:
             assert_same(stage({"x": floats(5, seed=seed)}), [floats(5, seed=seed) * 2])
@@ -83,19 +83,20 @@ def test_opencl_loops_over_bound_kernels_where_there_are_no_command_buffers(mode
 
 
 @pytest.mark.parametrize("kind", GPU_KINDS)
-def test_a_replay_launches_no_kernel_by_itself(kind, model, monkeypatch):
+def test_a_replay_launches_no_kernel_by_itself(kind, model):
     with closing(Loaded(kind, model(DOUBLE))) as stage:
         if stage.stage.replay == "bound":
             pytest.skip("this driver has no command buffers")
         stage({"x": floats(5)})
-        monkeypatch.setattr(stage.stage._driver, "launch", None)
+        (loaded, runner), *_ = stage.stage.segments[0]._captures._captures.values()
+        runner.kept_alive, loaded.job.commands[:] = loaded.job.commands[:], [None]
         assert_same(stage({"x": floats(5, seed=1)}), [floats(5, seed=1) * 2])
 
 
 @pytest.mark.parametrize("kind", GPU_KINDS)
 def test_a_failed_recording_is_announced_and_leaves_the_stage_usable(kind, model, caplog):
     with closing(Loaded(kind, model(DOUBLE))) as stage:
-        stage.stage._driver.record = lambda launches: 1 / 0
+        stage.gpu.driver.recorders = lambda job: {"broken": lambda: 1 / 0}
         for seed in 1, 2:
             assert_same(stage({"x": floats(5, seed=seed)}), [floats(5, seed=seed) * 2])
     assert "cannot record" in caplog.text
@@ -111,7 +112,10 @@ def small_resnet(path):
         norm = name.replace("conv", "bn").replace("downsample.0", "downsample.1")
         for key in "weight", "bias", "running_mean", "running_var":
             weights.setdefault(f"{norm}.{key}", np.abs(floats(shape[0])) + 0.5)
-    onnx.save(resnet.build(weights), path)
+    model = resnet.build(weights)
+    for axis in model.graph.input[0].type.tensor_type.shape.dim[2:]:
+        axis.dim_value = 32
+    onnx.save(model, path)
     return path
 
 
@@ -123,7 +127,7 @@ def test_two_stages_share_one_gpu_behind_a_cpu_stage(kind, start, tmp_path, monk
     path = small_resnet(tmp_path / "resnet.onnx")
     stages = [{"until": "relu"}, {"device": kind, "until": "layer1.0"}, {"device": kind}]
     pipeline = start({"model": path, "stages": stages})
-    requests = [{"data": floats(1 + seed % 2, 3, 224, 224, seed=seed)} for seed in range(4)]
+    requests = [{"data": floats(1 + seed % 2, 3, 32, 32, seed=seed)} for seed in range(4)]
     for request, result in zip(requests, pipeline.stream(requests), strict=True):
         assert_same(result, reference(path, request), 1e-4)
     assert metric(pipeline.metrics(), "stage_runs_total", stage="stage2", mode="replay") == 3

@@ -1,0 +1,68 @@
+"""What is slow to make, kept on disk for the next start: measurements, tunings, compiled kernels.
+
+An entry starts with the digest of its content. One that is damaged counts as absent.
+"""
+
+import hashlib
+import json
+import logging
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+import platformdirs
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+_REVISION = 2  # raise it when a change to kernels or to measuring outdates what is stored
+_DIGEST_BYTES = 32
+
+Record = TypeVar("Record", bound="DataclassInstance")
+
+log = logging.getLogger(__name__)
+
+
+def folder(shelf: str) -> Path:
+    return platformdirs.user_cache_path("stageline") / shelf
+
+
+def read(shelf: str, key: object) -> bytes | None:
+    """`key` has to hold everything that the entry depends on, in a form with a stable repr."""
+    with suppress(OSError):
+        stored = _path(shelf, key).read_bytes()
+        if hashlib.sha256(content := stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
+            return content
+    return None
+
+
+def write(shelf: str, key: object, content: bytes) -> None:
+    path = _path(shelf, key)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(hashlib.sha256(content).digest() + content)
+        Path(file.name).replace(path)
+    except OSError as error:
+        _warn_once(path.parent, error.strerror)
+
+
+def cached(kind: type[Record], key: object, measure: Callable[[], Record]) -> Record:
+    if stored := read("measurements", (kind.__name__, key)):
+        return kind(**json.loads(stored))
+    record = measure()
+    write("measurements", (kind.__name__, key), json.dumps(asdict(record)).encode())
+    return record
+
+
+def _path(shelf: str, key: object) -> Path:
+    return folder(shelf) / hashlib.sha256(repr((_REVISION, key)).encode()).hexdigest()
+
+
+@cache
+def _warn_once(where: Path, why: str) -> None:
+    log.warning("cannot keep anything in %s: %s", where, why)

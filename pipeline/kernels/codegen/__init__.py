@@ -1,0 +1,1 @@
+"""From groups of steps to launches, with the text of their kernels."""

@@ -1,0 +1,40 @@
+"""Picks the kernel for each group."""
+
+from collections.abc import Callable, Sequence
+
+from stageline.pipeline.kernels.codegen import attention, maps
+from stageline.pipeline.kernels.codegen.products import multiply
+from stageline.pipeline.kernels.fusion import Group
+from stageline.pipeline.kernels.program import Contest, Target, Work
+from stageline.pipeline.kernels.steps import Product
+from stageline.pipeline.kernels.tensor import Tensor
+
+
+def emit(groups: Sequence[Group], outputs: Sequence[Tensor], target: Target) -> list[Work]:
+    attentions = {group: each for each in attention.find(groups, outputs) for group in each}
+    launches: list[Work] = []
+    for group in groups:
+        if group not in attentions:
+            launches += _alone(group, target)
+        elif group is attentions[group].mixing:
+            launches += _attend(attentions[group], target)
+    return launches
+
+
+def _alone(group: Group, target: Target) -> list[Work]:
+    if isinstance(group.head, Product):
+        return multiply(group, target)
+    return [maps.rows(group, target) if group.length else maps.elements(group, target)]
+
+
+def _attend(found: attention.Attention, target: Target) -> list[Work]:
+    """Larger tiles, or tensor cores, may outrun the one kernel."""
+    first, _ = found.products
+    outers, inners, queries, depth = first.a.shape
+    sizes = (size.bit_length() for size in (outers * inners, queries, first.b.shape[3], depth))
+    entrants: dict[str, Callable[[], list[Work]]] = {
+        "fused": lambda: [attention.fused(found, target)],
+        "apart": lambda: [work for group in found for work in _alone(group, target)],
+    }
+    key, operations = ("attention", str(first.a.dtype), *sizes), 2 * first.out.size * depth
+    return target.choose(Contest(key, operations, found.reads, found.mixing.stored, entrants))

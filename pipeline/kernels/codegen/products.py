@@ -1,0 +1,43 @@
+"""The ways to compute a product: our tiles, and the vendor's library."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from stageline.pipeline.kernels.codegen.maps import elements
+from stageline.pipeline.kernels.codegen.tiles import GPU_TILES, SERIAL_TILES, Tile, tiled
+from stageline.pipeline.kernels.fusion import Group
+from stageline.pipeline.kernels.program import Contest, LibraryCall, Target, Work
+from stageline.pipeline.kernels.steps import Producer, Product
+from stageline.pipeline.kernels.tensor import Buffer
+
+
+def multiply(group: Group, target: Target) -> list[Work]:
+    product = group.head
+    assert isinstance(product, Product)
+    outers, inners, rows, columns = product.out.shape
+    depth = product.b.shape[2]
+    usual, *others = SERIAL_TILES if target.serial else GPU_TILES
+    tiles = [usual, *(tile for tile in others if tile.rows < 2 * rows)]
+    entrants: dict[str, Callable[[], list[Work]]] = {
+        str(tile): partial(_own, group, tile) for tile in tiles
+    }
+    if product.library in target.libraries:
+        entrants["library"] = partial(_library, group, product, target)
+    sizes = (size.bit_length() for size in (outers * inners, rows, columns, depth))
+    key = product.library, str(product.a.dtype), product.b.is_constant, *sizes
+    return target.choose(Contest(key, group.size * depth, group.reads, group.stored, entrants))
+
+
+def _own(group: Group, tile: Tile) -> list[Work]:
+    return [tiled(group, tile)]
+
+
+def _library(group: Group, product: Product, target: Target) -> list[Work]:
+    """The library computes the bare product, and one more kernel does the maps."""
+    if not group.maps and product.out.dtype == product.a.dtype:
+        return [LibraryCall((product.node,), product)]
+    bare = replace(product.out, buffer=Buffer(product.a.dtype, group.size))
+    head = Producer(product.node, product.out, group.size, "", "bare(first + at)", {"bare": bare})
+    call = LibraryCall((product.node,), replace(product, out=bare))
+    return [call, elements(replace(group, head=head), target)]

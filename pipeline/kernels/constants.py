@@ -1,0 +1,70 @@
+"""What is done to the weights once, when a stage loads."""
+
+from collections.abc import Collection, Iterable, Sequence
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from stageline.pipeline.kernels.tensor import Buffer, Tensor
+from stageline.pipeline.ort import open_session
+from stageline.pipeline.partition.graph import Graph, name_of, needed_for, reads
+from stageline.pipeline.partition.split import extract
+from stageline.pipeline.partition.types import is_large
+from stageline.proto.arrays import Array
+
+
+def evaluate_constants(graph: Graph, nodes: Iterable[ir.Node]) -> dict[ir.Value, Tensor]:
+    """Those that the nodes read."""
+    values = dict.fromkeys(v for node in nodes for v in reads(node) if graph.is_constant(v))
+    given = {value: ir.convenience.get_const_tensor(value) for value in values}
+    arrays = {value: tensor.numpy() for value, tensor in given.items() if tensor is not None}
+    if computed := [value for value in values if value not in arrays]:
+        arrays |= zip(computed, _fold(graph, computed), strict=True)
+    return {value: Tensor.constant(array) for value, array in arrays.items()}
+
+
+def _fold(graph: Graph, values: Sequence[ir.Value]) -> list[Array]:
+    large = {weight for node in needed_for(values) for weight in reads(node) if is_large(weight)}
+    model = extract(graph, [], values, as_inputs=large)
+    session = open_session(ir.to_proto(model).SerializeToString(), optimize=False)
+    feeds = {name_of(weight): weight.const_value.numpy() for weight in large if weight.const_value}
+    arrays: list[Array] = session.run(None, feeds)
+    return arrays
+
+
+def fold_batch_norms(nodes: Collection[ir.Node], constants: dict[ir.Value, Tensor]) -> None:
+    """Have convolutions' weights take in the batch norms after them, which become identities.
+
+    This changes the nodes, and adds the new weights to `constants`.
+    """
+    for norm in nodes:
+        if norm.op_identifier() != ("", "BatchNormalization", ""):
+            continue
+        conv = reads(norm)[0].producer()
+        if conv is None or conv not in nodes or not _can_fold(conv, norm, constants):
+            continue
+        weights, *bias = (constants[value] for value in conv.inputs[1:] if value)
+        scale, shift, mean, variance = (constants[v].values() for v in norm.inputs[1:] if v)
+        factor = scale / np.sqrt(variance + norm.attributes.get_float("epsilon", 1e-5))
+        shift = shift + factor * ((bias[0].values() if bias else 0) - mean)
+        scaled = Buffer(weights.dtype, weights.size, partial(_scale, weights, factor))
+        conv.resize_inputs(3)
+        for i, tensor in (1, Tensor.whole(scaled, weights.shape)), (2, Tensor.constant(shift)):
+            constants[value := ir.Value(name=f"folded{i}")] = tensor
+            conv.replace_input_with(i, value)
+        norm.op_type = "Identity"
+
+
+def _can_fold(conv: ir.Node, norm: ir.Node, constants: dict[ir.Value, Tensor]) -> bool:
+    between = conv.outputs[0]
+    operands = [value for value in (*conv.inputs[1:], *norm.inputs[1:]) if value is not None]
+    if conv.op_identifier() != ("", "Conv", "") or not all(v in constants for v in operands):
+        return False
+    weights, *vectors = (constants[value] for value in operands)
+    alone = len(between.uses()) == 1 and not between.is_graph_output()
+    return alone and all(vector.shape == weights.shape[:1] for vector in vectors)
+
+
+def _scale(weights: Tensor, factor: Array) -> Array:
+    return weights.values() * factor.reshape(-1, *[1] * (weights.rank - 1))

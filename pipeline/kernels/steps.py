@@ -1,0 +1,165 @@
+"""The four kinds of work that operators are made of.
+
+Every step has a *domain*: the numbers from 0 to its size. Its tensors are views with that many
+elements, and number i stands for the i-th element of each, in row-major order. So a step knows
+nothing of the graph's shapes, and a reshape between two steps is no obstacle to fusing them.
+
+No element of a buffer is written twice. Steps may therefore run in any order in which each comes
+after the writers of what it reads.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from stageline.pipeline.kernels.tensor import Tensor
+
+Operand = Tensor | np.generic
+Argument = Operand | int | float
+
+
+class Formula(NamedTuple):
+    """A function of numbers, in C: an expression, or statements that end in a `return`."""
+
+    parameters: tuple[str, ...]
+    body: str
+
+
+@dataclass(frozen=True)
+class Map:
+    """out[i] = formula(operands[0][i], ...)"""
+
+    node: str
+    formula: Formula
+    out: Tensor
+    operands: tuple[Operand, ...]
+
+    def repeated(self, times: int) -> Self:
+        """The same work in a larger domain, where `times` numbers in a row stand for one."""
+        operands = (repeat(x, times) if isinstance(x, Tensor) else x for x in self.operands)
+        return replace(self, out=repeat(self.out, times), operands=tuple(operands))
+
+
+@dataclass(frozen=True)
+class Reduce(Map):
+    """Each row of `length` elements is folded by `formula`. The operands are the start and x.
+
+    `out` repeats each result along its row. A row of x has one stride.
+    """
+
+    length: int
+
+
+@dataclass(frozen=True)
+class Producer:
+    """Code that makes the elements of a dense `out`, a few neighbours at a time.
+
+    `prepare` runs for the `count` elements from `first`, which are at most SPAN and never cross a
+    multiple of `run`. Then `value` gives element `first + at`. An argument is a variable of its
+    name, and `x(i)` reads element i of the tensor x. `value` must read in range even on a branch
+    that is not taken, since a vector unit takes both.
+    """
+
+    node: str
+    out: Tensor
+    run: int
+    prepare: str
+    value: str
+    arguments: Mapping[str, Argument]
+
+    @property
+    def operands(self) -> list[Argument]:
+        return list(self.arguments.values())
+
+
+class Slide(NamedTuple):
+    """How a window moves along one axis of an image."""
+
+    size: int
+    window: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+    out: int
+
+
+@dataclass(frozen=True)
+class Window:
+    slides: tuple[Slide, ...]
+    transposed: bool = False
+
+    @property
+    def taps(self) -> int:
+        return math.prod(slide.window for slide in self.slides)
+
+    @property
+    def arguments(self) -> dict[str, int]:
+        return {
+            f"{field}{axis}": value
+            for axis, slide in enumerate(self.slides)
+            for field, value in slide._asdict().items()
+        }
+
+    def locate(self, output: str) -> str:
+        """C that sets `pixel` to the one that `tap` of an output pixel's window lies on.
+
+        Pixels count through all images. It means nothing unless `inside`. `padded` is also true
+        on the padding.
+        """
+        lines = [f"int rest = {output}, taps_left = tap, pixel = 0, pitch = 1;"]
+        lines.append("int inside = 1, padded = 1;")
+        for i in reversed(range(len(self.slides))):
+            reach = f"(taps_left{f' % window{i}' if i else ''}) * dilation{i}"
+            if self.transposed:
+                lines.append(f"const int spread{i} = rest % out{i} + before{i} - {reach};")
+                lines.append(f"const int at{i} = spread{i} / stride{i};")
+                lines.append(f"inside &= at{i} * stride{i} == spread{i};")
+            else:
+                lines.append(f"const int at{i} = rest % out{i} * stride{i} - before{i} + {reach};")
+            lines.append(f"inside &= (unsigned)at{i} < (unsigned)size{i};")
+            lines.append(f"padded &= at{i} < size{i} + after{i};")
+            lines.append(f"pixel += at{i} * pitch; pitch *= size{i};")
+            lines.append(f"rest /= out{i}; taps_left /= window{i};")
+        return "\n".join([*lines, "pixel += rest * pitch;"])
+
+
+@dataclass(frozen=True)
+class Product:
+    """out[i, j] = a[i, j] @ b[i, j], where i and j count batches. `out` fills its buffer.
+
+    With a `window` it is a convolution. Then `a` is dense, [images, *pixels, channels], and stands
+    for a matrix that is never built: a row for each output pixel, holding the channels of group j
+    under each tap in turn.
+    """
+
+    node: str
+    out: Tensor
+    a: Tensor
+    b: Tensor
+    window: Window | None = None
+
+    @property
+    def operands(self) -> list[Tensor]:
+        return [self.a, self.b]
+
+    @property
+    def library(self) -> str | None:
+        """The kind of library that could compute it."""
+        if self.window:
+            return None if self.window.transposed else "convolutions"
+        return "matrices"
+
+
+Step = Map | Producer | Product
+
+
+def repeat(x: Tensor, times: int) -> Tensor:
+    return Tensor(x.buffer, (*x.shape, times), (*x.strides, 0), x.offset).merged()
+
+
+def reads(step: Step) -> list[Tensor]:
+    return [operand for operand in step.operands if isinstance(operand, Tensor)]

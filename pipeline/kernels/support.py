@@ -1,0 +1,43 @@
+"""Which nodes a GPU stage can run."""
+
+import onnx
+import onnx_ir as ir
+
+from stageline.pipeline.kernels.codegen.source import C_TYPES
+from stageline.pipeline.kernels.operators import OPERATORS, Operator, Site
+from stageline.pipeline.partition.graph import reads, writes
+
+NEWEST_OPSET = 28  # a later one may give an operator an attribute that we would overlook
+
+
+def built_in(node: ir.Node) -> Operator | None:
+    return None if node.domain else OPERATORS.get(node.op_type)
+
+
+def obstacle(site: Site, operator: Operator | None) -> str | None:
+    """Why the node cannot run there, if it cannot."""
+    if operator is None:
+        return "GPU stages do not have this operator"
+    if operator is built_in(site.node) and _is_newer_than_ours(site):
+        return f"GPU stages have it as it was up to opset {NEWEST_OPSET}"
+    for value in [*reads(site.node), *writes(site.node)]:
+        if (dtype := site.types.get(value)) is None or dtype not in C_TYPES:
+            return f"GPU stages do not have the type of {value.name!r}, {dtype or 'an unusual one'}"
+    limits = (limit for limit, applies in operator.limits.items() if applies(site))
+    return next((f"GPU stages do not have it {limit}" for limit in limits), None)
+
+
+def _is_newer_than_ours(site: Site) -> bool:
+    newer = site.opset > NEWEST_OPSET
+    return (
+        newer and onnx.defs.get_schema(site.node.op_type, site.opset).since_version > NEWEST_OPSET
+    )
+
+
+def table() -> str:
+    """The operators and their limits, as Markdown for the manual."""
+    rows: dict[str, list[str]] = {"": []}
+    for name, operator in sorted(OPERATORS.items()):
+        rows.setdefault("; ".join(operator.limits), []).append(name)
+    lines = (f"| {', '.join(names)} | {limits} |" for limits, names in rows.items())
+    return "\n".join(["| Operators | But not |", "| --- | --- |", *lines])

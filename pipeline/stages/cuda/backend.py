@@ -1,0 +1,122 @@
+"""CUDA's devices, and its `Driver`. A command is a function that puts its work on the stream."""
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import cupy
+import numpy as np
+from cupy.cuda import runtime
+
+from stageline.pipeline.kernels.codegen import dialects
+from stageline.pipeline.kernels.program import Launch
+from stageline.pipeline.kernels.steps import Product
+from stageline.pipeline.plan import Part, Placement
+from stageline.pipeline.stages.cuda import nvrtc
+from stageline.pipeline.stages.cuda.cublas import Cublas
+from stageline.pipeline.stages.cuda.cudnn import Cudnn
+from stageline.pipeline.stages.cuda.runners import CopiesInside, CopiesOutside, Graph, Staging
+from stageline.pipeline.stages.cuda.stream import Command, Stream, address
+from stageline.pipeline.stages.gpu.driver import Job, Memory, Module, Region, Runner
+from stageline.pipeline.stages.segments import SegmentedStage
+from stageline.pipeline.stages.stage import DeviceInfo
+from stageline.proto.arrays import Array
+from stageline.proto.errors import ConfigError
+
+# Past this, an upload takes longer than the calls that a graph would save, and is worth hiding.
+_MAX_BYTES_IN_A_GRAPH = 1 << 20
+_WORKSPACE_BYTES = 32 << 20
+
+log = logging.getLogger(__name__)
+
+
+def probe() -> list[DeviceInfo]:
+    try:
+        devices = [_describe(index) for index in range(runtime.getDeviceCount())]
+    except runtime.CUDARuntimeError as error:
+        raise ConfigError(
+            f"CUDA finds no GPU ({error}); install NVIDIA's driver, or check CUDA_VISIBLE_DEVICES"
+        ) from error
+    return devices
+
+
+def load(part: Part, placement: Placement) -> SegmentedStage:
+    return SegmentedStage(part, placement, CudaDriver(placement))
+
+
+def _describe(index: int) -> DeviceInfo:
+    found = runtime.getDeviceProperties(index)
+    driver = f"{runtime.driverGetVersion()} with CuPy {cupy.__version__}"
+    return DeviceInfo(found["name"].decode(), "cuda_graph", found["totalGlobalMem"], driver)
+
+
+class CudaDriver:
+    prelude = dialects.CUDA
+    serial = False
+
+    def __init__(self, placement: Placement) -> None:
+        device = cupy.cuda.Device(placement.device.index)
+        device.use()
+        self.info = _describe(placement.device.index)
+        self._architecture = f"sm_{device.compute_capability}"
+        self.compiler = f"{nvrtc.version()} for {self._architecture}"
+        self._stream = Stream(self.info)
+        self._staging = Staging(self._stream, Stream(self.info))
+        workspace = Region(self.allocate(_WORKSPACE_BYTES), 0, _WORKSPACE_BYTES)
+        self.libraries: dict[str, Cublas | Cudnn] = {}
+        for kind, library in ("matrices", Cublas), ("convolutions", Cudnn):
+            try:
+                self.libraries[kind] = library(self._stream, workspace, placement.precision)
+            except Exception as error:  # it is not installed, or not for this GPU
+                log.warning(
+                    "%s multiplies %s without its library: %s", placement.device, kind, error
+                )
+
+    def allocate(self, size: int) -> Memory:
+        return cupy.cuda.Memory(size)
+
+    def fill(self, region: Region, byte: int) -> None:
+        runtime.memsetAsync(address(region), byte, region.size, self._stream.pointer)
+
+    def upload(self, region: Region, array: Array) -> None:
+        self._stream.copy(address(region), array.ctypes.data, region.size, "up")
+        self._stream.synchronize()
+
+    def compile(self, text: str) -> bytes:
+        return nvrtc.compile_for(self._architecture, text)
+
+    def load(self, binary: bytes) -> Module:
+        module = cupy.cuda.Module()
+        module.load(binary)
+        return module
+
+    def bind(
+        self, module: Module, launch: Launch, arguments: Sequence[Region | np.generic]
+    ) -> Command:
+        values: list[np.generic] = []
+        for each in arguments:
+            values += (
+                [np.uint64(address(each)), np.int64(0)] if isinstance(each, Region) else [each]
+            )
+        kernel, sizes = (
+            module.get_function(launch.kernel.name),
+            ((launch.groups,), (launch.threads,)),
+        )
+        return partial(kernel, *sizes, tuple(values), stream=self._stream.native)
+
+    def bind_library(self, product: Product, a: Region, b: Region, out: Region) -> Command:
+        assert product.library
+        return self.libraries[product.library].bind(product, *map(address, (a, b, out)))
+
+    def launcher(self, job: Job) -> Runner:
+        return CopiesOutside(self._staging, job, job.commands)
+
+    def recorders(self, job: Job) -> dict[str, Callable[[], Runner]]:
+        ways: dict[str, Callable[[], Runner]] = {
+            "graph of kernels": lambda: CopiesOutside(
+                self._staging, job, [Graph(self._stream, job.commands)]
+            )
+        }
+        if sum(region.size for region in [*job.inputs, *job.outputs]) <= _MAX_BYTES_IN_A_GRAPH:
+            ways["graph with copies"] = partial(CopiesInside, self._stream, job)
+        return ways

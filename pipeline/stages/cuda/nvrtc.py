@@ -1,0 +1,18 @@
+"""Compiles CUDA text. This needs no GPU and no driver."""
+
+from cupy.cuda import nvrtc
+
+
+def version() -> str:
+    return "NVRTC {}.{}".format(*nvrtc.getVersion())
+
+
+def compile_for(architecture: str, text: str) -> bytes:
+    program = nvrtc.createProgram(text, "kernels.cu", [], [])
+    try:
+        nvrtc.compileProgram(program, [f"--gpu-architecture={architecture}", "--std=c++17", "-w"])
+        return bytes(nvrtc.getCUBIN(program)) + b"\0"  # CuPy drops the last byte, as of a string
+    except nvrtc.NVRTCError as error:
+        raise RuntimeError(nvrtc.getProgramLog(program) or error) from error
+    finally:
+        nvrtc.destroyProgram(program)

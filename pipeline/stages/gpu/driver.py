@@ -1,0 +1,85 @@
+"""What a GPU back end provides."""
+
+import logging
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn, Protocol
+
+import numpy as np
+
+from stageline.pipeline.kernels.program import Launch
+from stageline.pipeline.kernels.steps import Product
+from stageline.pipeline.stages.stage import DeviceInfo, Upcoming
+from stageline.proto.arrays import Array
+
+Memory = Any  # a block of device memory, freed with its last reference
+Module = Any  # compiled kernels, loaded
+Command = Any  # a kernel or a library's routine, with its arguments
+
+log = logging.getLogger(__name__)
+
+
+class Unsuited(Exception):
+    """This device cannot do the work in this way. It may in another."""
+
+
+class Region(NamedTuple):
+    memory: Memory
+    offset: int
+    size: int
+
+
+class Job(NamedTuple):
+    commands: Sequence[Command]
+    inputs: Sequence[Region]
+    outputs: Sequence[Region]
+
+
+class Runner(Protocol):
+    """One way to do a job. It holds no reference to the memory that the commands use."""
+
+    def run(
+        self, inputs: Sequence[Array], outputs: Sequence[Array], upcoming: Upcoming | None = None
+    ) -> float:
+        """Copy in, compute, and copy out. Returns the seconds that the host spent copying."""
+
+    def close(self) -> None: ...
+
+
+class Driver(Protocol):
+    info: DeviceInfo
+    compiler: str  # with `info`, this settles what comes of a text
+    prelude: str
+    serial: bool  # see `Target`
+
+    @property
+    def libraries(self) -> Collection[str]: ...
+
+    def allocate(self, size: int) -> Memory: ...
+
+    def fill(self, region: Region, byte: int) -> None: ...
+
+    def upload(self, region: Region, array: Array) -> None: ...
+
+    def compile(self, text: str) -> bytes:
+        """What it raises has the compiler's log."""
+
+    def load(self, binary: bytes) -> Module: ...
+
+    def bind(
+        self, module: Module, launch: Launch, arguments: Sequence[Region | np.generic]
+    ) -> Command: ...
+
+    def bind_library(self, product: Product, a: Region, b: Region, out: Region) -> Command: ...
+
+    def launcher(self, job: Job) -> Runner:
+        """Launches the commands one by one."""
+
+    def recorders(self, job: Job) -> Mapping[str, Callable[[], Runner]]:
+        """The ways in which it can record the job, if any. Recording runs nothing."""
+
+
+def abandon(device: DeviceInfo, error: Exception) -> NoReturn:
+    """A context that is lost stays so for this process. Dying gets the stage a new one."""
+    log.error("%s has failed: %s", device.name, error)
+    os._exit(1)

@@ -1,0 +1,82 @@
+"""What the programs of one worker share on its device: kernels, weights and working memory."""
+
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from stageline.pipeline.kernels.program import Launch, Program
+from stageline.pipeline.kernels.tensor import Buffer, Tensor
+from stageline.pipeline.plan import Placement
+from stageline.pipeline.stages.gpu.driver import Driver, Job, Memory, Region
+from stageline.pipeline.stages.gpu.modules import Modules
+from stageline.proto.arrays import Array
+
+
+class Loaded(NamedTuple):
+    """A job holds no reference to the memory that it uses. This does."""
+
+    program: Program
+    scratch: Region
+    job: Job
+
+    def new_outputs(self) -> list[Array]:
+        return [np.empty(tensor.shape, tensor.dtype) for tensor in self.program.outputs]
+
+
+class Gpu:
+    def __init__(self, driver: Driver, placement: Placement) -> None:
+        self.driver, self.placement = driver, placement
+        self.modules = Modules(driver)
+        self._memories: WeakKeyDictionary[Buffer, Memory] = WeakKeyDictionary()
+        self._arena: Region | None = None
+
+    def load(self, program: Program) -> Loaded:
+        """Raises Unsuited if the device refuses a launch."""
+        self.modules.provide(each for each in program.launches if isinstance(each, Launch))
+        arena = self._arena_for(program.arena_size)
+
+        def locate(tensor: Tensor) -> Region:
+            buffer, itemsize = tensor.buffer, tensor.dtype.itemsize
+            start = program.offsets.get(buffer)
+            memory = self._own_memory(buffer) if start is None else arena
+            return Region(memory, (start or 0) + tensor.offset * itemsize, tensor.size * itemsize)
+
+        commands = []
+        for each in program.launches:
+            if isinstance(each, Launch):
+                arguments = [locate(x) if isinstance(x, Tensor) else x for x in each.arguments]
+                commands.append(self.driver.bind(self.modules[each.kernel], each, arguments))
+            else:
+                commands.append(
+                    self.driver.bind_library(each.product, *map(locate, each.arguments))
+                )
+        job = Job(commands, [*map(locate, program.inputs)], [*map(locate, program.outputs)])
+        return Loaded(program, Region(arena, 0, program.arena_size), job)
+
+    def drop_arena(self) -> None:
+        self._arena = None
+
+    def _arena_for(self, size: int) -> Memory:
+        if self._arena is None or size > self._arena.size:
+            # Earlier captures keep the arena that they were recorded with. As it at least doubles
+            # each time, all the old ones together are smaller than the new one.
+            size = max(size, 2 * self._arena.size if self._arena else 0)
+            self._arena = Region(self._allocate(size), 0, size)
+        return self._arena.memory
+
+    def _own_memory(self, buffer: Buffer) -> Memory:
+        """Of a buffer that is not in the arena."""
+        if buffer not in self._memories:
+            memory = self._allocate(buffer.size)
+            if buffer.size and buffer.data:
+                values = Tensor.whole(buffer, [buffer.count]).values()
+                self.driver.upload(Region(memory, 0, buffer.size), values)
+            self._memories[buffer] = memory
+        return self._memories[buffer]
+
+    def _allocate(self, size: int) -> Memory:
+        try:
+            return self.driver.allocate(max(size, 1))
+        except Exception as error:  # each vendor has its own
+            raise MemoryError(f"cannot allocate {size:,} bytes on the device: {error}") from error

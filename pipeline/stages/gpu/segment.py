@@ -1,0 +1,115 @@
+"""Nodes that run on a GPU.
+
+The first run at a shape lowers them, runs the launches one by one, records them and checks the
+recording. Later runs copy the inputs to the same addresses and replay it.
+"""
+
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from stageline.pipeline.kernels.lowering import Lowering
+from stageline.pipeline.kernels.program import Target, first_entrant
+from stageline.pipeline.stages.captures import Captures
+from stageline.pipeline.stages.gpu.driver import Job, Runner, Unsuited
+from stageline.pipeline.stages.gpu.gpu import Gpu, Loaded
+from stageline.pipeline.stages.gpu.tuner import Tuner
+from stageline.pipeline.stages.stage import Mode, Outputs, Ran, Upcoming
+from stageline.proto.arrays import Array
+
+log = logging.getLogger(__name__)
+
+_REPEATS = 3
+
+
+class Capture(NamedTuple):
+    loaded: Loaded
+    runner: Runner
+
+
+class GpuSegment:
+    def __init__(self, lowering: Lowering, gpu: Gpu) -> None:
+        self._lowering, self._gpu, self._tuner = lowering, gpu, Tuner(gpu)
+        driver, half = gpu.driver, gpu.placement.precision == "fp16"
+        self._target = Target(driver.serial, half, driver.libraries, self._tuner.choose)
+        self._captures: Captures[Capture] = Captures()
+        self._warned = False
+
+    def run(
+        self, inputs: Sequence[Array], outputs: Outputs, upcoming: Upcoming | None = None
+    ) -> Ran:
+        key, captures = self._lowering.key(inputs), self._gpu.placement.capture
+        known = self._captures.get(key)
+        loaded, runner = known or self.prepare(inputs)
+        tensors, faults = loaded.program.outputs, loaded.program.faults
+        fault = [np.zeros((), np.int32)] if faults else []
+        arrays = outputs.reserve([(x.dtype, x.shape) for x in tensors[: len(tensors) - len(fault)]])
+        copy_seconds = runner.run(inputs, [*arrays, *fault], upcoming)
+        if fault and fault[0]:
+            raise IndexError(faults[int(fault[0]) - 1])
+        if not known:
+            # Only launches that have run are recorded: some drivers crash on recording a bad one.
+            recorded = self._record(loaded, inputs, [*arrays, *fault]) if captures else None
+            _release(self._captures.add(key, Capture(loaded, recorded or runner)))
+        mode: Mode = "replay" if known else "capture"
+        return Ran(mode if captures else "eager", copy_seconds)
+
+    def time_nodes(self, inputs: Sequence[Array]) -> list[tuple[str, float]]:
+        """Launches are repeated, to dilute the cost of waiting."""
+        loaded, _ = self._captures.get(self._lowering.key(inputs)) or self.prepare(inputs)
+        launcher = self._gpu.driver.launcher
+        launcher(Job([], loaded.job.inputs, [])).run(inputs, [])
+        times = []
+        for launch, command in zip(loaded.program.launches, loaded.job.commands, strict=True):
+            started = time.monotonic()
+            launcher(Job([command] * _REPEATS, [], [])).run([], [])
+            times.append((launch.nodes[0], (time.monotonic() - started) / _REPEATS))
+        return times
+
+    def close(self) -> None:
+        _release(self._captures.clear())
+
+    def prepare(self, inputs: Sequence[Array]) -> Capture:
+        """The launches for inputs like these, not recorded."""
+        try:
+            loaded = self._gpu.load(self._lowering.lower(inputs, self._target))
+        except (Unsuited, MemoryError) as error:
+            # What won at a similar shape may not suit this one, and tuning takes memory too.
+            if isinstance(error, MemoryError):
+                self.close()
+                self._gpu.drop_arena()
+            loaded = None
+        plain = replace(self._target, choose=first_entrant)
+        loaded = loaded or self._gpu.load(self._lowering.lower(inputs, plain))
+        return Capture(loaded, self._gpu.driver.launcher(loaded.job))
+
+    def _record(
+        self, loaded: Loaded, inputs: Sequence[Array], expected: Sequence[Array]
+    ) -> Runner | None:
+        """A recording that gives the very bits that the launches gave, from memory full of NaNs."""
+        if not loaded.job.commands:
+            return None
+        runner, replayed = None, loaded.new_outputs()
+        try:
+            if runner := self._tuner.record(loaded.job, inputs, replayed):
+                self._gpu.driver.fill(loaded.scratch, 0xFF)
+                runner.run(inputs, replayed)
+                if any(a.tobytes() != b.tobytes() for a, b in zip(replayed, expected, strict=True)):
+                    raise ValueError("a replay did not give what the launches gave")
+        except Exception as error:
+            if runner:
+                runner.close()
+            if not self._warned:
+                device, self._warned = self._gpu.placement.device, True
+                log.warning("%s cannot record, so it launches kernels singly: %s", device, error)
+            return None
+        return runner
+
+
+def _release(captures: Sequence[Capture]) -> None:
+    for capture in captures:
+        capture.runner.close()

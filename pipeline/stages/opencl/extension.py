@@ -1,0 +1,89 @@
+"""The extensions that record launches. PyOpenCL wraps neither, so they are called by ctypes."""
+
+import ctypes
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from ctypes import CFUNCTYPE, byref, c_char_p, c_int32, c_size_t, c_uint32, c_void_p
+from typing import Any, NamedTuple, Protocol, Self
+
+import pyopencl as cl
+
+Device = Any
+
+_LOADER = ctypes.CDLL(cl._cl.__file__)  # this finds the ICD loader that PyOpenCL itself uses
+
+
+class BoundKernel(NamedTuple):
+    kernel: Any
+    size: int
+    threads: int
+
+    @property
+    def arguments(self) -> tuple[object, ...]:
+        """From the kernel to the local size, as every call that launches takes them."""
+        sizes = byref(c_size_t(self.size)), byref(c_size_t(self.threads))
+        return self.kernel.int_ptr, 1, None, *sizes
+
+
+class Recording(NamedTuple):
+    replay: Callable[[], None]
+    close: Callable[[], None]
+
+
+class Recorder(Protocol):
+    name: str
+    queue_properties: int  # which the queue that replays must have
+
+    def record(self, queue: Any, launches: Sequence[BoundKernel]) -> Recording: ...
+
+
+class Functions:
+    def __init__(self, functions: Mapping[str, Callable[..., Any]]) -> None:
+        self._functions = functions
+
+    @classmethod
+    def find(
+        cls, device: Device, signatures: Mapping[str, Any], libraries: Sequence[str] = ()
+    ) -> Self | None:
+        """Some drivers only export them, from one of `libraries`, which is then loaded already."""
+        ask = CFUNCTYPE(c_void_p, c_void_p, c_char_p)
+        lookup = ask(("clGetExtensionFunctionAddressForPlatform", _LOADER))
+        exporters = [_LOADER]
+        for library in libraries:
+            with suppress(OSError):
+                exporters.append(ctypes.CDLL(library, os.RTLD_NOLOAD))
+        functions = {}
+        for name, signature in signatures.items():
+            exported = ((name, each) for each in exporters if hasattr(each, name))
+            if not (
+                where := lookup(device.platform.int_ptr, name.encode()) or next(exported, None)
+            ):
+                return None
+            functions[name] = signature(where)
+        return cls(functions)
+
+    def call(self, name: str, *arguments: object) -> None:
+        _check(name, self._functions[name](*arguments))
+
+    def create(self, name: str, *arguments: object) -> int:
+        """Call a function that returns a handle, and puts its status in a last argument."""
+        status = c_int32()
+        handle: int = self._functions[name](*arguments, byref(status))
+        _check(name, status.value)
+        return handle
+
+
+def query(device: Device, name: int, kind: Any) -> int:
+    """A number that PyOpenCL does not know how to ask for, or 0 if the device does not say."""
+    signature = CFUNCTYPE(c_int32, c_void_p, c_uint32, c_size_t, c_void_p, c_void_p)
+    value = kind()
+    signature(("clGetDeviceInfo", _LOADER))(
+        device.int_ptr, name, ctypes.sizeof(kind), byref(value), None
+    )
+    return int(value.value)
+
+
+def _check(name: str, status: int) -> None:
+    if status:
+        raise RuntimeError(f"{name} failed with status {status}")

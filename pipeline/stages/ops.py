@@ -1,0 +1,81 @@
+"""The operators that users define in the files under `ops`."""
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from stageline.pipeline.kernels.definition import Elementwise, defined_in
+from stageline.pipeline.kernels.operators import Site
+from stageline.pipeline.partition.graph import label, reads, writes
+from stageline.pipeline.plan import UserOperator
+from stageline.pipeline.stages.stage import Outputs, Ran, Upcoming
+from stageline.pipeline.stages.userfile import import_file, user_code
+from stageline.proto.arrays import CODES, Array
+from stageline.proto.errors import ConfigError
+
+
+def list_operators(paths: Sequence[str]) -> tuple[UserOperator, ...]:
+    found: dict[tuple[str, str], tuple[Elementwise, UserOperator]] = {}
+    for path in paths:
+        if not (definitions := defined_in(vars(import_file(path)))):
+            raise ConfigError(f"{path} defines no operator; decorate a function with @elementwise")
+        for each in definitions:
+            if each.returns is not None and each.returns not in CODES:
+                raise ConfigError(f"{each.name} in {path} returns {each.returns}, which ONNX lacks")
+            own = each, UserOperator(path, each.domain, each.name, each.returns)
+            first, where = found.setdefault((each.domain, each.name), own)
+            if first.function.__code__ != each.function.__code__ or first.kernel != each.kernel:
+                raise ConfigError(f"{each.name} is defined twice, in {where.path} and in {path}")
+    return tuple(operator for _, operator in found.values())
+
+
+def definition_for(site: Site, operator: UserOperator) -> Elementwise:
+    """Raises ConfigError unless the node and the definition fit."""
+    found = defined_in(vars(import_file(operator.path)))
+    definition = next(d for d in found if (d.domain, d.name) == (operator.domain, operator.name))
+    node = site.node
+    try:
+        if len(node.inputs) != len(definition.inputs):
+            raise ValueError(f"it takes {len(definition.inputs)} input(s), not {len(node.inputs)}")
+        if unknown := site.attributes.keys() - definition.attributes.keys():
+            raise ValueError(f"it has no keyword-only parameter for the attribute {min(unknown)!r}")
+        if not site.types.keys() >= {*reads(node), *writes(node)}:
+            raise ValueError("it takes only plain tensors")
+        definition.settings(site.attributes)
+    except ValueError as error:
+        raise ConfigError(f"the {label(node)} does not fit {operator.path}: {error}") from error
+    return definition
+
+
+class NumpyNode:
+    """A segment that is the NumPy version of one node."""
+
+    def __init__(self, site: Site, operator: UserOperator) -> None:
+        self._site, self._path = site, operator.path
+        self._definition = definition_for(site, operator)
+        self._positions = [
+            reads(site.node).index(site.input(i)) for i in range(len(site.node.inputs))
+        ]
+
+    def run(
+        self, inputs: Sequence[Array], outputs: Outputs, upcoming: Upcoming | None = None
+    ) -> Ran:
+        """`inputs` are the tensors that the node reads, each once."""
+        outputs.write([self._evaluate(inputs)])
+        return Ran("replay")
+
+    def time_nodes(self, inputs: Sequence[Array]) -> list[tuple[str, float]]:
+        started = time.monotonic()
+        self._evaluate(inputs)
+        return [(self._site.node.name or "", time.monotonic() - started)]
+
+    def close(self) -> None:
+        pass
+
+    def _evaluate(self, inputs: Sequence[Array]) -> Array:
+        # The function may change its arguments, which others have yet to read.
+        arguments = [inputs[position].copy() for position in self._positions]
+        with user_code(self._path):
+            result = self._definition.evaluate(arguments, self._site.attributes, self._site.dtype)
+        return np.asarray(result, order="C")

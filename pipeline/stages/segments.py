@@ -1,0 +1,155 @@
+"""A stage that is not ONNX Runtime's alone: it is on a GPU, or has operators of the user's.
+
+Its segments run in turn, and their tensors pass through the host. Usually there is just one.
+"""
+
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from stageline.pipeline.kernels.constants import evaluate_constants
+from stageline.pipeline.kernels.lowering import Lowering
+from stageline.pipeline.kernels.operators import Site
+from stageline.pipeline.partition.functions import inline_functions
+from stageline.pipeline.partition.graph import Graph, analyse, find_operator, name_of, reads, writes
+from stageline.pipeline.partition.reader import read_model
+from stageline.pipeline.partition.split import cut_out, save
+from stageline.pipeline.partition.types import infer
+from stageline.pipeline.plan import Part, Placement, TensorSpec
+from stageline.pipeline.stages import cpu
+from stageline.pipeline.stages.division import Segment, divide
+from stageline.pipeline.stages.gpu.driver import Driver
+from stageline.pipeline.stages.gpu.gpu import Gpu
+from stageline.pipeline.stages.gpu.segment import GpuSegment
+from stageline.pipeline.stages.ops import NumpyNode
+from stageline.pipeline.stages.stage import Kept, Mode, Outputs, Ran, Runnable, Upcoming
+from stageline.proto.arrays import DTYPES, Array, DType
+from stageline.proto.errors import ConfigError
+
+_LEAST_FIRST: tuple[Mode, ...] = ("replay", "eager", "capture")
+
+
+class _Step(NamedTuple):
+    runs: Runnable
+    inputs: Sequence[ir.Value]
+    outputs: Sequence[ir.Value]
+
+
+class SegmentedStage:
+    def __init__(self, part: Part, placement: Placement, driver: Driver | None) -> None:
+        model = read_model(Path(part.path))
+        inline_functions(model, part.ops)
+        graph = analyse(model, part.shapes, part.ops)
+        specs, types = _find_types(graph)
+        division = divide(graph, types, gpu=driver is not None)
+        if placement.strict and division.on_cpu:
+            remedy = "move the cut with `until`, put the stage on cpu, or turn `strict` off"
+            raise ConfigError(f"cannot run the {division.on_cpu[0]}; {remedy}")
+        info = driver.info if driver else cpu.probe()[0]
+        self.device_name = info.name
+        self.on_cpu: Sequence[str] = division.on_cpu
+        self.replay = info.replay if placement.capture else "none"
+
+        self._inputs, self._outputs = graph.inputs, [value for _, value in graph.outputs]
+        self.gpu = gpu = Gpu(driver, placement) if driver else None
+        outside = (n for s in division.segments if s.engine != "onnxruntime" for n in s.nodes)
+        constants = evaluate_constants(graph, outside)
+        # A GPU has its own copy. NumPy reads them at every run.
+        self._constants = {
+            value: constants[value].values()
+            for segment in division.segments
+            for node in (segment.nodes if segment.engine == "numpy" else ())
+            for value in filter(graph.is_constant, reads(node))
+        }
+        self._steps: list[_Step] = []
+        ends = _find_ends(graph, division.segments)
+        for segment, (inputs, outputs) in zip(division.segments, ends, strict=True):
+            runs: Runnable
+            node = next(iter(segment.nodes))
+            if gpu and segment.engine == "gpu":
+                lowering = Lowering(graph, segment.nodes, (inputs, outputs), types, constants)
+                runs = GpuSegment(lowering, gpu)
+            elif own := find_operator(node, graph.ops):
+                runs, inputs = NumpyNode(Site(node, graph.opset, types), own), reads(node)
+            else:
+                names = Part("", [*map(name_of, inputs)], [*map(name_of, outputs)])
+                runs = cpu.CpuStage(names, placement, partial(_write, graph, segment, specs))
+            self._steps.append(_Step(runs, inputs, outputs))
+        self._last_reads = {v: step for step in self._steps for v in step.inputs}
+        self._is_whole = [step[1:] for step in self._steps] == [([*self._inputs], self._outputs)]
+
+    @property
+    def segments(self) -> list[Runnable]:
+        return [step.runs for step in self._steps]
+
+    def run(
+        self, inputs: Sequence[Array], outputs: Outputs, upcoming: Upcoming | None = None
+    ) -> Ran:
+        if self._is_whole:
+            return self._steps[0].runs.run(inputs, outputs, upcoming)
+        values = self._constants | dict(zip(self._inputs, inputs, strict=True))
+        rans = [self._run(step, values) for step in self._steps]
+        outputs.write([values[value] for value in self._outputs])
+        mode = max((ran.mode for ran in rans), key=_LEAST_FIRST.index)
+        return Ran("eager" if self.replay == "none" else mode, sum(r.copy_seconds for r in rans))
+
+    def time_nodes(self, inputs: Sequence[Array]) -> list[tuple[str, float]]:
+        values = self._constants | dict(zip(self._inputs, inputs, strict=True))
+        times = []
+        for step in self._steps:
+            times += step.runs.time_nodes([values[value] for value in step.inputs])
+            self._run(step, values)
+        return times
+
+    def close(self) -> None:
+        for segment in self.segments:
+            segment.close()
+
+    def _run(self, step: _Step, values: dict[ir.Value, Array]) -> Ran:
+        kept = Kept()
+        ran = step.runs.run([values[value] for value in step.inputs], kept)
+        values.update(zip(step.outputs, kept.arrays, strict=True))
+        for value in step.inputs:
+            if self._last_reads[value] is step and value not in self._outputs:
+                del values[value]
+        return ran
+
+
+def _find_types(graph: Graph) -> tuple[dict[ir.Value, TensorSpec], dict[ir.Value, DType]]:
+    """The specs of the computed tensors, and the types of all that are plain."""
+    used = dict.fromkeys(value for node in graph.nodes for value in [*reads(node), *writes(node)])
+    _, specs = infer(graph, [value for value in used if value.producer()])
+    given = {v: v.dtype for v in used if not v.producer() and isinstance(v.type, ir.TensorType)}
+    types = {value: DTYPES[code] for value, code in given.items() if code in DTYPES}
+    return specs, types | {value: spec.dtype for value, spec in specs.items()}
+
+
+def _find_ends(
+    graph: Graph, segments: Sequence[Segment]
+) -> list[tuple[list[ir.Value], list[ir.Value]]]:
+    """What each segment is given, and what it gives."""
+    results = [value for _, value in graph.outputs]
+    if len(segments) == 1 and segments[0].engine == "gpu":
+        return [([*graph.inputs], results)]
+    inputs = []
+    for segment in segments:
+        used = dict.fromkeys(value for node in segment.nodes for value in reads(node))
+        outer = (value for value in used if value.producer() not in segment.nodes)
+        inputs.append([value for value in outer if not graph.is_constant(value)])
+    wanted = {*results, *(value for own in inputs for value in own)}
+    return [
+        (own, [value for node in segment.nodes for value in writes(node) if value in wanted])
+        for segment, own in zip(segments, inputs, strict=True)
+    ]
+
+
+@contextmanager
+def _write(graph: Graph, segment: Segment, specs: Mapping[ir.Value, TensorSpec]) -> Iterator[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        save(cut_out(graph, [*segment.nodes], specs), Path(folder, "segment.onnx"))
+        yield f"{folder}/segment.onnx"

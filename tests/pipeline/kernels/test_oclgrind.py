@@ -1,0 +1,14 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.conftest import missing
+from tests.observe import run_tests
+
+
+@pytest.mark.opencl
+def test_no_kernel_overruns_a_buffer_or_races():
+    if not shutil.which("oclgrind"):
+        missing("Oclgrind is not installed")
+    run_tests(Path(__file__).with_name("under_oclgrind.py"), "oclgrind", "--data-races")

@@ -1,0 +1,88 @@
+"""Run by test_oclgrind.py, in a process whose OpenCL driver is Oclgrind."""
+
+import re
+from dataclasses import replace
+from itertools import count
+
+import numpy as np
+import pytest
+
+from stageline.pipeline.kernels import arena
+from stageline.pipeline.kernels.codegen import attention, dialects, maps
+from stageline.pipeline.kernels.codegen.tiles import GPU_TILES, SERIAL_TILES, tiled
+from stageline.pipeline.stages.gpu.tuner import Tuner
+from stageline.pipeline.stages.opencl.backend import OpenClDriver, probe
+from tests.backends import Loaded
+from tests.pipeline.kernels.cases import case, run_together, weight
+from tests.pipeline.kernels.catalogue import CASES, FUSED
+
+
+def findings(capfd):
+    return re.sub(r"\d+ warnings? generated.\n", "", capfd.readouterr().err)
+
+
+@pytest.fixture(autouse=True)
+def a_block_for_each_buffer(monkeypatch):
+    """Within the arena, Oclgrind would not see an overrun."""
+    assert "Oclgrind" in probe()[0].name
+    place = arena.place
+    monkeypatch.setattr(arena, "place", lambda *given: replace(place(*given), offsets={}))
+    monkeypatch.setattr(Tuner, "choose", lambda _, contest: next(iter(contest.entrants.values()))())
+
+
+@pytest.fixture(params=["gpu", "cpu"])
+def tiles(request, monkeypatch):
+    if request.param == "gpu":
+        return GPU_TILES
+    start = OpenClDriver.__init__
+
+    def as_a_cpu(driver, device):
+        start(driver, device)
+        driver.serial, driver.prelude = True, dialects.OPENCL_SERIAL
+
+    monkeypatch.setattr(OpenClDriver, "__init__", as_a_cpu)
+    return SERIAL_TILES
+
+
+def test_the_catalogue(tiles, tmp_path, capfd):
+    assert run_together("opencl", CASES, tmp_path, runs=1, capture=False) == ({}, {})
+    assert findings(capfd) == ""
+
+
+def test_every_tile_in_half_precision(tiles, tmp_path, capfd, monkeypatch):
+    turn = count()
+    monkeypatch.setattr(
+        "stageline.pipeline.kernels.codegen.products.tiled",
+        lambda group, _: tiled(group, tiles[next(turn) % len(tiles)]),
+    )
+    product = case("p = MatMul(a, b) y = Add(p, c)", a=(13, 5), b=weight(5, 19), c=(19,))
+    conv = case("Conv<pads=[1,1]>(x, w)", x=(1, 2, 7), w=(3, 2, 3))
+    cases = [product] * len(tiles) + [conv] * len(tiles)
+    settings = {"runs": 1, "capture": False, "precision": "fp16"}
+    assert run_together("opencl", cases, tmp_path, 2e-3, **settings) == ({}, {})
+    assert findings(capfd) == ""
+
+
+@pytest.mark.parametrize("body", ["Gather(x, i)", "GatherElements(x, i)", "GatherND(x, i)"])
+def test_a_bad_index_reads_nothing(body, tiles, tmp_path, capfd):
+    each = case(body, x=(3, 2), i=np.array([[0, 2**33], [-4, 1]]))
+    with pytest.raises(IndexError, match="out of bounds"):
+        Loaded("opencl", each.save(tmp_path))(each.feeds)
+    assert findings(capfd) == ""
+
+
+def test_an_overrun_would_be_seen(tmp_path, capfd, monkeypatch):
+    monkeypatch.setattr(maps, "_PARALLEL", maps._PARALLEL.replace(">= elements", "> elements"))
+    run_together("opencl", [case("Neg(x)", x=(5,))], tmp_path, runs=1, capture=False)
+    assert "Invalid write" in findings(capfd)
+
+
+def test_a_race_would_be_seen(tmp_path, capfd, monkeypatch):
+    launch = attention.launch
+    monkeypatch.setattr(
+        attention,
+        "launch",
+        lambda n, text, *rest: launch(n, text.replace("BARRIER;", "", 1), *rest),
+    )
+    run_together("opencl", [FUSED[-2][1]], tmp_path, runs=1, capture=False)
+    assert "data race" in findings(capfd)

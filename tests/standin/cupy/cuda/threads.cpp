@@ -1,0 +1,67 @@
+// Runs CUDA kernels on the CPU. Each thread of a block is a fiber, which yields at a barrier.
+#include <algorithm>
+#include <math.h>
+#include <string.h>
+#include <ucontext.h>
+
+using std::max;
+using std::min;
+
+static struct { unsigned x; } blockIdx, threadIdx;
+static ucontext_t scheduler, fibers[256];
+static char stacks[256][16384];
+static bool finished[256];
+static const long* arguments;
+static void (*kernel)();
+
+#define __global__
+#define __device__
+#define __forceinline__ inline
+#define __launch_bounds__(threads)
+#define __shared__ static
+static void __syncthreads() { swapcontext(&fibers[threadIdx.x], &scheduler); }
+
+static float widen(unsigned short bits) { _Float16 h; memcpy(&h, &bits, 2); return h; }
+static unsigned short narrow(_Float16 h) { unsigned short bits; memcpy(&bits, &h, 2); return bits; }
+
+template <class... Types, size_t... I>
+static void call(void (*function)(Types...), std::index_sequence<I...>) {
+    function(*(Types*)&arguments[I]...);
+}
+template <class... Types> static void call(void (*function)(Types...)) {
+    call(function, std::index_sequence_for<Types...>());
+}
+template <class... Types> constexpr int bytes(void (*)(Types...)) { return (sizeof(Types) + ...); }
+
+static void thread() {
+    kernel();
+    finished[threadIdx.x] = true;
+}
+
+static void launch(unsigned blocks, unsigned threads, bool has_barriers) {
+    for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) {
+        for (unsigned t = 0; t < threads && has_barriers; t++) {
+            finished[t] = false;
+            getcontext(&fibers[t]);
+            fibers[t].uc_stack = {stacks[t], 0, sizeof stacks[t]};
+            fibers[t].uc_link = &scheduler;
+            makecontext(&fibers[t], thread, 0);
+        }
+        for (bool waiting = true; waiting;) {
+            waiting = false;
+            for (threadIdx.x = 0; threadIdx.x < threads; threadIdx.x++) {
+                if (!has_barriers) thread();
+                else if (!finished[threadIdx.x]) swapcontext(&scheduler, &fibers[threadIdx.x]);
+                waiting |= !finished[threadIdx.x];
+            }
+        }
+    }
+}
+
+#define EXPORT(name, threads, has_barriers)                               \
+    extern "C" const int name##_needs[] = {threads, bytes(name)};         \
+    extern "C" void name##_launch(unsigned blocks, const long* packed) {  \
+        arguments = packed;                                               \
+        kernel = [] { call(name); };                                      \
+        launch(blocks, threads, has_barriers);                            \
+    }
