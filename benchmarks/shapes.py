@@ -6,7 +6,6 @@ import os
 import statistics
 import tempfile
 import time
-import weakref
 from contextlib import closing
 from itertools import product
 from pathlib import Path
@@ -26,20 +25,20 @@ class Watched(Direct):
 
     def __init__(self, path: Path, device: str) -> None:
         super().__init__(path, device)
-        self.compiled = self.held = 0
+        self.compiled = 0
         driver = self.stage.gpu.driver
-        self._compile, self._allocate = driver.compile, driver.allocate
-        driver.compile, driver.allocate = self.compile, self.allocate
+        self._compile, driver.compile = driver.compile, self.compile
 
     def compile(self, text: str) -> bytes:
         self.compiled += 1
         return self._compile(text)
 
-    def allocate(self, size: int) -> object:
-        memory = self._allocate(size)
-        self.held += size
-        weakref.finalize(memory, lambda: setattr(self, "held", self.held - size))
-        return memory
+    @property
+    def held(self) -> int:
+        """Found by looking at every block of the driver's type that is still referred to."""
+        kind = type(self.stage.gpu.driver.allocate(1))
+        blocks = {id(x): x for x in gc.get_referents(*gc.get_objects()) if isinstance(x, kind)}
+        return sum(block.size for block in blocks.values())
 
 
 def resident_bytes() -> int:

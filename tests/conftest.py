@@ -14,6 +14,9 @@ from tests import models
 
 found = cache(find_devices)
 
+# Otherwise PoCL compiles each kernel once more at its first launch, to make it faster.
+os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
+
 
 def missing(reason):
     """CI installs everything but a GPU, so there a skip would hide a broken set-up."""

@@ -13,11 +13,13 @@ from stageline.pipeline.kernels.builder import COPY
 from stageline.pipeline.kernels.codegen.body import Body
 from stageline.pipeline.kernels.codegen.source import THREADS, constants, launch
 from stageline.pipeline.kernels.fusion import MAX_ARGUMENTS, Group
+from stageline.pipeline.kernels.operators.elementwise import is_nan, where
 from stageline.pipeline.kernels.operators.normalization import SOFTMAX
 from stageline.pipeline.kernels.program import Launch, Target
 from stageline.pipeline.kernels.steps import Argument, Product
 from stageline.pipeline.kernels.tensor import Buffer, Tensor
 
+_GUARD = is_nan.kernel, where.kernel
 _QUERIES = 16
 _MAX_WIDTH = 128  # of a head, so that all fits in an Adreno's 32 KiB of local memory
 
@@ -68,13 +70,26 @@ def _is_matrix_product(group: Group) -> bool:
 
 
 def _is_softmax(group: Group, scores: Group) -> bool:
-    """With half precision, a copy into float16 follows it."""
+    """It may be followed by a guard, and with half precision by a copy into float16."""
     formulas = [step.formula.body for step in group.maps]
+    rest = formulas[len(SOFTMAX) + 2 * _is_guarded(group) :]
     return (
-        formulas in ([*SOFTMAX], [*SOFTMAX, COPY.body])
+        tuple(formulas[: len(SOFTMAX)]) == SOFTMAX
+        and (not rest or (rest == [COPY.body] and group.maps[-1].operands == (group.values[-2],)))
+        and group.values[-1].dtype.kind == "f"
         and not group.head
         and set(group.reads) == set(scores.stored)
     )
+
+
+def _is_guarded(softmax: Group) -> bool:
+    """Whether its NaNs are replaced by 0, as PyTorch does for a query that may see no key."""
+    match softmax.maps[len(SOFTMAX) - 1 :]:
+        case [shares, test, pick, *_]:
+            formulas = test.formula.body, pick.formula.body
+            operands = *test.operands, *pick.operands
+            return formulas == _GUARD and operands == (shares.out, test.out, 0, shares.out)
+    return False
 
 
 def _fits(attention: Attention) -> bool:
@@ -99,6 +114,7 @@ def fused(attention: Attention, target: Target) -> Launch:
     score = attention.scores.values[-1]
     outers, inners, queries, keys = first.out.shape
     arguments: dict[str, Argument] = {"inners": inners, "M": queries, "N": keys}
+    arguments["guarded"] = int(_is_guarded(attention.softmax))
     arguments |= {"depth": first.a.shape[3], "width": second.b.shape[3]}
     for name, x in ("q", first.a), ("k", first.b), ("v", second.b):
         arguments |= {name: x} | {f"{name}_step{axis}": s for axis, s in enumerate(x.strides)}
@@ -182,7 +198,7 @@ for (int i = 0; i < rows; i++) {{
     const int first = outer * out_step0 + inner * out_step1 + (top + i) * out_step2;
     {mixing.locate}
     for (int at = THREAD; at < width; at += THREADS) {{
-        const float value = mixed[at][i] / total[i];
+        const float value = guarded && !(total[i] > 0) ? 0.0f : mixed[at][i] / total[i];
         {mixing.finish()}
     }}
 }}"""

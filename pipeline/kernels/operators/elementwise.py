@@ -72,6 +72,11 @@ def is_inf(x: Array, *, detect_positive: int = 1, detect_negative: int = 1) -> A
     return np.isinf(x) & (np.where(x > 0, detect_positive, detect_negative) != 0)
 
 
+@elementwise("IsNaN", "x != x")
+def is_nan(x: Array) -> ArrayLike:
+    return np.isnan(x)
+
+
 @elementwise("Where", "condition ? x : y")
 def where(condition: Array, x: Array, y: Array) -> ArrayLike:
     return np.where(condition, x, y)
@@ -82,7 +87,6 @@ DEFINITIONS = [
     _unary("Abs", "x <= 0 ? 0 - x : x", np.abs),
     _unary("BitwiseNot", "~x", np.invert),
     _unary("Erf", "erf((float)x)", np.vectorize(math.erf, otypes=[float])),
-    _unary("IsNaN", "x != x", np.isnan),
     _unary("Mish", f"x * tanh({_SOFTPLUS})", lambda x: x * np.tanh(np.logaddexp(0, x))),
     _unary("Neg", "-x", np.negative),
     _unary("Not", "!x", np.logical_not),

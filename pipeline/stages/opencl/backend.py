@@ -1,6 +1,5 @@
 """OpenCL's devices, and its `Driver`. Nothing newer than OpenCL 1.2 is needed."""
 
-import os
 import time
 import warnings
 from collections.abc import Callable, Collection, Sequence
@@ -22,9 +21,6 @@ from stageline.pipeline.stages.segments import SegmentedStage
 from stageline.pipeline.stages.stage import DeviceInfo, Upcoming
 from stageline.proto.arrays import Array
 from stageline.proto.errors import ConfigError
-
-# Otherwise PoCL compiles every kernel once more at its first launch, to no gain.
-os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
 
 
 def probe() -> list[DeviceInfo]:

@@ -128,11 +128,11 @@ SINGLE = [
 ]
 
 
-def attention(between, length=21, **more):
+def attention(between, length=21, softmax="p = Softmax(s)", **more):
     """Three heads of 10, with queries, keys and values as projections leave them."""
     return case(
         f"""qt = Transpose<perm=[0,2,1,3]>(q)  kt = Transpose<perm=[0,2,3,1]>(k)
-        vt = Transpose<perm=[0,2,1,3]>(v)  raw = MatMul(qt, kt)  {between}  p = Softmax(s)
+        vt = Transpose<perm=[0,2,1,3]>(v)  raw = MatMul(qt, kt)  {between}  {softmax}
         mixed = MatMul(p, vt)  back = Transpose<perm=[0,2,1,3]>(mixed)  y = Reshape(back, flat)""",
         q=(2, 19, 3, 10),
         k=(2, length, 3, 10),
@@ -202,6 +202,16 @@ FUSED = [
             length=150,
             keep=np.arange(150) > np.arange(70, 89)[:, None],
             low=-np.inf,
+        ),
+    ),
+    (
+        1,
+        attention(  # the last queries see no key
+            "s = Where(keep, raw, low)",
+            softmax="a = Softmax(s)  bad = IsNaN(a)  p = Where(bad, zero, a)",
+            keep=np.arange(21) > np.arange(5, 24)[:, None],
+            low=-np.inf,
+            zero=0.0,
         ),
     ),
     (2, attention("late = Cast<to=1>(m)  s = Add(raw, late)", m=np.arange(21) % 3)),
