@@ -87,7 +87,7 @@ def _is_guarded(softmax: Group) -> bool:
     match softmax.maps[len(SOFTMAX) - 1 :]:
         case [shares, test, pick, *_]:
             formulas = test.formula.body, pick.formula.body
-            operands = *test.operands, *pick.operands
+            operands: tuple[object, ...] = *test.operands, *pick.operands
             return formulas == _GUARD and operands == (shares.out, test.out, 0, shares.out)
     return False
 

@@ -64,12 +64,12 @@ def hard_swish(x: Array) -> ArrayLike:
 
 @elementwise("Swish", "x / (1.0f + exp(-alpha * x))")
 def swish(x: Array, *, alpha: float = 1.0) -> ArrayLike:
-    return x / (1 + np.exp(-alpha * x))
+    return np.asarray(x / (1 + np.exp(-alpha * x)))
 
 
 @elementwise("IsInf", "x == INFINITY ? detect_positive : x == -INFINITY && detect_negative")
 def is_inf(x: Array, *, detect_positive: int = 1, detect_negative: int = 1) -> ArrayLike:
-    return np.isinf(x) & (np.where(x > 0, detect_positive, detect_negative) != 0)
+    return np.where(np.isinf(x), np.where(x > 0, detect_positive, detect_negative), 0).astype(bool)
 
 
 @elementwise("IsNaN", "x != x")
