@@ -11,4 +11,7 @@ from tests.observe import run_tests
 def test_no_kernel_overruns_a_buffer_or_races():
     if not shutil.which("oclgrind"):
         missing("Oclgrind is not installed")
-    run_tests(Path(__file__).with_name("under_oclgrind.py"), "oclgrind", "--data-races")
+    # Oclgrind's own level optimizes for size, which drivers do not. There, LLVM drops the tail of a
+    # vectorized loop, and reads past its end instead.
+    oclgrind = "oclgrind", "--data-races", "--build-options", "-O2"
+    run_tests(Path(__file__).with_name("under_oclgrind.py"), *oclgrind)

@@ -84,11 +84,11 @@ def test_memory_is_flat_over_many_shapes_and_weights_are_there_once(kind, layer,
         held = []
         tracemalloc.start()
         try:
-            for rows in range(2, 102):
-                stage({"x": floats(rows, 24)})
-                if rows in (40, 101):
-                    gc.collect()
-                    held.append(tracemalloc.get_traced_memory()[0])
+            for shapes in range(10, 40), range(40, 110):
+                for rows in *shapes, *range(2, 10):  # so that the same captures are held each time
+                    stage({"x": floats(rows, 24)})
+                gc.collect()
+                held.append(tracemalloc.get_traced_memory()[0])
         finally:
             tracemalloc.stop()
     assert held[1] - held[0] < 100_000
