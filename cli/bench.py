@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from stageline.cli.target import opened, sample_for
+from stageline.cli.target import Target, opened, sample_for
 from stageline.cli.terminal import duration, out, print_json, table, working
 from stageline.pipeline.analysis import load
 from stageline.pipeline.config import Config
@@ -18,7 +18,7 @@ Stages = list[dict[str, Any]]
 _SERVER_BATCH = 4  # a server may batch, so it is sent more at once than it needs if it does not
 
 
-def main(target: str, seconds: float, sample_file: Path | None, as_json: bool) -> None:
+def main(target: Target, seconds: float, sample_file: Path | None, as_json: bool) -> None:
     with opened(target) as (pipeline, config):
         name = pipeline.describe()["name"]
         request = sample_for(pipeline, config, sample_file)

@@ -18,13 +18,19 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Target = Annotated[
+Where = Annotated[
     str, typer.Argument(metavar="CONFIG|grpc://ADDRESS", help="A pipeline to start, or a server.")
 ]
 Config = Annotated[Path, typer.Argument(help="The pipeline's YAML file.")]
 Sample = Annotated[
     Path | None, typer.Option(metavar="FILE", help="The request to send, as .npy or .npz.")
 ]
+TokenFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Holds the server's token.")]
+Ca = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="For TLS: who signed the server's certificate.")
+]
+Cert = Annotated[Path | None, typer.Option(metavar="FILE", help="For TLS: our own certificate.")]
+Key = Annotated[Path | None, typer.Option(metavar="FILE", help="For TLS: its private key.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 
 
@@ -46,17 +52,22 @@ def serve(
 
 @app.command()
 def run(
-    target: Target,
+    target: Where,
     inputs: Annotated[list[Path], typer.Argument(help="One .npy or .npz file for each request.")],
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="DIR", help="Gets an .npz for each input.")
     ],
+    token_file: TokenFile = None,
+    ca: Ca = None,
+    cert: Cert = None,
+    key: Key = None,
     json: Json = False,
 ) -> None:
     """Stream files through a pipeline."""
     from stageline.cli import run
+    from stageline.cli.target import Target
 
-    raise typer.Exit(run.main(target, inputs, output, json))
+    raise typer.Exit(run.main(Target(target, token_file, ca, cert, key), inputs, output, json))
 
 
 @app.command()
@@ -69,17 +80,22 @@ def devices(json: Json = False) -> None:
 
 @app.command()
 def bench(
-    target: Target,
+    target: Where,
     seconds: Annotated[
         float, typer.Option(min=0.01, help="How long to measure throughput, and then latency.")
     ] = 3.0,
     sample: Sample = None,
+    token_file: TokenFile = None,
+    ca: Ca = None,
+    cert: Cert = None,
+    key: Key = None,
     json: Json = False,
 ) -> None:
     """Measure throughput, latency and each stage's share of the time."""
     from stageline.cli import bench
+    from stageline.cli.target import Target
 
-    bench.main(target, seconds, sample, json)
+    bench.main(Target(target, token_file, ca, cert, key), seconds, sample, json)
 
 
 class Goal(StrEnum):

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from stageline.cli.target import opened
+from stageline.cli.target import Target, opened
 from stageline.cli.terminal import counter, duration, err, out, print_json
 from stageline.pipeline.arrayfile import read_arrays, write_arrays
 from stageline.proto.arrays import Inputs
@@ -14,7 +14,7 @@ from stageline.proto.result import Result
 from stageline.proto.stream import Answer
 
 
-def main(target: str, inputs: Sequence[Path], folder: Path, as_json: bool) -> int:
+def main(target: Target, inputs: Sequence[Path], folder: Path, as_json: bool) -> int:
     """Returns the exit status. A file that fails does not keep the others from running."""
     outputs = _prepare_outputs(inputs, folder)
     written: list[str] = []

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from stageline.cli.terminal import working
 from stageline.pipeline.config import Config
@@ -12,6 +12,8 @@ from stageline.pipeline.plan import TensorSpec
 from stageline.pipeline.planning.sample import Sampler
 from stageline.proto.arrays import Array
 from stageline.proto.calls import Calls
+from stageline.proto.credentials import read_token
+from stageline.proto.errors import ConfigError
 
 if TYPE_CHECKING:
     from stageline.pipeline import Pipeline
@@ -19,15 +21,26 @@ if TYPE_CHECKING:
 SCHEME = "grpc://"
 
 
+class Target(NamedTuple):
+    where: str
+    token_file: Path | None
+    ca: Path | None
+    cert: Path | None
+    key: Path | None
+
+
 @contextmanager
-def opened(target: str) -> Iterator[tuple[Calls, Config | None]]:
-    if target.startswith(SCHEME):
+def opened(target: Target) -> Iterator[tuple[Calls, Config | None]]:
+    where, token_file, *certificates = target
+    if where.startswith(SCHEME):
         from stageline.client import Client
 
-        with Client(target) as client:
+        with Client(where, read_token(token_file) if token_file else None, *certificates) as client:
             yield client, None
+    elif token_file or any(certificates):
+        raise ConfigError(f"a token and certificates are for a server, given as {SCHEME}ADDRESS")
     else:
-        config = configure(target)
+        config = configure(where)
         with started(config) as pipeline:
             yield pipeline, config
 

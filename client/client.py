@@ -1,9 +1,11 @@
 """`Client`: a pipeline's calls, over gRPC."""
 
+import itertools
 import threading
 import time
 from collections import deque
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -13,7 +15,16 @@ from stageline.client.stream import RemoteStream
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.arrays import Inputs, as_arrays
 from stageline.proto.calls import Calls
-from stageline.proto.errors import NoSession, NothingPending, PipelineStopped, StageError
+from stageline.proto.credentials import File
+from stageline.proto.errors import (
+    InputError,
+    NoSession,
+    NothingPending,
+    PipelineFull,
+    PipelineStopped,
+    StageError,
+    StagelineError,
+)
 from stageline.proto.messages import add_tensors, read_description, read_result
 from stageline.proto.result import Result
 from stageline.proto.stream import Answer, Stream
@@ -27,14 +38,27 @@ _STOPPED = "the pipeline has been stopped"
 
 
 class Client(Calls):
-    """A connection to `stageline serve`, at `host:port` or `unix:PATH`. Safe from many threads."""
+    """A connection to `stageline serve`, at `host:port` or `unix:PATH`. Safe from many threads.
 
-    def __init__(self, address: str) -> None:
-        self._connection = Connection(address)
+    `ca` turns TLS on: it is the PEM file of the authority that signed the server's certificate.
+    `cert` and `key` are the client's own PEM files, for a server that asks for them.
+    """
+
+    def __init__(
+        self,
+        address: str,
+        token: str | None = None,
+        ca: File | None = None,
+        cert: File | None = None,
+        key: File | None = None,
+    ) -> None:
+        self._connection = Connection(address, token, ca, cert, key)
         self._session = ""
         self._lock = threading.Lock()
         self._fetching = threading.Lock()  # keeps the results in order while `stop` takes them
-        self._unread = 0
+        self._accepted = self._received = 0  # runs in this session, and their answers
+        self._tags = itertools.count(1)
+        self._lost_runs: deque[int] = deque(maxlen=1024)  # which may or may not have been accepted
         self._kept: deque[Answer] | None = None  # what was unread when `stop` ended the server
 
     def set_input(self, name: str, array: ArrayLike) -> None:
@@ -43,9 +67,15 @@ class Client(Calls):
         self._in_session("SetInput", request)
 
     def run(self, *, timeout: float | None = RUN_TIMEOUT) -> int:
-        request = pb.RunRequest(timeout_seconds=_FOREVER if timeout is None else timeout)
-        response: pb.RunResponse = self._in_session("Run", request, timeout)
-        self._count_unread(+1)
+        request = pb.RunRequest(timeout_seconds=_finite(timeout), tag=next(self._tags))
+        try:
+            response: pb.RunResponse = self._in_session("Run", request, timeout)
+        except BaseException as error:
+            if not isinstance(error, PipelineFull | InputError):
+                self._lost_runs.append(request.tag)
+            raise
+        with self._lock:
+            self._accepted += 1
         return response.id
 
     def get_output(self, *, timeout: float | None = None) -> Result:
@@ -91,19 +121,24 @@ class Client(Calls):
 
     def close(self) -> None:
         """Disconnect. The server goes on."""
+        if self._session:
+            with suppress(StagelineError, TimeoutError), self._connection.stub() as stub:
+                stub.SetInput(pb.SetInputRequest(session=self._session, clear=True), timeout=1)
         self._connection.close("the client has been closed")
 
     def _stream(self, source: Iterable[Inputs], max_in_flight: int | None) -> Stream[Inputs, Any]:
         return RemoteStream(self._connection, source, max_in_flight)
 
     def _fetch(self, timeout: float | None) -> Result:
-        request = pb.GetOutputRequest(timeout_seconds=timeout)
+        request = pb.GetOutputRequest(
+            timeout_seconds=timeout, received=self._received, lost_runs=self._lost_runs.copy()
+        )
         try:
             result = self._in_session("GetOutput", request, timeout)
         except (StageError, PipelineStopped) as error:
-            self._count_unread(0 if isinstance(error, Unreachable) else -1)
+            self._received += not isinstance(error, Unreachable)
             raise
-        self._count_unread(-1)
+        self._received += 1
         return read_result(result)
 
     def _fetch_all(self) -> deque[Answer]:
@@ -115,15 +150,11 @@ class Client(Calls):
                 break
             except Unreachable as error:
                 # The server exits once it owes nothing. If it went sooner, each loss is reported.
-                answers += [error] * self._unread
+                answers += [error] * (self._accepted - self._received)
                 break
             except (StageError, PipelineStopped) as error:
                 answers.append(error)
         return answers
-
-    def _count_unread(self, change: int) -> None:
-        with self._lock:
-            self._unread += change
 
     def _in_session(
         self,
@@ -142,7 +173,7 @@ class Client(Calls):
                 return getattr(stub, method)(request, timeout=deadline)
         except NoSession:
             if self._session == request.session:
-                self._session, self._unread = "", 0
+                self._session, self._accepted, self._received = "", 0, 0
             raise
 
 

@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import grpc
 
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto import pipeline_pb2_grpc
-from stageline.proto.errors import InputError, PipelineStopped, StagelineError
+from stageline.proto.credentials import File, check_token, read_authorities, read_identity
+from stageline.proto.errors import ConfigError, InputError, PipelineStopped, StagelineError
 from stageline.proto.status import ERROR_KEY, read_error
 
 _OPTIONS = {
@@ -25,10 +28,14 @@ class Unreachable(PipelineStopped):
 
 
 class Connection:
-    def __init__(self, address: str) -> None:
+    def __init__(
+        self, address: str, token: str | None, ca: File | None, cert: File | None, key: File | None
+    ) -> None:
+        metadata = [] if token is None else [("authorization", f"Bearer {check_token(token)}")]
         self._address = address.removeprefix("grpc://")
-        self._channel = grpc.insecure_channel(self._address, list(_OPTIONS.items()))
-        self._stub = pipeline_pb2_grpc.PipelineStub(self._channel)
+        self._channel = _open_channel(self._address, ca, cert, key)
+        methods = vars(pipeline_pb2_grpc.PipelineStub(self._channel)).items()
+        self._stub = SimpleNamespace(**{n: partial(call, metadata=metadata) for n, call in methods})
         self._closed: str | None = None
         self._max_message = 0  # as the server last told it
 
@@ -55,7 +62,10 @@ class Connection:
             return read_error(pb.Error.FromString(error))
         match call.code():
             case grpc.StatusCode.UNAVAILABLE | grpc.StatusCode.CANCELLED:
-                lost = f"cannot reach a server at {self._address}; check that it is running"
+                lost = (
+                    f"cannot reach a server at {self._address}; check that it is running and, "
+                    "if it has TLS, the certificates"
+                )
                 return Unreachable(self._closed or f"{lost} ({call.details()})")
             case grpc.StatusCode.DEADLINE_EXCEEDED:
                 return TimeoutError(f"the server at {self._address} did not answer in time")
@@ -67,6 +77,19 @@ class Connection:
     def close(self, reason: str) -> None:
         self._closed = self._closed or reason
         self._channel.close()
+
+
+def _open_channel(
+    address: str, ca: File | None, cert: File | None, key: File | None
+) -> grpc.Channel:
+    options = list(_OPTIONS.items())
+    if bool(cert) != bool(key):
+        raise ConfigError("a client certificate needs both `cert` and `key`")
+    if not (ca or cert):
+        return grpc.insecure_channel(address, options)
+    identity = read_identity(cert, key) if cert and key else ()
+    credentials = grpc.ssl_channel_credentials(read_authorities(ca) if ca else None, *identity)
+    return grpc.secure_channel(address, credentials, options)
 
 
 def _too_large(sizes: str | None) -> InputError:

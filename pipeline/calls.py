@@ -16,7 +16,7 @@ Item = TypeVar("Item")
 
 
 def infer(engine: Engine, inputs: Inputs, wait: Wait) -> Result:
-    request = Request(on_answer=lambda _: wait.wake())
+    request = Request(on_answer=lambda _: wait.wake(), deadline=wait.deadline)
     try:
         with engine.admitting():
             engine.submit(request, engine.signature.check_all(inputs), wait)

@@ -83,6 +83,7 @@ Size = Annotated[ByteSize, BeforeValidator(_not_bool), Field(gt=0)]
 Sizes = Annotated[tuple[Annotated[int, Field(ge=0)], ...], Field(max_length=32)]
 Duration = Annotated[float, PlainValidator(values.parse_duration)]
 Period = Annotated[Duration, Field(gt=0)]
+File = Annotated[Path, PlainValidator(_path)]
 Model = Annotated[str, PlainValidator(_model)]
 Choices = Annotated[
     list[Annotated[Device, PlainValidator(values.parse_device)]],
@@ -121,6 +122,7 @@ class StageConfig(Section):
     threads: Count | None = None
     replicas: Annotated[int | list[Device], PlainValidator(values.parse_replicas)] = 1
     memory: Size | None = None
+    timeout: Period = 300.0
     model: Model | None = None
     python: Annotated[Function, PlainValidator(_function)] | None = None
     inputs: dict[Name, Name] = {}
@@ -167,6 +169,12 @@ class ShutdownConfig(Section):
     on_idle: Annotated[Literal["exit", "park"], BeforeValidator(lambda v: str(v).lower())] = "exit"
 
 
+class TlsConfig(Section):
+    cert: File
+    key: File
+    client_ca: File | None = None
+
+
 class ServerConfig(Section):
     listen: Annotated[TcpAddress | UnixAddress, PlainValidator(values.parse_address)] = TcpAddress(
         "127.0.0.1", 50051
@@ -175,7 +183,10 @@ class ServerConfig(Section):
         "127.0.0.1", 9464
     )
     max_message: Annotated[Size, Field(le=2 << 30)] = ByteSize(256 << 20)
+    max_buffered: Size = ByteSize(1 << 30)
     allow_stop: bool | None = None
+    token_file: File | None = None
+    tls: TlsConfig | None = None
 
 
 class Config(Section):
@@ -188,10 +199,11 @@ class Config(Section):
     ] = []
     stages: Annotated[list[StageConfig], Field(min_length=1, max_length=MAX_STAGES)] = []
     outputs: dict[Name, Name] = {}
-    ops: Annotated[list[Annotated[Path, PlainValidator(_path)]], BeforeValidator(_listed)] = []
+    ops: Annotated[list[File], BeforeValidator(_listed)] = []
     queue: QueueConfig = Field(default_factory=QueueConfig)
     batching: BatchingConfig | None = None
     load_timeout: Period = 600.0
+    crash_dir: File | None = None
     shutdown: ShutdownConfig = Field(default_factory=ShutdownConfig)
     server: ServerConfig = Field(default_factory=ServerConfig)
 
@@ -252,4 +264,5 @@ _HOMES: dict[str, type[Section]] = {
     "under `batching`": BatchingConfig,
     "under `shutdown`": ShutdownConfig,
     "under `server`": ServerConfig,
+    "under `server.tls`": TlsConfig,
 }

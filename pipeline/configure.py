@@ -31,7 +31,9 @@ def _validate(data: object, folder: Path, locate: Callable[[Place], str]) -> Con
         error = errors.errors()[0]
     place = (*error["loc"], *error.get("ctx", {}).get("place", ()))
     problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
-    if error["type"] not in ("key", "value_error"):
+    if error["type"] == "missing":
+        problem = "is missing"
+    elif error["type"] not in ("key", "value_error"):
         problem += f"; found {'nothing' if error['input'] is None else repr(error['input']):.80}"
     key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place)
     raise ConfigError(": ".join(filter(None, [locate(place), key.removeprefix("."), problem])))

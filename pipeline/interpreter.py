@@ -10,6 +10,8 @@ import subprocess
 import sys
 from typing import Any
 
+_STDERR = 2
+
 
 def start_module(
     module: str, *arguments: object, threads: int = 1, **options: Any
@@ -19,8 +21,11 @@ def start_module(
         "OPENBLAS_NUM_THREADS": str(threads),  # or NumPy starts a thread for every core
     }
     command = [sys.executable, "-P", "-m", module, *map(str, arguments)]
-    # In a session of its own, the child does not get the terminal's Ctrl-C.
-    return subprocess.Popen(command, env=environment, start_new_session=True, **options)
+    # In a session of its own, the child does not get the terminal's Ctrl-C. And what a driver
+    # prints must not end up in our output.
+    return subprocess.Popen(
+        command, env=environment, start_new_session=True, stdout=_STDERR, **options
+    )
 
 
 def describe_exit(status: int) -> str:

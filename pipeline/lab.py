@@ -21,8 +21,6 @@ from stageline.proto.errors import ConfigError
 Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
 
-_STDERR = 2
-
 
 class Refused(ConfigError):
     """The function raised ConfigError: what it was asked is impossible, whatever the values."""
@@ -69,9 +67,7 @@ def _start() -> "tuple[subprocess.Popen[bytes], Connection]":
     ours, theirs = socket.socketpair()
     with ours, theirs:
         fd = theirs.fileno()
-        process = start_module(
-            __name__, os.getpid(), fd, pass_fds=[fd], stdin=subprocess.DEVNULL, stdout=_STDERR
-        )
+        process = start_module(__name__, os.getpid(), fd, pass_fds=[fd], stdin=subprocess.DEVNULL)
         return process, Connection(ours.detach())
 
 

@@ -5,7 +5,7 @@ histograms for each stage, and prometheus_client's own would search their bucket
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, generate_latest
@@ -19,6 +19,7 @@ from prometheus_client.registry import Collector
 
 from stageline.pipeline.plan import StagePlan
 from stageline.pipeline.runtime.request import Spent
+from stageline.pipeline.runtime.scheduler import Scheduler
 from stageline.pipeline.stages.stage import MODES, PHASES
 
 # From 10 µs to 60 s, each at most 1.4 times the one before.
@@ -50,6 +51,7 @@ class StageMetrics:
     def __init__(self, plan: StagePlan) -> None:
         self.phases = {device: [Histogram() for _ in PHASES] for device in plan.devices}
         self.runs: dict[str, int] = dict.fromkeys(MODES, 0)
+        self.restarts = 0
         self._by_replica = [self.phases[str(replica.device)] for replica in plan.replicas]
 
     def observe(self, spent: Spent) -> None:
@@ -62,9 +64,10 @@ class StageMetrics:
 class Metrics(Collector):
     """Updated under the engine's lock. Scrapes take no lock, so they answer whatever happens."""
 
-    def __init__(self, plans: Sequence[StagePlan], queued: Callable[[int], int]) -> None:
+    def __init__(self, plans: Sequence[StagePlan], scheduler: Scheduler, in_flight: Sized) -> None:
         self._plans = plans
-        self._queued = queued
+        self._scheduler = scheduler
+        self._in_flight = in_flight
         self.stages = [StageMetrics(plan) for plan in plans]
         self.request = Histogram()
         self.admission = Histogram()
@@ -91,6 +94,9 @@ class Metrics(Collector):
         for status, count in self.requests.items():
             requests.add_metric([status], count)
         yield requests
+        yield GaugeMetricFamily(
+            "stageline_requests_in_flight", "Accepted and not yet answered.", len(self._in_flight)
+        )
 
     def _collect_stages(self) -> list[Metric]:
         seconds = HistogramMetricFamily(
@@ -107,12 +113,16 @@ class Metrics(Collector):
         restarts = CounterMetricFamily(
             "stageline_worker_restarts", "Workers restarted after a failure.", labels=["stage"]
         )
+        workers = GaugeMetricFamily(
+            "stageline_workers_ready", "Workers that have loaded their stage.", labels=["stage"]
+        )
         for i, (plan, stage) in enumerate(zip(self._plans, self.stages, strict=True)):
             for device, histograms in stage.phases.items():
                 for phase, histogram in zip(PHASES, histograms, strict=True):
                     histogram.add_to(seconds, plan.name, device, phase)
-            depth.add_metric([plan.name], self._queued(i))
+            depth.add_metric([plan.name], self._scheduler.queued(i))
             for mode, count in stage.runs.items():
                 runs.add_metric([plan.name, mode], count)
-            restarts.add_metric([plan.name], 0)  # a worker's death stops the pipeline
-        return [seconds, depth, runs, restarts]
+            restarts.add_metric([plan.name], stage.restarts)
+            workers.add_metric([plan.name], self._scheduler.workers(i))
+        return [seconds, depth, runs, restarts, workers]

@@ -42,6 +42,13 @@ def open_session(
     )
 
 
+def shrinking() -> Any:
+    """Options for a run after which the session gives back the memory that it is not using."""
+    options = onnxruntime.RunOptions()
+    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    return options
+
+
 class Kernel(NamedTuple):
     name: str
     seconds: float

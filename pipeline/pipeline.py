@@ -2,6 +2,7 @@
 
 import _thread
 import os
+import sys
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -9,13 +10,13 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from stageline.pipeline.analysis.trace import inspect
+from stageline.pipeline.budget import Budget
 from stageline.pipeline.calls import EngineStream, infer
 from stageline.pipeline.config import Config
 from stageline.pipeline.configure import Source, configure
 from stageline.pipeline.runtime.engine import Engine
 from stageline.pipeline.session import Session
 from stageline.pipeline.start import start
-from stageline.pipeline.unread import Unread
 from stageline.proto.arrays import Array, Inputs
 from stageline.proto.calls import Calls
 from stageline.proto.errors import PipelineStopped
@@ -34,7 +35,7 @@ class Pipeline(Calls):
         self._owner = os.getpid()
         self._supervisor = start(config)
         self._engine = self._supervisor.engine
-        self._session = Session(self._engine, Unread(config.queue.unread))
+        self._session = Session(self._engine, Budget(config.queue.unread), Budget(sys.maxsize))
         weakref.finalize(self, _let_go, self._engine, self._owner).atexit = False
 
     @classmethod

@@ -1,5 +1,6 @@
 """The Plan: everything that the runtime knows about a pipeline, as frozen data."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -105,6 +106,7 @@ class StagePlan:
     reads: list[int]  # the tensor behind each of the part's inputs
     writes: list[int]
     keep: list[int]  # the earlier tensors that the outputs must not overwrite
+    timeout: float = math.inf  # for one run
 
     @property
     def devices(self) -> list[str]:

@@ -51,7 +51,7 @@ def start(config: Config) -> Supervisor:
         if batching := config.batching:
             check_rows(supervisor.engine, sample, config.load_timeout)
             supervisor.engine.pool = Pool(batching.max_size, batching.max_wait, config.queue.depth)
-        supervisor.engine.forget_history()
+        supervisor.engine.end_warm_up()
     except BaseException:
         supervisor.stop(timeout=0)
         raise

@@ -4,15 +4,22 @@ Scalars stay exactly as typed, and the configuration decides what each one means
 guesses would turn a stage named `no` into False and a tensor named `1.10` into 1.1.
 """
 
+import re
 from pathlib import Path
 
 import yaml
+from yaml._yaml import CParser
+from yaml.composer import Composer
+from yaml.resolver import Resolver
 
 from stageline.proto.errors import ConfigError
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 40
-MAX_VALUES = 200_000  # with aliases expanded
+MAX_VALUES = 200_000  # with aliases expanded, as is the next
+MAX_TEXT = 8 << 20
+
+_TOO_MUCH = f"over {MAX_DEPTH} levels, {MAX_VALUES:,} values or {MAX_TEXT >> 20} MiB of text"
 
 Place = tuple[str | int, ...]
 
@@ -21,11 +28,30 @@ class Unquoted(str):
     """Text that had no quotes, and so may have been meant as a number."""
 
 
+class _Reader(Composer, CParser, Resolver):
+    """libyaml's parser for its speed, under a composer that stops at our limits."""
+
+    def __init__(self, content: bytes) -> None:
+        CParser.__init__(self, content)
+        Composer.__init__(self)
+        Resolver.__init__(self)
+        self._depth = self._nodes = 0
+
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
+        self._depth += 1
+        self._nodes += not (isinstance(parent, yaml.MappingNode) and index is None)  # not keys
+        if self._depth > MAX_DEPTH + 1 or self._nodes > MAX_VALUES:
+            raise yaml.MarkedYAMLError(None, None, _TOO_MUCH, parent.start_mark if parent else None)
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
+
+
 class YamlFile:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._lines: dict[Place, int] = {}
-        self._values = 0
+        self._values = self._text = 0
         self.data = self._convert(self._compose(), ())
 
     def locate(self, place: Place) -> str:
@@ -43,26 +69,27 @@ class YamlFile:
         if len(content) > MAX_BYTES:
             raise ConfigError(f"{self._path} is over 1 MiB; put large samples in an .npz file")
         try:
-            root: yaml.Node | None = yaml.compose(content, yaml.SafeLoader)
+            root: yaml.Node | None = _Reader(content).get_single_node()
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             problem = ", ".join(filter(None, [error.context, error.problem]))
-            if "'\\t'" in problem:
+            if re.match(rb"[ \0]*\t", b"".join(content.split(b"\n")[line - 1 : line])):
                 problem = "YAML does not allow a tab here; use spaces"
             raise ConfigError(f"{self._path}:{line}: {problem}") from error
         except yaml.YAMLError as error:
             raise ConfigError(f"{self._path} is not text; save it as UTF-8") from error
-        except RecursionError:
-            raise ConfigError(f"{self._path} nests deeper than {MAX_DEPTH} levels") from None
         return root
 
     def _convert(self, node: yaml.Node | None, place: Place) -> object:
-        if node is None or node.tag.endswith(":null"):
+        if node is None:
+            return None
+        self._values += 1
+        self._text += len(node.value)
+        if len(place) > MAX_DEPTH or self._values > MAX_VALUES or self._text > MAX_TEXT:
+            raise self._error(node, _TOO_MUCH)
+        if node.tag.endswith(":null"):
             return None
         self._lines.setdefault(place, node.start_mark.line + 1)
-        self._values += 1
-        if len(place) > MAX_DEPTH or self._values > MAX_VALUES:
-            raise self._error(node, f"over {MAX_DEPTH} levels or {MAX_VALUES:,} values")
         if isinstance(node, yaml.SequenceNode):
             return [self._convert(item, (*place, i)) for i, item in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):

@@ -48,6 +48,10 @@ class NotAllowed(StagelineError):
     """The server's configuration forbids the call."""
 
 
+class NotAuthenticated(StagelineError):
+    """The call did not have the server's token."""
+
+
 def suggest(given: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest known ones, else the first few."""
     names = list(known)

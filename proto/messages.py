@@ -1,11 +1,13 @@
 """Arrays, results and descriptions as protobuf messages, and back."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
+from google.protobuf.message import DecodeError, Message
 
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.arrays import (
@@ -21,6 +23,24 @@ from stageline.proto.arrays import (
 )
 from stageline.proto.errors import InputError
 from stageline.proto.result import Result
+from stageline.proto.wire import outline
+
+# Of a request. None of these is bounded by its size in bytes, as the memory that it takes must be.
+MAX_OUTLINE = 256 << 10
+MAX_STRINGS = 1 << 22
+MAX_EXTENT = 1 << 31  # the product of a tensor's sizes other than 0
+
+
+def parse(from_bytes: Callable[[bytes], Message], data: bytes) -> Message:
+    """A request from anyone."""
+    try:
+        if len(data) > MAX_OUTLINE:
+            parts = outline(data, range(len(data)), from_bytes(b"").DESCRIPTOR)
+            if any(size > MAX_OUTLINE for size in accumulate(parts)):
+                raise ValueError(f"it has over {MAX_OUTLINE:,} bytes that are not tensors' data")
+        return from_bytes(data)
+    except (DecodeError, ValueError) as error:
+        raise InputError(f"the message cannot be read: {error}") from error
 
 
 def add_tensors(
@@ -39,20 +59,28 @@ def read_tensors(tensors: Iterable[pb.Tensor]) -> dict[str, Array]:
         if tensor.name in arrays:
             raise InputError(f"tensor {tensor.name!r} is given twice")
         try:
+            _check_shape(tensor)
             arrays[tensor.name] = _read_tensor(tensor)
         except ValueError as error:
             raise InputError(f"tensor {tensor.name!r}: {error}") from error
     return arrays
 
 
+def _check_shape(tensor: pb.Tensor) -> None:
+    if len(tensor.shape) > MAX_RANK:
+        raise ValueError(f"it has {len(tensor.shape)} dimensions; the limit is {MAX_RANK}")
+    shape = list(tensor.shape)
+    if min(shape, default=0) < 0:
+        raise ValueError(f"shape {shape} has a negative size")
+    limit = MAX_STRINGS if tensor.dtype == pb.STRING else MAX_EXTENT
+    if math.prod(filter(None, shape)) > limit:
+        raise ValueError(f"shape {shape} is too large; the limit is {limit:,} elements")
+
+
 def _read_tensor(tensor: pb.Tensor) -> Array:
     if tensor.dtype not in DTYPES:
         raise ValueError(f"{tensor.dtype} is not a type; see DataType in pipeline.proto")
-    if len(tensor.shape) > MAX_RANK:
-        raise ValueError(f"it has {len(tensor.shape)} dimensions; the limit is {MAX_RANK}")
     dtype, shape, data = DTYPES[tensor.dtype], tuple(tensor.shape), tensor.data
-    if min(shape, default=0) < 0:
-        raise ValueError(f"shape {list(shape)} has a negative size")
     if dtype == STRING:
         return unpack_strings(data, shape)
     if len(data) != (needed := math.prod(shape) * dtype.itemsize):

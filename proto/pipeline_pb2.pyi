@@ -71,6 +71,7 @@ class Error(_message.Message):
         TIMEOUT: _ClassVar[Error.Kind]
         NO_SESSION: _ClassVar[Error.Kind]
         NOT_ALLOWED: _ClassVar[Error.Kind]
+        NOT_AUTHENTICATED: _ClassVar[Error.Kind]
     KIND_UNSPECIFIED: Error.Kind
     INPUT: Error.Kind
     FULL: Error.Kind
@@ -80,6 +81,7 @@ class Error(_message.Message):
     TIMEOUT: Error.Kind
     NO_SESSION: Error.Kind
     NOT_ALLOWED: Error.Kind
+    NOT_AUTHENTICATED: Error.Kind
     KIND_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
@@ -91,12 +93,14 @@ class Error(_message.Message):
     def __init__(self, kind: _Optional[_Union[Error.Kind, str]] = ..., message: _Optional[str] = ..., id: _Optional[int] = ..., stage: _Optional[str] = ...) -> None: ...
 
 class SetInputRequest(_message.Message):
-    __slots__ = ("session", "inputs")
+    __slots__ = ("session", "inputs", "clear")
     SESSION_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
+    CLEAR_FIELD_NUMBER: _ClassVar[int]
     session: str
     inputs: _containers.RepeatedCompositeFieldContainer[Tensor]
-    def __init__(self, session: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ...) -> None: ...
+    clear: bool
+    def __init__(self, session: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., clear: bool = ...) -> None: ...
 
 class SetInputResponse(_message.Message):
     __slots__ = ("session",)
@@ -105,12 +109,14 @@ class SetInputResponse(_message.Message):
     def __init__(self, session: _Optional[str] = ...) -> None: ...
 
 class RunRequest(_message.Message):
-    __slots__ = ("session", "timeout_seconds")
+    __slots__ = ("session", "timeout_seconds", "tag")
     SESSION_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TAG_FIELD_NUMBER: _ClassVar[int]
     session: str
     timeout_seconds: float
-    def __init__(self, session: _Optional[str] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
+    tag: int
+    def __init__(self, session: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., tag: _Optional[int] = ...) -> None: ...
 
 class RunResponse(_message.Message):
     __slots__ = ("id",)
@@ -119,12 +125,16 @@ class RunResponse(_message.Message):
     def __init__(self, id: _Optional[int] = ...) -> None: ...
 
 class GetOutputRequest(_message.Message):
-    __slots__ = ("session", "timeout_seconds")
+    __slots__ = ("session", "timeout_seconds", "received", "lost_runs")
     SESSION_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    RECEIVED_FIELD_NUMBER: _ClassVar[int]
+    LOST_RUNS_FIELD_NUMBER: _ClassVar[int]
     session: str
     timeout_seconds: float
-    def __init__(self, session: _Optional[str] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
+    received: int
+    lost_runs: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, session: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., received: _Optional[int] = ..., lost_runs: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class StopRequest(_message.Message):
     __slots__ = ("session", "timeout_seconds")

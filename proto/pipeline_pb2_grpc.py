@@ -41,7 +41,10 @@ class PipelineStub(object):
     exceed gRPC's default limit of 4 MiB: raise `grpc.max_receive_message_length` in the client.
 
     The same port serves grpc.health.v1.Health and reflection. The health service "liveness" serves
-    as soon as the port is bound. "" and "stageline.v1.Pipeline" serve while new work is accepted.
+    as soon as the port is bound. "" and "stageline.v1.Pipeline" serve while new work is accepted
+    and every stage has a worker.
+
+    If the server has a token, every call but health needs the metadata "authorization: Bearer TOKEN".
     """
 
     def __init__(self, channel):
@@ -103,7 +106,10 @@ class PipelineServicer(object):
     exceed gRPC's default limit of 4 MiB: raise `grpc.max_receive_message_length` in the client.
 
     The same port serves grpc.health.v1.Health and reflection. The health service "liveness" serves
-    as soon as the port is bound. "" and "stageline.v1.Pipeline" serve while new work is accepted.
+    as soon as the port is bound. "" and "stageline.v1.Pipeline" serve while new work is accepted
+    and every stage has a worker.
+
+    If the server has a token, every call but health needs the metadata "authorization: Bearer TOKEN".
     """
 
     def SetInput(self, request, context):
@@ -220,7 +226,10 @@ class Pipeline(object):
     exceed gRPC's default limit of 4 MiB: raise `grpc.max_receive_message_length` in the client.
 
     The same port serves grpc.health.v1.Health and reflection. The health service "liveness" serves
-    as soon as the port is bound. "" and "stageline.v1.Pipeline" serve while new work is accepted.
+    as soon as the port is bound. "" and "stageline.v1.Pipeline" serve while new work is accepted
+    and every stage has a worker.
+
+    If the server has a token, every call but health needs the metadata "authorization: Bearer TOKEN".
     """
 
     @staticmethod

@@ -29,6 +29,7 @@ _KINDS = (
     _Kind(TimeoutError, pb.Error.TIMEOUT, StatusCode.DEADLINE_EXCEEDED),
     _Kind(errors.NoSession, pb.Error.NO_SESSION, StatusCode.NOT_FOUND),
     _Kind(errors.NotAllowed, pb.Error.NOT_ALLOWED, StatusCode.PERMISSION_DENIED),
+    _Kind(errors.NotAuthenticated, pb.Error.NOT_AUTHENTICATED, StatusCode.UNAUTHENTICATED),
 )
 REPORTED = tuple(kind.error for kind in _KINDS)
 

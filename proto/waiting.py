@@ -45,7 +45,7 @@ class Wait:
     def __init__(self, timeout: float | None = None) -> None:
         self.timeout = check_timeout(timeout)
         self.abandoned = False
-        self._deadline = math.inf if timeout is None else time.monotonic() + timeout
+        self.deadline = math.inf if timeout is None else time.monotonic() + timeout
         # Unlike an Event, a SimpleQueue may be used from a signal handler.
         self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
 
@@ -66,7 +66,7 @@ class Wait:
             while not self.abandoned:
                 if ready():
                     return True
-                left = self._deadline - time.monotonic()
+                left = self.deadline - time.monotonic()
                 if left <= 0:
                     break
                 with suppress(queue.Empty):

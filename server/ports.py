@@ -1,5 +1,6 @@
 """The server's two listening sockets: gRPC, and HTTP for metrics."""
 
+import resource
 import socket
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -9,41 +10,50 @@ from dataclasses import replace
 import grpc
 from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
-from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client import CollectorRegistry, make_wsgi_app, start_http_server
 
-from stageline.pipeline.config import ServerConfig
+from stageline.pipeline.config import ServerConfig, TlsConfig
 from stageline.pipeline.values import TcpAddress, UnixAddress
-from stageline.proto import pipeline_pb2, pipeline_pb2_grpc
+from stageline.proto import pipeline_pb2_grpc
+from stageline.proto.credentials import read_authorities, read_identity
 from stageline.proto.errors import ConfigError
-from stageline.server.service import MAX_CALLS, PipelineService
+from stageline.server.gate import MAX_CALLS, Gate
+from stageline.server.health import SERVICE_NAME, Health
+from stageline.server.service import PipelineService
 
-SERVICE_NAME: str = pipeline_pb2.DESCRIPTOR.services_by_name["Pipeline"].full_name
+MAX_CONNECTIONS = 10_000
 
-_SPARE_THREADS = 64  # beyond MAX_CALLS, so that health checks and refusals always find one
+# Threads are started as they are needed. There can be one for every call that the gate lets in,
+# and more, so that health checks and refusals always find one.
+_MAX_THREADS = 16 * MAX_CALLS
 _FLUSH_SECONDS = 1.0  # for the last replies to leave
 
 
 @contextmanager
 def grpc_port(
-    config: ServerConfig, service: PipelineService, checks: health.HealthServicer
+    config: ServerConfig, gate: Gate, service: PipelineService, checks: Health
 ) -> Iterator[TcpAddress | UnixAddress]:
     options = {
         "grpc.so_reuseport": 0,  # or two servers would silently share one port
         "grpc.max_receive_message_length": min(int(config.max_message), 2**31 - 1),
+        "grpc.max_allowed_incoming_connections": _make_room_for_connections(),
         "grpc.keepalive_time_ms": 60_000,  # notices clients that vanish
         "grpc.http2.min_ping_interval_without_data_ms": 10_000,  # lets them notice us vanish
     }
-    threads = ThreadPoolExecutor(MAX_CALLS + _SPARE_THREADS, "stageline-call")
-    server = grpc.server(threads, options=list(options.items()))
+    threads = ThreadPoolExecutor(_MAX_THREADS, "stageline-call")
+    server = grpc.server(threads, interceptors=[gate], options=list(options.items()))
     pipeline_pb2_grpc.add_PipelineServicer_to_server(service, server)
-    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    health_pb2_grpc.add_HealthServicer_to_server(checks.servicer, server)
     names = [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
     reflection.enable_server_reflection(names, server)
 
-    address = config.listen
+    address, credentials = config.listen, config.tls and _credentials(config.tls)
     try:
         _check_free(address)
-        port = server.add_insecure_port(str(address))
+        if credentials:
+            port = server.add_secure_port(str(address), credentials)
+        else:
+            port = server.add_insecure_port(str(address))
     except (OSError, RuntimeError) as error:
         raise _unusable(address, error, "`server.listen` or --listen") from error
     server.start()
@@ -54,16 +64,32 @@ def grpc_port(
 
 
 @contextmanager
-def metrics_port(address: TcpAddress, registry: CollectorRegistry) -> Iterator[TcpAddress]:
+def metrics_port(
+    address: TcpAddress, registry: CollectorRegistry, checks: Health
+) -> Iterator[TcpAddress]:
     try:
         server, _ = start_http_server(address.port, address.host, registry)
     except OSError as error:
         raise _unusable(address, error, "`server.metrics` or --metrics") from error
+    server.set_app(checks.before(make_wsgi_app(registry)))
     with server:
         try:
             yield replace(address, port=server.server_port)
         finally:
             server.shutdown()
+
+
+def _credentials(tls: TlsConfig) -> grpc.ServerCredentials:
+    clients = read_authorities(tls.client_ca) if tls.client_ca else None
+    return grpc.ssl_server_credentials([read_identity(tls.cert, tls.key)], clients, bool(clients))
+
+
+def _make_room_for_connections() -> int:
+    """They get half of the descriptors at most, so that workers can always be restarted."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    soft = max(soft, min(hard, 2 * MAX_CONNECTIONS))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    return min(MAX_CONNECTIONS, soft // 2)
 
 
 def _check_free(address: TcpAddress | UnixAddress) -> None:

@@ -6,17 +6,24 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from grpc_health.v1 import health
-from grpc_health.v1.health_pb2 import HealthCheckResponse
 from prometheus_client import CollectorRegistry
 
+from stageline.pipeline.budget import Budget
 from stageline.pipeline.config import Config
 from stageline.pipeline.start import start
+from stageline.proto.credentials import read_token
 from stageline.proto.errors import PipelineStopped
 from stageline.proto.waiting import Bell, Wait
-from stageline.server.ports import SERVICE_NAME, grpc_port, metrics_port
+from stageline.server.gate import Gate
+from stageline.server.health import Health
+from stageline.server.ports import grpc_port, metrics_port
 from stageline.server.service import PipelineService, Served
 from stageline.server.sessions import Sessions
+
+_EXPOSED = (
+    "%s is beyond loopback, and has neither `server.tls` nor `server.token_file`: "
+    "whoever can reach it can use the model"
+)
 
 log = logging.getLogger(__name__)
 
@@ -46,38 +53,38 @@ def serve(config: Config, on_ready: Callable[[str, str], None]) -> None:
     `on_ready` gets the addresses for gRPC and for metrics.
     """
     signals = Signals()
-    allow_stop = config.server.allow_stop
-    allow_stop = config.server.listen.is_local if allow_stop is None else allow_stop
-    service = PipelineService(allow_stop, config.server.max_message)
-    checks = health.HealthServicer()
-    checks.set("liveness", HealthCheckResponse.SERVING)
-    _set_ready(checks, False)
-    registry = CollectorRegistry()
+    settings = config.server
+    allow_stop = settings.listen.is_local if settings.allow_stop is None else settings.allow_stop
+    service = PipelineService(allow_stop, settings.max_message)
+    token = read_token(settings.token_file) if settings.token_file else None
+    gate = Gate(token, settings.max_buffered, service.count_refusal)
+    health, registry = Health(), CollectorRegistry()
+    if not (settings.listen.is_local or settings.tls or settings.token_file):
+        log.warning(_EXPOSED, settings.listen)
 
     with ExitStack() as stack:
-        metrics_address = stack.enter_context(metrics_port(config.server.metrics, registry))
-        address = stack.enter_context(grpc_port(config.server, service, checks))
+        metrics_address = stack.enter_context(metrics_port(settings.metrics, registry, health))
+        address = stack.enter_context(grpc_port(settings, gate, service, health))
         log.info("listening on %s", address)
         supervisor = start(config)
         stack.callback(supervisor.stop, 0)
         signals.loading = False
 
         engine = supervisor.engine
-        served = service.served = Served(supervisor, Sessions(engine, config.queue.unread))
-        supervisor.delays_idle_exit = served.sessions.owe_results
+        sessions = Sessions(engine, config.queue.unread, settings.max_buffered)
+        served = service.served = Served(supervisor, sessions, Budget(settings.max_buffered))
+        supervisor.delays_idle_exit = sessions.owe_results
         registry.register(engine.metrics)
-        _set_ready(checks, True)
-        stack.enter_context(
-            engine.refusing.heard_by(lambda: _set_ready(checks, not engine.refusal))
-        )
+        health.is_ready = lambda: supervisor.ready
+        for bell in engine.refusing, supervisor.changed:
+            stack.enter_context(bell.heard_by(health.update))
         on_ready(str(address), str(metrics_address))
 
         _serve(served, signals)
-        _set_ready(checks, False)
         if not engine.refusal:  # a Stop brings its own timeout
             engine.drain(config.shutdown.drain_timeout, "the server is shutting down")
         log.info("%s; delivering what clients are owed", engine.refusal)
-        _deliver(service, signals)
+        _deliver(service, served, gate, signals)
     if supervisor.failure:
         raise PipelineStopped(supervisor.failure)
 
@@ -90,14 +97,10 @@ def _serve(served: Served, signals: Signals) -> None:
         Wait(served.sessions.expire()).until(over, signals.arrived, served.engine.refusing)
 
 
-def _deliver(service: PipelineService, signals: Signals) -> None:
+def _deliver(service: PipelineService, served: Served, gate: Gate, signals: Signals) -> None:
     def done() -> bool:
-        return signals.count > 1 or service.is_settled() or time.monotonic() >= service.deadline()
+        settled = gate.is_quiet and not served.sessions.owe_results()
+        return settled or signals.count > 1 or time.monotonic() >= service.deadline()
 
     while not done():  # the deadline can move either way, so it is looked at afresh
-        Wait(0.1).until(done, signals.arrived, service.calls_ended)
-
-
-def _set_ready(checks: health.HealthServicer, ready: bool) -> None:
-    for name in ("", SERVICE_NAME):
-        checks.set(name, HealthCheckResponse.SERVING if ready else HealthCheckResponse.NOT_SERVING)
+        Wait(0.1).until(done, signals.arrived, gate.call_ended)

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from stageline.pipeline.budget import Budget
 from stageline.pipeline.runtime.engine import Engine
 from stageline.pipeline.session import Session
-from stageline.pipeline.unread import Unread
+from stageline.proto.arrays import Inputs
 from stageline.proto.errors import NoSession, PipelineFull
 
 LIFETIME = 600.0  # without a call
@@ -24,26 +25,25 @@ class _Entry:
 
 
 class Sessions:
-    def __init__(self, engine: Engine, unread_limit: int) -> None:
+    def __init__(self, engine: Engine, max_unread: int, max_kept: int) -> None:
         self._engine = engine
-        self._unread = Unread(unread_limit)
-        self._share = max(1, unread_limit // 4)  # so that one client cannot hold up the others
+        self._unread, self._kept = Budget(max_unread), Budget(max_kept)
         self._entries: dict[str, _Entry] = {}
         self._lock = threading.Lock()
 
-    def add(self, session: Session) -> str:
+    def open(self, inputs: Inputs) -> str:
         """Returns the session's key, which cannot be guessed."""
+        session = Session(self._engine, self._unread.share(), self._kept)
+        session.set_inputs(inputs)
         key = secrets.token_urlsafe(16)
         with self._lock:
-            if len(self._entries) >= MAX_SESSIONS:
-                raise PipelineFull(
-                    f"the server has {MAX_SESSIONS:,} sessions; reuse a client, or use infer()"
-                )
-            self._entries[key] = _Entry(session)
-        return key
-
-    def new(self) -> Session:
-        return Session(self._engine, Unread(self._share, parent=self._unread))
+            if len(self._entries) < MAX_SESSIONS:
+                self._entries[key] = _Entry(session)
+                return key
+        session.close()
+        raise PipelineFull(
+            f"the server has {MAX_SESSIONS:,} sessions; reuse a client, or use infer()"
+        )
 
     @contextmanager
     def use(self, key: str) -> Iterator[Session]:

@@ -76,9 +76,9 @@ def serve(tmp_path):
 
     with ExitStack() as stack:
 
-        def started(config, wait=True):
+        def started(config, wait=True, **options):
             folder = Path(tempfile.mkdtemp(dir=tmp_path))
-            server = stack.enter_context(closing(Server(folder, config)))
+            server = stack.enter_context(closing(Server(folder, config, **options)))
             return server.ready() if wait else server
 
         yield started

@@ -78,3 +78,50 @@ def lookup_config(folder, **keys):
     )
     stages = [{"name": "add", "until": "next"}, {"name": "look"}]
     return {"model": str(path), "stages": stages, **keys}
+
+
+CRASH, HANG, ERROR = 777_001, 777_002, 777_003
+
+_TRICKY = f"""
+import os, time
+from pathlib import Path
+
+HERE = Path(__file__).parent
+if (HERE / "unloadable").exists():
+    raise RuntimeError("the device is gone")
+
+
+def tricky(x):
+    with (HERE / "ran").open("a") as log:
+        print(*x, file=log)
+    if (HERE / "crash-once").exists():
+        (HERE / "crash-once").unlink()
+        os._exit(3)
+    if {CRASH} in x or (HERE / "doomed").exists():
+        os.kill(os.getpid(), 9)
+    if {HANG} in x:
+        time.sleep(1000)
+    if {ERROR} in x:
+        raise ValueError("no")
+    time.sleep(float((HERE / "pace").read_text()))
+    return {{"y": 2 * x}}
+"""
+
+
+def tricky_config(folder, pace=0, stage=(), **keys):
+    """Doubles x, between two stages that pass it on. Values, and files beside it, make it fail."""
+    (folder / "tricky.py").write_text(_TRICKY)
+    (folder / "pace").write_text(str(pace))
+    passing = "g (int64[N] {0}) => (int64[N] {1}) {{ {1} = Identity({0}) }}"
+    stages = [
+        {"name": "before", "model": str(write(folder / "a.onnx", passing.format("x", "a")))},
+        {"name": "tricky", "python": f"{folder}/tricky.py:tricky", "inputs": {"x": "before.a"}},
+        {"name": "after", "model": str(write(folder / "b.onnx", passing.format("y", "z")))},
+    ]
+    stages[1].update(stage)
+    return {"stages": stages, "sample": {"x": [1, 2]}, **keys}
+
+
+def ran(folder):
+    """The values that the tricky stage has begun to run."""
+    return list(map(int, (folder / "ran").read_text().split()))

@@ -43,7 +43,9 @@ def make_plan(config: Config, folder: Path) -> Plan:
         own = folder / str(list(placed).index(stages[0].name))
         return cut_model(model, [placed[stage.name] for stage in stages], sample, own)
 
-    return _Line(config).plan(divide, {name: stage.replicas for name, stage in placed.items()})
+    plan = _Line(config).plan(divide, {name: stage.replicas for name, stage in placed.items()})
+    timed = (replace(stage, timeout=placed[stage.name].config.timeout) for stage in plan.stages)
+    return replace(plan, stages=tuple(timed))
 
 
 def make_reference(config: Config) -> Plan:

@@ -110,8 +110,8 @@ class Wiring:
             wanted = {offer.source for offer in results}.union(*self.feeds[i:])
             keep = [s for s in sources if s.stage is None or (s.stage < i and s in wanted)]
             writes = (Source(i, each) for each in self.parts[i].outputs)
-            numbered = ([number[each] for each in group] for group in (self.feeds[i], writes, keep))
-            plans.append(StagePlan(stage, self.parts[i], replicas, *numbered))
+            reads, made, kept = ([number[s] for s in own] for own in (self.feeds[i], writes, keep))
+            plans.append(StagePlan(stage, self.parts[i], replicas, reads, made, kept))
         return Plan(
             name=name,
             inputs=tuple(self.inputs.values()),

@@ -1,11 +1,12 @@
 """What one slot holds: a whole request or, with batching, rows of several."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from stageline.pipeline.runtime.request import Request
+from stageline.pipeline.runtime.request import Request, Spent
+from stageline.pipeline.runtime.ticket import Receipt
 from stageline.proto.arrays import Array
 
 
@@ -18,6 +19,7 @@ class Piece:
     inputs: Sequence[Array] = ()
     rows: int = 0
     alone: bool = True  # it must not be joined with others
+    killed: set[int] = field(default_factory=set)  # the stages whose worker died running it
 
 
 @dataclass(eq=False, slots=True)
@@ -29,6 +31,24 @@ class Batch:
     def requests(self) -> list[Request]:
         """Those that still want an answer."""
         return [piece.request for piece in self.pieces if piece.request.answer is None]
+
+    def charge(self, stage: int, replica: int, receipt: Receipt) -> None:
+        for request in self.requests:
+            waited = receipt.started - (self.queued or request.accepted)
+            spent = request.spent.setdefault(stage, Spent(replica, waited))
+            spent.compute += receipt.compute
+            spent.copy += receipt.copy
+        self.queued = receipt.started + receipt.compute + receipt.copy
+
+    def blame(self, stage: int) -> bool:
+        """Note that a worker died running it. Returns whether it must not just run again.
+
+        The first death may be anyone's fault. Of several pieces, any one may be the cause.
+        """
+        again = stage in self.pieces[0].killed
+        for piece in self.pieces:
+            piece.killed.add(stage)
+        return again or len(self.pieces) > 1
 
     def join(self) -> Sequence[Array]:
         if len(self.pieces) == 1:

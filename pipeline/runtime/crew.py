@@ -1,125 +1,120 @@
-"""A Plan's worker processes, as the engine sees them."""
+"""A Plan's workers: starts them when due, hears them, and kills those that take too long."""
 
+import math
 import os
-import pickle
 import select
-import socket
-import tempfile
-import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from stageline.pipeline.interpreter import describe_exit, start_module
 from stageline.pipeline.plan import Plan
+from stageline.pipeline.runtime.process import KILL_TIMEOUT, Death, WorkerProcess
 from stageline.pipeline.runtime.slot import Slot
-from stageline.pipeline.runtime.ticket import MAX_MESSAGE, TICKET, Hello, Receipt
+from stageline.pipeline.runtime.ticket import Hello, Receipt
+from stageline.proto.arrays import Array
 
 _EXIT_GRACE = 2.0  # how long idle workers get to exit by themselves
-_STDERR = 2
 
 
-class Death(NamedTuple):
-    cause: str
+class Post(NamedTuple):
+    """A place for one worker at a time."""
+
+    stage: int
+    replica: int
 
 
-class Worker:
-    """The kernel kills a worker when the *thread* that started it ends. Use one that lasts."""
-
-    def __init__(self, plan: Plan, stage: int, replica: int, slots: Sequence[Slot]) -> None:
-        self.stage, self.replica = stage, replica
-        own = plan.stages[stage]
-        self.hello: Hello | None = None
-        self.tickets = 0  # sent and not yet answered
-        self.link, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with theirs, tempfile.TemporaryFile() as orders:
-            pickle.dump(own, orders)
-            orders.seek(0)
-            fds = [slot.fd for slot in slots]
-            self.process = start_module(
-                "stageline.pipeline.runtime.worker",
-                *(os.getpid(), theirs.fileno(), replica, plan.tensors, *fds),
-                threads=own.replicas[replica].threads if own.part.function else 1,
-                pass_fds=[theirs.fileno(), *fds],
-                stdin=orders,
-                stdout=_STDERR,  # what a driver prints must not end up in our output
-            )
-        self._reaper = threading.Thread(target=self._reap, name="stageline-reaper", daemon=True)
-        self._reaper.start()
-
-    def _reap(self) -> None:
-        # The socket alone would miss a death, as any forked process can hold its other end open.
-        # A pidfd would not, but older kernels and some sandboxes have none.
-        self.process.wait()
-        with suppress(OSError):
-            self.link.shutdown(socket.SHUT_RD)
-
-    def send(self, slot: int) -> None:
-        self.tickets += 1
-        with suppress(ConnectionError):  # it has died, and `receive` is about to say so
-            self.link.send(TICKET.pack(slot), socket.MSG_NOSIGNAL)
-
-    def receive(self) -> Hello | Receipt | Death:
-        message = b""
-        with suppress(ConnectionError):
-            message = self.link.recv(MAX_MESSAGE)
-        if not message:
-            self.finish(time.monotonic() + _EXIT_GRACE)
-            return Death(f"its worker {describe_exit(self.process.returncode)}")
-        if self.hello is None:
-            self.hello = Hello.decode(message)
-            return self.hello
-        return Receipt.decode(message)
-
-    def finish(self, deadline: float) -> None:
-        """Return once the process is reaped, killing it if it is still there at `deadline`."""
-        self._reaper.join(max(0.0, deadline - time.monotonic()))
-        self.process.kill()
-        self._reaper.join()
+# A death has no worker if none could be started.
+Event = tuple[Post, WorkerProcess | None, Hello | Receipt | Death]
 
 
 class Crew:
-    def __init__(self, alarm: int) -> None:
-        """`alarm` is an eventfd with which other threads end a wait in `events`."""
-        self._alarm = alarm
-        self._workers: dict[int, Worker] = {}  # by descriptor
+    def __init__(
+        self,
+        plan: Plan,
+        slots: Sequence[Slot],
+        alarm: int,
+        load_timeout: float,
+        warming: Callable[[], bool],
+    ) -> None:
+        """`alarm` is an eventfd with which other threads end a wait in `events`.
+
+        While `warming`, runs may take any time: they include compiling, and have their own limit.
+        """
+        self._plan, self._slots, self._alarm = plan, slots, alarm
+        self._load_timeout, self._warming = load_timeout, warming
+        self._workers: dict[int, tuple[Post, WorkerProcess]] = {}  # by descriptor
+        self._due: dict[Post, tuple[float, list[Array] | None]] = {}
+        self._next_check = 0.0
         self._poll = select.epoll()
         self._poll.register(alarm, select.EPOLLIN)
 
-    def start(self, plan: Plan, slots: Sequence[Slot]) -> list[list[Worker]]:
-        """The workers, by stage and replica."""
-        return [
-            [self._add(Worker(plan, i, replica, slots)) for replica in range(len(stage.replicas))]
-            for i, stage in enumerate(plan.stages)
-        ]
+    def fill(self, post: Post, delay: float = 0, trial: list[Array] | None = None) -> None:
+        """Start a worker after `delay`. It has loaded only once it has run the `trial` inputs."""
+        self._due[post] = time.monotonic() + delay, trial
+        self._next_check = 0.0
 
-    def _add(self, worker: Worker) -> Worker:
-        self._workers[worker.link.fileno()] = worker
-        self._poll.register(worker.link, select.EPOLLIN)
-        return worker
-
-    def events(self, deadline: float) -> Iterator[tuple[Worker, Hello | Receipt | Death]]:
+    def events(self, deadline: float) -> Iterator[Event]:
         """Wait for workers to report, for the alarm or for `deadline`, whichever is first."""
-        for fd, _ in self._poll.poll(min(max(0.0, deadline - time.monotonic()), 86_400)):
+        timeout = min(deadline, self._next_check) - time.monotonic()
+        polled = time.monotonic()
+        for fd, _ in self._poll.poll(min(max(0.0, timeout), 86_400)):
             if fd == self._alarm:
                 os.eventfd_read(fd)
                 continue
-            worker = self._workers[fd]
+            post, worker = self._workers[fd]
             event = worker.receive()
+            if not isinstance(event, Receipt):
+                self._next_check = 0.0
             if isinstance(event, Death):
                 self._poll.unregister(fd)
-            yield worker, event
+                del self._workers[fd]
+            if event:
+                yield post, worker, event
+            if isinstance(event, Death):  # only now has the engine stopped sending to it
+                worker.link.close()
+        # Workers are judged as of the poll, since any later receipt has not been heard yet.
+        if polled >= self._next_check:
+            yield from self._start_due(polled)
+            checks = [self._check(worker, polled) for _, worker in self._workers.values()]
+            starts = [when for when, _ in self._due.values()]
+            self._next_check = min([*checks, *starts], default=math.inf)
 
     def close(self) -> None:
-        """Ask idle workers to exit, and kill those that are loading or running."""
-        for worker in self._workers.values():
-            with suppress(OSError):
-                worker.link.shutdown(socket.SHUT_WR)
-            if worker.tickets or worker.hello is None:
-                worker.process.kill()
+        workers = [worker for _, worker in self._workers.values()]
+        for worker in workers:
+            worker.dismiss()
         deadline = time.monotonic() + _EXIT_GRACE
-        for worker in self._workers.values():
+        for worker in workers:
             worker.finish(deadline)
             worker.link.close()
         self._poll.close()
+
+    def _start_due(self, now: float) -> Iterator[Event]:
+        for post in [post for post, (when, _) in self._due.items() if when <= now]:
+            _, trial = self._due.pop(post)
+            try:
+                worker = WorkerProcess(self._plan, *post, self._slots, trial)
+            except OSError as error:
+                yield post, None, Death(f"its worker cannot be started: {error}")
+            else:
+                self._workers[worker.link.fileno()] = post, worker
+                self._poll.register(worker.link, select.EPOLLIN)
+
+    def _check(self, worker: WorkerProcess, now: float) -> float:
+        """Kill the worker if it is overdue. Returns the earliest time at which it next can be."""
+        stage = self._plan.stages[worker.stage]
+        if worker.killed_for:
+            if now >= worker.since + KILL_TIMEOUT:
+                raise OSError(f"{stage}: {worker.killed_for}, and cannot be killed")
+            return worker.since + KILL_TIMEOUT
+        if worker.hello is None:
+            limit = self._load_timeout
+            cause = f"it did not load in {limit:g} s; raise `load_timeout`"
+        elif worker.tickets and not self._warming():
+            limit = stage.timeout
+            cause = f"its worker hung past the `timeout` of {limit:g} s"
+        else:
+            return now + stage.timeout
+        if now >= worker.since + limit:
+            worker.kill(cause)
+        return worker.since + limit

@@ -8,18 +8,21 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 
 from stageline.pipeline.metrics import Metrics
 from stageline.pipeline.plan import Plan
 from stageline.pipeline.runtime.batch import Batch, Piece, collect
-from stageline.pipeline.runtime.crew import Worker
+from stageline.pipeline.runtime.crash import explain_crash
 from stageline.pipeline.runtime.entrance import Entrance
 from stageline.pipeline.runtime.pool import Pool
-from stageline.pipeline.runtime.request import Request, Spent
+from stageline.pipeline.runtime.process import WorkerProcess
+from stageline.pipeline.runtime.request import Request
 from stageline.pipeline.runtime.scheduler import Scheduler, Ticket
 from stageline.pipeline.runtime.slot import Slot
 from stageline.pipeline.runtime.ticket import Receipt
 from stageline.pipeline.signature import Signature
+from stageline.pipeline.stages.stage import MODES
 from stageline.proto.arrays import Array
 from stageline.proto.errors import InputError, PipelineFull, PipelineStopped, StageError
 from stageline.proto.result import Result
@@ -39,7 +42,9 @@ class Engine:
     supervisor's thread fills the slots. Tensors are copied outside the lock, by the slot's owner.
     """
 
-    def __init__(self, plan: Plan, depth: int, slots: Sequence[Slot], alarm: int) -> None:
+    def __init__(
+        self, plan: Plan, depth: int, slots: Sequence[Slot], alarm: int, crash_dir: Path | None
+    ) -> None:
         self.plan = plan
         self.signature = Signature(plan.inputs)
         self.pool: Pool | None = None
@@ -47,23 +52,30 @@ class Engine:
         self.refusing = Bell()  # rung when that is set
         self.drain_deadline = math.inf
         self.last_active = time.monotonic()
+        self.warming = True
+        self.samples: dict[int, list[Array]] = {}  # by stage: inputs that it ran while warming
+        self._crash_dir = crash_dir
         self._slots = slots
         self._alarm = alarm
         self._lock = threading.Lock()
         self._entrance = Entrance(self._lock)
         self._scheduler = Scheduler([len(each.replicas) for each in plan.stages], depth, len(slots))
-        self._workers: Sequence[Sequence[Worker]] = ()
+        self._workers: dict[tuple[int, int], WorkerProcess] = {}  # by stage and replica
         self._requests: set[Request] = set()  # accepted and not yet answered
         self._batches: dict[int, Batch] = {}  # by slot
         self._names = tuple(spec.name for spec in plan.outputs)
         self._broken = self._ended = False
         self._unclaimed = Bell()
-        self.forget_history()
+        self._start_counting()
 
-    def forget_history(self) -> None:
-        """Start the ids and the metrics afresh, so that the warm-up leaves no trace."""
+    def end_warm_up(self) -> None:
+        """It leaves no trace in the ids and the metrics."""
+        self.warming = False
+        self._start_counting()
+
+    def _start_counting(self) -> None:
         self._ids = itertools.count(1)
-        self.metrics = Metrics(self.plan.stages, self._scheduler.queued)
+        self.metrics = Metrics(self.plan.stages, self._scheduler, self._requests)
 
     @property
     def capacity(self) -> int:
@@ -87,17 +99,21 @@ class Engine:
         try:
             yield
         except (InputError, PipelineFull, PipelineStopped):
-            with self._lock:
-                self.metrics.requests["rejected"] += 1
+            self.count_rejected()
             raise
+
+    def count_rejected(self) -> None:
+        with self._lock:
+            self.metrics.requests["rejected"] += 1
 
     def submit(self, request: Request, inputs: Sequence[Array], wait: Wait) -> None:
         """Wait for room, copy the inputs in and accept the request. If this raises, it did not."""
         if self.pool:
             copies = [array.copy() for array in inputs]
-            self._entrance.enter(partial(self._join_pool, self.pool, request, copies), wait)
+            join = partial(self._join_pool, self.pool, request, copies)
+            self._entrance.enter(join, wait, request.deadline)
             return
-        slot = self._entrance.enter(self._claim, wait)
+        slot = self._entrance.enter(self._claim, wait, request.deadline)
         admitted = time.monotonic()
         try:
             self._slots[slot].write(range(len(inputs)), inputs, keep=())
@@ -131,11 +147,11 @@ class Engine:
             self._refuse(timeout, reason)
         self.refusing.ring()
 
-    def attach(self, workers: Sequence[Sequence[Worker]]) -> None:
-        """Send tickets to these workers from now on."""
+    def attach(self, worker: WorkerProcess) -> None:
+        """Send tickets to this worker from now on."""
         with self._lock:
-            self._workers = workers
-            self._send(self._scheduler.resume())
+            self._workers[worker.stage, worker.replica] = worker
+            self._send(self._scheduler.join(worker.stage, worker.replica))
             self.touch()
 
     def detach_if_idle(self) -> bool:
@@ -143,8 +159,8 @@ class Engine:
         with self._lock:
             if self.busy or not self._scheduler.idle:
                 return False
-            self._workers = ()
-            self._scheduler.pause()
+            while self._workers:
+                self._scheduler.leave(*self._workers.popitem()[0])
             for slot in self._slots:
                 slot.empty()
             return True
@@ -172,20 +188,23 @@ class Engine:
                     self._launch(batch, slot)
         return math.inf
 
-    def on_receipt(self, worker: Worker, receipt: Receipt) -> None:
+    def on_receipt(self, worker: WorkerProcess, receipt: Receipt) -> None:
+        stage, replica = worker.stage, worker.replica
         with self._lock:
             worker.tickets -= 1
-            slot, out, tickets = self._scheduler.finish(
-                worker.stage, worker.replica, succeeded=not receipt.error
-            )
-            self._send(tickets)
+            slot, out, tickets = self._scheduler.finish(stage, replica, not receipt.error)
             batch = self._batches[slot]
-            self._account(batch, worker, receipt)
+            ran = receipt.outcome in MODES
+            if ran and self.warming and stage not in self.samples:
+                reads = map(self._slots[slot].read, self.plan.stages[stage].reads)
+                self.samples[stage] = [array.copy() for array in reads]
+            self._send(tickets)
+            batch.charge(stage, replica, receipt)
+            if ran:
+                self.metrics.stages[stage].runs[receipt.outcome] += 1
             if not out:
                 return
-            del self._batches[slot]
-            for request in batch.requests:
-                request.slots.discard(slot)
+            self._take_out(slot)
         problem, answers = receipt.error, []
         if batch.requests and not problem:
             try:
@@ -200,9 +219,32 @@ class Engine:
                 self._answer(request, answer, "ok" if isinstance(answer, Result) else "error")
             if problem:
                 kind = Unsupported if receipt.outcome == "unsupported" else StageError
-                self._fail(batch, worker.stage, problem, kind)
+                self._fail(batch, stage, problem, kind)
 
-    def on_death(self, stage: int, cause: str, drain_timeout: float) -> None:
+    def on_death(self, worker: WorkerProcess, cause: str) -> None:
+        """Its requests wait for another worker, unless one of them is to blame."""
+        post = stage, _ = worker.stage, worker.replica
+        with self._lock:
+            del self._workers[post]
+            first = self._scheduler.running(*post)
+            evict = (
+                first is not None
+                and self._slots[first].started
+                and self._batches[first].blame(stage)
+            )
+            out, tickets = self._scheduler.leave(*post, evict)
+            self._send(tickets)
+            batches = {slot: self._take_out(slot) for slot in out}
+        for slot, batch in batches.items():
+            if batch.requests and len(batch.pieces) == 1:
+                inputs = {x.name: self._slots[slot].read(i) for i, x in enumerate(self.plan.inputs)}
+                cause = explain_crash(cause, inputs, self._crash_dir)
+            with self._lock:
+                self._scheduler.release(slot)
+                self._invite()
+                self._fail(batch, stage, cause)
+
+    def give_up(self, stage: int, cause: str, drain_timeout: float) -> None:
         """Fail the requests that need the stage, let those past it finish, and take no more."""
         with self._lock:
             self._broken = True
@@ -219,7 +261,6 @@ class Engine:
         """After `drain`: fail what is left. From then on nobody touches a slot or the alarm."""
         with self._lock:
             self._ended = True
-            self._scheduler.pause()
             for request in self._requests.copy():
                 error = PipelineStopped(f"request {request.id} did not finish: {self.refusal}")
                 self._answer(request, error, "error")
@@ -267,36 +308,37 @@ class Engine:
 
     def _launch(self, batch: Batch, slot: int) -> None:
         self._batches[slot] = batch
+        self._slots[slot].withdrawn = False
         for request in batch.requests:
             request.slots.add(slot)
         self._send(self._scheduler.submit(slot))
 
     def _send(self, tickets: Iterable[Ticket]) -> None:
-        for stage, replica, slot in tickets:
-            self._workers[stage][replica].send(slot)
+        for stage, replica, slot in () if self._ended else tickets:
+            self._slots[slot].started = False
+            self._workers[stage, replica].send(slot)
         self._invite()
 
     def _invite(self) -> None:
         if (self.pool or self._scheduler).has_room:
             self._entrance.invite()
 
-    def _account(self, batch: Batch, worker: Worker, receipt: Receipt) -> None:
-        if not receipt.error:
-            self.metrics.stages[worker.stage].runs[receipt.outcome] += 1
+    def _take_out(self, slot: int) -> Batch:
+        """A slot has left the lines. It stays ours until we release it."""
+        batch = self._batches.pop(slot)
         for request in batch.requests:
-            waited = receipt.started - (batch.queued or request.accepted)
-            spent = request.spent.setdefault(worker.stage, Spent(worker.replica, waited))
-            spent.compute += receipt.compute
-            spent.copy += receipt.copy
-        batch.queued = receipt.started + receipt.compute + receipt.copy
+            request.slots.discard(slot)
+        return batch
 
     def _fail(
         self, batch: Batch, stage: int, problem: str, kind: type[StageError] = StageError
     ) -> None:
         """A batch of several runs again piece by piece, so that a bad request fails alone."""
-        if self.pool and len(batch.pieces) > 1 and not self._broken:
-            self.pool.retry(batch.pieces)
-            return
+        if self.pool and len(batch.pieces) > 1:
+            if not self._broken:
+                self.pool.retry(batch.pieces)
+                return
+            problem = f"its batch failed, and {self.refusal}"  # the cause may quote another's data
         plan = self.plan.stages[stage]
         for request in batch.requests:
             self._answer(request, kind(f"{plan}: {problem}", request.id, plan.name), "error")
@@ -323,6 +365,7 @@ class Engine:
             self._invite()
         for slot in request.slots:
             if not self._batches[slot].requests:
+                self._slots[slot].withdrawn = True
                 freed, tickets = self._scheduler.cancel(slot)
                 if freed:
                     del self._batches[slot]

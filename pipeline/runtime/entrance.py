@@ -1,7 +1,13 @@
-"""The line in which callers wait for room, first come, first served."""
+"""The line in which callers wait for room.
 
+It is first come, first served, until the first in line has used up half of the time in which it
+needs its result. From then on the newest goes first. Under lasting overload, a strict order would
+admit every request just before its deadline, and finish none of them.
+"""
+
+import math
 import threading
-from collections import deque
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -14,19 +20,22 @@ Room = TypeVar("Room")
 class Entrance:
     def __init__(self, lock: threading.Lock) -> None:
         self._lock = lock
-        self._line: deque[Wait] = deque()
+        self._line: dict[Wait, float] = {}  # in order of arrival, each with its half time
+        self._invited: Wait | None = None
 
-    def enter(self, attempt: Callable[[], Room | None], wait: Wait) -> Room:
-        """Once first in line, call `attempt` under the lock until it gives something or raises."""
+    def enter(
+        self, attempt: Callable[[], Room | None], wait: Wait, deadline: float = math.inf
+    ) -> Room:
+        """In our turn, call `attempt` under the lock, until it gives something or raises."""
         with self._lock:
-            if not self._line and (room := attempt()) is not None:
+            if not self._line and not wait.abandoned and (room := attempt()) is not None:
                 return room
-            self._line.append(wait)
+            self._line[wait] = (time.monotonic() + deadline) / 2
 
         def entered() -> bool:
             nonlocal room
             with self._lock:
-                room = attempt() if self._line[0] is wait else None
+                room = attempt() if self._invited is wait else None
             return room is not None
 
         room = None
@@ -34,8 +43,9 @@ class Entrance:
             wait.until(entered)
         finally:
             with self._lock:
-                self._line.remove(wait)
-                self.invite()
+                del self._line[wait]
+                if self._invited in (wait, None):
+                    self.invite()
         if room is None:
             raise PipelineFull(
                 "the pipeline is full, and the request was not accepted; "
@@ -44,6 +54,9 @@ class Entrance:
         return room
 
     def invite(self) -> None:
-        """With the lock held: have the first in line try again."""
-        if self._line:
-            self._line[0].wake()
+        """With the lock held: have the next in line try. It invites another as it leaves."""
+        self._invited = next(iter(self._line), None)
+        if self._invited:
+            if self._line[self._invited] < time.monotonic():
+                self._invited = next(reversed(self._line))
+            self._invited.wake()

@@ -1,5 +1,6 @@
 """One request, as its caller and the engine both see it."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -33,8 +34,10 @@ class Request:
     on_answer: Callable[["Request"], None]
     on_accept: Callable[["Request"], None] = _nothing
     arrived: float = field(default_factory=time.monotonic)
+    deadline: float = math.inf  # for its result
     accepted: float = 0.0
     id: int = 0
+    tag: int = 0  # the caller's own number for it
     answer: Answer | None = None
     slots: set[int] = field(default_factory=set)  # that hold some of its rows
     spent: dict[int, Spent] = field(default_factory=dict)  # by stage

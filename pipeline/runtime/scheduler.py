@@ -10,6 +10,9 @@ A stage starts a request only when there will be room for it in the next line. S
 has more than `depth` requests waiting, and all other waiting happens at the entrance. The line
 after a stage with more replicas than that has a place for each, or some could never work.
 
+A worker that dies puts its requests back at the head of its line, in their order. The one that it
+was running then waits too, over and above `depth`.
+
 Replicas can overtake each other. Callers keep their own results in order.
 """
 
@@ -39,10 +42,15 @@ class Cancelled(NamedTuple):
     tickets: list[Ticket]
 
 
+class Left(NamedTuple):
+    out: list[int]  # as in `Finished`
+    tickets: list[Ticket]
+
+
 @dataclass
 class _Line:
     depth: int
-    sent: list[deque[int]]  # to each replica; the first is running
+    sent: dict[int, deque[int]] = field(default_factory=dict)  # by replica; the first is running
     waiting: deque[int] = field(default_factory=deque)
     tickets: int = 0  # in all of `sent`
     running: int = 0  # replicas that hold any
@@ -53,17 +61,13 @@ def depths(replicas: Sequence[int], depth: int) -> list[int]:
 
 
 class Scheduler:
-    """It starts paused: requests are accepted, but no tickets go out."""
+    """It starts with no workers: requests are accepted, and wait for some to join."""
 
     def __init__(self, replicas: Sequence[int], depth: int, slots: int) -> None:
-        self._lines = [
-            _Line(room, [deque() for _ in range(count)])
-            for room, count in zip(depths(replicas, depth), replicas, strict=True)
-        ]
+        self._lines = [_Line(room) for room in depths(replicas, depth)]
         self._slots = slots
         self._free = list(reversed(range(slots)))  # a stack, so that few slots stay warm
         self._cancelled: set[int] = set()
-        self._paused = True
         self.claims = 0  # slots being filled by callers
 
     @property
@@ -79,17 +83,22 @@ class Scheduler:
         """Whether a new request would start at once, and hold up none that is waiting."""
         first = self._lines[0]
         waiting = any(map(self.queued, range(len(self._lines))))
-        return not self._paused and first.running < len(first.sent) and not waiting
+        return first.running < len(first.sent) and not waiting
 
     def queued(self, stage: int) -> int:
         line = self._lines[stage]
         return len(line.waiting) + line.tickets - line.running
 
+    def workers(self, stage: int) -> int:
+        return len(self._lines[stage].sent)
+
+    def running(self, stage: int, replica: int) -> int | None:
+        return next(iter(self._lines[stage].sent[replica]), None)
+
     def upstream(self, stage: int) -> list[int]:
         """The requests that still need `stage`."""
-        queues = (
-            queue for line in self._lines[: stage + 1] for queue in (*line.sent, line.waiting)
-        )
+        lines = self._lines[: stage + 1]
+        queues = (queue for line in lines for queue in (*line.sent.values(), line.waiting))
         return [slot for queue in queues for slot in queue]
 
     def claim(self) -> int | None:
@@ -135,13 +144,19 @@ class Scheduler:
         self._cancelled.discard(slot)
         self._free.append(slot)
 
-    def pause(self) -> None:
-        self._paused = True
+    def join(self, stage: int, replica: int) -> list[Ticket]:
+        self._lines[stage].sent[replica] = deque()
+        return self._pull(stage)
 
-    def resume(self) -> list[Ticket]:
-        self._paused = False
-        stages = reversed(range(len(self._lines)))
-        return [ticket for stage in stages for ticket in self._start(stage)]
+    def leave(self, stage: int, replica: int, evict: bool = False) -> Left:
+        """A worker is gone. With `evict`, the request that it was running does not go back."""
+        line = self._lines[stage]
+        sent = line.sent.pop(replica)
+        line.tickets -= len(sent)
+        line.running -= bool(sent)
+        out = [slot for slot in sent if slot in self._cancelled or (evict and slot == sent[0])]
+        line.waiting.extendleft(slot for slot in reversed(sent) if slot not in out)
+        return Left(out, self._pull(stage))
 
     def _pull(self, stage: int) -> list[Ticket]:
         """A line got shorter. Start what that allows, there and as far back as it makes room."""
@@ -153,16 +168,15 @@ class Scheduler:
 
     def _start(self, stage: int) -> list[Ticket]:
         line = self._lines[stage]
-        if self._paused or not line.waiting:
+        if not line.waiting:
             return []
         limit = _TICKETS_PER_WORKER * len(line.sent)
         if stage + 1 < len(self._lines):
             limit = min(limit, self._lines[stage + 1].depth - self.queued(stage + 1))
         tickets = []
         while line.waiting and line.tickets < limit:
-            loads = list(map(len, line.sent))
-            replica = loads.index(min(loads))
-            line.running += not loads[replica]
+            replica = min(line.sent, key=lambda each: (len(line.sent[each]), each))
+            line.running += not line.sent[replica]
             line.tickets += 1
             line.sent[replica].append(slot := line.waiting.popleft())
             tickets.append(Ticket(stage, replica, slot))

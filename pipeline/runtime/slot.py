@@ -1,13 +1,13 @@
 """A slot: the shared memory that holds one request's tensors, from entrance to exit.
 
-    | bytes backed | directory: one entry for each tensor of the Plan | data ... |
+    | bytes backed | two flags | directory: one entry for each tensor of the Plan | data ... |
 
 A slot has one owner at a time, and the ticket is the proof, so no lock guards it.
 
     free --claim--> caller --ticket--> stage 0 --receipt, ticket--> stage 1 ... --> engine --> free
 
 A stage reads its inputs where they lie and adds its outputs, so a tensor that skips stages is
-never copied.
+never copied. It spares its inputs and the request's, so it can always be run again.
 """
 
 import math
@@ -36,13 +36,30 @@ MAX_BYTES = 8 << 30
 _LARGE = 32 << 20  # a slot this large gives its pages back once requests have become small again
 _ALIGNMENT = 64
 _BACKED = struct.Struct("Q")
+_DIRECTORY = 16
 _ENTRY = struct.Struct("4Q")  # offset, bytes, type, rank; then the shape
 _SHAPES = [struct.Struct(f"{rank}Q") for rank in range(MAX_RANK + 1)]
 _ENTRY_BYTES = _ENTRY.size + _SHAPES[MAX_RANK].size
 
 
+class _Flag:
+    """A byte after the count of bytes backed."""
+
+    def __init__(self, index: int) -> None:
+        self._at = _BACKED.size + index
+
+    def __get__(self, slot: "Slot", _: type) -> bool:
+        return bool(slot._map[self._at])
+
+    def __set__(self, slot: "Slot", value: bool) -> None:
+        slot._map[self._at] = value
+
+
 class Slot:
     """One process's view of a slot."""
+
+    withdrawn = _Flag(0)  # nobody wants the result; the engine sets it whoever has the ticket
+    started = _Flag(1)  # the worker that has the ticket has got to it
 
     def __init__(self, fd: int, tensors: int) -> None:
         self.fd = fd
@@ -163,7 +180,7 @@ class Slot:
 
 
 def _entry(tensor: int) -> int:
-    return _BACKED.size + tensor * _ENTRY_BYTES
+    return _DIRECTORY + tensor * _ENTRY_BYTES
 
 
 def _data_start(tensors: int) -> int:

@@ -1,8 +1,10 @@
-"""The thread that owns the workers: it starts them, listens to them, parks them and ends them.
+"""The thread that owns the workers: it starts, hears, replaces, parks and ends them.
 
     loading --> serving --> draining --> ended
-       ^           |
-       +- parked <-+
+                 ^   |
+                 parked
+
+A worker that dies is replaced, while the others stay. Only at the first load is that the end.
 
 Ending has one order: refuse new work, drain, fail the rest, end the workers, free the memory.
 """
@@ -19,8 +21,10 @@ from typing import Any
 
 from stageline.pipeline.config import Config
 from stageline.pipeline.plan import Plan
-from stageline.pipeline.runtime.crew import Crew, Death
+from stageline.pipeline.runtime.crew import Crew, Post
 from stageline.pipeline.runtime.engine import Engine
+from stageline.pipeline.runtime.process import Death, WorkerProcess
+from stageline.pipeline.runtime.roster import Roster
 from stageline.pipeline.runtime.scheduler import depths
 from stageline.pipeline.runtime.slot import Slot
 from stageline.pipeline.runtime.ticket import Hello, Receipt
@@ -46,20 +50,26 @@ class Supervisor:
         self._slots = [
             resources.enter_context(closing(Slot.create(plan.tensors))) for _ in range(count)
         ]
-        self.engine = Engine(plan, config.queue.depth, self._slots, self._alarm)
+        self.engine = Engine(plan, config.queue.depth, self._slots, self._alarm, config.crash_dir)
         self.delays_idle_exit: Callable[[], bool] = lambda: False
         self.failure: str | None = None
         self.ended = False
-        self.changed = Bell()  # rung when the stages have loaded, and at the end
-        self._hellos: list[list[Hello]] = []  # by stage and replica
-        self._pids: list[list[int]] = []
+        self.changed = Bell()  # rung when a worker comes or goes, and at the end
+        self._loaded = False
+        self._hellos: list[dict[int, Hello]] = [{} for _ in plan.stages]  # by replica
+        self._roster = Roster(plan, config.load_timeout)
         self._resources = resources.pop_all()
         # Workers die with the thread that started them, so this one has to outlive them.
         threading.Thread(target=self._main, name="stageline-supervisor", daemon=True).start()
 
+    @property
+    def ready(self) -> bool:
+        """Whether new work is accepted, and every stage can do it."""
+        return not self.engine.refusal and self._roster.sound
+
     def wait_until_loaded(self) -> None:
-        Wait().until(lambda: self._hellos or self.ended, self.changed)
-        if not self._hellos:
+        Wait().until(lambda: self._loaded or self.ended, self.changed)
+        if not self._loaded:
             raise ConfigError(self.failure or self.engine.refusal)
 
     def stop(self, timeout: float | None = None) -> None:
@@ -69,7 +79,7 @@ class Supervisor:
         Wait().until(lambda: self.ended, self.changed)
 
     def describe(self) -> dict[str, Any]:
-        pids = self._pids
+        by_stage = [[hello for _, hello in sorted(own.items())] for own in self._hellos]
         return {
             "name": self._plan.name,
             "inputs": [spec.describe() for spec in self._plan.inputs],
@@ -79,14 +89,12 @@ class Supervisor:
                     "name": stage.name,
                     "device": ", ".join(stage.devices),
                     "device_name": _distinct(hello.device_name for hello in hellos),
-                    "pids": list(pids[i]) if pids else [],
+                    "pids": self._roster.pids(i),
                     "nodes": stage.part.nodes,
                     "cpu_nodes": max(hello.cpu_nodes for hello in hellos),
                     "replay": _distinct(hello.replay for hello in hellos),
                 }
-                for i, (stage, hellos) in enumerate(
-                    zip(self._plan.stages, self._hellos, strict=True)
-                )
+                for i, (stage, hellos) in enumerate(zip(self._plan.stages, by_stage, strict=True))
             ],
         }
 
@@ -101,49 +109,25 @@ class Supervisor:
             self.changed.ring()
 
     def _run_crew(self) -> None:
-        """One life of the workers, until they are parked or the pipeline ends."""
-        with closing(Crew(self._alarm)) as crew:
+        """Keep every post filled, until the workers are parked or the pipeline ends."""
+        timeout, engine = self._config.load_timeout, self.engine
+        crew = Crew(self._plan, self._slots, self._alarm, timeout, lambda: engine.warming)
+        with closing(crew):
             try:
-                if self._load(crew):
-                    self._serve(crew)
+                for post in self._roster.posts:
+                    crew.fill(post)
+                self._serve(crew)
             except Exception as error:  # whatever it was, nobody may be left waiting
                 if not isinstance(error, ConfigError | OSError):
                     log.exception("the supervisor failed")
                 self.failure = str(error)
                 reason = f"the pipeline has failed: {error}"
-                self.engine.drain(self._config.shutdown.drain_timeout, reason)
-                self.engine.end()
-            self._pids = []
+                engine.drain(self._config.shutdown.drain_timeout, reason)
+                engine.end()
+            self._roster.clear()
+            self.changed.ring()
             if self._drained():
-                self.engine.end()
-
-    def _load(self, crew: Crew) -> bool:
-        """Whether every stage has loaded. If not, the pipeline was stopped meanwhile."""
-        stages, timeout = self._plan.stages, self._config.load_timeout
-        deadline = time.monotonic() + timeout
-        workers = crew.start(self._plan, self._slots)
-        while loading := [each for stage in workers for each in stage if each.hello is None]:
-            if self._drained():
-                return False
-            if time.monotonic() >= deadline:
-                late = stages[loading[0].stage]
-                raise ConfigError(f"{late} did not load in {timeout:g} s; raise `load_timeout`")
-            for worker, event in crew.events(min(deadline, self.engine.drain_deadline)):
-                if isinstance(event, Death):
-                    raise ConfigError(f"{stages[worker.stage]}: {event.cause} while loading")
-                assert isinstance(event, Hello)
-                if event.error:
-                    raise ConfigError(f"{stages[worker.stage]}: {event.error}")
-        self._pids = [[each.process.pid for each in stage] for stage in workers]
-        self.engine.attach(workers)
-        hellos = [[each.hello for each in stage if each.hello] for stage in workers]
-        if not self._hellos:
-            for stage, own in zip(stages, hellos, strict=True):
-                if hello := next((each for each in own if each.cpu_nodes), None):
-                    log.warning(_ON_CPU, stage, hello.cpu_nodes, hello.why_cpu)
-        self._hellos = hellos
-        self.changed.ring()
-        return True
+                engine.end()
 
     def _serve(self, crew: Crew) -> None:
         engine, shutdown = self.engine, self._config.shutdown
@@ -156,17 +140,51 @@ class Supervisor:
                 idle_deadline = time.monotonic() + idle_timeout
             batch_deadline = engine.launch_batches()
             deadline = min(idle_deadline, batch_deadline, engine.drain_deadline)
-            for worker, event in crew.events(deadline):
-                if isinstance(event, Receipt):
+            for post, worker, event in crew.events(deadline):
+                if worker and isinstance(event, Receipt):
                     engine.on_receipt(worker, event)
+                elif worker and isinstance(event, Hello):
+                    self._welcome(post, worker, event)
                 elif isinstance(event, Death):
-                    stage = self._plan.stages[worker.stage]
-                    self.failure = self.failure or f"{stage}: {event.cause}"
-                    engine.on_death(worker.stage, event.cause, shutdown.drain_timeout)
+                    self._replace(crew, post, worker, event.cause)
+
+    def _welcome(self, post: Post, worker: WorkerProcess, hello: Hello) -> None:
+        stage, hellos = self._plan.stages[post.stage], self._hellos[post.stage]
+        if hello.cpu_nodes and not any(each.cpu_nodes for each in hellos.values()):
+            log.warning(_ON_CPU, stage, hello.cpu_nodes, hello.why_cpu)
+        hellos[post.replica] = hello
+        if self._roster.fill(post, worker.pid):
+            log.info("%s has a new worker", stage)
+        self.engine.attach(worker)
+        self._loaded |= self._roster.complete
+        self.changed.ring()
+
+    def _replace(self, crew: Crew, post: Post, worker: WorkerProcess | None, cause: str) -> None:
+        engine, stage = self.engine, self._plan.stages[post.stage]
+        if not self._loaded:
+            raise ConfigError(f"{stage}: {cause}")
+        delay = self._roster.vacate(post)
+        if worker and worker.hello:
+            engine.on_death(worker, cause)
+        if delay is None:
+            cause = f"it cannot be restarted: {cause}"
+            self.failure = self.failure or f"{stage}: {cause}"
+            log.error("%s: %s", stage, cause)
+            engine.give_up(post.stage, cause, self._config.shutdown.drain_timeout)
+        else:
+            log.warning("%s: %s; restarting it%s", stage, cause, f" in {delay:g} s" * (delay > 0))
+            engine.metrics.stages[post.stage].restarts += 1
+            # If no run has worked since the last load, the fault may be the stage's and not a
+            # request's. The sample tells which.
+            trial = None if worker and worker.proven else engine.samples.get(post.stage)
+            crew.fill(post, delay, trial)
+        self.changed.ring()
 
     def _parks_when_idle(self) -> bool:
         """Act on the idle timeout, unless a slow request is all that made it pass."""
         shutdown = self._config.shutdown
+        if self.engine.warming:
+            return False
         if shutdown.on_idle == "park":
             return self.engine.detach_if_idle()
         if not self.engine.busy and not self.delays_idle_exit():

@@ -1,5 +1,6 @@
 """What the engine and a worker say to each other, on a socket that keeps message boundaries.
 
+engine: Orders           pickled, on the worker's standard input
 worker: Hello            once, when it has loaded its stage or failed to
 engine: ticket           "this slot is yours"
 worker: Receipt          one for each ticket, in the same order: "it is yours again"
@@ -10,7 +11,9 @@ import json
 import struct
 from typing import Literal, NamedTuple, Self
 
+from stageline.pipeline.plan import StagePlan
 from stageline.pipeline.stages.stage import MODES, Mode
+from stageline.proto.arrays import Array
 
 MAX_MESSAGE = 1 << 16
 TICKET = struct.Struct("I")  # the slot's number
@@ -19,8 +22,17 @@ _MAX_ERROR = 4000
 _RECEIPT = struct.Struct("3dB")
 
 # "unsupported": the device can never do what was asked, whatever the values were.
-Outcome = Mode | Literal["failed", "unsupported"]
-_OUTCOMES: tuple[Outcome, ...] = (*MODES, "failed", "unsupported")
+# "skipped": the request had been withdrawn.
+Outcome = Mode | Literal["failed", "unsupported", "skipped"]
+_OUTCOMES: tuple[Outcome, ...] = (*MODES, "failed", "unsupported", "skipped")
+
+
+class Orders(NamedTuple):
+    stage: StagePlan
+    replica: int
+    tensors: int  # in a slot
+    slots: list[int]  # their descriptors
+    trial: list[Array] | None  # inputs to run before saying Hello
 
 
 class Hello(NamedTuple):

@@ -1,8 +1,9 @@
 """The worker process: loads one stage, then runs it on each slot that it gets a ticket for.
 
-python -m stageline.pipeline.runtime.worker PARENT SOCKET REPLICA TENSORS SLOT... < stage.pickle
+python -m stageline.pipeline.runtime.worker PARENT SOCKET < orders.pickle
 """
 
+import faulthandler
 import logging
 import os
 import pickle
@@ -18,9 +19,9 @@ from stageline.pipeline.ort import explain
 from stageline.pipeline.plan import StagePlan
 from stageline.pipeline.runtime.linux import die_with
 from stageline.pipeline.runtime.slot import Slot
-from stageline.pipeline.runtime.ticket import TICKET, Hello, Outcome, Receipt
+from stageline.pipeline.runtime.ticket import TICKET, Hello, Orders, Outcome, Receipt
 from stageline.pipeline.stages import load_stage
-from stageline.pipeline.stages.stage import Layout, Stage
+from stageline.pipeline.stages.stage import Kept, Layout, Stage
 from stageline.proto.arrays import Array
 from stageline.proto.errors import ConfigError
 
@@ -65,27 +66,31 @@ class Inbox:
 
 
 def run(stage: Stage, plan: StagePlan, slot: Slot, inbox: Inbox) -> Receipt:
-    started = time.monotonic()
+    started, slot.started = time.monotonic(), True
     try:
-        mode, copy = stage.run(inbox.inputs(slot), SlotOutputs(slot, plan), inbox.upcoming)
+        inputs = inbox.inputs(slot)  # in any case, so that none are left over for the next ticket
+        if slot.withdrawn:
+            return Receipt(started, 0, 0, "skipped")
+        mode, copy = stage.run(inputs, SlotOutputs(slot, plan), inbox.upcoming)
     except Exception as error:  # the request fails alone, and the worker goes on
         outcome: Outcome = "unsupported" if isinstance(error, ConfigError) else "failed"
         return Receipt(started, time.monotonic() - started, 0, outcome, explain(error))
     return Receipt(started, time.monotonic() - started - copy, copy, mode)
 
 
-def work(
-    plan: StagePlan, replica: int, link: socket.socket, tensors: int, fds: Sequence[int]
-) -> None:
+def work(orders: Orders, link: socket.socket) -> None:
+    plan = orders.stage
     try:
-        stage = load_stage(plan.part, plan.replicas[replica])
+        stage = load_stage(plan.part, plan.replicas[orders.replica])
+        if orders.trial is not None:
+            stage.run(orders.trial, Kept())
     except Exception as error:
         link.send(Hello(error=explain(error)).encode())
         return
 
     @cache
     def slot(number: int) -> Slot:
-        return Slot(fds[number], tensors)
+        return Slot(orders.slots[number], orders.tensors)
 
     inbox = Inbox(link, plan, slot)
     with closing(stage):
@@ -96,15 +101,18 @@ def work(
 
 
 def main() -> None:
-    parent, link, replica, tensors, *fds = map(int, sys.argv[1:])
+    parent, link = map(int, sys.argv[1:])
     die_with(parent)
     # A service manager signals every process of a service, but draining needs the workers.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     logging.basicConfig(format="%(message)s")
-    plan: StagePlan = pickle.load(sys.stdin.buffer)
+    faulthandler.enable()  # a crash in a driver or a user's function says where it happened
+    orders: Orders = pickle.load(sys.stdin.buffer)
+    for fd in link, *orders.slots:
+        os.set_inheritable(fd, False)
     with suppress(ConnectionError):  # the engine has hung up
-        work(plan, replica, socket.socket(fileno=link), tensors, fds)
+        work(orders, socket.socket(fileno=link))
 
 
 if __name__ == "__main__":

@@ -12,11 +12,13 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
-from stageline.pipeline.ort import VERSION, open_session, profile_kernels
+from stageline.pipeline.ort import VERSION, open_session, profile_kernels, shrinking
 from stageline.pipeline.plan import Part, Placement
 from stageline.pipeline.stages.captures import Captures
 from stageline.pipeline.stages.stage import DeviceInfo, Layout, Mode, Outputs, Ran, Stage, Upcoming
 from stageline.proto.arrays import CODES, Array
+
+_SMALL_RUNS = 64  # in a row, after which the memory of a far larger one is given back
 
 
 def probe() -> list[DeviceInfo]:
@@ -50,6 +52,7 @@ class CpuStage:
         self._capture = placement.capture and all(end.type != "tensor(string)" for end in ends)
         # An empty list stands for outputs whose shapes turned out to depend on values.
         self._layouts: Captures[list[Layout]] = Captures()
+        self._largest = self._small_runs = 0
         self.device_name = probe()[0].name
         self.replay = "bound" if self._capture else "none"
 
@@ -58,11 +61,13 @@ class CpuStage:
     ) -> Ran:
         key = tuple([array.shape for array in inputs])
         layouts = self._layouts.get(key)
-        if layouts and self._run_bound(inputs, outputs.reserve(layouts)):
+        options = shrinking() if self._is_oversized(inputs) else None
+        if layouts and self._run_bound(inputs, outputs.reserve(layouts), options):
             return Ran("replay")
 
         # If the bound run failed on a bad request rather than on a new shape, so will this.
-        arrays = self._session.run(self._outputs, dict(zip(self._inputs, inputs, strict=True)))
+        feeds = dict(zip(self._inputs, inputs, strict=True))
+        arrays = self._session.run(self._outputs, feeds, options)
         started = time.monotonic()
         outputs.write(arrays)
         copy_seconds = time.monotonic() - started
@@ -72,14 +77,24 @@ class CpuStage:
             self._layouts.add(key, [(a.dtype, a.shape) for a in arrays if mode == "capture"])
         return Ran(mode, copy_seconds)
 
-    def _run_bound(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> bool:
+    def _is_oversized(self, inputs: Sequence[Array]) -> bool:
+        """Whether the session still has the memory of an unusually large request."""
+        size = sum([array.nbytes for array in inputs])
+        self._small_runs = self._small_runs + 1 if size < self._largest // 4 else 0
+        oversized = self._small_runs == _SMALL_RUNS
+        self._largest = size if oversized else max(size, self._largest)
+        return oversized
+
+    def _run_bound(
+        self, inputs: Sequence[Array], outputs: Sequence[Array], options: object
+    ) -> bool:
         binding = self._binding
         for name, array in zip(self._inputs, inputs, strict=True):
             binding.bind_input(name, "cpu", 0, CODES[array.dtype], array.shape, array.ctypes.data)
         for name, array in zip(self._outputs, outputs, strict=True):
             binding.bind_output(name, "cpu", 0, CODES[array.dtype], array.shape, array.ctypes.data)
         try:
-            self._session.run_with_iobinding(binding)
+            self._session.run_with_iobinding(binding, options)
         except RuntimeError:
             return False
         return True

@@ -1,8 +1,14 @@
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from stageline.pipeline import ConfigError
+from stageline.pipeline.config import _HOMES
 from stageline.pipeline.configure import configure
 
 
@@ -24,6 +30,14 @@ def stage(read):
 def test_a_file_saved_on_windows_reads_the_same(read, encoding):
     text = "name: día\nmodel: m.onnx\ndevices: [cpu, cuda]\n"
     assert read(text.replace("\n", "\r\n"), encoding) == read(text)
+
+
+def test_the_locale_does_not_matter(read, tmp_path):
+    read("name: día\nmodel: m.onnx")
+    script = "from stageline.pipeline.configure import *; print(ascii(configure('p.yaml').name))"
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    shown = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=ascii_only)
+    assert shown.decode().strip() == ascii("día")
 
 
 @pytest.mark.parametrize("name", ["191", "010", "1.10", "1_0", "onnx::Conv_12", "no"])
@@ -92,6 +106,9 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" fo
         *((f"model: m\nload_timeout: {bad}", "not a duration") for bad in ("-1", ".nan", "soon")),
         ("model: m\nshutdown: {idle_timeout: 0}", "greater than 0"),
         ("model: m\nserver: {listen: 50051}", "not HOST:PORT"),
+        ("model: m\nserver: {tls: {cert: c.pem}}", "server.tls.key: is missing"),
+        ("model: m\nserver: {cert: c.pem}", "belongs under `server.tls`"),
+        ("model: m\nstages: [{timeout: 0}]", "greater than 0"),
         ("model: m\nstages: [{name: a.b}]", "has a dot"),
         ("model: m\nstages:\n- name: a\n- name: a", ":4: .*two stages are named 'a'"),
         ("model: m\ndevices: [cpu]\nstages: [{}]", "not both"),
@@ -108,7 +125,11 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" fo
         ("model: m\nserver: {metrics: 127..0.1:0}", "not HOST:PORT"),
         ("stages: [{model: n, until: x}]", "only cuts a top-level"),
         pytest.param("a: &a [*a]", "over 40 levels", id="cycle"),
-        pytest.param("[" * 5000, "deeper than 40", id="deep"),
+        pytest.param("[" * 100, "over 40 levels", id="deep"),
+        pytest.param("[" * 1_000_000, "over 40 levels|nesting depth", id="very-deep"),
+        pytest.param("[" + "1," * 400_000, "200,000 values", id="long"),
+        pytest.param(f"a: &a {'x' * 500_000}\nb: [{'*a,' * 100_000}]", "8 MiB", id="long-aliases"),
+        pytest.param(LAUGHS.replace("[x, x]", f"[{'~,' * 10_000}]"), "200,000", id="null-aliases"),
         pytest.param(LAUGHS, "200,000 values", id="aliases"),
         pytest.param("#" * (2 << 20), "over 1 MiB", id="large"),
     ],
@@ -125,3 +146,35 @@ def test_a_file_that_is_missing_or_not_text_is_named(read, tmp_path):
         read("name: día", "cp1252")
     with pytest.raises(ConfigError, match="is a model; give a YAML file"):
         configure("resnet.onnx")
+
+
+KEYS = sorted({key for section in _HOMES.values() for key in section.model_fields})
+WORDS = (
+    "0 -1 1e999 .nan yes ~ cpu cuda:1 5m 1GiB 0-3 s.py:f unix:x a:1 &a *a !!binary <<: '' \"\\0\""
+)
+words = st.sampled_from(WORDS.split()) | st.text(max_size=4)
+
+
+def nested(values):
+    pairs = st.lists(st.tuples(st.sampled_from(KEYS), values).map(": ".join), max_size=3)
+    return st.lists(values, max_size=3).map(", ".join).map("[{}]".format) | pairs.map(
+        ", ".join
+    ).map("{{{}}}".format)
+
+
+@settings(
+    derandomize=True, deadline=None, max_examples=600, suppress_health_check=list(HealthCheck)
+)
+@given(
+    place=st.sampled_from(["{}", "stages: [{{{}}}]", "server: {{{}}}", "queue: {{{}}}"]),
+    key=st.sampled_from(KEYS),
+    value=st.recursive(words, nested, max_leaves=6),
+    noise=st.just(b"") | st.binary(max_size=3),
+)
+def test_any_file_gives_a_configuration_or_a_message(tmp_path, place, key, value, noise):
+    path = tmp_path / "p.yaml"
+    path.write_bytes(f"model: m\n{place.format(f'{key}: {value}')}".encode() + noise)
+    try:
+        assert configure(path).line
+    except ConfigError as error:
+        assert str(error).startswith(str(path))

@@ -7,7 +7,7 @@ from hypothesis.extra import numpy as hnp
 from stageline.client import InputError, Result
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.arrays import DTYPES, STRING
-from stageline.proto.messages import read_result, read_tensors, write_result
+from stageline.proto.messages import parse, read_result, read_tensors, write_result
 
 shapes = hnp.array_shapes(min_dims=0, min_side=0, max_side=3)
 numbers = hnp.arrays(st.sampled_from([t for t in DTYPES.values() if t != STRING]), shapes)
@@ -36,11 +36,12 @@ def test_the_wire_format_is_the_one_that_the_proto_file_states():
         ({"dtype": 0}, "not a type"),
         ({"dtype": pb.FLOAT32, "shape": [2], "data": b"1234"}, "takes 8 bytes, but 4"),
         ({"dtype": pb.FLOAT32, "shape": [-1, -1], "data": b"1234"}, "negative"),
-        ({"dtype": pb.UINT8, "shape": [2**62, 4]}, "bytes"),
-        ({"dtype": pb.UINT8, "shape": [2**62, 4, 0]}, "'x'"),
+        ({"dtype": pb.UINT8, "shape": [2**62, 4]}, "too large"),
+        ({"dtype": pb.UINT8, "shape": [2**20, 2**20, 0]}, "'x'.*too large"),
         ({"dtype": pb.UINT8, "shape": [1] * 33, "data": b"1"}, "limit is 32"),
         ({"dtype": pb.BOOL, "data": b"\2"}, "0 or 1"),
-        ({"dtype": pb.STRING, "shape": [2**40], "data": b"\0\0\0\0"}, "exactly"),
+        ({"dtype": pb.STRING, "shape": [2**20], "data": b"\0\0\0\0"}, "exactly"),
+        ({"dtype": pb.STRING, "shape": [2**23]}, "too large"),
         ({"dtype": pb.STRING, "data": b"\5\0\0\0ab"}, "exactly"),
         ({"dtype": pb.STRING, "data": b"\0\0"}, "exactly"),
         ({"dtype": pb.STRING, "data": b"\1\0\0\0\xff"}, "utf-8"),
@@ -49,6 +50,47 @@ def test_the_wire_format_is_the_one_that_the_proto_file_states():
 def test_a_malformed_tensor_is_refused(fields, problem):
     with pytest.raises(InputError, match=problem):
         read_tensors([pb.Tensor(name="x", **fields)])
+
+
+tensors = st.builds(
+    pb.Tensor,
+    name=st.sampled_from("ab"),
+    dtype=st.integers(0, 15),
+    shape=st.lists(st.integers(-1, 3) | st.integers(-(2**63), 2**63 - 1), max_size=4),
+    data=st.binary(max_size=24) | st.integers(0, 6).map(lambda n: bytes(4 * n)),
+)
+
+
+@settings(derandomize=True, deadline=None, max_examples=1000)
+@given(st.lists(tensors, max_size=2), st.integers(0, 60), st.integers(0, 2), st.binary(max_size=2))
+def test_any_bytes_give_exactly_their_arrays_or_an_input_error(given, at, dropped, noise):
+    data = pb.InferRequest(inputs=given).SerializeToString()
+    try:
+        request = parse(pb.InferRequest.FromString, data[:at] + noise + data[at + dropped :])
+        arrays = read_tensors(request.inputs)
+    except InputError:
+        return
+    again = write_result(pb.Result(), Result(1, arrays, arrays.values())).outputs
+    fields = [[(t.name, t.dtype, t.shape, t.data) for t in own] for own in (again, request.inputs)]
+    assert fields[0] == fields[1]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"\x0a\0" * 10_000_000,
+        pb.InferRequest(inputs=[pb.Tensor(shape=[1] * 300_000)]).SerializeToString(),
+        pb.InferRequest(inputs=[pb.Tensor(name="x" * 300_000)]).SerializeToString(),
+    ],
+    ids=["tensors", "dimensions", "name"],
+)
+def test_a_message_that_would_swell_is_refused_unparsed(data):
+    def from_bytes(given):
+        assert given is not data
+        return pb.InferRequest.FromString(given)
+
+    with pytest.raises(InputError, match="not tensors' data"):
+        parse(from_bytes, data)
 
 
 def test_a_result_is_a_sequence_with_names():

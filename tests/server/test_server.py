@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import numpy as np
 import pytest
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
@@ -19,36 +18,18 @@ from stageline.client import (
     PipelineFull,
     PipelineStopped,
     Result,
-    StageError,
     StagelineError,
 )
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.pipeline_pb2_grpc import PipelineStub
 from tests.models import lookup_config
 from tests.observe import alive, cpu_seconds, eventually, metric, paused, pids
-from tests.serving import slow_link
+from tests.serving import code, serving, slow_link, tensor
 
 
 @pytest.fixture
 def lookup(serve, tmp_path):
     return lambda **keys: serve(lookup_config(tmp_path, **keys))
-
-
-def serving(address, service=""):
-    with grpc.insecure_channel(address) as channel:
-        request = health_pb2.HealthCheckRequest(service=service)
-        response = health_pb2_grpc.HealthStub(channel).Check(request, 30, wait_for_ready=True)
-    return response.status == response.SERVING
-
-
-def code(call, request):
-    with pytest.raises(grpc.RpcError) as failure:
-        call(request)
-    return failure.value.code().name
-
-
-def tensor(i):
-    return pb.Tensor(name="i", dtype=pb.INT64, shape=[1], data=i.to_bytes(8, "little"))
 
 
 def test_a_plain_grpc_client_finds_the_service_and_gets_the_stated_codes(lookup):
@@ -196,22 +177,6 @@ def test_unread_results_delay_an_idle_exit(lookup):
     assert serving(server.address)
     assert client.get_output()[0] == 20
     assert server.process.wait(30) == 0
-
-
-def test_a_dead_worker_fails_the_server_visibly(lookup):
-    server = lookup()
-    client = server.client()
-    first, second = pids(client)
-    client.set_input("i", [1])
-    with paused(second):
-        client.run()
-        os.kill(second, signal.SIGKILL)
-    eventually(lambda: not serving(server.address))
-    with pytest.raises(StageError, match="SIGKILL"):
-        client.get_output()
-    assert server.process.wait(30) == 1
-    assert "error: stage 'look' (cpu): its worker was killed" in server.log.read_text()
-    assert not alive(first)
 
 
 def test_a_loading_server_is_alive_but_not_ready_and_stops_on_a_signal(serve, tmp_path):

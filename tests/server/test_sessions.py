@@ -10,8 +10,8 @@ from tests.observe import eventually
 
 def test_a_session_expires_unless_in_use_and_frees_what_it_held(start, tmp_path, monkeypatch):
     engine = start(lookup_config(tmp_path))._engine
-    sessions = module.Sessions(engine, unread_limit=4 * 1024)
-    keys = [sessions.add(sessions.new()) for _ in range(5)]
+    sessions = module.Sessions(engine, max_unread=4 * 1024, max_kept=40)
+    keys = [sessions.open({}) for _ in range(5)]
     for key in keys:
         with sessions.use(key) as session:
             session.set_inputs({"i": [1]})
@@ -19,6 +19,9 @@ def test_a_session_expires_unless_in_use_and_frees_what_it_held(start, tmp_path,
                 session.run(Wait(0))
     eventually(lambda: not engine.busy)
     assert 0 < sessions.expire() < module.LIFETIME and sessions.owe_results()
+
+    with pytest.raises(PipelineFull, match="max_buffered"):
+        sessions.open({"i": [1]})
 
     monkeypatch.setattr(module, "LIFETIME", 0)
     with sessions.use(keys[-1]) as last:
@@ -31,3 +34,4 @@ def test_a_session_expires_unless_in_use_and_frees_what_it_held(start, tmp_path,
         assert last.get_output(Wait())[0] == 20
     with pytest.raises(NoSession), sessions.use(keys[0]):
         pass
+    assert len(sessions.open({"i": [1]})) >= 22  # 128 random bits

@@ -24,18 +24,35 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
         self.requests = {}  # by slot: the stage that it needs next, and when it joined its line
         self.cancelled = set()
         self.last_started = [-1] * len(replicas)
-        self.send(self.scheduler.resume())
+        self.dead = [(i, r) for i, each in enumerate(replicas) for r in range(each)]
+        self.returned = [set() for _ in replicas]  # by dead workers, and not sent out again yet
+        self.over = [0] * len(replicas)  # what deaths have added to each line
+        while self.dead:
+            self.revive()
 
     def busy(self):
         workers = [(i, r) for i, stage in enumerate(self.stages) for r in range(len(stage))]
         return [(i, r) for i, r in workers if self.stages[i][r]]
 
+    def is_sent(self, slot):
+        return any(slot in self.stages[i][r] for i, r in self.busy())
+
+    def release(self, slot):
+        del self.requests[slot]
+        self.cancelled.discard(slot)
+        self.scheduler.release(slot)
+
     def send(self, tickets):
         for stage, replica, slot in tickets:
             next_stage, turn = self.requests[slot]
             assert stage == next_stage and slot not in self.cancelled
-            assert turn > self.last_started[stage], "requests leave each line once, in order"
-            self.last_started[stage] = turn
+            assert (stage, replica) not in self.dead and not self.is_sent(slot)
+            if slot in self.returned[stage]:
+                self.returned[stage].remove(slot)
+            else:
+                assert turn > self.last_started[stage], "requests leave each line once, in order"
+                assert not self.returned[stage], "those that came back go first"
+                self.last_started[stage] = turn
             self.stages[stage][replica].append(slot)
 
     @rule(times=st.integers(1, 5))
@@ -58,19 +75,38 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
         self.requests[slot] = stage + 1, next(self.turns)
         self.send(tickets)
         if out:
-            del self.requests[slot]
-            self.cancelled.discard(slot)
-            self.scheduler.release(slot)
+            self.release(slot)
+
+    @rule(data=st.data(), evict=st.booleans())
+    def some_worker_dies(self, data, evict):
+        stage = data.draw(st.sampled_from(range(len(self.stages))))
+        replica = data.draw(st.sampled_from(range(len(self.stages[stage]))))
+        if (stage, replica) in self.dead:
+            return
+        held, self.stages[stage][replica] = list(self.stages[stage][replica]), deque()
+        self.dead.append((stage, replica))
+        out, tickets = self.scheduler.leave(stage, replica, evict)
+        assert set(out) == {*held[:evict], *self.cancelled.intersection(held)}
+        self.returned[stage] |= set(held) - set(out)
+        self.over[stage] = len(self.stages[stage])
+        self.send(tickets)
+        for slot in out:
+            self.release(slot)
+
+    @precondition(lambda self: self.dead)
+    @rule()
+    def revive(self):
+        self.send(self.scheduler.join(*self.dead.pop(0)))
 
     @precondition(lambda self: self.requests.keys() - self.cancelled)
     @rule(data=st.data())
     def cancel(self, data):
         slot = data.draw(st.sampled_from(sorted(self.requests.keys() - self.cancelled)))
-        with_a_worker = any(slot in self.stages[i][r] for i, r in self.busy())
+        with_a_worker = self.is_sent(slot)
         freed, tickets = self.scheduler.cancel(slot)
         assert freed != with_a_worker
         if freed:
-            del self.requests[slot]
+            self.returned[self.requests.pop(slot)[0]].discard(slot)
         else:
             self.cancelled.add(slot)
         self.send(tickets)
@@ -79,15 +115,18 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
     def queues_are_bounded(self):
         for i, workers in enumerate(self.stages):
             here = sum(next_stage == i for next_stage, _ in self.requests.values())
-            assert here - sum(map(bool, workers)) == self.scheduler.queued(i) <= self.depths[i]
+            assert here - sum(map(bool, workers)) == self.scheduler.queued(i)
+            assert self.scheduler.queued(i) <= self.depths[i] + self.over[i]
 
     @invariant()
     def a_stage_rests_only_for_lack_of_work_or_room(self):
         for i, workers in enumerate(self.stages):
-            if self.scheduler.queued(i) and not any(workers):
-                assert self.scheduler.queued(i + 1) == self.depths[i + 1]
+            if self.scheduler.queued(i) and self.scheduler.workers(i) and not any(workers):
+                assert self.scheduler.queued(i + 1) >= self.depths[i + 1]
 
     def teardown(self):
+        while self.dead:
+            self.revive()
         while busy := self.busy():
             self.finish(*busy[0], succeeded=True)
         assert not self.requests and self.scheduler.idle

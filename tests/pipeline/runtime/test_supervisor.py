@@ -2,7 +2,6 @@
 
 import gc
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -13,39 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from stageline.pipeline import ConfigError, Pipeline, PipelineStopped, StageError
+from stageline.pipeline import ConfigError, Pipeline, PipelineStopped
 from tests.models import floats, lookup_config
-from tests.observe import alive, children, cpu_seconds, eventually, metric, paused, pids
-
-
-def test_a_dead_worker_fails_what_needs_it_and_spares_what_is_past_it(start, tmp_path):
-    pipeline = start(lookup_config(tmp_path))
-    first, second = pids(pipeline)
-    pipeline.set_input("i", [1])
-    with paused(second):
-        pipeline.run()
-        eventually(lambda: metric(pipeline.metrics(), "stage_runs_total", stage="add") == 1)
-        with paused(first):
-            doomed = [pipeline.run() for _ in range(4)]
-            os.kill(first, signal.SIGKILL)
-            eventually(lambda: metric(pipeline.metrics(), "requests_total", status="error") == 4)
-    assert pipeline.get_output()[0] == 20
-    for id in doomed:
-        with pytest.raises(StageError, match="killed by SIGKILL") as failure:
-            pipeline.get_output()
-        assert (failure.value.id, failure.value.stage) == (id, "add")
-    with pytest.raises(PipelineStopped, match=r"'add'.*SIGKILL"):
-        pipeline.run()
-    eventually(lambda: not alive(second))
-
-
-def test_an_idle_workers_death_is_noticed(start, tmp_path):
-    pipeline = start(lookup_config(tmp_path))
-    first, second = pids(pipeline)
-    os.kill(second, signal.SIGKILL)
-    eventually(lambda: not alive(first))
-    with pytest.raises(PipelineStopped, match="'look'"):
-        pipeline.infer({"i": [1]})
+from tests.observe import alive, children, cpu_seconds, eventually, paused, pids
 
 
 def test_an_idle_pipeline_uses_no_cpu(start, model):

@@ -78,6 +78,7 @@ def test_half_precision_is_close_but_not_the_same(kind, layer):
 
 def test_memory_is_flat_over_many_shapes_and_weights_are_there_once(kind, layer, monkeypatch):
     monkeypatch.setattr("stageline.pipeline.stages.captures.MAX_CAPTURES", 8)
+    monkeypatch.setattr(tuner, "_fastest", min)
     with closing(Loaded(kind, layer)) as stage:
         stage({"x": floats(300, 24)})
         stage.gpu.driver.allocate = stage.gpu.driver.compile = None

@@ -1,0 +1,130 @@
+"""What every call passes before its handler runs: the token, the limits, the parser.
+
+It also turns the handler's errors into statuses.
+"""
+
+import hmac
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import grpc
+from google.protobuf.message import Message
+
+from stageline.pipeline.budget import Budget
+from stageline.proto import status
+from stageline.proto.errors import InputError, NotAuthenticated, PipelineFull
+from stageline.proto.messages import parse
+from stageline.proto.waiting import Bell
+
+MAX_CALLS = 512  # of each method, so that none can crowd out another
+
+_HEALTH = "/grpc.health.v1.Health/"
+_SMALL = 16 << 10  # such a message is never refused for its size, so that results can be fetched
+
+Context = grpc.ServicerContext
+Handler = Any  # grpc.RpcMethodHandler, which is generic only in its stubs
+
+
+class Gate(grpc.ServerInterceptor):
+    def __init__(
+        self, token: str | None, max_buffered: int, on_full: Callable[[str], None]
+    ) -> None:
+        """`on_full` gets the method of each call that there is no room for."""
+        self._on_full = on_full
+        self.call_ended = Bell()
+        self._token = token and token.encode()
+        self._requests = Budget(max_buffered)
+        self._calls: Counter[str] = Counter()
+        self._lock = threading.Lock()
+
+    @property
+    def is_quiet(self) -> bool:
+        """Whether no call is open, other than to gRPC's own services."""
+        with self._lock:
+            return all(method.startswith("/grpc.") for method in +self._calls)
+
+    def intercept_service(
+        self, continuation: Callable[[Any], Handler], details: grpc.HandlerCallDetails
+    ) -> Handler:
+        handler = continuation(details)
+        if handler is None or details.method == f"{_HEALTH}Watch":  # which takes no thread
+            return handler
+        # A single request is taken as a stream too. That way it is read only if it is let in.
+        if handler.response_streaming:
+            stream = partial(self._stream, details, handler)
+            return grpc.stream_stream_rpc_method_handler(stream, None, handler.response_serializer)
+        single = partial(self._single, details, handler)
+        return grpc.stream_unary_rpc_method_handler(single, None, handler.response_serializer)
+
+    def _single(
+        self, details: Any, handler: Handler, messages: Iterator[bytes], context: Context
+    ) -> Any:
+        with self._admitted(details, context) as held:
+            return handler.unary_unary(
+                self._read(details, handler, next(messages, None), held), context
+            )
+
+    def _stream(
+        self, details: Any, handler: Handler, messages: Iterator[bytes], context: Context
+    ) -> Iterator[Any]:
+        with self._admitted(details, context):
+            requests = map(partial(parse, handler.request_deserializer), messages)
+            yield from handler.stream_stream(requests, context)
+
+    def _read(self, details: Any, handler: Handler, data: bytes | None, held: ExitStack) -> Message:
+        if data is None:
+            raise InputError("the call has no message")
+        if len(data) > _SMALL:
+            size = 2 * len(data)  # it is held as a message and as arrays
+            if not self._requests.take(size):
+                self._on_full(details.method)
+                raise PipelineFull(
+                    "too many bytes are waiting, and the request was not accepted; "
+                    "try again or raise `server.max_buffered`"
+                )
+            held.callback(self._requests.remove, size)
+        return parse(handler.request_deserializer, data)
+
+    @contextmanager
+    def _admitted(self, details: Any, context: Context) -> Iterator[ExitStack]:
+        try:
+            self._authenticate(details)
+            with until_sent(context) as held:
+                held.callback(self._count, details.method, -1)
+                if self._count(details.method, +1) > MAX_CALLS:
+                    self._on_full(details.method)
+                    raise PipelineFull(f"{MAX_CALLS} calls of this kind are open; try again later")
+                yield held
+        except status.REPORTED as error:
+            message = status.write_error(error)
+            context.set_trailing_metadata(((status.ERROR_KEY, message.SerializeToString()),))
+            context.abort(status.status_code(error), message.message)
+
+    def _authenticate(self, details: Any) -> None:
+        if self._token and not details.method.startswith(_HEALTH):
+            given = dict(details.invocation_metadata).get("authorization", "")
+            scheme, _, token = given.encode(errors="replace").partition(b" ")
+            if scheme.lower() != b"bearer" or not hmac.compare_digest(token.strip(), self._token):
+                raise NotAuthenticated("the token is wrong" if given else "a token is needed")
+
+    def _count(self, method: str, change: int) -> int:
+        with self._lock:
+            self._calls[method] = calls = self._calls[method] + change
+        if not calls:
+            self.call_ended.ring()
+        return calls
+
+
+@contextmanager
+def until_sent(context: Context) -> Iterator[ExitStack]:
+    """A stack that unwinds once the reply has left, which can be long after the block has ended."""
+    stack = ExitStack()
+    try:
+        yield stack
+    finally:
+        if not context.add_callback(stack.close):
+            stack.close()

@@ -1,0 +1,154 @@
+"""Clients that send too much, read nothing, give up or lose their connection."""
+
+import itertools
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import grpc
+import numpy as np
+import pytest
+
+from stageline.client import Client, NothingPending, PipelineFull, PipelineStopped
+from stageline.proto import pipeline_pb2 as pb
+from stageline.proto.pipeline_pb2_grpc import PipelineStub
+from tests.models import lookup_config, ran, tricky_config
+from tests.observe import eventually, metric, paused, pids
+from tests.serving import Relay, serving, tensor
+
+
+def with_limit(module, name, value):
+    """The command, with a limit that a test can reach."""
+    patch = f"import stageline.server.{module} as module; module.{name} = {value}"
+    return [sys.executable, "-c", f"{patch}; from stageline.cli.main import main; main()"]
+
+
+def counted(server, status):
+    return metric(server.scrape(), "requests_total", status=status)
+
+
+def test_clients_that_never_read_are_held_back_and_hold_up_nobody(serve, tmp_path):
+    server = serve(lookup_config(tmp_path, server={"max_buffered": "4MiB"}, queue={"depth": 64}))
+    client, large = server.client(), pb.StreamRequest(inputs=[tensor(1, 250_000)])
+    # The receiving side's buffer would otherwise grow, and do the reading for them.
+    with grpc.insecure_channel(server.address, [("grpc.http2.bdp_probe", 0)]) as channel:
+        calls = [PipelineStub(channel).Stream(itertools.repeat(large)) for _ in range(6)]
+        eventually(lambda: counted(server, "ok") >= 12)
+        for _ in range(300):
+            assert client.infer({"i": [2]})[0] == 30
+        assert len(list(client.stream([{"i": [1] * 250_000}] * 20))) == 20
+        assert counted(server, "ok") - 320 < 100  # of a megabyte each; the window alone is 260 each
+        assert all(next(call).result.outputs[0].shape == [250_000] for call in calls * 20)
+    eventually(lambda: metric(server.scrape(), "requests_in_flight") == 0)
+
+
+def test_waiting_bytes_are_bounded_and_small_calls_still_pass(serve, tmp_path):
+    server = serve(lookup_config(tmp_path, server={"max_buffered": "16MiB"}))
+    client, large = server.client(), {"i": np.ones(125_000, np.int64)}
+    with ThreadPoolExecutor(20) as threads, paused(pids(client)[0]):
+        calls = [threads.submit(client.infer, large) for _ in range(20)]
+        eventually(lambda: sum(call.done() for call in calls) == 12)
+        assert serving(server.address) and client.describe()
+        refused = [call.exception() for call in calls if call.done()]
+    assert all(isinstance(each, PipelineFull) and "max_buffered" in str(each) for each in refused)
+    assert sum(call.exception() is None for call in calls) == 8
+    eventually(lambda: counted(server, "rejected") == 12)
+    assert client.infer({"i": np.ones(3_000_000, np.int64)})[0].size == 3_000_000  # when alone
+
+
+def test_a_closed_client_leaves_no_inputs_behind(serve, tmp_path):
+    server = serve(lookup_config(tmp_path, server={"max_buffered": "1MiB"}))
+    first, second, large = server.client(), server.client(), np.ones(100_000, np.int64)
+    for _ in range(2):
+        first.set_input("i", large)
+    with pytest.raises(PipelineFull, match="too many inputs"):
+        second.set_input("i", large)
+    first.close()
+    second.set_input("i", large)
+
+
+def test_no_kind_of_call_crowds_out_another(serve, tmp_path):
+    server = serve(lookup_config(tmp_path))
+    client, release = server.client(), threading.Event()
+
+    def silent():
+        release.wait()
+        yield from ()
+
+    with grpc.insecure_channel(server.address) as channel, paused(pids(client)[0]):
+        stub, request = PipelineStub(channel), pb.InferRequest(inputs=[tensor(1)])
+        streams = [stub.Stream(silent()) for _ in range(520)]
+        eventually(lambda: sum(call.done() for call in streams) == 8)
+        calls = [stub.Infer.future(request) for _ in range(520)]
+        eventually(lambda: sum(call.done() for call in calls) == 8)
+        refusals = {call.code().name for call in streams + calls if call.done()}
+        assert refusals == {"RESOURCE_EXHAUSTED"}
+        assert serving(server.address) and metric(client.metrics(), "queue_depth") == 4
+        release.set()
+    assert client.infer({"i": [1]})[0] == 20
+
+
+def test_connections_are_limited(serve, tmp_path):
+    server = serve(lookup_config(tmp_path), command=with_limit("ports", "MAX_CONNECTIONS", 3))
+    clients = [server.client() for _ in range(4)]
+    assert all(client.describe() for client in clients[:3])
+    with pytest.raises(PipelineStopped, match="cannot reach"):
+        clients[3].describe()
+    clients[0].close()
+    assert serving(server.address)
+
+
+def test_work_that_nobody_waits_for_is_not_computed_and_all_room_comes_back(serve, tmp_path):
+    server = serve(tricky_config(tmp_path))
+    client = server.client()
+    x = pb.Tensor(name="x", dtype=pb.INT64, shape=[1], data=(99).to_bytes(8, "little"))
+    request = pb.InferRequest(inputs=[x])
+    with paused(pids(client)[1]):
+        for _ in range(10):
+            with grpc.insecure_channel(server.address) as channel:
+                stub = PipelineStub(channel)
+                expiring = [stub.Infer.future(request, timeout=0.1) for _ in range(34)]
+                cancelled = [stub.Infer.future(request) for _ in range(33)]
+                _disconnected = [stub.Infer.future(request) for _ in range(33)]
+                assert all(call.exception() for call in expiring)
+                assert all(call.cancel() for call in cancelled)
+        eventually(lambda: metric(server.scrape(), "requests_in_flight") == 0)
+        assert counted(server, "cancelled") > 10
+    assert client.infer({"x": [1]})[0] == 2
+    assert 99 not in ran(tmp_path)
+    client.set_input("x", [1])
+    with paused(pids(client)[2]):
+        for _ in range(13):  # four before each stage, and one running
+            client.run(timeout=10)
+
+
+def test_a_lost_reply_does_not_put_results_out_of_step(serve, tmp_path):
+    server = serve(lookup_config(tmp_path))
+    with closing(Relay(server.address)) as relay, Client(relay.address) as client:
+
+        def run(i):
+            client.set_input("i", [i])
+            return client.run()
+
+        def lose(call):
+            relay.lose_reply.set()
+            with pytest.raises(PipelineStopped):
+                call()
+            eventually(reconnected)
+
+        def reconnected():
+            try:
+                return client.describe()
+            except PipelineStopped:
+                return None
+
+        first = run(1)
+        lose(client.run)
+        second = run(2)
+        lose(client.get_output)
+        results = [client.get_output() for _ in range(2)]
+        assert [(each.id, each[0][0]) for each in results] == [(first, 20), (second, 30)]
+        assert second == first + 2  # the lost one had been accepted
+        with pytest.raises(NothingPending):
+            client.get_output()
