@@ -20,7 +20,7 @@ lint: $(VENV)/.dev
 		--cache-dir stageline/.mypy_cache $(addprefix stageline/,$(SOURCES))
 
 bench: $(VENV)/.demo
-	for name in stages planner batching memory opencl "replay opencl" "shapes opencl"; do \
+	for name in stages planner batching memory opencl "replay opencl" "shapes opencl" faults; do \
 		$(BIN)/python -m benchmarks.$$name || exit; done
 
 # Rewrites the table at the end of the page.

@@ -79,7 +79,7 @@ class Gate(grpc.ServerInterceptor):
         if data is None:
             raise InputError("the call has no message")
         if len(data) > _SMALL:
-            size = 2 * len(data)  # it is held as a message and as arrays
+            size = 3 * len(data)  # as it came, as a message, and as arrays
             if not self._requests.take(size):
                 self._on_full(details.method)
                 raise PipelineFull(

@@ -48,12 +48,12 @@ def test_waiting_bytes_are_bounded_and_small_calls_still_pass(serve, tmp_path):
     client, large = server.client(), {"i": np.ones(125_000, np.int64)}
     with ThreadPoolExecutor(20) as threads, paused(pids(client)[0]):
         calls = [threads.submit(client.infer, large) for _ in range(20)]
-        eventually(lambda: sum(call.done() for call in calls) == 12)
+        eventually(lambda: sum(call.done() for call in calls) == 15)
         assert serving(server.address) and client.describe()
         refused = [call.exception() for call in calls if call.done()]
     assert all(isinstance(each, PipelineFull) and "max_buffered" in str(each) for each in refused)
-    assert sum(call.exception() is None for call in calls) == 8
-    eventually(lambda: counted(server, "rejected") == 12)
+    assert sum(call.exception() is None for call in calls) == 5
+    eventually(lambda: counted(server, "rejected") == 15)
     assert client.infer({"i": np.ones(3_000_000, np.int64)})[0].size == 3_000_000  # when alone
 
 
