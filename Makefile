@@ -19,8 +19,8 @@ lint: $(VENV)/.dev
 	cd "$$links" && "$(abspath $(BIN))/mypy" --config-file stageline/pyproject.toml \
 		--cache-dir stageline/.mypy_cache $(addprefix stageline/,$(SOURCES))
 
-bench: $(VENV)/.demo
-	for name in stages planner batching memory opencl "replay opencl" "shapes opencl" faults; do \
+bench: $(VENV)/.dev
+	for name in stages planner batching memory opencl "replay opencl" "shapes opencl" faults remote; do \
 		$(BIN)/python -m benchmarks.$$name || exit; done
 
 # Rewrites the table at the end of the page.
@@ -33,7 +33,7 @@ proto:
 	@work=$$(mktemp -d) && trap 'rm -r "$$work"' EXIT && $(PYTHON) -m venv "$$work" && \
 	"$$work/bin/pip" install --quiet grpcio-tools==1.72.1 && \
 	"$$work/bin/python" -m grpc_tools.protoc -Istageline/proto=proto --python_out="$$work" \
-		--pyi_out="$$work" --grpc_python_out="$$work" stageline/proto/pipeline.proto && \
+		--pyi_out="$$work" --grpc_python_out="$$work" $(subst proto/,stageline/proto/,$(wildcard proto/*.proto)) && \
 	cp "$$work"/stageline/proto/* proto/
 
 # For a GPU machine with no network: run `make gpu-kit` first, and copy .gpu-kit with the tree.
@@ -43,12 +43,12 @@ gpu-kit:
 		platformdirs prometheus-client pydantic pytest pytest-timeout
 	$(PYTHON) -m pip install --quiet --upgrade --target .gpu-kit --no-compile --no-deps \
 		--python-version 3.12 --platform manylinux_2_28_x86_64 --only-binary :all: \
-		nvidia-cudnn-frontend==1.27.0
+		nvidia-cudnn-frontend==1.27.0 grpcio-health-checking==1.72.1 grpcio-reflection==1.72.1
 
 gpu:
 	@links=$$(mktemp -d) && trap 'rm -r "$$links"' EXIT && ln -s "$(CURDIR)" "$$links/stageline" && \
 	export PYTHONPATH="$$links:$(CURDIR)/.gpu-kit" && \
-	$(PYTHON) -m pytest -m gpu tests/pipeline/stages tests/pipeline/kernels; status=$$?; \
+	$(PYTHON) -m pytest -m gpu $(addprefix tests/pipeline/,stages kernels bundle); status=$$?; \
 	$(PYTHON) -m benchmarks.replay cuda --rounds 5 && \
 	$(PYTHON) -m benchmarks.cuda $(BENCH) && exit $$status
 

@@ -21,7 +21,7 @@ app = typer.Typer(
 Where = Annotated[
     str, typer.Argument(metavar="CONFIG|grpc://ADDRESS", help="A pipeline to start, or a server.")
 ]
-Config = Annotated[Path, typer.Argument(help="The pipeline's YAML file.")]
+Config = Annotated[Path, typer.Argument(help="The pipeline's YAML file, or a bundle.")]
 Sample = Annotated[
     Path | None, typer.Option(metavar="FILE", help="The request to send, as .npy or .npz.")
 ]
@@ -107,7 +107,8 @@ class Goal(StrEnum):
 def plan(
     model: Annotated[str, typer.Argument(help="An ONNX file, or hf://OWNER/REPOSITORY/FILE.")],
     devices: Annotated[
-        str, typer.Option(metavar="LIST", help="One for each worker allowed, as in cuda,cpu,cpu.")
+        str,
+        typer.Option(metavar="LIST", help="One for each worker allowed: cuda,cpu,cpu@HOST:PORT."),
     ],
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="FILE", help="Gets the best layout.")
@@ -121,12 +122,15 @@ def plan(
     memory: Annotated[
         str | None, typer.Option(metavar="SIZES", help="Each worker's limit: 8GiB, or 20GiB,4GiB.")
     ] = None,
+    token_file: TokenFile = None,
+    ca: Ca = None,
     json: Json = False,
 ) -> None:
     """Measure a model on some devices, run the best layouts, and write the winner."""
     from stageline.cli import plan
 
-    plan.main(model, devices, memory, shape or [], sample, goal.value, output, json)
+    workers = plan.parse_workers(devices, memory, token_file, ca)
+    plan.main(model, workers, shape or [], sample, goal.value, output, json)
 
 
 @app.command()
@@ -155,6 +159,44 @@ def profile(
     from stageline.cli import profile
 
     profile.main(config, seconds, sample, json)
+
+
+@app.command()
+def build(
+    config: Config,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="NAME.stageline", help="Gets the bundle.")
+    ],
+    weights: Annotated[
+        bool, typer.Option(help="Without them, they go to NAME.safetensors beside it.")
+    ] = True,
+    json: Json = False,
+) -> None:
+    """Write one file that starts anywhere, with no cutting, measuring or network."""
+    from stageline.cli import build
+
+    build.main(config, output, weights, json)
+
+
+@app.command()
+def worker(
+    token_file: Annotated[
+        Path, typer.Option(metavar="FILE", help="Holds the token that pipelines have to give.")
+    ],
+    listen: Annotated[str, typer.Option(metavar="HOST:PORT")] = "127.0.0.1:7070",
+    cert: Cert = None,
+    key: Key = None,
+    cache_size: Annotated[
+        str, typer.Option(metavar="SIZE", help="How much is kept of the stages that are uploaded.")
+    ] = "20GiB",
+    allow_python: Annotated[
+        bool, typer.Option("--allow-python", help="Run uploaded Python stages and operators.")
+    ] = False,
+) -> None:
+    """Lend this machine's devices to pipelines elsewhere."""
+    from stageline.cli import worker
+
+    worker.main(listen, token_file, cert, key, cache_size, allow_python)
 
 
 def main() -> None:

@@ -2,40 +2,37 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 from pydantic import TypeAdapter
 
-from stageline.cli.terminal import duration, out, print_json, table, working
+from stageline.cli.terminal import duration, out, parsed, print_json, table, working
 from stageline.pipeline.analysis.layouts import Worker, find_layouts
 from stageline.pipeline.analysis.race import Entry, Race
 from stageline.pipeline.config import Size
 from stageline.pipeline.hub import HUB_SCHEME
 from stageline.pipeline.partition.search import Goal, Layout
+from stageline.pipeline.plan import Device, Host
 from stageline.pipeline.planning.cutting import show_bytes
 from stageline.pipeline.planning.model import load_model
 from stageline.pipeline.planning.sample import Sampler
-from stageline.pipeline.values import parse_device, parse_named_shape
+from stageline.pipeline.values import parse_device, parse_named_shape, parse_tcp_address
 from stageline.proto.errors import ConfigError
 
 
 def main(
     source: str,
-    devices: str,
-    memory: str | None,
+    workers: Sequence[Worker],
     shapes: Sequence[str],
     sample_file: Path | None,
     goal: Goal,
     output: Path,
     as_json: bool,
 ) -> None:
-    workers = _parse_workers(devices, memory)
-    try:
-        given = dict(map(parse_named_shape, shapes))
-    except ValueError as error:
-        raise ConfigError(f"--shape: {error}") from error
+    given = dict(parsed("--shape", each, parse_named_shape) for each in shapes)
     writable = os.access(output if output.exists() else output.parent, os.W_OK)
     if output.suffix not in (".yaml", ".yml") or output.is_dir() or not writable:
         raise ConfigError(f"cannot write {output}; give -o a .yaml file in a folder that exists")
@@ -63,9 +60,21 @@ def main(
         out.print(f"Wrote {output}. Check it with: stageline verify {output}", soft_wrap=True)
 
 
-def _parse_workers(devices: str, memory: str | None) -> list[Worker]:
+def parse_workers(
+    devices: str, memory: str | None, token_file: Path | None, ca: Path | None
+) -> list[Worker]:
+    def parse(text: str) -> Device:
+        device, at, address = text.partition("@")
+        if not at:
+            return parse_device(device)
+        if not token_file:
+            raise ValueError("a device at a worker needs --token-file")
+        return replace(
+            parse_device(device), site=Host(str(parse_tcp_address(address)), token_file, ca)
+        )
+
     try:
-        listed = [parse_device(each) for each in devices.split(",")]
+        listed = list(map(parse, devices.split(",")))
     except ValueError as error:
         raise ConfigError(f"--devices: {str(error).partition(', and put')[0]}") from error
     if memory is None:
@@ -122,6 +131,8 @@ class _Report:
         for key in {"model", "sample"} & keys.keys():
             if not keys[key].startswith(HUB_SCHEME):
                 keys[key] = os.path.relpath(keys[key], folder.resolve())
+        if access := keys.get("workers"):
+            keys["workers"] = {k: os.path.relpath(v, folder.resolve()) for k, v in access.items()}
         stages = keys.pop("stages")
         text = "".join(f"# {line}\n" for line in self._conclusions()) + _dump(keys) + "stages:\n"
         for stage, seat in zip(stages, self._winner.layout.seats, strict=True):
@@ -151,6 +162,7 @@ def _name(layout: Layout) -> str:
     stages = [
         " + ".join(
             f"{seat.devices.count(each)} x {each}".removeprefix("1 x ")
+            + f"@{each.site}" * bool(each.site)
             for each in dict.fromkeys(seat.devices)
         )
         for seat in layout.seats

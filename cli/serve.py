@@ -3,9 +3,9 @@
 import logging
 from pathlib import Path
 
+from stageline.cli.terminal import log_to_stderr, parsed
 from stageline.pipeline.configure import configure
 from stageline.pipeline.values import parse_address, parse_tcp_address
-from stageline.proto.errors import ConfigError
 from stageline.server.server import serve
 
 log = logging.getLogger(__name__)
@@ -14,18 +14,12 @@ log = logging.getLogger(__name__)
 def main(path: Path, listen: str | None, metrics: str | None) -> None:
     config = configure(path)
     flags: dict[str, object] = {}
-    for name, text, parse in (
-        ("listen", listen, parse_address),
-        ("metrics", metrics, parse_tcp_address),
-    ):
-        try:
-            flags |= {} if text is None else {name: parse(text)}
-        except ValueError as error:
-            raise ConfigError(f"--{name}: {error}") from error
+    if listen is not None:
+        flags["listen"] = parsed("--listen", listen, parse_address)
+    if metrics is not None:
+        flags["metrics"] = parsed("--metrics", metrics, parse_tcp_address)
     config = config.model_copy(update={"server": config.server.model_copy(update=flags)})
-
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("stageline").setLevel(logging.INFO)
+    log_to_stderr()
     try:
         serve(config, _announce)
     except KeyboardInterrupt:

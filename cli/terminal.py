@@ -2,8 +2,9 @@
 
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 from rich import box
 from rich.console import Console
@@ -12,9 +13,25 @@ from rich.status import Status
 from rich.table import Column, Table
 from rich.text import Text
 
+from stageline.proto.errors import ConfigError
+
+Value = TypeVar("Value")
+
 # Without markup, a name such as "[bold]" in a model stays text.
 out = Console(markup=False, highlight=False, emoji=False)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True, soft_wrap=True)
+
+
+def parsed(flag: str, text: str, parse: Callable[[str], Value]) -> Value:
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise ConfigError(f"{flag}: {error}") from error
+
+
+def log_to_stderr() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("stageline").setLevel(logging.INFO)
 
 
 def print_json(report: object) -> None:

@@ -34,9 +34,8 @@ def main(path: Path, sample_file: Path | None, tolerance: float, as_json: bool) 
         message = f"The first tensor to differ is {wrong.tensor!r}, in {where}: {_show(wrong)}"
         out.print(f"{message}, against a tolerance of {tolerance:g}.", style="red", soft_wrap=True)
     else:
-        out.print(
-            f"All agree with the unsplit model, within {tolerance:g} of their largest values."
-        )
+        reference = "the bundle's stages on the CPU" if config.bundle else "the unsplit model"
+        out.print(f"All agree with {reference}, within {tolerance:g} of their largest values.")
     return bool(wrong)
 
 

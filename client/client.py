@@ -1,6 +1,5 @@
 """`Client`: a pipeline's calls, over gRPC."""
 
-import itertools
 import threading
 import time
 from collections import deque
@@ -12,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from stageline.client.connection import Connection, Unreachable
 from stageline.client.stream import RemoteStream
+from stageline.client.tags import Tags
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.arrays import Inputs, as_arrays
 from stageline.proto.calls import Calls
@@ -27,13 +27,14 @@ from stageline.proto.errors import (
 )
 from stageline.proto.messages import add_tensors, read_description, read_result
 from stageline.proto.result import Result
-from stageline.proto.stream import Answer, Stream
+from stageline.proto.stream import Answer, Stream, result_of
 from stageline.proto.waiting import RUN_TIMEOUT, check_timeout
 
 # The server keeps a call's timeout, since only it knows whether a request was accepted or a result
 # taken. gRPC's deadline comes this much later, for a server that does not answer at all.
 _GRACE = 5.0
 _FOREVER = 1e9  # seconds; neither gRPC nor a lock can wait for infinity
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 _STOPPED = "the pipeline has been stopped"
 
 
@@ -57,8 +58,7 @@ class Client(Calls):
         self._lock = threading.Lock()
         self._fetching = threading.Lock()  # keeps the results in order while `stop` takes them
         self._accepted = self._received = 0  # runs in this session, and their answers
-        self._tags = itertools.count(1)
-        self._lost_runs: deque[int] = deque(maxlen=1024)  # which may or may not have been accepted
+        self._tags = Tags()
         self._kept: deque[Answer] | None = None  # what was unread when `stop` ended the server
 
     def set_input(self, name: str, array: ArrayLike) -> None:
@@ -67,12 +67,12 @@ class Client(Calls):
         self._in_session("SetInput", request)
 
     def run(self, *, timeout: float | None = RUN_TIMEOUT) -> int:
-        request = pb.RunRequest(timeout_seconds=_finite(timeout), tag=next(self._tags))
+        request = pb.RunRequest(timeout_seconds=_finite(timeout), tag=self._tags.new())
         try:
             response: pb.RunResponse = self._in_session("Run", request, timeout)
         except BaseException as error:
             if not isinstance(error, PipelineFull | InputError):
-                self._lost_runs.append(request.tag)
+                self._tags.lose(request.tag)
             raise
         with self._lock:
             self._accepted += 1
@@ -88,17 +88,23 @@ class Client(Calls):
                 return self._fetch(left)
             if not self._kept:
                 raise NothingPending if timeout is None else PipelineStopped(_STOPPED)
-            if isinstance(answer := self._kept.popleft(), Result):
-                return answer
-            raise answer
+            return result_of(self._kept.popleft())
         finally:
             self._fetching.release()
 
     def infer(self, inputs: Inputs, *, timeout: float | None = None) -> Result:
-        request = pb.InferRequest(timeout_seconds=timeout)
+        request, pause = pb.InferRequest(timeout_seconds=timeout), _FIRST_PAUSE
         add_tensors(request.inputs, as_arrays(inputs).items())
-        with self._connection.stub() as stub:
-            return read_result(stub.Infer(request, timeout=_deadline(timeout)))
+        end = time.monotonic() + _finite(timeout)
+        while True:
+            try:
+                with self._connection.stub() as stub:
+                    return read_result(stub.Infer(request, timeout=_deadline(timeout)))
+            except PipelineFull:  # if there is time left, the server had no room for us to wait in
+                if (left := end - time.monotonic() - pause) <= 0:
+                    raise
+                time.sleep(pause)
+                request.timeout_seconds, pause = left, min(2 * pause, _LONGEST_PAUSE)
 
     def stop(self, *, timeout: float | None = None) -> None:
         request = pb.StopRequest(session=self._session, timeout_seconds=check_timeout(timeout))
@@ -131,12 +137,12 @@ class Client(Calls):
 
     def _fetch(self, timeout: float | None) -> Result:
         request = pb.GetOutputRequest(
-            timeout_seconds=timeout, received=self._received, lost_runs=self._lost_runs.copy()
+            timeout_seconds=timeout, received=self._received, lost_runs=self._tags.lost()
         )
         try:
             result = self._in_session("GetOutput", request, timeout)
         except (StageError, PipelineStopped) as error:
-            self._received += not isinstance(error, Unreachable)
+            self._received += bool(error.id)
             raise
         self._received += 1
         return read_result(result)

@@ -10,8 +10,8 @@ import grpc
 
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto import pipeline_pb2_grpc
-from stageline.proto.credentials import File, check_token, read_authorities, read_identity
-from stageline.proto.errors import ConfigError, InputError, PipelineStopped, StagelineError
+from stageline.proto.credentials import File, check_token, open_channel
+from stageline.proto.errors import InputError, PipelineStopped, StagelineError
 from stageline.proto.status import ERROR_KEY, read_error
 
 _OPTIONS = {
@@ -33,7 +33,7 @@ class Connection:
     ) -> None:
         metadata = [] if token is None else [("authorization", f"Bearer {check_token(token)}")]
         self._address = address.removeprefix("grpc://")
-        self._channel = _open_channel(self._address, ca, cert, key)
+        self._channel = open_channel(self._address, _OPTIONS, ca, cert, key)
         methods = vars(pipeline_pb2_grpc.PipelineStub(self._channel)).items()
         self._stub = SimpleNamespace(**{n: partial(call, metadata=metadata) for n, call in methods})
         self._closed: str | None = None
@@ -77,19 +77,6 @@ class Connection:
     def close(self, reason: str) -> None:
         self._closed = self._closed or reason
         self._channel.close()
-
-
-def _open_channel(
-    address: str, ca: File | None, cert: File | None, key: File | None
-) -> grpc.Channel:
-    options = list(_OPTIONS.items())
-    if bool(cert) != bool(key):
-        raise ConfigError("a client certificate needs both `cert` and `key`")
-    if not (ca or cert):
-        return grpc.insecure_channel(address, options)
-    identity = read_identity(cert, key) if cert and key else ()
-    credentials = grpc.ssl_channel_credentials(read_authorities(ca) if ca else None, *identity)
-    return grpc.secure_channel(address, credentials, options)
 
 
 def _too_large(sizes: str | None) -> InputError:

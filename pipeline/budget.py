@@ -31,9 +31,10 @@ class Budget:
         return self.held < self._limit and (whole is None or whole.has_room())
 
     def take(self, size: int) -> bool:
-        """Add `size` if it fits. Anything fits while nothing is held, or it never would."""
+        """Add `size` if it fits the whole. Anything fits into an empty one, or it never would."""
         with self._lock:
-            if fits := size <= 0 or not self.held or self.held + size <= self._limit:
+            whole = self._whole or self
+            if fits := not whole.held or whole.held + size <= whole._limit:
                 self._change(size)
             return fits
 
@@ -53,9 +54,10 @@ class Budget:
         self.freed.ring()
 
     def _change(self, size: int) -> None:
-        self.held += size
+        """What a share holds beyond its limit was under way already, and holds up only itself."""
+        before, self.held = self.held, self.held + size
         if self._whole:
-            self._whole._change(size)
+            self._whole._change(min(self.held, self._limit) - min(before, self._limit))
 
 
 def size_of(arrays: Iterable[Array]) -> int:

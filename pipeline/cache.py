@@ -26,17 +26,22 @@ Record = TypeVar("Record", bound="DataclassInstance")
 
 log = logging.getLogger(__name__)
 
+home: Path | None = None  # in place of the user's cache folder
+bundled: Path | None = None  # is looked in first, and never written
+
 
 def folder(shelf: str) -> Path:
-    return platformdirs.user_cache_path("stageline") / shelf
+    return (home or platformdirs.user_cache_path("stageline")) / shelf
 
 
 def read(shelf: str, key: object) -> bytes | None:
     """`key` has to hold everything that the entry depends on, in a form with a stable repr."""
-    with suppress(OSError):
-        stored = _path(shelf, key).read_bytes()
-        if hashlib.sha256(content := stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
-            return content
+    own = _path(shelf, key)
+    for path in [bundled / shelf / own.name, own] if bundled else [own]:
+        with suppress(OSError):
+            stored = path.read_bytes()
+            if hashlib.sha256(content := stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
+                return content
     return None
 
 

@@ -1,6 +1,7 @@
 """The keys of `pipeline.yaml`, and the rules that need no model to check."""
 
 import os
+from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from itertools import groupby
 from pathlib import Path
@@ -14,6 +15,7 @@ from pydantic import (
     ConfigDict,
     Field,
     PlainValidator,
+    PrivateAttr,
     ValidationInfo,
     model_validator,
 )
@@ -34,7 +36,7 @@ def refuse(problem: str, *place: str | int) -> PydanticCustomError:
     return PydanticCustomError("key", "{problem}", {"problem": problem, "place": place})
 
 
-def _listed(value: object) -> object:
+def _listed(value: object) -> Sequence[Any]:
     return value if isinstance(value, list | tuple) else [value]
 
 
@@ -123,6 +125,8 @@ class StageConfig(Section):
     replicas: Annotated[int | list[Device], PlainValidator(values.parse_replicas)] = 1
     memory: Size | None = None
     timeout: Period = 300.0
+    host: Annotated[TcpAddress, PlainValidator(values.parse_tcp_address)] | None = None
+    resources: dict[Name, Annotated[float, Field(ge=0, allow_inf_nan=False)]] = {}
     model: Model | None = None
     python: Annotated[Function, PlainValidator(_function)] | None = None
     inputs: dict[Name, Name] = {}
@@ -189,6 +193,15 @@ class ServerConfig(Section):
     tls: TlsConfig | None = None
 
 
+class WorkersConfig(Section):
+    token_file: File
+    ca: File | None = None
+
+
+class ClusterConfig(Section):
+    ray: Annotated[str, PlainValidator(values.parse_ray_address)]
+
+
 class Config(Section):
     name: Name | None = None
     model: Model | None = None
@@ -200,12 +213,28 @@ class Config(Section):
     stages: Annotated[list[StageConfig], Field(min_length=1, max_length=MAX_STAGES)] = []
     outputs: dict[Name, Name] = {}
     ops: Annotated[list[File], BeforeValidator(_listed)] = []
+    weights: File | None = None
+    workers: WorkersConfig | None = None
+    cluster: ClusterConfig | None = None
     queue: QueueConfig = Field(default_factory=QueueConfig)
     batching: BatchingConfig | None = None
     load_timeout: Period = 600.0
     crash_dir: File | None = None
     shutdown: ShutdownConfig = Field(default_factory=ShutdownConfig)
     server: ServerConfig = Field(default_factory=ServerConfig)
+
+    _given: dict[str, Any] = PrivateAttr({})
+    _bundle: Path | None = PrivateAttr(None)
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The keys as they were written."""
+        return self._given
+
+    @property
+    def bundle(self) -> Path | None:
+        """If there is one, it has the stages' files, and those that the keys name are not read."""
+        return self._bundle
 
     @property
     def line(self) -> list[StageConfig]:
@@ -241,9 +270,19 @@ class Config(Section):
                 raise refuse(
                     f"two stages are named {stage.name!r}; rename one", "stages", i, "name"
                 )
-            if problem := self._misplaced(stage, i, cut):
+            if problem := self._misplaced(stage, i, cut) or self._out_of_reach(stage):
                 raise refuse(problem, "stages", i)
         return self
+
+    def _out_of_reach(self, stage: StageConfig) -> str | None:
+        if stage.host and not self.workers:
+            return "a `host` needs its token; add `workers: {token_file: FILE}`"
+        if stage.host or not self.cluster:
+            return "`resources` is for the stages of a `cluster`" if stage.resources else None
+        cuda = (each for each in stage.device if each.kind == "cuda")
+        if stage.cores or isinstance(stage.replicas, list) or any(each.index for each in cuda):
+            return "Ray picks the cores and GPUs; give `threads`, `cuda` and a count of `replicas`"
+        return None
 
     def _misplaced(self, stage: StageConfig, i: int, cut: list[int]) -> str | None:
         if not self.model:
@@ -265,4 +304,12 @@ _HOMES: dict[str, type[Section]] = {
     "under `shutdown`": ShutdownConfig,
     "under `server`": ServerConfig,
     "under `server.tls`": TlsConfig,
+    "under `workers`": WorkersConfig,
+    "under `cluster`": ClusterConfig,
 }
+
+
+def stages_of(given: Mapping[str, Any]) -> list[Any]:
+    """The entries of `stages` in keys that are yet to be checked, or what stands for them."""
+    short = [{"device": device} for device in _listed(given.get("devices") or [])]
+    return list(_listed(given.get("stages") or short or [{}]))

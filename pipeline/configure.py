@@ -1,4 +1,4 @@
-"""From a YAML file or a dict to a `Config`, or to one message that says where it is wrong."""
+"""From a YAML file, a bundle or a dict to a `Config`, or to a message that says what is wrong."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -7,11 +7,17 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from stageline.pipeline.config import Config
+from stageline.pipeline.bundle.manifest import read_config
+from stageline.pipeline.config import Config, stages_of
 from stageline.pipeline.yamlfile import Place, YamlFile
-from stageline.proto.errors import ConfigError
+from stageline.proto.errors import ConfigError, suggest
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
+Locate = Callable[[Place], str]
+
+BUNDLE_SUFFIX = ".stageline"
+
+_SETTLED = "this is settled in the bundle; build it again to change it"
 
 
 def configure(source: Source) -> Config:
@@ -20,13 +26,47 @@ def configure(source: Source) -> Config:
     path = Path(os.path.expanduser(source))
     if path.suffix == ".onnx":
         raise ConfigError(f"{path} is a model; give a YAML file with the line `model: {path}`")
+    if path.suffix == BUNDLE_SUFFIX:
+        return _validate({"model": path.absolute()}, path.absolute().parent, lambda _: str(path))
     file = YamlFile(path)
     return _validate(file.data, path.absolute().parent, file.locate)
 
 
-def _validate(data: object, folder: Path, locate: Callable[[Place], str]) -> Config:
+def _over_bundle(bundled: dict[str, Any], given: dict[str, Any], where: Locate) -> dict[str, Any]:
+    """The given keys take the place of the bundle's, within sections and stages too."""
+    keys = dict(bundled)
+    for key, value in given.items():
+        if key in ("outputs", "ops"):
+            raise ConfigError(f"{where((key,))}: {key}: {_SETTLED}")
+        if key not in ("model", "devices", "stages"):
+            is_section = isinstance(value, dict) and key not in ("sample", "shapes")
+            keys[key] = (keys.get(key) or {}) | value if is_section else value
+    stages = keys["stages"] = [
+        stage | {"name": stage.get("name") or f"stage{i}"} for i, stage in enumerate(keys["stages"])
+    ]
+    names = [stage["name"] for stage in stages]
+    for i, changes in enumerate(stages_of(given)):
+        here = f"{where(('stages', i))}: stages[{i}]"
+        if not isinstance(changes, dict):
+            raise ConfigError(f"{here}: expected keys, but found {changes!r}")
+        if (name := changes.get("name", names[i] if i < len(names) else "")) not in names:
+            raise ConfigError(f"{here}: the bundle has no such stage; {suggest(name, names)}")
+        if settled := changes.keys() & {"until", "model", "python", "inputs"}:
+            raise ConfigError(f"{here}.{min(settled)}: {_SETTLED}")
+        stages[names.index(name)].update(changes)
+    return keys
+
+
+def _validate(data: object, folder: Path, locate: Locate) -> Config:
+    bundle = None
+    if isinstance(data, dict) and str(data.get("model")).endswith(BUNDLE_SUFFIX):
+        bundle = folder / os.path.expanduser(data["model"])
+        data = _over_bundle(read_config(bundle), data, locate)
     try:
-        return Config.model_validate(data, context={"folder": folder})
+        config = Config.model_validate(data, context={"folder": folder})
+        assert isinstance(data, dict)
+        config._given, config._bundle = data, bundle
+        return config
     except ValidationError as errors:
         error = errors.errors()[0]
     place = (*error["loc"], *error.get("ctx", {}).get("place", ()))

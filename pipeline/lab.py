@@ -1,25 +1,29 @@
 """A child process in which the front process has things tried out, outside any pipeline.
 
 It lists devices, times nodes and calls users' functions, none of which belongs in the user's own
-process. Unlike a worker it is on no request's path, so it simply runs the functions it is given.
+process. It simply runs the functions it is given. `stageline worker` runs its stages so.
 """
 
 import os
+import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
-from typing import ParamSpec, Self, TypeVar
+from typing import Any, ParamSpec, Self, TypeVar, cast
 
 from stageline.pipeline.interpreter import describe_exit, start_module
 from stageline.pipeline.ort import explain
+from stageline.pipeline.plan import Part, Placement
 from stageline.pipeline.runtime.linux import die_with
+from stageline.proto.arrays import Array
 from stageline.proto.errors import ConfigError
 
 Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
+Feeds = Mapping[str, Array]
 
 
 class Refused(ConfigError):
@@ -27,9 +31,9 @@ class Refused(ConfigError):
 
 
 class Lab:
-    """Use it in a `with` block, in one thread. The process starts with the first call."""
+    """Use it in a `with` block. The first call starts the process, which dies with that thread."""
 
-    def __init__(self, timeout: float = 600) -> None:
+    def __init__(self, timeout: float | None = 600) -> None:
         self._timeout = timeout
         self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
 
@@ -38,10 +42,18 @@ class Lab:
 
     def __exit__(self, *exception: object) -> None:
         if self._child:
-            process, link = self._child
-            process.kill()
-            process.wait()
-            link.close()
+            self.kill()
+            self._child[0].wait()
+
+    def start(self) -> "tuple[subprocess.Popen[bytes], Connection]":
+        self._child = self._child or _start()
+        return self._child
+
+    def kill(self) -> None:
+        """Any thread may end the calls of others. It takes along what users' code has started."""
+        if self._child and self._child[0].returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self._child[0].pid, signal.SIGKILL)
 
     def call(
         self,
@@ -50,17 +62,56 @@ class Lab:
         **keywords: Arguments.kwargs,
     ) -> Value:
         """Whatever goes wrong over there is a ConfigError here."""
-        process, link = self._child = self._child or _start()
+        self.submit(function, *arguments, **keywords)
+        return cast(Value, self.result())
+
+    def attempt(
+        self,
+        trial: Callable[[Part, Placement, Feeds], Value],
+        part: Part,
+        placement: Placement,
+        feeds: Feeds,
+    ) -> Value:
+        """Like `call`. But a stage on another machine opens nothing here, and needs no child."""
+        if not placement.device.site:
+            return self.call(trial, part, placement, feeds)
         try:
+            return trial(part, placement, feeds)
+        except Exception as error:
+            raise _for_the_caller(error) from error
+
+    def submit(
+        self,
+        function: Callable[Arguments, object],
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> None:
+        """Half of `call`. One thread may submit while another takes the results, in order."""
+        process, link = self.start()
+        with _alive(process):
             link.send((function, arguments, keywords))
-            if not link.poll(min(self._timeout, 86_400)):
+
+    def result(self) -> Any:
+        process, link = self.start()
+        with _alive(process):
+            if self._timeout and not link.poll(min(self._timeout, 86_400)):
                 raise ConfigError(f"it did not finish in {self._timeout:g} s")
-            answer: Value | ConfigError = link.recv()
-        except (EOFError, ConnectionError):
-            raise ConfigError(f"the process that ran it {describe_exit(process.wait())}") from None
+            answer = link.recv()
         if isinstance(answer, ConfigError):
             raise answer
         return answer
+
+
+@contextmanager
+def _alive(process: "subprocess.Popen[bytes]") -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, OSError):
+        raise ConfigError(f"the process that ran it {describe_exit(process.wait())}") from None
+
+
+def _for_the_caller(error: Exception) -> ConfigError:
+    return (Refused if isinstance(error, ConfigError) else ConfigError)(explain(error))
 
 
 def _start() -> "tuple[subprocess.Popen[bytes], Connection]":
@@ -79,9 +130,7 @@ def _serve(link: Connection) -> None:
         try:
             answer = function(*arguments, **keywords)
         except Exception as error:
-            answer = (lab.Refused if isinstance(error, ConfigError) else ConfigError)(
-                explain(error)
-            )
+            answer = lab._for_the_caller(error)
         link.send(answer)
 
 

@@ -3,8 +3,11 @@
 import _thread
 import os
 import sys
+import tempfile
+import threading
 import weakref
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -14,12 +17,14 @@ from stageline.pipeline.budget import Budget
 from stageline.pipeline.calls import EngineStream, infer
 from stageline.pipeline.config import Config
 from stageline.pipeline.configure import Source, configure
+from stageline.pipeline.params import Params, remove_files, replace_weights
+from stageline.pipeline.repeats import Repeats
 from stageline.pipeline.runtime.engine import Engine
 from stageline.pipeline.session import Session
 from stageline.pipeline.start import start
 from stageline.proto.arrays import Array, Inputs
 from stageline.proto.calls import Calls
-from stageline.proto.errors import PipelineStopped
+from stageline.proto.errors import ConfigError, PipelineStopped
 from stageline.proto.result import Result
 from stageline.proto.stream import Stream
 from stageline.proto.waiting import RUN_TIMEOUT, Wait
@@ -33,14 +38,18 @@ class Pipeline(Calls):
 
     def __init__(self, config: Config) -> None:
         self._owner = os.getpid()
-        self._supervisor = start(config)
+        self._config = config
+        self._supervisor, self._folder = start(config)
+        self._swapping = threading.Lock()
         self._engine = self._supervisor.engine
-        self._session = Session(self._engine, Budget(config.queue.unread), Budget(sys.maxsize))
+        self._session = Session(
+            self._engine, Budget(config.queue.unread), Budget(sys.maxsize), Repeats(0)
+        )
         weakref.finalize(self, _let_go, self._engine, self._owner).atexit = False
 
     @classmethod
     def from_config(cls, source: Source) -> "Pipeline":
-        """Start from a YAML file's path or a dict. Returns once every stage is loaded and warm."""
+        """Start from a YAML file, a bundle or a dict. Returns once every stage is warm."""
         return cls(configure(source))
 
     def set_input(self, name: str, array: ArrayLike) -> None:
@@ -69,6 +78,27 @@ class Pipeline(Calls):
         self._engine.touch()
         names = [tensors] if isinstance(tensors, str) else list(tensors)
         return inspect(self._engine.plan, self._engine.signature.check_all(inputs), names)
+
+    def load_params(self, source: Params) -> None:
+        """Replace some or all of the weights, by name, from a dict or a safetensors file.
+
+        Each request sees only old weights or only new ones. If this raises, nothing has changed.
+        """
+        self._check_owner()
+        with self._swapping:
+            self._engine.check_open()
+            plans = [self._engine.plan]
+            try:
+                folder = Path(tempfile.mkdtemp(dir=self._folder))
+                plans.append(replace_weights(plans[0], self._config, source, folder))
+                self._supervisor.swap(plans[1])
+            except OSError as error:
+                self._engine.check_open()
+                raise ConfigError(f"cannot write the new weights: {error}") from error
+            except ConfigError:
+                remove_files(plans, but=self._engine.plan)
+                raise
+            remove_files(plans, but=self._engine.plan)
 
     def stop(self, *, timeout: float | None = None) -> None:
         self._check_owner()

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from stageline.proto.arrays import Array, DType, named_type, type_name
@@ -49,9 +50,36 @@ class TensorSpec:
 
 
 @dataclass(frozen=True)
+class Host:
+    """A `stageline worker`."""
+
+    address: str
+    token_file: Path
+    ca: Path | None = None
+
+    def __str__(self) -> str:
+        return self.address
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """Wherever Ray finds these resources."""
+
+    address: str
+    resources: tuple[tuple[str, float], ...]
+
+    def __str__(self) -> str:
+        return "the Ray cluster"
+
+
+Site = Host | Cluster
+
+
+@dataclass(frozen=True)
 class Device:
     kind: str
     index: int = 0
+    site: Site | None = None  # None: this machine
 
     def __str__(self) -> str:
         return self.kind if self.kind == "cpu" else f"{self.kind}:{self.index}"
@@ -82,6 +110,7 @@ class Part:
     function: str = ""
     types: tuple[DType, ...] = ()  # of a function's outputs
     ops: tuple[UserOperator, ...] = ()  # those that its nodes use
+    cache: str = ""  # a folder of kernels that were compiled beforehand
 
 
 @dataclass(frozen=True)
@@ -89,7 +118,7 @@ class Placement:
     """Where and how one worker runs a part."""
 
     device: Device
-    cores: list[int]
+    cores: list[int]  # empty: any
     threads: int = 1
     capture: bool = True
     precision: Precision = "fp32"
@@ -112,8 +141,13 @@ class StagePlan:
     def devices(self) -> list[str]:
         return list(dict.fromkeys(str(replica.device) for replica in self.replicas))
 
+    @property
+    def site(self) -> Site | None:
+        return self.replicas[0].device.site
+
     def __str__(self) -> str:
-        return f"stage {self.name!r} ({', '.join(self.devices)})"
+        where = f" at {self.site}" if self.site else ""
+        return f"stage {self.name!r} ({', '.join(self.devices)}{where})"
 
 
 @dataclass(frozen=True)
@@ -127,6 +161,15 @@ class Plan:
     @property
     def placements(self) -> list[Placement]:
         return [replica for stage in self.stages for replica in stage.replicas]
+
+    @property
+    def replica_counts(self) -> list[int]:
+        return [len(stage.replicas) for stage in self.stages]
+
+    @property
+    def remote(self) -> set[int]:
+        """The stages on other machines."""
+        return {i for i, stage in enumerate(self.stages) if stage.site}
 
     @property
     def tensors(self) -> int:

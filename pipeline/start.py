@@ -24,8 +24,11 @@ from stageline.proto.waiting import Wait
 log = logging.getLogger(__name__)
 
 
-def start(config: Config) -> Supervisor:
-    """If this raises, even KeyboardInterrupt, nothing is left running or on disk."""
+def start(config: Config) -> tuple[Supervisor, Path]:
+    """Also gives the folder that lasts as long as the pipeline.
+
+    If this raises, even KeyboardInterrupt, nothing is left running or on disk.
+    """
     owner = os.getpid()
 
     def stop_at_exit() -> None:
@@ -55,7 +58,7 @@ def start(config: Config) -> Supervisor:
     except BaseException:
         supervisor.stop(timeout=0)
         raise
-    return supervisor
+    return supervisor, Path(folder)
 
 
 def _warm_up(supervisor: Supervisor, sample: Mapping[str, Array], config: Config) -> None:

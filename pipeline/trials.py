@@ -1,17 +1,22 @@
-"""What a `Lab` is asked to do with devices and parts. These functions run in its process."""
+"""What a `Lab` is asked to do with devices and parts. These functions run in its process,
+unless the device is on another machine.
+"""
 
 import statistics
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from stageline.pipeline import cache
+from stageline.pipeline.links.remote import RemoteStage
 from stageline.pipeline.ort import profile_kernels
 from stageline.pipeline.plan import Part, Placement, UserOperator
-from stageline.pipeline.stages import backend, load_stage
-from stageline.pipeline.stages.stage import DeviceInfo, Kept, Stage
+from stageline.pipeline.stages import load_stage
+from stageline.pipeline.stages.stage import Kept, Stage
 from stageline.proto.arrays import Array
 
 Arrays = dict[str, Array]
@@ -26,8 +31,8 @@ class Timing(NamedTuple):
     cpu: float = 0.0  # time that the two took on all cores together
 
 
-def probe(kind: str) -> list[DeviceInfo]:
-    return backend(kind).probe()
+def keep_cache_in(folder: Path) -> None:
+    cache.home = folder
 
 
 def list_operators(paths: Sequence[str]) -> tuple[UserOperator, ...]:
@@ -38,7 +43,7 @@ def list_operators(paths: Sequence[str]) -> tuple[UserOperator, ...]:
 
 def run(part: Part, placement: Placement, feeds: Mapping[str, Array]) -> tuple[Arrays, Arrays]:
     """The outputs of two runs: the one that captures, and one that replays."""
-    with closing(load_stage(part, placement)) as stage:
+    with closing(_load(part, placement)) as stage:
         first, second = (_Run(stage, part, feeds).outputs for _ in range(2))
     return first, second
 
@@ -46,7 +51,7 @@ def run(part: Part, placement: Placement, feeds: Mapping[str, Array]) -> tuple[A
 def time_part(
     part: Part, placement: Placement, feeds: Mapping[str, Array]
 ) -> tuple[Arrays, Timing]:
-    with closing(load_stage(part, placement)) as stage:
+    with closing(_load(part, placement)) as stage:
         outputs = _Run(stage, part, feeds).outputs
         runs: list[tuple[float, float]] = []
         started, cpu_started = time.monotonic(), time.process_time()
@@ -64,6 +69,11 @@ def size_part(
     """Like `time_part`, with the bytes that each node writes in place of its seconds."""
     kernels = profile_kernels(part.path, feeds, optimize=False)
     return run(part, placement, feeds)[0], Timing([(k.name, k.output_bytes) for k in kernels])
+
+
+def _load(part: Part, placement: Placement) -> Stage:
+    site = placement.device.site
+    return RemoteStage(site, part, placement) if site else load_stage(part, placement)
 
 
 class _Run:

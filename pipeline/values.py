@@ -100,5 +100,13 @@ def parse_address(value: object) -> TcpAddress | UnixAddress:
     return UnixAddress(match[1]) if match else parse_tcp_address(value)
 
 
+def parse_ray_address(value: object) -> str:
+    """Ray's `local` is left out, as it would start a cluster."""
+    try:
+        return "auto" if _text(value) == "auto" else str(parse_tcp_address(value))
+    except ValueError:
+        raise ValueError(f"{value!r} is neither `auto` nor the head's HOST:PORT") from None
+
+
 def _text(value: object) -> str:
     return str(value).strip().lower()

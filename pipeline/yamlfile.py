@@ -8,9 +8,6 @@ import re
 from pathlib import Path
 
 import yaml
-from yaml._yaml import CParser
-from yaml.composer import Composer
-from yaml.resolver import Resolver
 
 from stageline.proto.errors import ConfigError
 
@@ -21,30 +18,17 @@ MAX_TEXT = 8 << 20
 
 _TOO_MUCH = f"over {MAX_DEPTH} levels, {MAX_VALUES:,} values or {MAX_TEXT >> 20} MiB of text"
 
+_HINTS = (  # for what is at or just before a syntax error
+    (rb"\t", "YAML does not allow a tab here; use spaces"),
+    (rb"\xc2\xa0", "there is a no-break space here or on the line before; type a plain one"),
+    (rb"```", "remove the Markdown fence, ```"),
+)
+
 Place = tuple[str | int, ...]
 
 
 class Unquoted(str):
     """Text that had no quotes, and so may have been meant as a number."""
-
-
-class _Reader(Composer, CParser, Resolver):
-    """libyaml's parser for its speed, under a composer that stops at our limits."""
-
-    def __init__(self, content: bytes) -> None:
-        CParser.__init__(self, content)
-        Composer.__init__(self)
-        Resolver.__init__(self)
-        self._depth = self._nodes = 0
-
-    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
-        self._depth += 1
-        self._nodes += not (isinstance(parent, yaml.MappingNode) and index is None)  # not keys
-        if self._depth > MAX_DEPTH + 1 or self._nodes > MAX_VALUES:
-            raise yaml.MarkedYAMLError(None, None, _TOO_MUCH, parent.start_mark if parent else None)
-        node = super().compose_node(parent, index)
-        self._depth -= 1
-        return node
 
 
 class YamlFile:
@@ -68,16 +52,20 @@ class YamlFile:
             raise ConfigError(f"cannot read {self._path.absolute()}: {error.strerror}") from error
         if len(content) > MAX_BYTES:
             raise ConfigError(f"{self._path} is over 1 MiB; put large samples in an .npz file")
+        if max(content.count(b","), content.count(b"\n")) > MAX_VALUES:  # parsing would take long
+            raise ConfigError(f"{self._path} has {_TOO_MUCH}")
         try:
-            root: yaml.Node | None = _Reader(content).get_single_node()
+            root: yaml.Node | None = yaml.compose(content, yaml.SafeLoader)
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             problem = ", ".join(filter(None, [error.context, error.problem]))
-            if re.match(rb"[ \0]*\t", b"".join(content.split(b"\n")[line - 1 : line])):
-                problem = "YAML does not allow a tab here; use spaces"
+            near = b"\n".join(content.split(b"\n")[max(0, line - 2) : line])
+            problem = next((hint for sign, hint in _HINTS if re.search(sign, near)), problem)
             raise ConfigError(f"{self._path}:{line}: {problem}") from error
         except yaml.YAMLError as error:
             raise ConfigError(f"{self._path} is not text; save it as UTF-8") from error
+        except RecursionError:
+            raise ConfigError(f"{self._path} has {_TOO_MUCH}") from None
         return root
 
     def _convert(self, node: yaml.Node | None, place: Place) -> object:

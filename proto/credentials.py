@@ -3,7 +3,10 @@
 import os
 import re
 import ssl
+from collections.abc import Mapping
 from pathlib import Path
+
+import grpc
 
 from stageline.proto.errors import ConfigError
 
@@ -47,6 +50,23 @@ def read_identity(cert: File, key: File) -> tuple[bytes, bytes]:
     except ssl.SSLError as error:
         raise ConfigError(f"{key} is not the private key of {cert} in PEM format") from error
     return pair
+
+
+def open_channel(
+    address: str,
+    options: Mapping[str, int],
+    ca: File | None,
+    cert: File | None = None,
+    key: File | None = None,
+) -> grpc.Channel:
+    """It has TLS if there is any certificate."""
+    if bool(cert) != bool(key):
+        raise ConfigError("a client certificate needs both `cert` and `key`")
+    if not (ca or cert):
+        return grpc.insecure_channel(address, list(options.items()))
+    identity = read_identity(cert, key) if cert and key else ()
+    credentials = grpc.ssl_channel_credentials(read_authorities(ca) if ca else None, *identity)
+    return grpc.secure_channel(address, credentials, list(options.items()))
 
 
 def _read(path: File) -> str:

@@ -7,6 +7,8 @@ from difflib import get_close_matches
 class StagelineError(Exception):
     """The base of every error that Stageline raises, other than a plain `TimeoutError`."""
 
+    id = 0  # of the accepted request that this is the answer to, if any
+
 
 class ConfigError(StagelineError, ValueError):
     """The configuration, a model or a device is not usable as given."""

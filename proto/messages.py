@@ -21,9 +21,11 @@ from stageline.proto.arrays import (
     type_name,
     unpack_strings,
 )
-from stageline.proto.errors import InputError
+from stageline.proto.errors import InputError, StageError
 from stageline.proto.result import Result
 from stageline.proto.wire import outline
+
+MAX_TENSOR_BYTES = (2 << 30) - (1 << 20)  # in one message
 
 # Of a request. None of these is bounded by its size in bytes, as the memory that it takes must be.
 MAX_OUTLINE = 256 << 10
@@ -91,6 +93,9 @@ def _read_tensor(tensor: pb.Tensor) -> Array:
 
 
 def write_result(message: pb.Result, result: Result) -> pb.Result:
+    if (size := sum(array.nbytes for array in result)) > MAX_TENSOR_BYTES:
+        problem = f"has {size:,} bytes, and one message takes {MAX_TENSOR_BYTES:,}; send fewer rows"
+        raise StageError(f"the result of request {result.id} {problem}", result.id)
     message.id = result.id
     add_tensors(message.outputs, zip(result.keys(), result, strict=True))
     return message

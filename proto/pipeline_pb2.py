@@ -24,15 +24,15 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1estageline/proto/pipeline.proto\x12\x0cstageline.v1\"Z\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x05\x64type\x18\x02 \x01(\x0e\x32\x16.stageline.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\";\n\x06Result\x12\n\n\x02id\x18\x01 \x01(\x04\x12%\n\x07outputs\x18\x02 \x03(\x0b\x32\x14.stageline.v1.Tensor\"\x81\x02\n\x05\x45rror\x12&\n\x04kind\x18\x01 \x01(\x0e\x32\x18.stageline.v1.Error.Kind\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\n\n\x02id\x18\x03 \x01(\x04\x12\r\n\x05stage\x18\x04 \x01(\t\"\xa3\x01\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\t\n\x05INPUT\x10\x01\x12\x08\n\x04\x46ULL\x10\x02\x12\t\n\x05STAGE\x10\x03\x12\x0b\n\x07STOPPED\x10\x04\x12\x13\n\x0fNOTHING_PENDING\x10\x05\x12\x0b\n\x07TIMEOUT\x10\x06\x12\x0e\n\nNO_SESSION\x10\x07\x12\x0f\n\x0bNOT_ALLOWED\x10\x08\x12\x15\n\x11NOT_AUTHENTICATED\x10\t\"W\n\x0fSetInputRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12$\n\x06inputs\x18\x02 \x03(\x0b\x32\x14.stageline.v1.Tensor\x12\r\n\x05\x63lear\x18\x03 \x01(\x08\"#\n\x10SetInputResponse\x12\x0f\n\x07session\x18\x01 \x01(\t\"\\\n\nRunRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x1c\n\x0ftimeout_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x0b\n\x03tag\x18\x03 \x01(\x04\x42\x12\n\x10_timeout_seconds\"\x19\n\x0bRunResponse\x12\n\n\x02id\x18\x01 \x01(\x04\"\x8c\x01\n\x10GetOutputRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x1c\n\x0ftimeout_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x15\n\x08received\x18\x03 \x01(\x04H\x01\x88\x01\x01\x12\x11\n\tlost_runs\x18\x04 \x03(\x04\x42\x12\n\x10_timeout_secondsB\x0b\n\t_received\"P\n\x0bStopRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x1c\n\x0ftimeout_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x12\n\x10_timeout_seconds\"\x0e\n\x0cStopResponse\"f\n\x0cInferRequest\x12$\n\x06inputs\x18\x01 \x03(\x0b\x32\x14.stageline.v1.Tensor\x12\x1c\n\x0ftimeout_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x12\n\x10_timeout_seconds\"5\n\rStreamRequest\x12$\n\x06inputs\x18\x01 \x03(\x0b\x32\x14.stageline.v1.Tensor\"h\n\x0eStreamResponse\x12&\n\x06result\x18\x01 \x01(\x0b\x32\x14.stageline.v1.ResultH\x00\x12$\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x13.stageline.v1.ErrorH\x00\x42\x08\n\x06\x61nswer\"\"\n\x0f\x44\x65scribeRequest\x12\x0f\n\x07metrics\x18\x01 \x01(\x08\"\xbb\x01\n\x0b\x44\x65scription\x12\x0c\n\x04name\x18\x01 \x01(\t\x12(\n\x06inputs\x18\x02 \x03(\x0b\x32\x18.stageline.v1.TensorSpec\x12)\n\x07outputs\x18\x03 \x03(\x0b\x32\x18.stageline.v1.TensorSpec\x12#\n\x06stages\x18\x04 \x03(\x0b\x32\x13.stageline.v1.Stage\x12\x0f\n\x07metrics\x18\x05 \x01(\t\x12\x13\n\x0bmax_message\x18\x06 \x01(\x04\"{\n\nTensorSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x05\x64type\x18\x02 \x01(\x0e\x32\x16.stageline.v1.DataType\x12&\n\x05shape\x18\x03 \x03(\x0b\x32\x17.stageline.v1.Dimension\x12\x10\n\x08\x61ny_rank\x18\x04 \x01(\x08\"4\n\tDimension\x12\x0e\n\x04size\x18\x01 \x01(\x03H\x00\x12\x0e\n\x04name\x18\x02 \x01(\tH\x00\x42\x07\n\x05value\"z\n\x05Stage\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65vice_name\x18\x03 \x01(\t\x12\x0c\n\x04pids\x18\x04 \x03(\x05\x12\r\n\x05nodes\x18\x05 \x01(\x05\x12\x11\n\tcpu_nodes\x18\x06 \x01(\x05\x12\x0e\n\x06replay\x18\x07 \x01(\t*\xbc\x01\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x0b\n\x07\x46LOAT32\x10\x01\x12\t\n\x05UINT8\x10\x02\x12\x08\n\x04INT8\x10\x03\x12\n\n\x06UINT16\x10\x04\x12\t\n\x05INT16\x10\x05\x12\t\n\x05INT32\x10\x06\x12\t\n\x05INT64\x10\x07\x12\n\n\x06STRING\x10\x08\x12\x08\n\x04\x42OOL\x10\t\x12\x0b\n\x07\x46LOAT16\x10\n\x12\x0b\n\x07\x46LOAT64\x10\x0b\x12\n\n\x06UINT32\x10\x0c\x12\n\n\x06UINT64\x10\r2\xdd\x03\n\x08Pipeline\x12I\n\x08SetInput\x12\x1d.stageline.v1.SetInputRequest\x1a\x1e.stageline.v1.SetInputResponse\x12:\n\x03Run\x12\x18.stageline.v1.RunRequest\x1a\x19.stageline.v1.RunResponse\x12\x41\n\tGetOutput\x12\x1e.stageline.v1.GetOutputRequest\x1a\x14.stageline.v1.Result\x12=\n\x04Stop\x12\x19.stageline.v1.StopRequest\x1a\x1a.stageline.v1.StopResponse\x12\x39\n\x05Infer\x12\x1a.stageline.v1.InferRequest\x1a\x14.stageline.v1.Result\x12G\n\x06Stream\x12\x1b.stageline.v1.StreamRequest\x1a\x1c.stageline.v1.StreamResponse(\x01\x30\x01\x12\x44\n\x08\x44\x65scribe\x12\x1d.stageline.v1.DescribeRequest\x1a\x19.stageline.v1.Descriptionb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1estageline/proto/pipeline.proto\x12\x0cstageline.v1\"Z\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x05\x64type\x18\x02 \x01(\x0e\x32\x16.stageline.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\";\n\x06Result\x12\n\n\x02id\x18\x01 \x01(\x04\x12%\n\x07outputs\x18\x02 \x03(\x0b\x32\x14.stageline.v1.Tensor\"\x81\x02\n\x05\x45rror\x12&\n\x04kind\x18\x01 \x01(\x0e\x32\x18.stageline.v1.Error.Kind\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\n\n\x02id\x18\x03 \x01(\x04\x12\r\n\x05stage\x18\x04 \x01(\t\"\xa3\x01\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\t\n\x05INPUT\x10\x01\x12\x08\n\x04\x46ULL\x10\x02\x12\t\n\x05STAGE\x10\x03\x12\x0b\n\x07STOPPED\x10\x04\x12\x13\n\x0fNOTHING_PENDING\x10\x05\x12\x0b\n\x07TIMEOUT\x10\x06\x12\x0e\n\nNO_SESSION\x10\x07\x12\x0f\n\x0bNOT_ALLOWED\x10\x08\x12\x15\n\x11NOT_AUTHENTICATED\x10\t\"W\n\x0fSetInputRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12$\n\x06inputs\x18\x02 \x03(\x0b\x32\x14.stageline.v1.Tensor\x12\r\n\x05\x63lear\x18\x03 \x01(\x08\"#\n\x10SetInputResponse\x12\x0f\n\x07session\x18\x01 \x01(\t\"\\\n\nRunRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x1c\n\x0ftimeout_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x0b\n\x03tag\x18\x03 \x01(\x04\x42\x12\n\x10_timeout_seconds\"\x19\n\x0bRunResponse\x12\n\n\x02id\x18\x01 \x01(\x04\"\xa0\x01\n\x10GetOutputRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x1c\n\x0ftimeout_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x15\n\x08received\x18\x03 \x01(\x04H\x01\x88\x01\x01\x12%\n\tlost_runs\x18\x04 \x03(\x0b\x32\x12.stageline.v1.TagsB\x12\n\x10_timeout_secondsB\x0b\n\t_received\"#\n\x04Tags\x12\r\n\x05\x66irst\x18\x01 \x01(\x04\x12\x0c\n\x04last\x18\x02 \x01(\x04\"P\n\x0bStopRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x1c\n\x0ftimeout_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x12\n\x10_timeout_seconds\"\x0e\n\x0cStopResponse\"f\n\x0cInferRequest\x12$\n\x06inputs\x18\x01 \x03(\x0b\x32\x14.stageline.v1.Tensor\x12\x1c\n\x0ftimeout_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x12\n\x10_timeout_seconds\"5\n\rStreamRequest\x12$\n\x06inputs\x18\x01 \x03(\x0b\x32\x14.stageline.v1.Tensor\"h\n\x0eStreamResponse\x12&\n\x06result\x18\x01 \x01(\x0b\x32\x14.stageline.v1.ResultH\x00\x12$\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x13.stageline.v1.ErrorH\x00\x42\x08\n\x06\x61nswer\"\"\n\x0f\x44\x65scribeRequest\x12\x0f\n\x07metrics\x18\x01 \x01(\x08\"\xbb\x01\n\x0b\x44\x65scription\x12\x0c\n\x04name\x18\x01 \x01(\t\x12(\n\x06inputs\x18\x02 \x03(\x0b\x32\x18.stageline.v1.TensorSpec\x12)\n\x07outputs\x18\x03 \x03(\x0b\x32\x18.stageline.v1.TensorSpec\x12#\n\x06stages\x18\x04 \x03(\x0b\x32\x13.stageline.v1.Stage\x12\x0f\n\x07metrics\x18\x05 \x01(\t\x12\x13\n\x0bmax_message\x18\x06 \x01(\x04\"{\n\nTensorSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x05\x64type\x18\x02 \x01(\x0e\x32\x16.stageline.v1.DataType\x12&\n\x05shape\x18\x03 \x03(\x0b\x32\x17.stageline.v1.Dimension\x12\x10\n\x08\x61ny_rank\x18\x04 \x01(\x08\"4\n\tDimension\x12\x0e\n\x04size\x18\x01 \x01(\x03H\x00\x12\x0e\n\x04name\x18\x02 \x01(\tH\x00\x42\x07\n\x05value\"z\n\x05Stage\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65vice_name\x18\x03 \x01(\t\x12\x0c\n\x04pids\x18\x04 \x03(\x05\x12\r\n\x05nodes\x18\x05 \x01(\x05\x12\x11\n\tcpu_nodes\x18\x06 \x01(\x05\x12\x0e\n\x06replay\x18\x07 \x01(\t*\xbc\x01\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x0b\n\x07\x46LOAT32\x10\x01\x12\t\n\x05UINT8\x10\x02\x12\x08\n\x04INT8\x10\x03\x12\n\n\x06UINT16\x10\x04\x12\t\n\x05INT16\x10\x05\x12\t\n\x05INT32\x10\x06\x12\t\n\x05INT64\x10\x07\x12\n\n\x06STRING\x10\x08\x12\x08\n\x04\x42OOL\x10\t\x12\x0b\n\x07\x46LOAT16\x10\n\x12\x0b\n\x07\x46LOAT64\x10\x0b\x12\n\n\x06UINT32\x10\x0c\x12\n\n\x06UINT64\x10\r2\xdd\x03\n\x08Pipeline\x12I\n\x08SetInput\x12\x1d.stageline.v1.SetInputRequest\x1a\x1e.stageline.v1.SetInputResponse\x12:\n\x03Run\x12\x18.stageline.v1.RunRequest\x1a\x19.stageline.v1.RunResponse\x12\x41\n\tGetOutput\x12\x1e.stageline.v1.GetOutputRequest\x1a\x14.stageline.v1.Result\x12=\n\x04Stop\x12\x19.stageline.v1.StopRequest\x1a\x1a.stageline.v1.StopResponse\x12\x39\n\x05Infer\x12\x1a.stageline.v1.InferRequest\x1a\x14.stageline.v1.Result\x12G\n\x06Stream\x12\x1b.stageline.v1.StreamRequest\x1a\x1c.stageline.v1.StreamResponse(\x01\x30\x01\x12\x44\n\x08\x44\x65scribe\x12\x1d.stageline.v1.DescribeRequest\x1a\x19.stageline.v1.Descriptionb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'stageline.proto.pipeline_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_DATATYPE']._serialized_start=1744
-  _globals['_DATATYPE']._serialized_end=1932
+  _globals['_DATATYPE']._serialized_start=1801
+  _globals['_DATATYPE']._serialized_end=1989
   _globals['_TENSOR']._serialized_start=48
   _globals['_TENSOR']._serialized_end=138
   _globals['_RESULT']._serialized_start=140
@@ -50,27 +50,29 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RUNRESPONSE']._serialized_start=681
   _globals['_RUNRESPONSE']._serialized_end=706
   _globals['_GETOUTPUTREQUEST']._serialized_start=709
-  _globals['_GETOUTPUTREQUEST']._serialized_end=849
-  _globals['_STOPREQUEST']._serialized_start=851
-  _globals['_STOPREQUEST']._serialized_end=931
-  _globals['_STOPRESPONSE']._serialized_start=933
-  _globals['_STOPRESPONSE']._serialized_end=947
-  _globals['_INFERREQUEST']._serialized_start=949
-  _globals['_INFERREQUEST']._serialized_end=1051
-  _globals['_STREAMREQUEST']._serialized_start=1053
-  _globals['_STREAMREQUEST']._serialized_end=1106
-  _globals['_STREAMRESPONSE']._serialized_start=1108
-  _globals['_STREAMRESPONSE']._serialized_end=1212
-  _globals['_DESCRIBEREQUEST']._serialized_start=1214
-  _globals['_DESCRIBEREQUEST']._serialized_end=1248
-  _globals['_DESCRIPTION']._serialized_start=1251
-  _globals['_DESCRIPTION']._serialized_end=1438
-  _globals['_TENSORSPEC']._serialized_start=1440
-  _globals['_TENSORSPEC']._serialized_end=1563
-  _globals['_DIMENSION']._serialized_start=1565
-  _globals['_DIMENSION']._serialized_end=1617
-  _globals['_STAGE']._serialized_start=1619
-  _globals['_STAGE']._serialized_end=1741
-  _globals['_PIPELINE']._serialized_start=1935
-  _globals['_PIPELINE']._serialized_end=2412
+  _globals['_GETOUTPUTREQUEST']._serialized_end=869
+  _globals['_TAGS']._serialized_start=871
+  _globals['_TAGS']._serialized_end=906
+  _globals['_STOPREQUEST']._serialized_start=908
+  _globals['_STOPREQUEST']._serialized_end=988
+  _globals['_STOPRESPONSE']._serialized_start=990
+  _globals['_STOPRESPONSE']._serialized_end=1004
+  _globals['_INFERREQUEST']._serialized_start=1006
+  _globals['_INFERREQUEST']._serialized_end=1108
+  _globals['_STREAMREQUEST']._serialized_start=1110
+  _globals['_STREAMREQUEST']._serialized_end=1163
+  _globals['_STREAMRESPONSE']._serialized_start=1165
+  _globals['_STREAMRESPONSE']._serialized_end=1269
+  _globals['_DESCRIBEREQUEST']._serialized_start=1271
+  _globals['_DESCRIBEREQUEST']._serialized_end=1305
+  _globals['_DESCRIPTION']._serialized_start=1308
+  _globals['_DESCRIPTION']._serialized_end=1495
+  _globals['_TENSORSPEC']._serialized_start=1497
+  _globals['_TENSORSPEC']._serialized_end=1620
+  _globals['_DIMENSION']._serialized_start=1622
+  _globals['_DIMENSION']._serialized_end=1674
+  _globals['_STAGE']._serialized_start=1676
+  _globals['_STAGE']._serialized_end=1798
+  _globals['_PIPELINE']._serialized_start=1992
+  _globals['_PIPELINE']._serialized_end=2469
 # @@protoc_insertion_point(module_scope)

@@ -133,8 +133,16 @@ class GetOutputRequest(_message.Message):
     session: str
     timeout_seconds: float
     received: int
-    lost_runs: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, session: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., received: _Optional[int] = ..., lost_runs: _Optional[_Iterable[int]] = ...) -> None: ...
+    lost_runs: _containers.RepeatedCompositeFieldContainer[Tags]
+    def __init__(self, session: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., received: _Optional[int] = ..., lost_runs: _Optional[_Iterable[_Union[Tags, _Mapping]]] = ...) -> None: ...
+
+class Tags(_message.Message):
+    __slots__ = ("first", "last")
+    FIRST_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
+    first: int
+    last: int
+    def __init__(self, first: _Optional[int] = ..., last: _Optional[int] = ...) -> None: ...
 
 class StopRequest(_message.Message):
     __slots__ = ("session", "timeout_seconds")

@@ -44,9 +44,9 @@ def status_code(error: Exception) -> StatusCode:
 
 def write_error(error: Exception) -> pb.Error:
     text = str(error).encode()[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
-    message = pb.Error(kind=_kind_of(error).number, message=text)
+    message = pb.Error(kind=_kind_of(error).number, message=text, id=getattr(error, "id", 0))
     if isinstance(error, errors.StageError):
-        message.id, message.stage = error.id, error.stage
+        message.stage = error.stage
     return message
 
 
@@ -54,4 +54,7 @@ def read_error(message: pb.Error) -> Exception:
     if message.kind == pb.Error.STAGE:
         return errors.StageError(message.message, message.id, message.stage)
     known = (kind.error for kind in _KINDS if kind.number == message.kind)
-    return next(known, errors.StagelineError)(message.message)
+    error = next(known, errors.StagelineError)(message.message)
+    if isinstance(error, errors.StagelineError):
+        error.id = message.id
+    return error

@@ -16,6 +16,12 @@ Pending = TypeVar("Pending")
 Answer = Result | StagelineError
 
 
+def result_of(answer: Answer) -> Result:
+    if isinstance(answer, Result):
+        return answer
+    raise answer
+
+
 @dataclass(frozen=True)
 class End:
     """No answers follow, because the source ran out or because of `error`."""
@@ -83,6 +89,7 @@ class Stream(ABC, Generic[Item, Pending]):
                     self._submit(item)
                 except InputError as error:
                     self._owed.put(error)
+                del item  # the wait for room can be long
                 self._room.acquire()
                 if self._closed:
                     return

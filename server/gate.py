@@ -4,6 +4,7 @@ It also turns the handler's errors into statuses.
 """
 
 import hmac
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -18,15 +19,43 @@ from stageline.pipeline.budget import Budget
 from stageline.proto import status
 from stageline.proto.errors import InputError, NotAuthenticated, PipelineFull
 from stageline.proto.messages import parse
-from stageline.proto.waiting import Bell
+from stageline.proto.waiting import Bell, Wait
 
 MAX_CALLS = 512  # of each method, so that none can crowd out another
 
 _HEALTH = "/grpc.health.v1.Health/"
+_CHECK = f"{_HEALTH}Check"
 _SMALL = 16 << 10  # such a message is never refused for its size, so that results can be fetched
 
 Context = grpc.ServicerContext
 Handler = Any  # grpc.RpcMethodHandler, which is generic only in its stubs
+
+
+def _weight(data: bytes) -> int:
+    """It is held as it came, as a message, and as arrays."""
+    return 3 * len(data) if len(data) > _SMALL else 0
+
+
+class Requests(Iterator[Any]):
+    """A stream's messages. Each waits for room, and has it until `release` or the next one."""
+
+    def __init__(self, data: Iterator[bytes], handler: Handler, room: Budget, wait: Wait) -> None:
+        self._data, self._handler, self._wait = data, handler, wait
+        self._own = Budget(sys.maxsize, room)
+
+    def __next__(self) -> Any:
+        self.release()
+        size = _weight(data := next(self._data))
+        if size and not self._wait.until(lambda: self._own.take(size), self._own.freed):
+            raise StopIteration
+        return parse(self._handler.request_deserializer, data)
+
+    def release(self) -> None:
+        if self._own.held:
+            self._own.remove(self._own.held)
+
+    def close(self) -> None:
+        self._own.close()
 
 
 class Gate(grpc.ServerInterceptor):
@@ -51,8 +80,8 @@ class Gate(grpc.ServerInterceptor):
         self, continuation: Callable[[Any], Handler], details: grpc.HandlerCallDetails
     ) -> Handler:
         handler = continuation(details)
-        if handler is None or details.method == f"{_HEALTH}Watch":  # which takes no thread
-            return handler
+        if handler is None:
+            return None
         # A single request is taken as a stream too. That way it is read only if it is let in.
         if handler.response_streaming:
             stream = partial(self._stream, details, handler)
@@ -64,22 +93,29 @@ class Gate(grpc.ServerInterceptor):
         self, details: Any, handler: Handler, messages: Iterator[bytes], context: Context
     ) -> Any:
         with self._admitted(details, context) as held:
-            return handler.unary_unary(
-                self._read(details, handler, next(messages, None), held), context
-            )
+            return handler.unary_unary(self._read(details, handler, messages, held), context)
 
     def _stream(
         self, details: Any, handler: Handler, messages: Iterator[bytes], context: Context
     ) -> Iterator[Any]:
-        with self._admitted(details, context):
-            requests = map(partial(parse, handler.request_deserializer), messages)
-            yield from handler.stream_stream(requests, context)
+        with self._admitted(details, context) as held:
+            if handler.request_streaming:
+                requests = Requests(messages, handler, self._requests, wait_for(context))
+                held.callback(requests.close)
+                yield from handler.stream_stream(requests, context)
+            else:
+                yield from handler.unary_stream(
+                    self._read(details, handler, messages, held), context
+                )
 
-    def _read(self, details: Any, handler: Handler, data: bytes | None, held: ExitStack) -> Message:
-        if data is None:
+    def _read(
+        self, details: Any, handler: Handler, messages: Iterator[bytes], held: ExitStack
+    ) -> Message:
+        if (data := next(messages, None)) is None:
             raise InputError("the call has no message")
-        if len(data) > _SMALL:
-            size = 3 * len(data)  # as it came, as a message, and as arrays
+        if size := _weight(data):
+            if details.method.startswith(_HEALTH):  # which needs no token, so it gets no room
+                raise InputError("the message is too large for a health check")
             if not self._requests.take(size):
                 self._on_full(details.method)
                 raise PipelineFull(
@@ -95,7 +131,7 @@ class Gate(grpc.ServerInterceptor):
             self._authenticate(details)
             with until_sent(context) as held:
                 held.callback(self._count, details.method, -1)
-                if self._count(details.method, +1) > MAX_CALLS:
+                if self._count(details.method, +1) > MAX_CALLS and details.method != _CHECK:
                     self._on_full(details.method)
                     raise PipelineFull(f"{MAX_CALLS} calls of this kind are open; try again later")
                 yield held
@@ -128,3 +164,11 @@ def until_sent(context: Context) -> Iterator[ExitStack]:
     finally:
         if not context.add_callback(stack.close):
             stack.close()
+
+
+def wait_for(context: Context, timeout: float | None = None) -> Wait:
+    """A wait that also ends when the call is cancelled, or its deadline or connection goes."""
+    wait = Wait(timeout)
+    if not context.add_callback(wait.abandon):
+        wait.abandon()
+    return wait

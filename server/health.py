@@ -1,34 +1,38 @@
-"""Liveness and readiness, over gRPC and over HTTP."""
+"""Liveness and readiness, over gRPC and over HTTP.
 
-import threading
-from collections.abc import Callable, Iterable
+gRPC's own servicer writes to each watcher from the thread that changes a status, under the lock
+that checks need. One client that has stopped reading would hold up both.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from grpc_health.v1 import health
-from grpc_health.v1.health_pb2 import HealthCheckResponse
+import grpc
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthServicer
 
-from stageline.proto import pipeline_pb2
+from stageline.proto.waiting import Bell
+from stageline.server.gate import Context, wait_for
 
-SERVICE_NAME: str = pipeline_pb2.DESCRIPTOR.services_by_name["Pipeline"].full_name
 
+class Health(HealthServicer):
+    def __init__(self, service: str, is_ready: Callable[[], bool] = lambda: False) -> None:
+        self.service, self.is_ready = service, is_ready
+        self.changed = Bell()  # to be rung when `is_ready` may give another answer
 
-class Health:
-    def __init__(self) -> None:
-        self.is_ready: Callable[[], bool] = lambda: False
-        self.servicer = health.HealthServicer()
-        self.servicer.set("liveness", HealthCheckResponse.SERVING)
-        self._published: bool | None = None
-        self._lock = threading.Lock()
-        self.update()
+    def Check(self, request: HealthCheckRequest, context: Context) -> HealthCheckResponse:
+        if (response := self._status(request)).status == response.SERVICE_UNKNOWN:
+            context.abort(grpc.StatusCode.NOT_FOUND, "no such service")
+        return response
 
-    def update(self) -> None:
-        """Any thread calls this after `is_ready` may have changed."""
-        with self._lock:
-            if (ready := self.is_ready()) != self._published:
-                self._published = ready
-                status = HealthCheckResponse.SERVING if ready else HealthCheckResponse.NOT_SERVING
-                for name in "", SERVICE_NAME:
-                    self.servicer.set(name, status)
+    def Watch(self, request: HealthCheckRequest, context: Context) -> Iterator[HealthCheckResponse]:
+        wait, told = wait_for(context), None
+
+        def has_changed() -> bool:
+            return self._status(request) != told
+
+        while wait.until(has_changed, self.changed):
+            yield (told := self._status(request))
 
     def before(self, other: WSGIApplication) -> WSGIApplication:
         """Adds /live and /ready, for probes that cannot do the gRPC port's TLS handshake."""
@@ -41,3 +45,9 @@ class Health:
             return [f"{status}\n".encode()]
 
         return answer
+
+    def _status(self, request: HealthCheckRequest) -> HealthCheckResponse:
+        if request.service not in ("", "liveness", self.service):
+            return HealthCheckResponse(status=HealthCheckResponse.SERVICE_UNKNOWN)
+        serving = request.service == "liveness" or self.is_ready()
+        return HealthCheckResponse(status="SERVING" if serving else "NOT_SERVING")

@@ -2,24 +2,23 @@
 
 import resource
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import NamedTuple
 
 import grpc
 from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from prometheus_client import CollectorRegistry, make_wsgi_app, start_http_server
 
-from stageline.pipeline.config import ServerConfig, TlsConfig
+from stageline.pipeline.config import TlsConfig
 from stageline.pipeline.values import TcpAddress, UnixAddress
-from stageline.proto import pipeline_pb2_grpc
 from stageline.proto.credentials import read_authorities, read_identity
 from stageline.proto.errors import ConfigError
 from stageline.server.gate import MAX_CALLS, Gate
-from stageline.server.health import SERVICE_NAME, Health
-from stageline.server.service import PipelineService
+from stageline.server.health import Health
 
 MAX_CONNECTIONS = 10_000
 
@@ -29,22 +28,30 @@ _MAX_THREADS = 16 * MAX_CALLS
 _FLUSH_SECONDS = 1.0  # for the last replies to leave
 
 
+class Port(NamedTuple):
+    listen: TcpAddress | UnixAddress
+    tls: TlsConfig | None
+    max_message: int
+    silence: int  # seconds until a client is pinged, and again until it counts as gone
+
+
 @contextmanager
 def grpc_port(
-    config: ServerConfig, gate: Gate, service: PipelineService, checks: Health
+    config: Port, gate: Gate, add_service: Callable[[grpc.Server], object], checks: Health
 ) -> Iterator[TcpAddress | UnixAddress]:
     options = {
         "grpc.so_reuseport": 0,  # or two servers would silently share one port
         "grpc.max_receive_message_length": min(int(config.max_message), 2**31 - 1),
         "grpc.max_allowed_incoming_connections": _make_room_for_connections(),
-        "grpc.keepalive_time_ms": 60_000,  # notices clients that vanish
-        "grpc.http2.min_ping_interval_without_data_ms": 10_000,  # lets them notice us vanish
+        "grpc.keepalive_time_ms": 1000 * config.silence,
+        "grpc.http2.ping_timeout_ms": 1000 * config.silence,
+        "grpc.http2.min_ping_interval_without_data_ms": 5000,  # lets them notice us vanish
     }
     threads = ThreadPoolExecutor(_MAX_THREADS, "stageline-call")
     server = grpc.server(threads, interceptors=[gate], options=list(options.items()))
-    pipeline_pb2_grpc.add_PipelineServicer_to_server(service, server)
-    health_pb2_grpc.add_HealthServicer_to_server(checks.servicer, server)
-    names = [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
+    add_service(server)
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    names = [checks.service, health.SERVICE_NAME, reflection.SERVICE_NAME]
     reflection.enable_server_reflection(names, server)
 
     address, credentials = config.listen, config.tls and _credentials(config.tls)

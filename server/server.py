@@ -1,10 +1,10 @@
 """A server's life: bind, load, serve, drain, deliver, exit."""
 
 import logging
-import signal
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 
 from prometheus_client import CollectorRegistry
 
@@ -13,12 +13,14 @@ from stageline.pipeline.config import Config
 from stageline.pipeline.start import start
 from stageline.proto.credentials import read_token
 from stageline.proto.errors import PipelineStopped
-from stageline.proto.waiting import Bell, Wait
+from stageline.proto.pipeline_pb2_grpc import add_PipelineServicer_to_server
+from stageline.proto.waiting import Wait
 from stageline.server.gate import Gate
 from stageline.server.health import Health
-from stageline.server.ports import grpc_port, metrics_port
+from stageline.server.ports import Port, grpc_port, metrics_port
 from stageline.server.service import PipelineService, Served
 from stageline.server.sessions import Sessions
+from stageline.server.signals import Signals
 
 _EXPOSED = (
     "%s is beyond loopback, and has neither `server.tls` nor `server.token_file`: "
@@ -26,25 +28,6 @@ _EXPOSED = (
 )
 
 log = logging.getLogger(__name__)
-
-
-class Signals:
-    """Counts SIGTERM, SIGHUP and Ctrl-C. The first asks to drain, the second to stop at once."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        self.arrived = Bell()
-        self.loading = True
-        signal.signal(signal.SIGINT, self._handle)
-        signal.signal(signal.SIGTERM, self._handle)
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
-            signal.signal(signal.SIGHUP, self._handle)
-
-    def _handle(self, *_: object) -> None:
-        self.count += 1
-        self.arrived.ring()
-        if self.loading and self.count == 1:  # there is nothing to drain, and no wait to wake
-            raise KeyboardInterrupt
 
 
 def serve(config: Config, on_ready: Callable[[str, str], None]) -> None:
@@ -58,15 +41,17 @@ def serve(config: Config, on_ready: Callable[[str, str], None]) -> None:
     service = PipelineService(allow_stop, settings.max_message)
     token = read_token(settings.token_file) if settings.token_file else None
     gate = Gate(token, settings.max_buffered, service.count_refusal)
-    health, registry = Health(), CollectorRegistry()
+    health, registry = Health("stageline.v1.Pipeline"), CollectorRegistry()
     if not (settings.listen.is_local or settings.tls or settings.token_file):
         log.warning(_EXPOSED, settings.listen)
 
     with ExitStack() as stack:
         metrics_address = stack.enter_context(metrics_port(settings.metrics, registry, health))
-        address = stack.enter_context(grpc_port(settings, gate, service, health))
+        port = Port(settings.listen, settings.tls, settings.max_message, silence=60)
+        add = partial(add_PipelineServicer_to_server, service)
+        address = stack.enter_context(grpc_port(port, gate, add, health))
         log.info("listening on %s", address)
-        supervisor = start(config)
+        supervisor, _ = start(config)
         stack.callback(supervisor.stop, 0)
         signals.loading = False
 
@@ -77,7 +62,7 @@ def serve(config: Config, on_ready: Callable[[str, str], None]) -> None:
         registry.register(engine.metrics)
         health.is_ready = lambda: supervisor.ready
         for bell in engine.refusing, supervisor.changed:
-            stack.enter_context(bell.heard_by(health.update))
+            stack.enter_context(bell.heard_by(health.changed.ring))
         on_ready(str(address), str(metrics_address))
 
         _serve(served, signals)

@@ -11,11 +11,11 @@ from stageline.pipeline.runtime.engine import Engine
 from stageline.pipeline.runtime.supervisor import Supervisor
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto import pipeline_pb2_grpc, status
-from stageline.proto.errors import NotAllowed, PipelineStopped
+from stageline.proto.errors import NotAllowed, PipelineStopped, StagelineError
 from stageline.proto.messages import read_tensors, write_description, write_result
-from stageline.proto.result import Result
-from stageline.proto.waiting import RUN_TIMEOUT, Wait, check_timeout
-from stageline.server.gate import Context, until_sent
+from stageline.proto.stream import result_of
+from stageline.proto.waiting import RUN_TIMEOUT, check_timeout
+from stageline.server.gate import Context, Requests, until_sent, wait_for
 from stageline.server.sessions import Sessions
 from stageline.server.stream import ServedStream
 
@@ -68,37 +68,36 @@ class PipelineService(pipeline_pb2_grpc.PipelineServicer):
 
     def Run(self, request: pb.RunRequest, context: Context) -> pb.RunResponse:
         with self._loaded().sessions.use(request.session) as session:
-            wait = _wait(context, _timeout(request, RUN_TIMEOUT))
+            wait = wait_for(context, _timeout(request, RUN_TIMEOUT))
             return pb.RunResponse(id=session.run(wait, request.tag))
 
     def GetOutput(self, request: pb.GetOutputRequest, context: Context) -> pb.Result:
         with until_sent(context) as held:
             session = held.enter_context(self._loaded().sessions.use(request.session))
             received = request.received if request.HasField("received") else None
-            wait = _wait(context, _timeout(request))
-            result = session.get_output(wait, received, set(request.lost_runs) - {0})
+            wait = wait_for(context, _timeout(request))
+            lost = [range(max(1, each.first), each.last + 1) for each in request.lost_runs]
+            result = session.get_output(wait, received, lost)
             return write_result(pb.Result(), result)
 
     def Infer(self, request: pb.InferRequest, context: Context) -> pb.Result:
-        engine, wait = self._loaded().engine, _wait(context, _timeout(request))
+        engine, wait = self._loaded().engine, wait_for(context, _timeout(request))
         wait.deadline = min(wait.deadline, time.monotonic() + context.time_remaining())
         with engine.admitting():
             inputs = read_tensors(request.inputs)
         return write_result(pb.Result(), infer(engine, inputs, wait))
 
-    def Stream(
-        self, requests: Iterator[pb.StreamRequest], context: Context
-    ) -> Iterator[pb.StreamResponse]:
+    def Stream(self, requests: Requests, context: Context) -> Iterator[pb.StreamResponse]:
         served = self._loaded()
         stream = ServedStream(served.engine, requests, served.unsent)
         if not context.add_callback(stream.abandon):
             return
         for answer in stream.answers(return_errors=True):
             response = pb.StreamResponse()
-            if isinstance(answer, Result):
-                write_result(response.result, answer)
-            else:
-                response.error.CopyFrom(status.write_error(answer))
+            try:
+                write_result(response.result, result_of(answer))
+            except StagelineError as error:
+                response.error.CopyFrom(status.write_error(error))
             yield response
 
     def Stop(self, request: pb.StopRequest, context: Context) -> pb.StopResponse:
@@ -126,11 +125,3 @@ class PipelineService(pipeline_pb2_grpc.PipelineServicer):
 
 def _timeout(request: Timed, default: float | None = None) -> float | None:
     return request.timeout_seconds if request.HasField("timeout_seconds") else default
-
-
-def _wait(context: Context, timeout: float | None) -> Wait:
-    """A wait that also ends when the call is cancelled, or its deadline or connection goes."""
-    wait = Wait(timeout)
-    if not context.add_callback(wait.abandon):
-        wait.abandon()
-    return wait

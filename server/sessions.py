@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from stageline.pipeline.budget import Budget
+from stageline.pipeline.repeats import Repeats
 from stageline.pipeline.runtime.engine import Engine
 from stageline.pipeline.session import Session
 from stageline.proto.arrays import Inputs
@@ -27,13 +28,14 @@ class _Entry:
 class Sessions:
     def __init__(self, engine: Engine, max_unread: int, max_kept: int) -> None:
         self._engine = engine
-        self._unread, self._kept = Budget(max_unread), Budget(max_kept)
+        self._unread, self._inputs = Budget(max_unread), Budget(max_kept)
+        self._repeats = Repeats(max_kept)
         self._entries: dict[str, _Entry] = {}
         self._lock = threading.Lock()
 
     def open(self, inputs: Inputs) -> str:
         """Returns the session's key, which cannot be guessed."""
-        session = Session(self._engine, self._unread.share(), self._kept)
+        session = Session(self._engine, self._unread.share(), self._inputs, self._repeats)
         session.set_inputs(inputs)
         key = secrets.token_urlsafe(16)
         with self._lock:

@@ -1,7 +1,5 @@
 """A client's stream, which the server holds back while too much of its output waits for it."""
 
-from collections.abc import Iterable
-
 from stageline.pipeline.budget import Budget, answer_size
 from stageline.pipeline.calls import EngineStream
 from stageline.pipeline.runtime.engine import Engine
@@ -9,12 +7,13 @@ from stageline.pipeline.runtime.request import Request
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.messages import read_tensors
 from stageline.proto.stream import Answer
+from stageline.server.gate import Requests
 
 
 class ServedStream(EngineStream[pb.StreamRequest]):
-    def __init__(self, engine: Engine, source: Iterable[pb.StreamRequest], unsent: Budget) -> None:
+    def __init__(self, engine: Engine, source: Requests, unsent: Budget) -> None:
         super().__init__(engine, source, lambda request: read_tensors(request.inputs))
-        self._unsent = unsent.share()
+        self._requests, self._unsent = source, unsent.share()
 
     def abandon(self) -> None:
         super().abandon()
@@ -25,8 +24,11 @@ class ServedStream(EngineStream[pb.StreamRequest]):
             # One request at a time is always allowed, whatever other clients leave unread.
             return self._unsent.has_room() or not (self._unanswered or self._unsent.held)
 
+        try:
+            super()._submit(item)
+        finally:
+            self._requests.release()
         self._entering.until(may_go, self._unsent.freed)
-        super()._submit(item)
 
     def _on_answer(self, request: Request) -> None:
         self._unsent.add(answer_size(request.answer))

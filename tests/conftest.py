@@ -84,6 +84,19 @@ def serve(tmp_path):
         yield started
 
 
+@pytest.fixture
+def lend(tmp_path):
+    from tests.serving import COMMAND, Lender, with_limit
+
+    with ExitStack() as stack:
+
+        def started(*flags, limit=None):
+            command = with_limit(*limit) if limit else COMMAND
+            return stack.enter_context(closing(Lender(tmp_path, *flags, command=command)))
+
+        yield started
+
+
 @pytest.fixture(params=["local", "grpc"])
 def connect(request, start, serve):
     """Gives a Pipeline or a Client, which have to behave alike."""

@@ -79,6 +79,10 @@ def isolated():
     return command
 
 
+def with_only_loopback():
+    return [*isolated(), "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+
+
 def run_tests(path, *wrapper):
     """Those of one file, in a process of their own."""
     command = [*wrapper, sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", str(path)]

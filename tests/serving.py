@@ -1,15 +1,17 @@
 """A real `stageline serve` process."""
 
+import math
 import re
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import urllib.error
 import urllib.request
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, suppress
 
 import grpc
 import yaml
@@ -30,6 +32,18 @@ def write_config(folder, config):
 
 def stageline(*arguments):
     return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True)
+
+
+def build(config, bundle, *flags):
+    done = stageline("build", config, "-o", bundle, *flags)
+    assert done.returncode == 0, done.stderr
+    return bundle
+
+
+def with_limit(module, name, value):
+    """The command, with a limit that a test can reach."""
+    patch = f"import stageline.server.{module} as module; module.{name} = {value}"
+    return [sys.executable, "-c", f"{patch}; from stageline.cli.main import main; main()"]
 
 
 def serving(address, service=""):
@@ -101,35 +115,43 @@ class Server:
         assert "Traceback" not in self.log.read_text()
 
 
-@contextmanager
-def slow_link(address, pause):
-    """A relay to a server of ours for one connection, which stalls after a megabyte of replies."""
+class Lender:
+    """A real `stageline worker` process."""
 
-    def relay(source, target, stall_after):
-        with suppress(OSError):
-            while data := source.recv(1 << 16):
-                target.sendall(data)
-                if 0 <= stall_after < len(data):
-                    time.sleep(pause)
-                stall_after -= len(data)
-            target.shutdown(socket.SHUT_WR)
+    def __init__(self, folder, *flags, command=COMMAND):
+        self._token = folder / "token"
+        self._token.write_text("lent")
+        arguments = "worker", "--listen", "127.0.0.1:0", "--token-file", self._token, *flags
+        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [*command, *arguments], stdout=subprocess.PIPE, stderr=self._log, text=True
+        )
+        (self.address,) = re.fullmatch(
+            r"ready grpc=(\S+)\n", self.process.stdout.readline()
+        ).groups()
 
-    def connect():
-        with listener.accept()[0] as client, socket.create_connection(address.split(":")) as server:
-            listener.close()
-            threading.Thread(target=relay, args=(client, server, -1), daemon=True).start()
-            relay(server, client, 1 << 20)
+    def hosting(self, config, stage, address=None):
+        stages = [dict(each) for each in config["stages"]]
+        stages[stage]["host"] = address or self.address
+        return config | {"stages": stages, "workers": {"token_file": str(self._token)}}
 
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        threading.Thread(target=connect, daemon=True).start()
-        yield f"127.0.0.1:{listener.getsockname()[1]}"
+    def close(self):
+        with self.process, self._log:
+            self.process.terminate()
+            self.process.wait(30)
+            self._log.seek(0)
+            assert "Traceback" not in (log := self._log.read()), log
 
 
 class Relay:
-    """Stands before a server of ours, and can break a connection just as a reply comes."""
+    """Stands before a server of ours, and can stall, or break just as a reply comes."""
 
-    def __init__(self, address):
+    def __init__(self, address, bytes_per_second=math.inf):
+        self.sent = 0  # bytes towards the server
+        self._speed = bytes_per_second
         self.lose_reply = threading.Event()
+        self.stall_after = math.inf  # bytes of replies, until `flowing` is set
+        self.flowing = threading.Event()
         self._server = address.split(":")
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
@@ -141,19 +163,28 @@ class Relay:
 
     def _accept(self):
         with suppress(OSError):
-            while True:
-                client, server = self._listener.accept()[0], socket.create_connection(self._server)
+            while client := self._listener.accept()[0]:
+                try:
+                    server = socket.create_connection(self._server)
+                except ConnectionError:
+                    client.close()
+                    continue
                 for ends in (client, server, False), (server, client, True):
                     threading.Thread(target=self._relay, args=ends, daemon=True).start()
 
     def _relay(self, source, target, replies):
-        with source, suppress(OSError):
+        with source, suppress(OSError), ExitStack() as stack:
+            stack.callback(target.shutdown, socket.SHUT_RDWR)
             while data := source.recv(1 << 16):
                 if replies and self.lose_reply.is_set() and _has_message(data):
                     self.lose_reply.clear()
                     break
+                self.sent += len(data) * (not replies)
+                time.sleep(len(data) / self._speed)
+                self.stall_after -= len(data) * replies
+                if replies and self.stall_after < 0:
+                    self.flowing.wait()
                 target.sendall(data)
-            target.shutdown(socket.SHUT_RDWR)
 
 
 def _has_message(frames):

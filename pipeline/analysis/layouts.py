@@ -2,18 +2,19 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from stageline.pipeline.analysis.host import measure_host
 from stageline.pipeline.partition.costs import Costs, Speed
 from stageline.pipeline.partition.search import Fleet, Goal, Host, Layout, Search, Setting
-from stageline.pipeline.plan import Device, Placement
-from stageline.pipeline.planning.cores import usable_cores
+from stageline.pipeline.plan import Device, Placement, Site
+from stageline.pipeline.planning.cores import Demand, share_cores, usable_cores
 from stageline.pipeline.planning.cutting import least_memory
-from stageline.pipeline.planning.devices import Machine
+from stageline.pipeline.planning.devices import Machines
 from stageline.pipeline.planning.meter import Meter
 from stageline.pipeline.planning.model import Model
+from stageline.pipeline.planning.placing import memory_share
 from stageline.pipeline.stages.stage import DeviceInfo
 from stageline.pipeline.trials import Arrays
 from stageline.proto.errors import ConfigError
@@ -45,16 +46,24 @@ class Layouts:
 def find_layouts(model: Model, sample: Arrays, workers: Sequence[Worker], goal: Goal) -> Layouts:
     if len(workers) > MAX_WORKERS:
         raise ConfigError(f"{len(workers)} devices are too many to search; give {MAX_WORKERS}")
-    machine = Machine()
-    alike: dict[tuple[DeviceInfo, float], list[Device]] = {}
-    for worker in workers:
-        info = machine.info(worker.device)
-        sharing = sum(other.device == worker.device for other in workers)
-        alike.setdefault((info, worker.memory or info.memory / sharing), []).append(worker.device)
+    machines, listed = Machines(), [worker.device for worker in workers]
+    alike: dict[tuple[DeviceInfo, float, Site | None], list[Device]] = {}
+    for device, worker in zip(listed, workers, strict=True):
+        info = machines.info(device)
+        memory = worker.memory or memory_share(device, info, listed)
+        alike.setdefault((info, memory, device.site), []).append(device)
+
+    def placement(device: Device, threads: int) -> Placement:
+        """Only a CPU worker has threads. One on another machine gets all of that one's cores."""
+        if not device.site:
+            return Placement(device, usable_cores(), threads if device.kind == "cpu" else 1)
+        there = machines.survey("cpu", device.site)
+        ((share,),) = share_cores([Demand("", [device.kind == "cpu"])], there.cores, there.quota)
+        return Placement(device, share.cores, share.threads)
 
     host = measure_host()
-    meter = Meter(model, sample, min(memory for _, memory in alike))
-    on_cpu = sum(worker.device.kind == "cpu" for worker in workers)
+    meter = Meter(model, sample, min(memory for _, memory, _ in alike))
+    on_cpu = listed.count(Device("cpu"))
     threads = sorted({1, *(max(1, host.cores // count) for count in range(1, on_cpu + 1))})
     can_batch = (
         goal == "throughput"
@@ -65,8 +74,12 @@ def find_layouts(model: Model, sample: Arrays, workers: Sequence[Worker], goal: 
         )
     )
     fleets = [
-        Fleet(tuple(devices), memory, _speeds(meter, devices[0], info, threads, can_batch))
-        for (info, memory), devices in alike.items()
+        Fleet(
+            tuple(devices),
+            memory,
+            _speeds(meter, {n: placement(devices[0], n) for n in threads}, info, can_batch),
+        )
+        for (info, memory, _), devices in alike.items()
     ]
 
     unbatched = [fleet.speeds[Setting(1, 1)] for fleet in fleets]
@@ -79,13 +92,11 @@ def find_layouts(model: Model, sample: Arrays, workers: Sequence[Worker], goal: 
 
 
 def _speeds(
-    meter: Meter, device: Device, info: DeviceInfo, thread_counts: Sequence[int], can_batch: bool
+    meter: Meter, by_threads: Mapping[int, Placement], info: DeviceInfo, can_batch: bool
 ) -> dict[Setting, Speed]:
     """Batches grow for as long as that pays."""
     speeds = {}
-    for threads in thread_counts:
-        # Only a CPU worker has threads, so another device's figures serve for every count.
-        placement = Placement(device, usable_cores(), threads if device.kind == "cpu" else 1)
+    for threads, placement in by_threads.items():
         speed = speeds[Setting(threads, 1)] = meter.speed(placement, info)
         each = _total(speed)
         for batch in BATCHES if can_batch else ():

@@ -15,6 +15,7 @@ from stageline.pipeline.analysis.load import latencies, throughput
 from stageline.pipeline.partition.graph import name_of, reads, writes
 from stageline.pipeline.partition.search import Goal, Layout, Seat
 from stageline.pipeline.pipeline import Pipeline
+from stageline.pipeline.plan import Host
 from stageline.pipeline.planning.cores import usable_cores
 from stageline.pipeline.planning.model import Model
 from stageline.pipeline.trials import Arrays
@@ -103,6 +104,10 @@ class Race:
 
     def _keys(self, layout: Layout) -> dict[str, Any]:
         keys: dict[str, Any] = {"stages": [self._stage(layout, seat) for seat in layout.seats]}
+        for site in (seat.devices[0].site for seat in layout.seats):
+            if isinstance(site, Host):
+                files = {"token_file": site.token_file, "ca": site.ca}
+                keys["workers"] = {key: str(path) for key, path in files.items() if path}
         if layout.setting.batch > 1:
             rows = len(next(iter(self._sample.values())))
             keys["batching"] = {"max_size": layout.setting.batch * rows}
@@ -122,7 +127,9 @@ class Race:
             read = {value for node in nodes for value in reads(node)}
             ends = [name_of(writes(node)[0]) for node in nodes if read.isdisjoint(writes(node))]
             stage["until"] = ends[0] if len(ends) == 1 else ends
-        if devices[0] == "cpu":
+        if site := seat.devices[0].site:
+            stage["host"] = site.address
+        elif devices[0] == "cpu":
             stage["threads"] = layout.setting.threads
             if self._goal == "latency" and len(layout.seats) > 1:  # only one works at a time
                 stage["cores"] = usable_cores()
@@ -130,8 +137,9 @@ class Race:
 
 
 def resident_bytes(pipeline: Pipeline) -> int:
-    """A page that several workers share counts once."""
-    pids = (pid for stage in pipeline.describe()["stages"] for pid in stage["pids"])
+    """On this machine. A page that several workers share counts once."""
+    stages = zip(pipeline.describe()["stages"], pipeline._engine.plan.stages, strict=True)
+    pids = (pid for stage, plan in stages if not plan.site for pid in stage["pids"])
     text = "".join(Path(f"/proc/{pid}/smaps").read_text() for pid in pids)
     return 1024 * sum(map(int, re.findall(r"^Pss:\s+(\d+)", text, re.MULTILINE)))
 

@@ -46,7 +46,7 @@ def trace(
         with Lab() as lab, tempfile.TemporaryDirectory() as folder:
             part = _expose(stage.part, (inner or {}).get(i, ()), Path(folder))
             try:
-                first, outputs = lab.call(trials.run, part, placement, feeds)
+                first, outputs = lab.attempt(trials.run, part, placement, feeds)
             except ConfigError as error:
                 raise StageError(f"{stage}: {error}", stage=stage.name) from error
         slot |= zip(stage.writes, outputs.values(), strict=False)

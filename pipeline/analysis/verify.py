@@ -1,9 +1,11 @@
 """Compares a pipeline with its unsplit model, tensor by tensor."""
 
 import logging
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import compress
+from pathlib import Path
 
 from stageline.pipeline.analysis.trace import Step, inner_tensors, trace
 from stageline.pipeline.calls import infer
@@ -39,7 +41,13 @@ def verify(
     config: Config, engine: Engine, sample: Mapping[str, Array], tolerance: float
 ) -> Verdict:
     tolerance = widened(tolerance, engine.plan.placements)
-    check = _Check(config, engine.plan, list(sample.values()), tolerance)
+    with tempfile.TemporaryDirectory() as folder:
+        reference = make_reference(config, Path(folder))
+        check = _Check(config, engine.plan, reference, list(sample.values()), tolerance)
+        return _judge_all(check, engine, infer(engine, sample, Wait(config.load_timeout)))
+
+
+def _judge_all(check: "_Check", engine: Engine, result: Iterable[Array]) -> Verdict:
     comparisons, first_wrong = [], None
     for replica in _unlike_replicas(engine.plan):
         for stage, comparison in check.stages(replica):
@@ -47,10 +55,9 @@ def verify(
                 comparisons.append(comparison)
             if not comparison.agrees and not first_wrong:
                 first_wrong = check.first_wrong_inside(stage, replica) or comparison
-    result = infer(engine, sample, Wait(config.load_timeout))
     comparisons += check.outputs(result)
     first_wrong = first_wrong or next((each for each in comparisons if not each.agrees), None)
-    return Verdict(tolerance, comparisons, first_wrong)
+    return Verdict(check.tolerance, comparisons, first_wrong)
 
 
 def _unlike_replicas(plan: Plan) -> list[int]:
@@ -77,11 +84,14 @@ def _find_random(reference: Plan) -> list[Callable[[str], bool]]:
 
 
 class _Check:
-    def __init__(self, config: Config, plan: Plan, inputs: list[Array], tolerance: float) -> None:
-        self._plan, self._inputs, self._tolerance = plan, inputs, tolerance
-        self._reference = make_reference(config)
+    def __init__(
+        self, config: Config, plan: Plan, reference: Plan, inputs: list[Array], tolerance: float
+    ) -> None:
+        self._plan, self._inputs, self.tolerance = plan, inputs, tolerance
+        self._reference = reference
         # For each stage, the stage of the reference that has its model whole.
-        self._whole = [i for i, group in enumerate(config.groups) for _ in group]
+        groups = [[stage] for stage in config.line] if config.bundle else config.groups
+        self._whole = [i for i, group in enumerate(groups) for _ in group]
         crossing: dict[int, list[str]] = {}
         for whole, stage in zip(self._whole, plan.stages, strict=True):
             crossing.setdefault(whole, []).extend(stage.part.outputs)
@@ -136,4 +146,4 @@ class _Check:
         ):
             return None, (actual.dtype, actual.ndim) == (right.dtype, right.ndim)
         error = difference(actual, right)
-        return error, error <= tolerance_for(right, self._tolerance)
+        return error, error <= tolerance_for(right, self.tolerance)

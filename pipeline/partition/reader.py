@@ -61,6 +61,8 @@ def _make_dense(graph: onnx.GraphProto) -> None:
 
 
 def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
+    if sparse.values.external_data or sparse.indices.external_data:
+        raise ConfigError(f"the sparse weight {sparse.values.name!r} is external; save it dense")
     values, indices = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
     dense = np.zeros(sparse.dims, values.dtype)
     flat = indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, dense.shape)
@@ -101,12 +103,14 @@ def _locate_data(model: ir.Model, path: Path, fetch_beside: Callable[[str], obje
         return ir.Tensor(located(tensor).numpy().copy(), tensor.dtype, name=tensor.name)
 
     # Type inference gets the model without its large weights, and all else has to be in that.
-    for graph in model.graphs():
+    bodies = [body for function in model.functions.values() for body in function.subgraphs()]
+    for graph in *model.graphs(), *bodies:
         for weight in graph.initializers.values():
             if isinstance(tensor := weight.const_value, ir.ExternalTensor):
                 large = graph is model.graph and tensor.nbytes > SMALL_BYTES
                 weight.const_value = located(tensor) if large else loaded(tensor)
-    for node in model.graph.all_nodes():
+    inner = [node for function in model.functions.values() for node in function.all_nodes()]
+    for node in *model.graph.all_nodes(), *inner:
         for name, attribute in list(node.attributes.items()):
             if isinstance(attribute.value, ir.ExternalTensor):
                 node.attributes[name] = ir.AttrTensor(name, loaded(attribute.value))

@@ -38,7 +38,8 @@ class Fleet:
 
     @property
     def on_cpu(self) -> bool:
-        return self.devices[0].kind == "cpu"
+        """This machine's. Another's is a device like a GPU."""
+        return self.devices[0] == Device("cpu")
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Cuts a model for a given line of stages, within each one's memory."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache, partial
 from itertools import pairwise
 from pathlib import Path
@@ -10,34 +9,17 @@ import numpy as np
 import onnx_ir as ir
 from pydantic import ByteSize
 
-from stageline.pipeline.config import StageConfig
 from stageline.pipeline.partition.assign import Cut, assign
 from stageline.pipeline.partition.balance import balance
 from stageline.pipeline.partition.costs import Costs, Speed
 from stageline.pipeline.partition.places import Floats, Places
 from stageline.pipeline.partition.split import cut_out, save_part
-from stageline.pipeline.plan import Part, Placement
+from stageline.pipeline.plan import Device, Part
 from stageline.pipeline.planning.meter import Meter
 from stageline.pipeline.planning.model import Model
-from stageline.pipeline.stages.stage import DeviceInfo
+from stageline.pipeline.planning.placing import Placed
 from stageline.proto.arrays import Array
 from stageline.proto.errors import ConfigError
-
-
-@dataclass(frozen=True)
-class Placed:
-    """A stage whose devices and cores are settled."""
-
-    config: StageConfig
-    replicas: list[Placement]
-    devices: list[DeviceInfo]  # of each replica
-
-    @property
-    def memory(self) -> float:
-        """What each replica may use. By default, those on one device share what it has."""
-        on = [replica.device for replica in self.replicas]
-        pairs = zip(on, self.devices, strict=True)
-        return self.config.memory or min(info.memory / on.count(each) for each, info in pairs)
 
 
 def cut_model(
@@ -85,10 +67,12 @@ def _share(
             f"{which} have only {len(row)} node(s) to share, which can be cut into {most} at "
             "most; use fewer stages"
         )
+    if absence := stages[0].absence:
+        raise ConfigError(f"{absence}. Without it {which} cannot be measured; give them `until`")
     speeds = [list(map(meter().speed, stage.replicas, stage.devices)) for stage in stages]
     every_speed = [speed for replicas in speeds for speed in replicas]
     # Sizes take a pass of their own, and decide nothing where tensors neither move nor are limited.
-    moving = any(each.device.kind != "cpu" for stage in stages for each in stage.replicas)
+    moving = any(each.device != Device("cpu") for stage in stages for each in stage.replicas)
     sizes = meter().sizes() if moving or any(stage.config.memory for stage in stages) else {}
     costs = Costs(model.graph, row, model.specs, sizes, every_speed)
     tables = [_together(costs, replicas) for replicas in speeds]

@@ -1,13 +1,14 @@
-"""Finds the devices of this machine, without opening any in this process."""
+"""Finds the devices of this machine and of others, without opening any in this process."""
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from stageline.pipeline import trials
 from stageline.pipeline.lab import Lab
-from stageline.pipeline.plan import Device
-from stageline.pipeline.stages.stage import DeviceInfo
+from stageline.pipeline.links import transport
+from stageline.pipeline.plan import Device, Site
+from stageline.pipeline.planning.cores import cpu_quota, usable_cores
+from stageline.pipeline.stages import survey_here
+from stageline.pipeline.stages.stage import DeviceInfo, Found
 from stageline.proto.errors import ConfigError
 
 PROBE_TIMEOUT = 120.0
@@ -15,49 +16,52 @@ PROBE_TIMEOUT = 120.0
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Found:
-    """The devices of one kind, or why there are none."""
-
-    devices: list[DeviceInfo]
-    reason: str = ""
-
-
 def find_devices(kind: str) -> Found:
+    """Of this machine."""
     if kind == "cpu":  # there is no driver to keep out of this process
-        return Found(trials.probe(kind))
+        return survey_here(kind)._replace(cores=usable_cores(), quota=cpu_quota())
     try:
         with Lab(PROBE_TIMEOUT) as lab:
-            return Found(lab.call(trials.probe, kind))
+            return lab.call(survey_here, kind)
     except ConfigError as error:
         return Found([], str(error))
 
 
-class Machine:
+class Machines:
     """Asks each driver once."""
 
     def __init__(self) -> None:
-        self._found: dict[str, Found] = {}
+        self._found: dict[tuple[str, Site | None], Found] = {}
+
+    def survey(self, kind: str, site: Site | None) -> Found:
+        if (kind, site) not in self._found:
+            found = transport(site).survey(site, kind) if site else find_devices(kind)
+            self._found[kind, site] = found
+        return self._found[kind, site]
+
+    def absence(self, device: Device) -> str | None:
+        found = self.survey(device.kind, device.site)
+        if device.index < len(found.devices):
+            return None
+        listed = (f"{device.kind}:{i} ({info.name})" for i, info in enumerate(found.devices))
+        where = f" at {device.site}" if device.site else ""
+        return f"{device} is absent{where}: {found.reason or 'choose from ' + ', '.join(listed)}"
 
     def info(self, device: Device) -> DeviceInfo:
-        if device.kind not in self._found:
-            self._found[device.kind] = find_devices(device.kind)
-        found = self._found[device.kind]
-        if device.index < len(found.devices):
-            return found.devices[device.index]
-        listed = (f"{device.kind}:{i} ({info.name})" for i, info in enumerate(found.devices))
-        raise ConfigError(
-            f"{device} is absent: {found.reason or 'choose from ' + ', '.join(listed)}"
-        )
+        if absence := self.absence(device):
+            raise ConfigError(absence)
+        return self.survey(device.kind, device.site).devices[device.index]
 
     def choose(self, stage: str, choices: Sequence[Device]) -> Device:
         """The first that is present."""
         absent: list[str] = []
         for device in choices:
             try:
-                self.info(device)
+                absence = self.absence(device)
             except ConfigError as error:
-                absent.append(str(error))
+                raise ConfigError(f"stage {stage!r}: {error}") from error
+            if absence:
+                absent.append(absence)
                 continue
             if absent:
                 log.warning("stage %r runs on %s, as %s", stage, device, "; and ".join(absent))

@@ -12,7 +12,7 @@ import tempfile
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -30,6 +30,7 @@ from stageline.pipeline.partition.split import cut_out, save_part
 from stageline.pipeline.plan import Part, Placement
 from stageline.pipeline.planning.cores import any_cpu
 from stageline.pipeline.planning.model import Model, about
+from stageline.pipeline.planning.network import seconds_per_byte
 from stageline.pipeline.planning.sample import ADVICE
 from stageline.pipeline.stages.stage import DeviceInfo
 from stageline.pipeline.trials import Arrays, Timing
@@ -77,8 +78,10 @@ class Meter:
     def speed(self, placement: Placement, device: DeviceInfo, batch: int = 1) -> Speed:
         """With `batch` copies of the sample joined. Measured once for each kind of device."""
         settings = placement.threads, placement.capture, placement.precision, placement.strict
-        key = self._key, placement.device.kind, device, settings, batch
-        return cached(Speed, key, lambda: self.measure_speed(placement, batch))
+        site = placement.device.site
+        key = self._key, placement.device.kind, site and site.address, device, settings, batch
+        speed = cached(Speed, key, lambda: self.measure_speed(placement, batch))
+        return replace(speed, seconds_per_byte=seconds_per_byte(site)) if site else speed
 
     def measure_speed(self, placement: Placement, batch: int = 1) -> Speed:
         setting = f"{placement.threads} thread(s), " * (placement.device.kind == "cpu")
@@ -125,7 +128,7 @@ class Meter:
                     part, names = self._write(nodes, Path(folder))
                     feeds = {name: values[name] for name in part.inputs}
                     try:
-                        outputs, timing = lab.call(trial, part, placement, feeds)
+                        outputs, timing = lab.attempt(trial, part, placement, feeds)
                     except Refused as refusal:
                         if halves := self._halve(nodes):
                             pending[:0] = halves

@@ -1,55 +1,71 @@
 """From a `Config` to a `Plan`."""
 
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
 from stageline.pipeline import trials
+from stageline.pipeline.bundle.manifest import unpack
 from stageline.pipeline.config import Config, StageConfig
 from stageline.pipeline.lab import Lab
+from stageline.pipeline.params import replace_weights
 from stageline.pipeline.partition.split import used_operators
 from stageline.pipeline.plan import (
-    Device,
     Part,
-    Placement,
     Plan,
-    Precision,
     TensorSpec,
     UserOperator,
 )
-from stageline.pipeline.planning.cores import Demand, any_cpu, cpu_quota, share_cores, usable_cores
-from stageline.pipeline.planning.cutting import Placed, cut_model
-from stageline.pipeline.planning.devices import Machine
+from stageline.pipeline.planning.cores import any_cpu
+from stageline.pipeline.planning.cutting import cut_model
 from stageline.pipeline.planning.model import Model, load_model
+from stageline.pipeline.planning.placing import Placed, place
 from stageline.pipeline.planning.sample import Sampler
 from stageline.pipeline.planning.wiring import Offer, Source, Wiring
 from stageline.pipeline.stages import python
 from stageline.proto.arrays import Array
-from stageline.proto.errors import ConfigError
+from stageline.proto.errors import ConfigError, InputError
 
 Sample = Callable[[], Mapping[str, Array]]
 Divide = Callable[[Model, Sequence[StageConfig], Sample], list[Part]]
 
-log = logging.getLogger(__name__)
-
 
 def make_plan(config: Config, folder: Path) -> Plan:
     """The plan's stage files are written into `folder`."""
-    placed = {stage.config.name: stage for stage in _place(config.line)}
+    return _plan(config, place(config), folder)
+
+
+def make_parts(config: Config, folder: Path) -> Plan:
+    """Like `make_plan`, for a machine that may not be this one. Stages may have no replicas."""
+    try:
+        placed = place(config)
+    except ConfigError as error:
+        placed = [Placed(stage, [], [], absence=str(error)) for stage in config.line]
+    return _plan(config, placed, folder)
+
+
+def _plan(config: Config, line: Sequence[Placed], folder: Path) -> Plan:
+    placed = {stage.config.name: stage for stage in line}
 
     def divide(model: Model, stages: Sequence[StageConfig], sample: Sample) -> list[Part]:
         own = folder / str(list(placed).index(stages[0].name))
         return cut_model(model, [placed[stage.name] for stage in stages], sample, own)
 
-    plan = _Line(config).plan(divide, {name: stage.replicas for name, stage in placed.items()})
-    timed = (replace(stage, timeout=placed[stage.name].config.timeout) for stage in plan.stages)
-    return replace(plan, stages=tuple(timed))
+    plan = unpack(config.bundle, folder) if config.bundle else _Line(config).plan(divide)
+    stages = (
+        replace(stage, replicas=own.replicas, timeout=own.config.timeout)
+        for stage, own in zip(plan.stages, line, strict=True)
+    )
+    plan = replace(plan, name=config.name or plan.name, stages=tuple(stages))
+    return _with_weights(plan, config, folder)
 
 
-def make_reference(config: Config) -> Plan:
-    """The same computation with every model whole, in its original file, on the CPU."""
+def make_reference(config: Config, folder: Path) -> Plan:
+    """The same computation on the CPU, with every model whole, in its original file.
+
+    A bundle has no such file, so there the stages stay as they are.
+    """
 
     def keep_whole(model: Model, *_: object) -> list[Part]:
         outputs = dict.fromkeys(spec.name for spec, _ in model.outputs)
@@ -62,47 +78,18 @@ def make_reference(config: Config) -> Plan:
             )
         ]
 
-    stages = {group[0].name: [any_cpu()] for group in config.groups}
-    return _Line(config, whole=True).plan(keep_whole, stages)
+    plan = unpack(config.bundle, folder) if config.bundle else _Line(config, True).plan(keep_whole)
+    stages = tuple(replace(stage, replicas=[any_cpu()]) for stage in plan.stages)
+    return _with_weights(replace(plan, stages=stages), config, folder)
 
 
-def _place(line: Sequence[StageConfig]) -> list[Placed]:
-    machine = Machine()
-    devices = [
-        [machine.choose(stage.name, [device]) for device in stage.replicas]
-        if isinstance(stage.replicas, list)
-        else [machine.choose(stage.name, stage.device)] * stage.replicas
-        for stage in line
-    ]
-    demands = [
-        Demand(stage.name, [_needs_cores(stage, each) for each in own], stage.cores, stage.threads)
-        for stage, own in zip(line, devices, strict=True)
-    ]
-    shares = share_cores(demands, usable_cores(), cpu_quota())
-    return [
-        Placed(
-            stage,
-            [
-                Placement(d, s.cores, s.threads, stage.capture, _precision(stage, d), stage.strict)
-                for d, s in zip(own, share, strict=True)
-            ],
-            list(map(machine.info, own)),
-        )
-        for stage, own, share in zip(line, devices, shares, strict=True)
-    ]
-
-
-def _precision(stage: StageConfig, device: Device) -> Precision:
-    """A lower precision is a permission, which one of several possible devices may not take up."""
-    if device.has(stage.precision):
-        return stage.precision
-    log.info("stage %r runs in fp32, since %s has no %s", stage.name, device, stage.precision)
-    return "fp32"
-
-
-def _needs_cores(stage: StageConfig, device: Device) -> bool:
-    """A function is light as a rule, and would only take cores away from the model."""
-    return device.kind == "cpu" and bool(stage.cores or not stage.python)
+def _with_weights(plan: Plan, config: Config, folder: Path) -> Plan:
+    if config.weights is None:
+        return plan
+    try:
+        return replace_weights(plan, config, config.weights, folder / "weights")
+    except InputError as error:
+        raise ConfigError(f"`weights`: {error}") from error
 
 
 class _Line:
@@ -116,7 +103,7 @@ class _Line:
         self._lab = Lab(config.load_timeout)
         self._values: dict[Source, Array] = {}
 
-    def plan(self, divide: Divide, stages: Mapping[str, list[Placement]]) -> Plan:
+    def plan(self, divide: Divide) -> Plan:
         config = self._config
         with self._lab:
             for group in config.groups:
@@ -127,7 +114,10 @@ class _Line:
                 )
         first = config.model or next((s.model for s in config.line if s.model), "pipeline")
         results = self._wiring.results(config.outputs) or offers
-        return self._wiring.plan(config.name or Path(first).stem, stages, results)
+        names = [
+            stage.name for stage in ([g[0] for g in config.groups] if self._whole else config.line)
+        ]
+        return self._wiring.plan(config.name or Path(first).stem, names, results)
 
     @cached_property
     def _ops(self) -> tuple[UserOperator, ...]:

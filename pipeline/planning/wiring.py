@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from stageline.pipeline.config import StageConfig
-from stageline.pipeline.plan import Part, Placement, Plan, StagePlan, TensorSpec
+from stageline.pipeline.plan import Part, Plan, StagePlan, TensorSpec
 from stageline.proto.errors import ConfigError, suggest
 
 
@@ -97,21 +97,19 @@ class Wiring:
             results.append(Offer(replace(offer.spec, name=name), offer.source))
         return results
 
-    def plan(
-        self, name: str, stages: Mapping[str, list[Placement]], results: Sequence[Offer]
-    ) -> Plan:
-        """The pipeline's inputs are numbered first, then each stage's outputs."""
+    def plan(self, name: str, stages: Sequence[str], results: Sequence[Offer]) -> Plan:
+        """With no replicas yet. The inputs are numbered first, then each stage's outputs."""
         sources = [Source(None, each) for each in self.inputs]
         sources += [Source(i, each) for i, part in enumerate(self.parts) for each in part.outputs]
         number = {source: i for i, source in enumerate(sources)}
         plans = []
-        for i, (stage, replicas) in enumerate(stages.items()):
+        for i, stage in enumerate(stages):
             # What must outlast a stage: the request's inputs, and whatever is yet to be read.
             wanted = {offer.source for offer in results}.union(*self.feeds[i:])
             keep = [s for s in sources if s.stage is None or (s.stage < i and s in wanted)]
             writes = (Source(i, each) for each in self.parts[i].outputs)
             reads, made, kept = ([number[s] for s in own] for own in (self.feeds[i], writes, keep))
-            plans.append(StagePlan(stage, self.parts[i], replicas, reads, made, kept))
+            plans.append(StagePlan(stage, self.parts[i], [], reads, made, kept))
         return Plan(
             name=name,
             inputs=tuple(self.inputs.values()),

@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from stageline.pipeline.plan import Plan
-from stageline.pipeline.runtime.process import KILL_TIMEOUT, Death, WorkerProcess
+from stageline.pipeline.runtime.courier import Courier
+from stageline.pipeline.runtime.member import KILL_TIMEOUT, Death, Member
+from stageline.pipeline.runtime.process import WorkerProcess
 from stageline.pipeline.runtime.slot import Slot
 from stageline.pipeline.runtime.ticket import Hello, Receipt
 from stageline.proto.arrays import Array
@@ -24,7 +26,7 @@ class Post(NamedTuple):
 
 
 # A death has no worker if none could be started.
-Event = tuple[Post, WorkerProcess | None, Hello | Receipt | Death]
+Event = tuple[Post, Member | None, Hello | Receipt | Death]
 
 
 class Crew:
@@ -42,7 +44,7 @@ class Crew:
         """
         self._plan, self._slots, self._alarm = plan, slots, alarm
         self._load_timeout, self._warming = load_timeout, warming
-        self._workers: dict[int, tuple[Post, WorkerProcess]] = {}  # by descriptor
+        self._workers: dict[int, tuple[Post, Member]] = {}  # by descriptor
         self._due: dict[Post, tuple[float, list[Array] | None]] = {}
         self._next_check = 0.0
         self._poll = select.epoll()
@@ -93,14 +95,15 @@ class Crew:
         for post in [post for post, (when, _) in self._due.items() if when <= now]:
             _, trial = self._due.pop(post)
             try:
-                worker = WorkerProcess(self._plan, *post, self._slots, trial)
+                kind = Courier if self._plan.stages[post.stage].site else WorkerProcess
+                worker = kind(self._plan, *post, self._slots, trial)
             except OSError as error:
                 yield post, None, Death(f"its worker cannot be started: {error}")
             else:
                 self._workers[worker.link.fileno()] = post, worker
                 self._poll.register(worker.link, select.EPOLLIN)
 
-    def _check(self, worker: WorkerProcess, now: float) -> float:
+    def _check(self, worker: Member, now: float) -> float:
         """Kill the worker if it is overdue. Returns the earliest time at which it next can be."""
         stage = self._plan.stages[worker.stage]
         if worker.killed_for:

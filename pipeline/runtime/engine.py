@@ -15,8 +15,8 @@ from stageline.pipeline.plan import Plan
 from stageline.pipeline.runtime.batch import Batch, Piece, collect
 from stageline.pipeline.runtime.crash import explain_crash
 from stageline.pipeline.runtime.entrance import Entrance
+from stageline.pipeline.runtime.member import Member
 from stageline.pipeline.runtime.pool import Pool
-from stageline.pipeline.runtime.process import WorkerProcess
 from stageline.pipeline.runtime.request import Request
 from stageline.pipeline.runtime.scheduler import Scheduler, Ticket
 from stageline.pipeline.runtime.slot import Slot
@@ -53,14 +53,15 @@ class Engine:
         self.drain_deadline = math.inf
         self.last_active = time.monotonic()
         self.warming = True
+        self.held = False  # nobody enters, so that the pipeline runs empty
         self.samples: dict[int, list[Array]] = {}  # by stage: inputs that it ran while warming
         self._crash_dir = crash_dir
         self._slots = slots
         self._alarm = alarm
         self._lock = threading.Lock()
         self._entrance = Entrance(self._lock)
-        self._scheduler = Scheduler([len(each.replicas) for each in plan.stages], depth, len(slots))
-        self._workers: dict[tuple[int, int], WorkerProcess] = {}  # by stage and replica
+        self._scheduler = Scheduler(plan.replica_counts, depth, len(slots), plan.remote)
+        self._workers: dict[tuple[int, int], Member] = {}  # by stage and replica
         self._requests: set[Request] = set()  # accepted and not yet answered
         self._batches: dict[int, Batch] = {}  # by slot
         self._names = tuple(spec.name for spec in plan.outputs)
@@ -138,7 +139,7 @@ class Engine:
             self._answer(
                 request, PipelineStopped(f"request {request.id} was cancelled"), "cancelled"
             )
-            if self.refusal or self.pool:  # that may end the drain, or let a batch go
+            if self.refusal or self.held or self.pool:  # that may end a wait, or let a batch go
                 self._wake_supervisor()
 
     def drain(self, timeout: float, reason: str = "the pipeline has been stopped") -> None:
@@ -147,7 +148,13 @@ class Engine:
             self._refuse(timeout, reason)
         self.refusing.ring()
 
-    def attach(self, worker: WorkerProcess) -> None:
+    def hold(self, held: bool) -> None:
+        with self._lock:
+            self.held = held
+            self._invite()
+            self._wake_supervisor()
+
+    def attach(self, worker: Member) -> None:
         """Send tickets to this worker from now on."""
         with self._lock:
             self._workers[worker.stage, worker.replica] = worker
@@ -172,7 +179,8 @@ class Engine:
                 if not self._scheduler.has_room:
                     break
                 hungry = self._scheduler.hungry
-                batch = self.pool.take(hungry, math.inf if self.refusal else time.monotonic())
+                hurry = self.refusal or self.held
+                batch = self.pool.take(hungry, math.inf if hurry else time.monotonic())
                 if batch is None:
                     return self.pool.deadline if hungry else math.inf
                 slot = self._scheduler.claim()
@@ -188,21 +196,23 @@ class Engine:
                     self._launch(batch, slot)
         return math.inf
 
-    def on_receipt(self, worker: WorkerProcess, receipt: Receipt) -> None:
+    def on_receipt(self, worker: Member, receipt: Receipt) -> None:
         stage, replica = worker.stage, worker.replica
         with self._lock:
             worker.tickets -= 1
-            slot, out, tickets = self._scheduler.finish(stage, replica, not receipt.error)
-            batch = self._batches[slot]
             ran = receipt.outcome in MODES
-            if ran and self.warming and stage not in self.samples:
-                reads = map(self._slots[slot].read, self.plan.stages[stage].reads)
-                self.samples[stage] = [array.copy() for array in reads]
+            slot, out, tickets = self._scheduler.finish(stage, replica, succeeded=ran)
+            batch = self._batches[slot]
+            if ran and self.warming:
+                self._keep_sample(stage, self._slots[slot])
             self._send(tickets)
             batch.charge(stage, replica, receipt)
             if ran:
                 self.metrics.stages[stage].runs[receipt.outcome] += 1
             if not out:
+                return
+            if receipt.outcome == "lost" and batch.requests and not self._broken:
+                self._send(self._scheduler.start_over(slot))
                 return
             self._take_out(slot)
         problem, answers = receipt.error, []
@@ -221,7 +231,7 @@ class Engine:
                 kind = Unsupported if receipt.outcome == "unsupported" else StageError
                 self._fail(batch, stage, problem, kind)
 
-    def on_death(self, worker: WorkerProcess, cause: str) -> None:
+    def on_death(self, worker: Member, cause: str) -> None:
         """Its requests wait for another worker, unless one of them is to blame."""
         post = stage, _ = worker.stage, worker.replica
         with self._lock:
@@ -282,16 +292,18 @@ class Engine:
 
     def _claim(self) -> int | None:
         self.check_open()
-        return self._scheduler.claim()
+        return None if self.held else self._scheduler.claim()
 
     def _unclaim(self, slot: int) -> None:
         self._scheduler.unclaim(slot)
         self._invite()
         self._unclaimed.ring()
+        if self.held:
+            self._wake_supervisor()
 
     def _join_pool(self, pool: Pool, request: Request, inputs: Sequence[Array]) -> Pool | None:
         self.check_open()
-        if not pool.has_room:
+        if self.held or not pool.has_room:
             return None
         self._accept(request, time.monotonic())
         pool.add(request, inputs)
@@ -308,7 +320,7 @@ class Engine:
 
     def _launch(self, batch: Batch, slot: int) -> None:
         self._batches[slot] = batch
-        self._slots[slot].withdrawn = False
+        self._slots[slot].withdrawn = not batch.requests
         for request in batch.requests:
             request.slots.add(slot)
         self._send(self._scheduler.submit(slot))
@@ -323,9 +335,15 @@ class Engine:
         if (self.pool or self._scheduler).has_room:
             self._entrance.invite()
 
+    def _keep_sample(self, stage: int, slot: Slot) -> None:
+        reads = self.plan.stages[stage].reads
+        if stage not in self.samples and slot.away.keys().isdisjoint(reads):
+            self.samples[stage] = [slot.read(tensor).copy() for tensor in reads]
+
     def _take_out(self, slot: int) -> Batch:
         """A slot has left the lines. It stays ours until we release it."""
         batch = self._batches.pop(slot)
+        self._slots[slot].away.clear()
         for request in batch.requests:
             request.slots.discard(slot)
         return batch
@@ -352,7 +370,7 @@ class Engine:
         self.metrics.requests[status] += 1
         for stage, spent in request.spent.items():
             self.metrics.stages[stage].observe(spent)
-        request.answer = answer
+        request.answer, answer.id = answer, request.id
         if status == "ok":
             self.metrics.request.observe(self.last_active - request.arrived)
         else:
@@ -368,7 +386,7 @@ class Engine:
                 self._slots[slot].withdrawn = True
                 freed, tickets = self._scheduler.cancel(slot)
                 if freed:
-                    del self._batches[slot]
+                    self._take_out(slot)
                 self._send(tickets)
 
     def _refuse(self, timeout: float, reason: str) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from stageline.proto.arrays import Array
 from stageline.proto.result import Result
-from stageline.proto.stream import Answer
+from stageline.proto.stream import Answer, result_of
 
 
 @dataclass(slots=True)
@@ -47,6 +47,4 @@ class Request:
     def result(self) -> Result:
         """The result of an answered request. A failed one raises its error."""
         assert self.answer is not None
-        if isinstance(self.answer, Result):
-            return self.answer
-        raise self.answer
+        return result_of(self.answer)

@@ -1,6 +1,7 @@
 """Which posts have a worker, and what to do about one that has lost its own. It only decides."""
 
 import time
+from collections import Counter
 from dataclasses import dataclass, field
 
 from stageline.pipeline.plan import Plan
@@ -8,6 +9,8 @@ from stageline.pipeline.runtime.crew import Post
 
 # Before each attempt to load, in seconds. A stage is given up when they have all failed.
 BACK_OFF = (0.0, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
+# After workers that loaded, but then died young and before any run. Such a stage is not given up.
+_FLAPPING, _YOUNG = (0.0, 0.25, 0.5, 1.0), 5.0
 
 
 @dataclass
@@ -29,6 +32,8 @@ class Roster:
         self._patience = patience
         self._pids: dict[Post, int] = {}
         self._outages: dict[Post, _Outage] = {}
+        self._filled: dict[Post, float] = {}
+        self._flaps: Counter[Post] = Counter()
 
     @property
     def complete(self) -> bool:
@@ -44,20 +49,23 @@ class Roster:
 
     def fill(self, post: Post, pid: int) -> bool:
         """Returns whether that ends an outage."""
-        self._pids[post] = pid
+        self._pids[post], self._filled[post] = pid, time.monotonic()
         return self._outages.pop(post, None) is not None
 
-    def vacate(self, post: Post) -> float | None:
+    def vacate(self, post: Post, proven: bool) -> float | None:
         """How long to wait before the next attempt, or None if the stage cannot come back.
 
         While one of its replicas serves, the others are tried for ever.
         """
-        self._pids.pop(post, None)
+        if self._pids.pop(post, None):
+            flapped = not proven and time.monotonic() < self._filled[post] + _YOUNG
+            self._flaps[post] = self._flaps[post] + 1 if flapped else 0
         outage = self._outages.setdefault(post, _Outage())
         if self._is_out(post.stage) and all(map(self._is_hopeless, self._stages[post.stage])):
             return None
         outage.attempts += 1
-        return BACK_OFF[min(outage.attempts, len(BACK_OFF)) - 1]
+        flaps = _FLAPPING[min(self._flaps[post], len(_FLAPPING) - 1)]
+        return max(flaps, BACK_OFF[min(outage.attempts, len(BACK_OFF)) - 1])
 
     def clear(self) -> None:
         self._pids, self._outages = {}, {}

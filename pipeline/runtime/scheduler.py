@@ -17,12 +17,13 @@ Replicas can overtake each other. Callers keep their own results in order.
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-# A worker holds the ticket it is running and the next, so that it never waits for us.
-_TICKETS_PER_WORKER = 2
+# A worker holds the ticket it is running and the next, so that it never waits for us. One on
+# another machine also has the one before, which is on its way back.
+_TICKETS, _REMOTE_TICKETS = 2, 3
 
 
 class Ticket(NamedTuple):
@@ -50,21 +51,30 @@ class Left(NamedTuple):
 @dataclass
 class _Line:
     depth: int
+    window: int  # tickets for each replica
     sent: dict[int, deque[int]] = field(default_factory=dict)  # by replica; the first is running
     waiting: deque[int] = field(default_factory=deque)
     tickets: int = 0  # in all of `sent`
     running: int = 0  # replicas that hold any
 
 
-def depths(replicas: Sequence[int], depth: int) -> list[int]:
-    return [max(depth, feeding) for feeding in (1, *replicas[:-1])]
+def depths(replicas: Sequence[int], depth: int, remote: Container[int] = ()) -> list[int]:
+    """Lines before and after a remote stage have a place for all that it can have under way."""
+    under_way = [_REMOTE_TICKETS * count * (i in remote) for i, count in enumerate(replicas)]
+    feeding = [1, *map(max, replicas, under_way)]
+    return [max(depth, feeding[i], under_way[i] - count) for i, count in enumerate(replicas)]
 
 
 class Scheduler:
     """It starts with no workers: requests are accepted, and wait for some to join."""
 
-    def __init__(self, replicas: Sequence[int], depth: int, slots: int) -> None:
-        self._lines = [_Line(room) for room in depths(replicas, depth)]
+    def __init__(
+        self, replicas: Sequence[int], depth: int, slots: int, remote: Container[int] = ()
+    ) -> None:
+        self._lines = [
+            _Line(room, _REMOTE_TICKETS if i in remote else _TICKETS)
+            for i, room in enumerate(depths(replicas, depth, remote))
+        ]
         self._slots = slots
         self._free = list(reversed(range(slots)))  # a stack, so that few slots stay warm
         self._cancelled: set[int] = set()
@@ -114,6 +124,10 @@ class Scheduler:
 
     def submit(self, slot: int) -> list[Ticket]:
         self.claims -= 1
+        return self.start_over(slot)
+
+    def start_over(self, slot: int) -> list[Ticket]:
+        """For a slot that is out. It has been admitted once, so it does not wait for room."""
         self._lines[0].waiting.append(slot)
         return self._start(0)
 
@@ -170,7 +184,7 @@ class Scheduler:
         line = self._lines[stage]
         if not line.waiting:
             return []
-        limit = _TICKETS_PER_WORKER * len(line.sent)
+        limit = line.window * len(line.sent)
         if stage + 1 < len(self._lines):
             limit = min(limit, self._lines[stage + 1].depth - self.queued(stage + 1))
         tickets = []

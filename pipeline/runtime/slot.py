@@ -63,6 +63,7 @@ class Slot:
 
     def __init__(self, fd: int, tensors: int) -> None:
         self.fd = fd
+        self.away: dict[int, object] = {}  # in the front process: the tensors that are not here
         self._tensors = tensors
         self._data_start = _data_start(tensors)
         self._map = mmap.mmap(fd, 0)

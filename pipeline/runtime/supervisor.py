@@ -4,7 +4,8 @@
                  ^   |
                  parked
 
-A worker that dies is replaced, while the others stay. Only at the first load is that the end.
+A worker that dies is replaced, while the others stay. Only while a Plan is loaded for the first
+time is that the end: of the pipeline or, if the Plan was to take another's place, of that attempt.
 
 Ending has one order: refuse new work, drain, fail the rest, end the workers, free the memory.
 """
@@ -17,13 +18,14 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from typing import Any
 
 from stageline.pipeline.config import Config
 from stageline.pipeline.plan import Plan
 from stageline.pipeline.runtime.crew import Crew, Post
 from stageline.pipeline.runtime.engine import Engine
-from stageline.pipeline.runtime.process import Death, WorkerProcess
+from stageline.pipeline.runtime.member import Death, Member
 from stageline.pipeline.runtime.roster import Roster
 from stageline.pipeline.runtime.scheduler import depths
 from stageline.pipeline.runtime.slot import Slot
@@ -38,15 +40,26 @@ _ON_CPU = "%s runs %d node(s) on the CPU, which `strict: true` would refuse: %s"
 log = logging.getLogger(__name__)
 
 
+class _NotLoaded(Exception):
+    pass
+
+
+@dataclass
+class _Swap:
+    plan: Plan
+    over: bool = False
+    failure: str = ""
+
+
 class Supervisor:
     def __init__(self, plan: Plan, config: Config, resources: ExitStack) -> None:
         """Take `resources` over, to release them once the workers are gone."""
-        self._plan = plan
+        self._plan = plan  # for all but its files, which are the engine's plan's
         self._config = config
         self._alarm = os.eventfd(0)
         resources.callback(os.close, self._alarm)
-        replicas = [len(stage.replicas) for stage in plan.stages]
-        count = min(sum(depths(replicas, config.queue.depth)) + sum(replicas), MAX_IN_FLIGHT)
+        waiting = sum(depths(plan.replica_counts, config.queue.depth, plan.remote))
+        count = min(waiting + len(plan.placements), MAX_IN_FLIGHT)
         self._slots = [
             resources.enter_context(closing(Slot.create(plan.tensors))) for _ in range(count)
         ]
@@ -55,7 +68,9 @@ class Supervisor:
         self.failure: str | None = None
         self.ended = False
         self.changed = Bell()  # rung when a worker comes or goes, and at the end
-        self._loaded = False
+        self._loaded = self._restoring = False
+        self._swap: _Swap | None = None
+        self._on_trial: list[Member] | None = []  # of a new Plan: none works until all have loaded
         self._hellos: list[dict[int, Hello]] = [{} for _ in plan.stages]  # by replica
         self._roster = Roster(plan, config.load_timeout)
         self._resources = resources.pop_all()
@@ -71,6 +86,21 @@ class Supervisor:
         Wait().until(lambda: self._loaded or self.ended, self.changed)
         if not self._loaded:
             raise ConfigError(self.failure or self.engine.refusal)
+
+    def swap(self, plan: Plan) -> None:
+        """Go on with a Plan that differs only in its files. One caller at a time.
+
+        Requests finish with the old one or start with the new, since the pipeline runs empty in
+        between. If the new one does not load, the old one is loaded again, and this raises.
+        """
+        Wait().until(lambda: not self._swap or self.ended, self.changed)  # an interrupted one
+        swap = self._swap = _Swap(plan)
+        self.engine.hold(True)
+        Wait().until(lambda: swap.over or self.ended, self.changed)
+        if not swap.over:
+            self.engine.check_open()
+        if swap.failure:
+            raise ConfigError(swap.failure)
 
     def stop(self, timeout: float | None = None) -> None:
         """Drain, and return once the workers are gone."""
@@ -111,12 +141,19 @@ class Supervisor:
     def _run_crew(self) -> None:
         """Keep every post filled, until the workers are parked or the pipeline ends."""
         timeout, engine = self._config.load_timeout, self.engine
-        crew = Crew(self._plan, self._slots, self._alarm, timeout, lambda: engine.warming)
-        with closing(crew):
+        swap = self._swap if self._swap and engine.detach_if_idle() else None
+        if swap:
+            self._on_trial = []
+            engine.hold(False)
+        plan = swap.plan if swap else engine.plan
+        with closing(Crew(plan, self._slots, self._alarm, timeout, lambda: engine.warming)) as crew:
             try:
                 for post in self._roster.posts:
-                    crew.fill(post)
+                    crew.fill(post, trial=engine.samples.get(post.stage) if swap else None)
                 self._serve(crew)
+            except _NotLoaded as error:
+                self._restoring = True
+                self._end_swap(str(error))
             except Exception as error:  # whatever it was, nobody may be left waiting
                 if not isinstance(error, ConfigError | OSError):
                     log.exception("the supervisor failed")
@@ -133,6 +170,8 @@ class Supervisor:
         engine, shutdown = self.engine, self._config.shutdown
         idle_timeout = shutdown.idle_timeout or math.inf
         while not self._drained():
+            if self._swap and self._on_trial is None and engine.detach_if_idle():
+                return
             idle_deadline = engine.last_active + idle_timeout
             if time.monotonic() >= idle_deadline:
                 if self._parks_when_idle():
@@ -148,22 +187,36 @@ class Supervisor:
                 elif isinstance(event, Death):
                     self._replace(crew, post, worker, event.cause)
 
-    def _welcome(self, post: Post, worker: WorkerProcess, hello: Hello) -> None:
+    def _welcome(self, post: Post, worker: Member, hello: Hello) -> None:
         stage, hellos = self._plan.stages[post.stage], self._hellos[post.stage]
         if hello.cpu_nodes and not any(each.cpu_nodes for each in hellos.values()):
             log.warning(_ON_CPU, stage, hello.cpu_nodes, hello.why_cpu)
         hellos[post.replica] = hello
-        if self._roster.fill(post, worker.pid):
+        if self._roster.fill(post, hello.pid):
             log.info("%s has a new worker", stage)
-        self.engine.attach(worker)
-        self._loaded |= self._roster.complete
+        if self._on_trial is None:
+            self.engine.attach(worker)
+        else:
+            self._on_trial.append(worker)
+            if self._roster.complete:
+                for each in self._on_trial:
+                    self.engine.attach(each)
+                self._loaded, self._on_trial = True, None
+                self._end_swap()
         self.changed.ring()
 
-    def _replace(self, crew: Crew, post: Post, worker: WorkerProcess | None, cause: str) -> None:
+    def _end_swap(self, failure: str = "") -> None:
+        if swap := self._swap:
+            self.engine.plan = self.engine.plan if failure else swap.plan
+            self._swap = self._on_trial = None
+            swap.failure, swap.over = failure, True
+
+    def _replace(self, crew: Crew, post: Post, worker: Member | None, cause: str) -> None:
         engine, stage = self.engine, self._plan.stages[post.stage]
-        if not self._loaded:
-            raise ConfigError(f"{stage}: {cause}")
-        delay = self._roster.vacate(post)
+        if self._on_trial is not None:
+            raise (_NotLoaded if self._loaded else ConfigError)(f"{stage}: {cause}")
+        proven = bool(worker and worker.proven)
+        delay = self._roster.vacate(post, proven)
         if worker and worker.hello:
             engine.on_death(worker, cause)
         if delay is None:
@@ -176,14 +229,13 @@ class Supervisor:
             engine.metrics.stages[post.stage].restarts += 1
             # If no run has worked since the last load, the fault may be the stage's and not a
             # request's. The sample tells which.
-            trial = None if worker and worker.proven else engine.samples.get(post.stage)
-            crew.fill(post, delay, trial)
+            crew.fill(post, delay, None if proven else engine.samples.get(post.stage))
         self.changed.ring()
 
     def _parks_when_idle(self) -> bool:
         """Act on the idle timeout, unless a slow request is all that made it pass."""
         shutdown = self._config.shutdown
-        if self.engine.warming:
+        if self.engine.warming or self._swap:
             return False
         if shutdown.on_idle == "park":
             return self.engine.detach_if_idle()
@@ -194,12 +246,13 @@ class Supervisor:
 
     def _park(self) -> bool:
         """Sleep until a request needs the workers again (True) or the pipeline ends (False)."""
-        if not self.engine.refusal:
+        if not (self.engine.refusal or self._swap or self._restoring):
             log.info("parked: the workers start again with the next request")
         alarm = select.poll()
         alarm.register(self._alarm, select.POLLIN)
         while not self._drained():
-            if self.engine.busy:
+            if self.engine.busy or self._swap or self._restoring:
+                self._restoring = False
                 return True
             alarm.poll()
             os.eventfd_read(self._alarm)

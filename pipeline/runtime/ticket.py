@@ -8,12 +8,14 @@ engine: end of file      "exit"
 """
 
 import json
+import os
 import struct
 from typing import Literal, NamedTuple, Self
 
 from stageline.pipeline.plan import StagePlan
-from stageline.pipeline.stages.stage import MODES, Mode
+from stageline.pipeline.stages.stage import MODES, Mode, Stage
 from stageline.proto.arrays import Array
+from stageline.proto.errors import ConfigError
 
 MAX_MESSAGE = 1 << 16
 TICKET = struct.Struct("I")  # the slot's number
@@ -23,8 +25,13 @@ _RECEIPT = struct.Struct("3dB")
 
 # "unsupported": the device can never do what was asked, whatever the values were.
 # "skipped": the request had been withdrawn.
-Outcome = Mode | Literal["failed", "unsupported", "skipped"]
-_OUTCOMES: tuple[Outcome, ...] = (*MODES, "failed", "unsupported", "skipped")
+# "lost": an input that was not in the slot is gone, so the request has to start again.
+Outcome = Mode | Literal["failed", "unsupported", "skipped", "lost"]
+_OUTCOMES: tuple[Outcome, ...] = (*MODES, "failed", "unsupported", "skipped", "lost")
+
+
+def outcome_of(error: Exception) -> Outcome:
+    return "unsupported" if isinstance(error, ConfigError) else "failed"
 
 
 class Orders(NamedTuple):
@@ -40,7 +47,13 @@ class Hello(NamedTuple):
     replay: str = ""
     cpu_nodes: int = 0
     why_cpu: str = ""
+    pid: int = 0
     error: str = ""
+
+    @classmethod
+    def of(cls, stage: Stage) -> Self:
+        why_cpu = "; ".join(stage.on_cpu[:3]) + "; and more" * (len(stage.on_cpu) > 3)
+        return cls(stage.device_name, stage.replay, len(stage.on_cpu), why_cpu, os.getpid())
 
     def encode(self) -> bytes:
         short = self._replace(why_cpu=self.why_cpu[:_MAX_ERROR], error=self.error[:_MAX_ERROR])

@@ -19,11 +19,10 @@ from stageline.pipeline.ort import explain
 from stageline.pipeline.plan import StagePlan
 from stageline.pipeline.runtime.linux import die_with
 from stageline.pipeline.runtime.slot import Slot
-from stageline.pipeline.runtime.ticket import TICKET, Hello, Orders, Outcome, Receipt
+from stageline.pipeline.runtime.ticket import TICKET, Hello, Orders, Receipt, outcome_of
 from stageline.pipeline.stages import load_stage
 from stageline.pipeline.stages.stage import Kept, Layout, Stage
 from stageline.proto.arrays import Array
-from stageline.proto.errors import ConfigError
 
 
 class SlotOutputs:
@@ -73,8 +72,7 @@ def run(stage: Stage, plan: StagePlan, slot: Slot, inbox: Inbox) -> Receipt:
             return Receipt(started, 0, 0, "skipped")
         mode, copy = stage.run(inputs, SlotOutputs(slot, plan), inbox.upcoming)
     except Exception as error:  # the request fails alone, and the worker goes on
-        outcome: Outcome = "unsupported" if isinstance(error, ConfigError) else "failed"
-        return Receipt(started, time.monotonic() - started, 0, outcome, explain(error))
+        return Receipt(started, time.monotonic() - started, 0, outcome_of(error), explain(error))
     return Receipt(started, time.monotonic() - started - copy, copy, mode)
 
 
@@ -94,8 +92,7 @@ def work(orders: Orders, link: socket.socket) -> None:
 
     inbox = Inbox(link, plan, slot)
     with closing(stage):
-        why_cpu = "; ".join(stage.on_cpu[:3]) + "; and more" * (len(stage.on_cpu) > 3)
-        link.send(Hello(stage.device_name, stage.replay, len(stage.on_cpu), why_cpu).encode())
+        link.send(Hello.of(stage).encode())
         while ticket := link.recv(TICKET.size):
             link.send(run(stage, plan, slot(*TICKET.unpack(ticket)), inbox).encode())
 

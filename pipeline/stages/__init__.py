@@ -2,10 +2,12 @@
 
 import os
 from importlib import import_module
+from pathlib import Path
 from typing import cast
 
+from stageline.pipeline import cache
 from stageline.pipeline.plan import Part, Placement
-from stageline.pipeline.stages.stage import Backend, Stage
+from stageline.pipeline.stages.stage import Backend, Found, Stage
 from stageline.proto.errors import ConfigError
 
 # What to install, for each kind of device.
@@ -19,12 +21,22 @@ KINDS = {
 
 def load_stage(part: Part, placement: Placement) -> Stage:
     """This takes the process over: it moves to the placement's cores, and opens its device."""
-    os.sched_setaffinity(0, placement.cores)  # before any thread starts, so that all inherit it
+    if placement.cores:  # before any thread starts, so that all inherit it
+        os.sched_setaffinity(0, placement.cores)
+    cache.bundled = Path(part.cache) if part.cache else None
     if part.function:
         from stageline.pipeline.stages.python import PythonStage
 
         return PythonStage(part)
     return backend(placement.device.kind).load(part, placement)
+
+
+def survey_here(kind: str) -> Found:
+    """For a GPU, this loads its driver into the process."""
+    try:
+        return Found(backend(kind).probe())
+    except ConfigError as error:
+        return Found([], str(error))
 
 
 def backend(kind: str) -> Backend:

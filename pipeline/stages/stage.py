@@ -24,6 +24,15 @@ class DeviceInfo(NamedTuple):
     driver: str  # its version: measurements hold only for the one that made them
 
 
+class Found(NamedTuple):
+    """A machine's devices of one kind, or why there are none."""
+
+    devices: list[DeviceInfo]
+    reason: str = ""
+    cores: Sequence[int] = ()  # for the CPU: those that may be used,
+    quota: float = 0.0  # and how many cores' worth of time
+
+
 class Ran(NamedTuple):
     mode: Mode
     copy_seconds: float = 0.0

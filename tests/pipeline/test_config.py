@@ -72,6 +72,10 @@ def test_paths_are_relative_to_the_file(read, tmp_path):
     assert read("model: hf://a/b/m.onnx\nsample: s.npz").sample == tmp_path / "s.npz"
 
 
+def test_a_space_may_be_left_out_before_a_bracket(read):
+    assert read("model: m\nshapes: {data:[1,3]}").shapes == {"data": (1, 3)}
+
+
 def test_anchors_and_merges_work(read):
     line = read("model: m\nstages:\n - &a {threads: 3, name: a}\n - {name: b, <<: *a}").line
     assert [(stage.name, stage.threads) for stage in line] == [("a", 3), ("b", 3)]
@@ -86,6 +90,12 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" fo
         ("", "p.yaml:1: expected keys .*found nothing"),
         ("- model: m", "p.yaml:1: expected keys .*found a list"),
         ("model: m\nstages:\n\t- {}", "p.yaml:3: .*tab"),
+        ("name:\xa0n\nmodel: m", "p.yaml:2: .*no-break space"),
+        ("```yaml\nmodel: m\n```", "p.yaml:1: .*Markdown"),
+        ("model: m\nstages: [{host: b:1}]", "needs its token"),
+        ("model: m\ncluster: {ray: local}", "neither `auto` nor"),
+        ("model: m\ncluster: {ray: auto}\nstages: [{cores: 1}]", "Ray picks the cores"),
+        ("model: m\nstages: [{resources: {a: 1}}]", "for the stages of a `cluster`"),
         ("model: m\nstages:", "p.yaml:2: stages: .*list; found nothing"),
         (
             "model: m\nqueue:\n  depth: 1\n  depth: 2",
@@ -126,7 +136,7 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" fo
         ("stages: [{model: n, until: x}]", "only cuts a top-level"),
         pytest.param("a: &a [*a]", "over 40 levels", id="cycle"),
         pytest.param("[" * 100, "over 40 levels", id="deep"),
-        pytest.param("[" * 1_000_000, "over 40 levels|nesting depth", id="very-deep"),
+        pytest.param("[" * 1_000_000, "over 40 levels", id="very-deep"),
         pytest.param("[" + "1," * 400_000, "200,000 values", id="long"),
         pytest.param(f"a: &a {'x' * 500_000}\nb: [{'*a,' * 100_000}]", "8 MiB", id="long-aliases"),
         pytest.param(LAUGHS.replace("[x, x]", f"[{'~,' * 10_000}]"), "200,000", id="null-aliases"),

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from stageline.client import InputError, Result
+from stageline.client import InputError, Result, StageError
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.arrays import DTYPES, STRING
 from stageline.proto.messages import parse, read_result, read_tensors, write_result
@@ -91,6 +91,12 @@ def test_a_message_that_would_swell_is_refused_unparsed(data):
 
     with pytest.raises(InputError, match="not tensors' data"):
         parse(from_bytes, data)
+
+
+def test_a_result_too_large_for_a_message_is_that_requests_error():
+    with pytest.raises(StageError, match="send fewer rows") as failure:
+        write_result(pb.Result(), Result(7, ["y"], [np.broadcast_to(np.uint8(1), 2**31)]))
+    assert failure.value.id == 7
 
 
 def test_a_result_is_a_sequence_with_names():

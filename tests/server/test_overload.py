@@ -1,7 +1,8 @@
 """Clients that send too much, read nothing, give up or lose their connection."""
 
 import itertools
-import sys
+import os
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -9,19 +10,15 @@ from contextlib import closing
 import grpc
 import numpy as np
 import pytest
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from stageline.client import Client, NothingPending, PipelineFull, PipelineStopped
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.pipeline_pb2_grpc import PipelineStub
 from tests.models import lookup_config, ran, tricky_config
 from tests.observe import eventually, metric, paused, pids
-from tests.serving import Relay, serving, tensor
-
-
-def with_limit(module, name, value):
-    """The command, with a limit that a test can reach."""
-    patch = f"import stageline.server.{module} as module; module.{name} = {value}"
-    return [sys.executable, "-c", f"{patch}; from stageline.cli.main import main; main()"]
+from tests.serving import Relay, serving, tensor, with_limit
 
 
 def counted(server, status):
@@ -45,16 +42,51 @@ def test_clients_that_never_read_are_held_back_and_hold_up_nobody(serve, tmp_pat
 
 def test_waiting_bytes_are_bounded_and_small_calls_still_pass(serve, tmp_path):
     server = serve(lookup_config(tmp_path, server={"max_buffered": "16MiB"}))
-    client, large = server.client(), {"i": np.ones(125_000, np.int64)}
-    with ThreadPoolExecutor(20) as threads, paused(pids(client)[0]):
-        calls = [threads.submit(client.infer, large) for _ in range(20)]
-        eventually(lambda: sum(call.done() for call in calls) == 15)
-        assert serving(server.address) and client.describe()
-        refused = [call.exception() for call in calls if call.done()]
-    assert all(isinstance(each, PipelineFull) and "max_buffered" in str(each) for each in refused)
-    assert sum(call.exception() is None for call in calls) == 5
-    eventually(lambda: counted(server, "rejected") == 15)
+    client, large = server.client(), pb.InferRequest(inputs=[tensor(1, 125_000)])
+    with grpc.insecure_channel(server.address) as channel, ThreadPoolExecutor() as threads:
+        with paused(pids(client)[0]):
+            calls = [PipelineStub(channel).Infer.future(large) for _ in range(20)]
+            eventually(lambda: sum(call.done() for call in calls) == 15)
+            assert serving(server.address) and client.describe()
+            assert all("max_buffered" in call.details() for call in calls if call.done())
+            assert counted(server, "rejected") == 15
+            # These two wait, the one in the client and the other in its stream.
+            patient = threads.submit(client.infer, {"i": np.ones(125_000, np.int64)})
+            streamed = threads.submit(list, client.stream([{"i": np.ones(125_000, np.int64)}]))
+            eventually(lambda: counted(server, "rejected") > 16)
+        assert sum(call.exception() is None for call in calls) == 5
+        assert patient.result()[0].size == streamed.result()[0][0].size == 125_000
     assert client.infer({"i": np.ones(3_000_000, np.int64)})[0].size == 3_000_000  # when alone
+
+
+def test_a_hoarder_whose_results_overshoot_its_share_holds_up_only_itself(serve, tmp_path):
+    server = serve(lookup_config(tmp_path, queue={"unread": "1MiB"}))
+    hoarder, other = server.client(), server.client()
+    hoarder.set_input("i", np.ones(200_000, np.int64))
+    with paused(pids(other)[0]):
+        for _ in range(4):
+            hoarder.run()
+    eventually(lambda: counted(server, "ok") == 4)
+    other.set_input("i", [1])
+    other.run(timeout=0)
+
+
+def test_a_watcher_of_health_that_reads_nothing_does_not_hold_up_a_restart(serve, tmp_path):
+    server = serve(lookup_config(tmp_path))
+    client = server.client()
+    with closing(Relay(server.address)) as relay, grpc.insecure_channel(relay.address) as channel:
+        watch = HealthStub(channel).Watch(HealthCheckRequest())
+        assert next(watch).status == HealthCheckResponse.SERVING
+        relay.stall_after = 1 << 20
+        clogging = PipelineStub(channel).Infer.future(
+            pb.InferRequest(inputs=[tensor(1, 9_000_000)])
+        )
+        eventually(lambda: relay.stall_after < 0)
+        os.kill(pids(client)[0], signal.SIGKILL)
+        assert client.infer({"i": [1]}, timeout=20)[0] == 20 and serving(server.address, "liveness")
+        relay.flowing.set()
+        assert [next(watch).status for _ in range(2)] == [2, 1]  # not serving, serving
+        assert clogging.result().id
 
 
 def test_a_closed_client_leaves_no_inputs_behind(serve, tmp_path):
@@ -145,6 +177,9 @@ def test_a_lost_reply_does_not_put_results_out_of_step(serve, tmp_path):
 
         first = run(1)
         lose(client.run)
+        for _ in range(2000):  # as many retries as failed meanwhile
+            client._tags.lose(client._tags.new())
+        assert len(client._tags.lost()) == 1
         second = run(2)
         lose(client.get_output)
         results = [client.get_output() for _ in range(2)]

@@ -2,8 +2,10 @@ import os
 import queue
 import signal
 import socket
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import grpc
 import numpy as np
@@ -24,7 +26,7 @@ from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.pipeline_pb2_grpc import PipelineStub
 from tests.models import lookup_config
 from tests.observe import alive, cpu_seconds, eventually, metric, paused, pids
-from tests.serving import code, serving, slow_link, tensor
+from tests.serving import Relay, code, serving, tensor
 
 
 @pytest.fixture
@@ -228,9 +230,11 @@ def test_the_timeout_of_a_stop_may_exceed_the_drain_timeout(lookup):
 def test_a_draining_server_waits_for_a_reply_that_is_slow_to_leave(lookup):
     server = lookup()
     count = 5_000_000
-    with slow_link(server.address, pause=3) as address, Client(address) as client:
+    with closing(Relay(server.address)) as relay, Client(relay.address) as client:
+        relay.stall_after = 1 << 20
         client.set_input("i", np.zeros(count, np.int8))
         client.run()
+        threading.Timer(4, relay.flowing.set).start()
         client.stop()
         assert client.get_output()[0].sum(dtype=float) == 10 * count
     assert server.process.wait(30) == 0

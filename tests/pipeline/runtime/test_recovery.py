@@ -217,3 +217,14 @@ def test_many_restarts_in_the_middle_of_writing_leave_no_trace(start, model):
     assert len(pipeline.metrics().splitlines()) == series
     assert descriptors(os.getpid()) <= before
     eventually(lambda: len(list(Path("/proc/self/task").iterdir())) <= tasks)
+
+
+def test_workers_that_keep_dying_young_are_restarted_ever_more_slowly(start, tmp_path):
+    plan = start(lookup_config(tmp_path))._engine.plan
+    posts, post = roster.Roster(plan, patience=600), crew.Post(0, 0)
+
+    def life(proven):
+        posts.fill(post, pid=1)
+        return posts.vacate(post, proven)
+
+    assert [life(proven) for proven in (True, *[False] * 4, True)] == [0, 0.25, 0.5, 1, 1, 0]

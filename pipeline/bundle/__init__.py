@@ -1,0 +1,1 @@
+"""A planned pipeline in one file. docs/bundles.md has the format."""

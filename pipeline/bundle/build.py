@@ -1,0 +1,129 @@
+"""From a configuration to a bundle."""
+
+import logging
+import shutil
+import tempfile
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
+
+from stageline.pipeline import trials
+from stageline.pipeline.analysis.trace import trace
+from stageline.pipeline.arrayfile import write_arrays
+from stageline.pipeline.bundle import archive
+from stageline.pipeline.bundle.manifest import KERNELS, SAMPLE, Manifest, StageRecord
+from stageline.pipeline.config import Config, stages_of
+from stageline.pipeline.lab import Lab
+from stageline.pipeline.params import take_out_weights
+from stageline.pipeline.parcel import pack
+from stageline.pipeline.plan import Plan, StagePlan
+from stageline.pipeline.planning.cores import any_cpu
+from stageline.pipeline.planning.placing import present_gpus
+from stageline.pipeline.planning.planner import make_parts
+from stageline.pipeline.planning.sample import ADVICE, Sampler
+from stageline.proto.arrays import Array
+from stageline.proto.errors import ConfigError, StageError
+
+log = logging.getLogger(__name__)
+
+
+class Built(NamedTuple):
+    files: list[Path]
+    compiled: dict[str, list[str]]  # by stage: the devices that it has kernels for
+
+
+def build(config: Config, output: Path, with_weights: bool) -> Built:
+    try:
+        with tempfile.TemporaryDirectory(prefix="stageline-") as folder:
+            return _build(config, output, with_weights, Path(folder))
+    except (OSError, SafetensorError) as error:
+        raise ConfigError(f"cannot write {output}: {error}") from error
+
+
+def _build(config: Config, output: Path, with_weights: bool, work: Path) -> Built:
+    (scratch := work / "scratch").mkdir()
+    plan = make_parts(config, scratch)
+    sample = Sampler(config.shapes, config.sample).whole(plan.inputs)
+    compiled = _compile(_gathered(plan, work / "trial"), config, sample, work / KERNELS)
+
+    files = {str(p.relative_to(work)): p for p in sorted(work.glob(f"{KERNELS}/*/*"))}
+    if config.sample:
+        write_arrays(files.setdefault(SAMPLE, work / SAMPLE), sample)
+    written = [output]
+    if not with_weights:
+        plan, weights = take_out_weights(plan, config, work / "bare")
+        written.append(output.with_suffix(".safetensors"))
+        with archive.replacing(written[-1]) as partial:
+            save_file(weights, partial)
+    stages = []
+    for i, stage in enumerate(plan.stages):
+        parcel, wires = pack(stage.part), ("name", "reads", "writes", "keep")
+        files |= {f"stages/{i}/{name}": path for name, path in parcel.files.items()}
+        stages.append(
+            StageRecord(part=parcel.record, **{key: getattr(stage, key) for key in wires})
+        )
+    keys = {k: v for k, v in config.given.items() if k not in ("devices", "sample", "weights")}
+    manifest = Manifest.model_validate(
+        {
+            "config": keys | {"name": plan.name, "stages": stages_of(config.given)},
+            "has_weights": with_weights,
+            "inputs": [spec.describe() for spec in plan.inputs],
+            "outputs": [spec.describe() for spec in plan.outputs],
+            "results": plan.results,
+            "stages": stages,
+        }
+    )
+    log.info("writing %s", output)
+    archive.write(output, manifest.model_dump(exclude={"format"}), files)
+    return Built(written, compiled)
+
+
+def _gathered(plan: Plan, folder: Path) -> Plan:
+    """The plan on the CPU, with only those Python files that the bundle will have."""
+
+    def gather(i: int, stage: StagePlan) -> StagePlan:
+        parcel = pack(stage.part)
+        if not parcel.record.has_python:
+            return replace(stage, replicas=[any_cpu()])
+        for name, path in parcel.files.items():
+            (copy := folder / str(i) / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(path, copy)
+        part = replace(parcel.record.within(folder / str(i)), cache=stage.part.cache)
+        return replace(stage, part=part, replicas=[any_cpu()])
+
+    return replace(plan, stages=tuple(gather(*each) for each in enumerate(plan.stages)))
+
+
+def _compile(
+    plan: Plan, config: Config, sample: Mapping[str, Array], cache: Path
+) -> dict[str, list[str]]:
+    """Run the sample on the CPU, and then through each stage on each of its GPUs that is here."""
+    log.info("running the sample")
+    targets = present_gpus(config)
+    try:
+        steps = trace(plan, list(sample.values()))
+    except StageError as error:
+        problem = f"the sample fails on what the bundle would hold; {ADVICE} ({error})"
+        if config.shapes or config.sample or any(targets):
+            raise ConfigError(problem) from error
+        log.warning("%s", problem)  # the inputs were only our guess
+        return {stage.name: [] for stage in plan.stages}
+    for earlier in {stage.part.cache for stage in plan.stages}:
+        if earlier and Path(earlier).is_dir():  # it is a bundle already, built on another machine
+            shutil.copytree(earlier, cache)
+    compiled: dict[str, list[str]] = {}
+    for stage, step, placements in zip(plan.stages, steps, targets, strict=True):
+        compiled[stage.name] = [str(placement.device) for placement in placements]
+        for placement in placements:
+            log.info("compiling stage %r for %s", stage.name, placement.device)
+            with Lab(config.load_timeout) as lab:
+                lab.call(trials.keep_cache_in, cache)
+                try:
+                    lab.attempt(trials.run, stage.part, placement, step.inputs)
+                except ConfigError as error:
+                    raise ConfigError(f"{replace(stage, replicas=[placement])}: {error}") from error
+    return compiled

@@ -1,0 +1,76 @@
+"""A bundle's manifest: a configuration, and its Plan less the devices and cores of any machine."""
+
+import io
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from pydantic import ValidationError
+
+from stageline.pipeline.bundle.archive import Archive, opened
+from stageline.pipeline.parcel import PartRecord, Record, TypeName
+from stageline.pipeline.plan import Dimension, Plan, StagePlan, TensorSpec
+
+SAMPLE, KERNELS = "sample.npz", "kernels"
+
+
+class _Tensor(Record):
+    name: str
+    dtype: TypeName
+    shape: list[Dimension] | None
+
+
+class StageRecord(Record):
+    name: str
+    part: PartRecord  # whose paths start from stages/NUMBER
+    reads: list[int]
+    writes: list[int]
+    keep: list[int]
+
+
+class Manifest(Record):
+    format: int = 1
+    config: dict[str, Any]
+    has_weights: bool
+    inputs: list[_Tensor]
+    outputs: list[_Tensor]
+    results: list[int]
+    stages: list[StageRecord]
+
+    @classmethod
+    def read(cls, archive: Archive) -> Self:
+        try:
+            return cls.model_validate(archive.manifest)
+        except ValidationError as errors:
+            error = errors.errors()[0]
+            place = ".".join(map(str, error["loc"]))
+            raise ValueError(f"{place} in its manifest is wrong: {error['msg']}") from None
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """The keys that the bundle was built with."""
+    with opened(path) as archive:
+        manifest = Manifest.read(archive)
+        keys = dict(manifest.config)
+        if SAMPLE in archive.names:
+            keys["sample"] = dict(np.load(io.BytesIO(archive.read(SAMPLE)), allow_pickle=False))
+    if not manifest.has_weights:
+        keys["weights"] = str(path.absolute().with_suffix(".safetensors"))
+    return keys
+
+
+def unpack(path: Path, folder: Path) -> Plan:
+    """A plan whose stages have no replicas yet, and its files in `folder`."""
+    with opened(path) as archive:
+        manifest = Manifest.read(archive)
+        archive.unpack(folder)
+    stages = []
+    for i, stage in enumerate(manifest.stages):
+        part = replace(stage.part.within(folder / f"stages/{i}"), cache=str(folder / KERNELS))
+        stages.append(StagePlan(stage.name, part, [], stage.reads, stage.writes, stage.keep))
+    inputs, outputs = (
+        tuple(TensorSpec.from_description(each.model_dump()) for each in tensors)
+        for tensors in (manifest.inputs, manifest.outputs)
+    )
+    return Plan(path.stem, inputs, outputs, tuple(manifest.results), tuple(stages))

@@ -1,0 +1,191 @@
+"""The link to a Ray actor. Ray places it, and carries tensors from one actor to the next."""
+
+import logging
+import os
+import queue
+import signal
+import socket
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+
+import ray
+from ray.exceptions import ObjectLostError, RayActorError, RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from stageline.pipeline import cache
+from stageline.pipeline.links import guest
+from stageline.pipeline.links.link import Away, Broken, Link, Reply, Task
+from stageline.pipeline.links.order import Order
+from stageline.pipeline.links.store import DEFAULT_LIMIT, Store
+from stageline.pipeline.parcel import pack
+from stageline.pipeline.plan import Cluster, Part, Placement
+from stageline.pipeline.runtime.ticket import Hello
+from stageline.pipeline.stages import survey_here
+from stageline.pipeline.stages.stage import Found
+from stageline.proto.errors import ConfigError
+
+_PING_SECONDS = 1.0  # at which the death of an idle actor is noticed
+
+log = logging.getLogger(__name__)
+
+
+class StagelineActor:
+    def __init__(self, as_guest: bool) -> None:
+        if as_guest and not os.environ.get("CUDA_VISIBLE_DEVICES", True):
+            del os.environ["CUDA_VISIBLE_DEVICES"]  # Ray hides the GPUs from one that holds none
+        self._held = ExitStack()
+
+    def survey(self, kind: str) -> Found:
+        return survey_here(kind)
+
+    def expect(self, order: Order) -> list[str]:
+        store = Store(cache.folder("uploads"), DEFAULT_LIMIT)
+        self._order, self._delivery = order, self._held.enter_context(store.receiving(order.files))
+        return list(self._delivery.missing)
+
+    def write(self, name: str, data: bytes) -> None:
+        self._delivery.write(name, data)
+
+    def load(self) -> Reply:
+        self._delivery.finish()
+        return guest.load(self._order.part.within(self._delivery.folder), self._order.placement)
+
+    def do(self, task: Task, stay: Sequence[bool], *inputs: Any) -> Reply:
+        """An output that is returned goes to the front process. One that is `put` stays here."""
+        reply = guest.do(task, inputs)
+        outputs = list(reply.outputs)
+        for i, stays in enumerate(stay if outputs else ()):
+            outputs[i] = Away(ray.put(outputs[i])) if stays else outputs[i]
+        return reply._replace(outputs=outputs)
+
+
+_Actor: Any = ray.remote(StagelineActor)
+
+
+def survey(site: Cluster, kind: str) -> Found:
+    _join(site.address)
+    if (actor := _start_guest(site)) is None:
+        needs = ", ".join(f"{name}: {amount:g}" for name, amount in site.resources)
+        return Found([], f"no node has {needs}")
+    try:
+        with _explained():
+            found: Found = ray.get(actor.survey.remote(kind))
+    except Broken as error:
+        raise ConfigError(f"{error}; every node needs this version of Stageline") from error
+    finally:
+        ray.kill(actor)
+    return found
+
+
+def connect(site: Cluster, part: Part, placement: Placement, guest: bool = False) -> Link:
+    return ActorLink(site, part, placement, guest)
+
+
+class ActorLink:
+    def __init__(self, site: Cluster, part: Part, placement: Placement, as_guest: bool) -> None:
+        self._site, self._part, self._placement, self._as_guest = site, part, placement, as_guest
+        self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._actor: Any = None
+        self._closed = False
+        self._lock = threading.Lock()
+
+    def open(self) -> Hello:
+        parcel = pack(self._part)
+        order = Order.of(parcel, self._placement)
+        with self._lock:
+            if not self._closed:
+                self._actor = (_start_guest if self._as_guest else _start)(self._site)
+        if (actor := self._actor) is None:
+            raise Broken("it has no actor")
+        with _explained():
+            missing = actor.expect.remote(order)
+            if not ray.wait([missing], timeout=10)[0]:
+                log.warning("waiting for Ray to find room for %s", dict(self._site.resources))
+            for name, data in parcel.chunks(ray.get(missing)):
+                ray.get(actor.write.remote(name, data))
+            hello: Hello = ray.get(actor.load.remote()).checked().hello
+        return hello
+
+    def send(self, task: Task, inputs: Sequence[Any], stay: Sequence[bool] = ()) -> None:
+        given = (each.reference if isinstance(each, Away) else each for each in inputs)
+        self._replies.put(self._actor.do.remote(task, stay, *given))
+
+    def receive(self) -> Reply:
+        with _explained():
+            while not self._closed:
+                try:
+                    pending = self._replies.get(timeout=_PING_SECONDS)
+                except queue.Empty:
+                    ray.get(self._actor.do.remote("skip", ()))
+                    continue
+                if pending is not None:
+                    return _outcome(pending)
+        raise Broken("the link was closed")
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._replies.put(None)
+            if self._actor is not None and ray.is_initialized():
+                ray.kill(self._actor)
+
+
+def _outcome(pending: Any) -> Reply:
+    try:
+        reply: Reply = ray.get(pending)
+    except RayError as error:
+        if isinstance(getattr(error, "cause", error), ObjectLostError):
+            return Reply("lost", "its input was lost with the actor that computed it")
+        raise
+    return reply
+
+
+def _start(site: Cluster) -> Any:
+    """Ray is not to restart it: a new actor has to be sent its stage again."""
+    custom = dict(site.resources)
+    cpus, gpus = custom.pop("CPU", 0), custom.pop("GPU", 0)
+    return _Actor.options(num_cpus=cpus, num_gpus=gpus, resources=custom).remote(False)
+
+
+def _start_guest(site: Cluster) -> Any:
+    """On a node that has the resources, without taking them. None if there is no such node."""
+    for node in ray.nodes():
+        has = node["Resources"]
+        if node["Alive"] and all(has.get(name, 0) >= amount for name, amount in site.resources):
+            there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+            return _Actor.options(num_cpus=0, scheduling_strategy=there).remote(True)
+    return None
+
+
+def _join(address: str) -> None:
+    """A program that has joined a cluster itself stays in that one."""
+    if ray.is_initialized():
+        return
+    in_main = threading.current_thread() is threading.main_thread()
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        if address != "auto":  # Ray itself would try for minutes
+            host, _, port = address.rpartition(":")
+            socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+        ray.init(address, log_to_driver=False, logging_level=logging.WARNING)
+    except OSError as error:
+        raise ConfigError(f"cannot join a Ray cluster at {address}: {error}") from error
+    finally:
+        if in_main:  # Ray's own handler would end the process without draining
+            with suppress(TypeError):
+                signal.signal(signal.SIGTERM, handler)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except RayActorError as error:
+        lines = str(error).strip().splitlines()
+        raise Broken(f"its Ray actor died ({lines[-1].strip():.300})") from None
+    except RayError as error:
+        raise Broken(f"its Ray actor failed: {getattr(error, 'cause', error)}") from None

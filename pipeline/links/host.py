@@ -1,0 +1,143 @@
+"""The link to a `stageline worker`."""
+
+import queue
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, cast
+
+import grpc
+
+from stageline.pipeline.links.link import Broken, Link, Reply, Task
+from stageline.pipeline.links.order import PROTOCOL, Order
+from stageline.pipeline.parcel import Parcel, pack
+from stageline.pipeline.plan import Host, Part, Placement
+from stageline.pipeline.runtime.ticket import Hello, Outcome
+from stageline.pipeline.stages.stage import DeviceInfo, Found
+from stageline.proto import worker_pb2 as pb
+from stageline.proto.credentials import open_channel, read_token
+from stageline.proto.errors import ConfigError
+from stageline.proto.messages import add_tensors, read_tensors
+from stageline.proto.worker_pb2_grpc import WorkerStub
+
+_OPTIONS = {
+    "grpc.max_receive_message_length": -1,
+    "grpc.min_reconnect_backoff_ms": 5000,  # which is also the time that connecting may take
+    "grpc.keepalive_time_ms": 10_000,
+    "grpc.keepalive_timeout_ms": 10_000,
+    "grpc.http2.ping_timeout_ms": 10_000,
+    "grpc.http2.max_pings_without_data": 0,
+    "grpc.use_local_subchannel_pool": 1,
+}
+
+
+def survey(site: Host, kind: str) -> Found:
+    channel, metadata = _dial(site)
+    try:
+        with channel, _explained(site):
+            request = pb.SurveyRequest(kind=kind)
+            answer = WorkerStub(channel).Survey(request, metadata=metadata, timeout=150)
+    except Broken as error:
+        raise ConfigError(str(error)) from error
+    if answer.protocol != PROTOCOL:
+        raise ConfigError(f"the worker at {site} has another version; install the same on both")
+    devices = [DeviceInfo(d.name, d.replay, d.memory, d.driver) for d in answer.devices]
+    return Found(devices, answer.reason, list(answer.cores), answer.quota)
+
+
+def connect(site: Host, part: Part, placement: Placement, guest: bool = False) -> Link:
+    return HostLink(site, part, placement)
+
+
+class HostLink:
+    def __init__(self, site: Host, part: Part, placement: Placement) -> None:
+        self._site, self._part, self._placement = site, part, placement
+        self._outgoing: queue.SimpleQueue[Iterator[pb.ToStage] | None] = queue.SimpleQueue()
+        self._channel: grpc.Channel | None = None
+        self._call: Any = None
+        self._closed = False
+        self._lock = threading.Lock()
+
+    def open(self) -> Hello:
+        parcel = pack(self._part)
+        order = Order.of(parcel, self._placement).model_dump_json().encode()
+        self._outgoing.put(iter([pb.ToStage(order=order)]))
+        with self._lock:
+            if self._closed:
+                raise Broken("the link was closed")
+            self._channel, metadata = _dial(self._site)
+            messages = (each for some in iter(self._outgoing.get, None) for each in some)
+            self._call = WorkerStub(self._channel).Host(messages, metadata=metadata)
+        first = self._next()
+        _read(first).checked()
+        self._outgoing.put(_chunks(parcel, first.missing))
+        hello = self.receive().checked().hello
+        assert hello
+        return hello
+
+    def send(self, task: Task, inputs: Sequence[Any], stay: Sequence[bool] = ()) -> None:
+        message = pb.ToStage()
+        message.job.task = task
+        add_tensors(message.job.inputs, ((str(i), array) for i, array in enumerate(inputs)))
+        self._outgoing.put(iter([message]))
+
+    def receive(self) -> Reply:
+        return _read(self._next())
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._outgoing.put(None)
+            if self._channel:
+                self._channel.close()
+
+    def _next(self) -> pb.FromStage:
+        with _explained(self._site):
+            message: pb.FromStage | None = next(self._call, None)
+        if message is None or message.outcome == "dead":
+            raise Broken(message.error if message else f"the worker at {self._site} hung up")
+        return message
+
+
+def _chunks(parcel: Parcel, names: Sequence[str]) -> Iterator[pb.ToStage]:
+    """Each is read only when the connection has taken the one before."""
+    for name, data in parcel.chunks(name for name in names if name in parcel.files):
+        yield pb.ToStage(chunk=pb.ToStage.Chunk(file=name, data=data))
+
+
+def _read(message: pb.FromStage) -> Reply:
+    said = message.hello
+    return Reply(
+        cast(Outcome, message.outcome),
+        message.error,
+        message.compute_seconds,
+        message.copy_seconds,
+        list(read_tensors(message.outputs).values()),
+        [(kernel.name, kernel.seconds) for kernel in message.kernels],
+        Hello(said.device_name, said.replay, said.cpu_nodes, said.why_cpu, said.pid)
+        if said.pid
+        else None,
+    )
+
+
+def _dial(site: Host) -> tuple[grpc.Channel, list[tuple[str, str]]]:
+    metadata = [("authorization", f"Bearer {read_token(site.token_file)}")]
+    return open_channel(site.address, _OPTIONS, site.ca), metadata
+
+
+@contextmanager
+def _explained(site: Host) -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as failure:
+        match failure.code():
+            case grpc.StatusCode.UNAUTHENTICATED:
+                problem = "refuses the token; give it the same as `workers.token_file`"
+            case grpc.StatusCode.UNIMPLEMENTED:
+                problem = "is something else; start `stageline worker` there"
+            case _:
+                problem = (
+                    "cannot be reached; check that it is running and, if it has TLS, "
+                    f"`workers.ca` ({failure.details()})"
+                )
+        raise Broken(f"the worker at {site} {problem}") from None

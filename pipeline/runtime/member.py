@@ -1,0 +1,89 @@
+"""One life of one worker, as the front process sees it: a socket that takes tickets."""
+
+import socket
+import threading
+import time
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from typing import NamedTuple
+
+from stageline.pipeline.runtime.ticket import MAX_MESSAGE, TICKET, Hello, Receipt
+
+KILL_TIMEOUT = 30.0  # a process that is stuck in a driver can outlast SIGKILL
+
+
+class Death(NamedTuple):
+    """The worker is gone, and can touch no slot any more."""
+
+    cause: str
+
+
+class Member(ABC):
+    def __init__(self, stage: int, replica: int, link: socket.socket) -> None:
+        self.stage, self.replica, self.link = stage, replica, link
+        self.hello: Hello | None = None
+        self.tickets = 0  # sent and not yet answered
+        self.proven = False  # it has come through a run
+        self.killed_for = ""
+        self.since = time.monotonic()  # when it began to load, to run a ticket, or to die
+        self._ending = "its worker is stuck"
+        self._watcher = threading.Thread(target=self._watch, name="stageline-member", daemon=True)
+        self._watcher.start()
+
+    @abstractmethod
+    def _live(self) -> str:
+        """Return once the worker is gone, and say how it went."""
+
+    @abstractmethod
+    def _abort(self) -> None:
+        """Have `_live` return soon. This may be called more than once."""
+
+    def _watch(self) -> None:
+        # The socket alone would miss a death, as any forked process can hold its other end open.
+        self._ending = self._live()
+        with suppress(OSError):
+            self.link.shutdown(socket.SHUT_RD)
+
+    def send(self, slot: int) -> None:
+        if not self.tickets:
+            self.since = time.monotonic()
+        self.tickets += 1
+        with suppress(ConnectionError):  # it has died, and `receive` is about to say so
+            self.link.send(TICKET.pack(slot), socket.MSG_NOSIGNAL)
+
+    def receive(self) -> Hello | Receipt | Death | None:
+        try:
+            message = self.link.recv(MAX_MESSAGE)
+        except ConnectionResetError:  # it left a ticket unread, but its receipts are still to come
+            return None
+        if not message:
+            self.finish(time.monotonic() + 0.5)
+            return Death(self.killed_for or self._ending)
+        self.since = time.monotonic()
+        if self.hello:
+            receipt = Receipt.decode(message)
+            self.proven |= receipt.outcome != "skipped"
+            return receipt
+        hello = Hello.decode(message)
+        if hello.error or self.killed_for:
+            self.kill(hello.error)
+        else:
+            self.hello = hello
+        return self.hello
+
+    def kill(self, cause: str) -> None:
+        self.killed_for, self.since = self.killed_for or cause, time.monotonic()
+        self._abort()
+
+    def dismiss(self) -> None:
+        """Ask an idle worker to exit. Kill one that is loading or running."""
+        with suppress(OSError):
+            self.link.shutdown(socket.SHUT_WR)
+        if self.tickets or self.hello is None:
+            self._abort()
+
+    def finish(self, deadline: float) -> None:
+        """Return once the worker is gone, killing it if it is still there at `deadline`."""
+        self._watcher.join(max(0.0, deadline - time.monotonic()))
+        self._abort()
+        self._watcher.join(KILL_TIMEOUT)

@@ -1,0 +1,24 @@
+"""The signals that ask a server to stop."""
+
+import signal
+
+from stageline.proto.waiting import Bell
+
+
+class Signals:
+    """Counts SIGTERM, SIGHUP and Ctrl-C. The first asks to drain, the second to stop at once."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.arrived = Bell()
+        self.loading = True
+        signal.signal(signal.SIGINT, self._handle)
+        signal.signal(signal.SIGTERM, self._handle)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+            signal.signal(signal.SIGHUP, self._handle)
+
+    def _handle(self, *_: object) -> None:
+        self.count += 1
+        self.arrived.ring()
+        if self.loading and self.count == 1:  # there is nothing to drain, and no wait to wake
+            raise KeyboardInterrupt

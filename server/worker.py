@@ -1,0 +1,45 @@
+"""The life of `stageline worker`."""
+
+from collections.abc import Callable
+from functools import partial
+
+from stageline.pipeline import cache
+from stageline.pipeline.config import TlsConfig
+from stageline.pipeline.links.store import Store
+from stageline.pipeline.values import TcpAddress, UnixAddress
+from stageline.proto import worker_pb2_grpc
+from stageline.proto.errors import ConfigError
+from stageline.proto.waiting import Wait
+from stageline.server.gate import Gate
+from stageline.server.health import Health
+from stageline.server.lender import Lender
+from stageline.server.ports import Port, grpc_port
+from stageline.server.signals import Signals
+
+SILENCE = 10  # seconds; after twice this, a pipeline that has vanished loses its stages
+
+_SERVICE = "stageline.v1.Worker"
+
+
+def lend(
+    listen: TcpAddress | UnixAddress,
+    token: str,
+    tls: TlsConfig | None,
+    cache_size: int,
+    allow_python: bool,
+    on_ready: Callable[[str], None],
+) -> None:
+    """Run in the main thread until a signal comes. Pipelines take that for a worker's death."""
+    signals = Signals()
+    signals.loading = False
+    try:
+        store = Store(cache.folder("uploads"), cache_size)
+    except OSError as error:
+        raise ConfigError(f"cannot keep uploads: {error}; set XDG_CACHE_HOME") from error
+    health = Health(_SERVICE, is_ready=lambda: True)
+    add = partial(worker_pb2_grpc.add_WorkerServicer_to_server, Lender(store, allow_python))
+    gate = Gate(token, max_buffered=8 << 30, on_full=lambda method: None)
+    port = Port(listen, tls, max_message=2 << 30, silence=SILENCE)
+    with grpc_port(port, gate, add, health) as address:
+        on_ready(str(address))
+        Wait().until(lambda: signals.count, signals.arrived)

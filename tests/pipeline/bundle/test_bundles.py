@@ -1,0 +1,189 @@
+import json
+import shutil
+import zipfile
+from hashlib import sha256
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from stageline.pipeline import ConfigError
+from stageline.pipeline.bundle import archive
+from tests.models import assert_same, floats, reference, write
+from tests.serving import build, stageline, write_config
+
+FORMAT_1 = Path(__file__).with_name("format1.stageline")
+WORDS = {"text": ["a", "three"]}
+
+
+def write_source(folder):
+    """What format1.stageline was built from: functions around a cut model with an operator."""
+    (folder / "letters").mkdir(parents=True)
+    (folder / "letters/__init__.py").write_text(
+        "from pathlib import Path\nBONUS = int((Path(__file__).parent / 'bonus.txt').read_text())\n"
+    )
+    (folder / "letters/bonus.txt").write_text("1")
+    (folder / "unrelated.py").write_text("SECRET = 1\n")
+    (folder / "steps.py").write_text(
+        "import numpy as np\n\n\ndef count(text):\n    from letters import BONUS\n\n"
+        "    return {'x': np.array([[len(each) + BONUS] for each in text], np.float32)}\n"
+    )
+    (folder / "ops.py").write_text(
+        "from stageline.pipeline import elementwise\n\n\n"
+        "@elementwise('com.example.Square', 'x * x')\ndef square(x):\n    return x * x\n"
+    )
+    text = "g (float[N,1] x) => (float[N,2] y) { a = MatMul(x, w) y = com.example.Square(a) }"
+    write(folder / "m.onnx", text, w=np.array([[1, 10]], np.float32))
+    stages = [{"name": "count", "python": "steps.py:count"}, {"until": "a"}, {"name": "last"}]
+    config = {"model": "m.onnx", "ops": "ops.py", "stages": stages, "sample": {"text": ["a"]}}
+    return write_config(folder, config | {"name": "tiny", "queue": {"depth": 2}})
+
+
+def check(pipeline):
+    assert pipeline.infer(WORDS)[0].tolist() == [[4, 400], [36, 3600]]
+    assert [stage["name"] for stage in pipeline.describe()["stages"]] == ["count", "stage1", "last"]
+    assert pipeline.describe()["name"] == "tiny"
+
+
+def test_a_bundle_of_format_1_opens(start):
+    check(start(FORMAT_1))
+
+
+def test_a_bundle_needs_nothing_of_its_source_and_takes_only_what_is_imported(start, tmp_path):
+    bundle = build(write_source(tmp_path / "source"), tmp_path / "tiny.stageline")
+    shutil.rmtree(tmp_path / "source")
+    check(start(bundle))
+    with zipfile.ZipFile(bundle) as members:
+        assert not any("unrelated" in name or ".pyc" in name for name in members.namelist())
+    assert str(tmp_path).encode() not in bundle.read_bytes()
+
+
+def test_every_command_takes_one(serve, tmp_path):
+    np.savez(tmp_path / "words.npz", **WORDS)
+    again = build(FORMAT_1, tmp_path / "again.stageline")
+    for command, *rest in (
+        ("run", tmp_path / "words.npz", "-o", tmp_path / "out"),
+        ("verify",),
+        ("profile", "--seconds", 0.05),
+    ):
+        done = stageline(command, again, *rest)
+        assert done.returncode == 0, done.stderr
+    check(serve({"model": str(again)}).client())
+
+
+def test_keys_beside_it_change_its_settings_but_not_its_cuts(start):
+    pipeline = start({"model": FORMAT_1, "stages": [{"name": "last", "replicas": 2}]})
+    check(pipeline)
+    assert [len(stage["pids"]) for stage in pipeline.describe()["stages"]] == [1, 1, 2]
+    for keys, message in [
+        ({"stages": [{}, {"until": "x"}]}, "until: this is settled in the bundle"),
+        ({"stages": [{"name": "lats"}]}, "no such stage; did you mean 'last'"),
+        ({"devices": ["cpu"] * 4}, "no such stage"),
+        ({"queue": {"depht": 1}}, "did you mean 'depth'"),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            start({"model": FORMAT_1} | keys)
+
+
+def test_without_weights_it_needs_their_file(start, tmp_path):
+    bundle = build(FORMAT_1, tmp_path / "bare.stageline", "--no-weights")
+    check(start(bundle))
+    moved = (tmp_path / "bare.safetensors").rename(tmp_path / "moved.safetensors")
+    with pytest.raises(ConfigError, match=r"`weights`: cannot read .*bare\.safetensors"):
+        start(bundle)
+    check(start({"model": bundle, "weights": moved}))
+    moved.write_bytes((2).to_bytes(8, "little") + b"{}")
+    with pytest.raises(ConfigError, match="missing, such as 'w'"):
+        start({"model": bundle, "weights": moved})
+
+
+@pytest.mark.parametrize(
+    "device",
+    [pytest.param("opencl", marks=pytest.mark.opencl), pytest.param("cuda", marks=pytest.mark.gpu)],
+)
+def test_it_starts_with_no_measuring_compiling_or_tuning(start, model, tmp_path, device):
+    text = "g (float[64,256] x) => (y) { a = MatMul(x, w) b = Relu(a) y = MatMul(b, w) }"
+    path, x = model(text, w=floats(256, 256)), {"x": floats(64, 256)}
+    expected, config = reference(path, x), {"model": str(path), "devices": [device, "cpu"]}
+    bundle = build(write_config(tmp_path, config), tmp_path / "m.stageline")
+    path.unlink()
+    shutil.rmtree(cache := tmp_path / "cache/stageline")
+    assert_same(start(bundle).infer(x), expected, 1e-4)
+    assert not cache.exists()
+    other = start({"model": bundle, "stages": [{"precision": "fp16"}]})  # for which it has nothing
+    assert_same(other.infer(x), expected, 1e-2)
+    assert list(cache.glob("kernels/*"))
+
+
+def test_it_can_be_built_for_a_device_that_is_not_here_if_its_cuts_are_named(
+    model, tmp_path, start
+):
+    path = str(model("g (float[2] x) => (y) { a = Neg(x) y = Abs(a) }"))
+    stages = [{"device": "adreno:7", "until": "a"}, {"cores": 999}]
+    bundle = build(
+        write_config(tmp_path, {"model": path, "stages": stages}), tmp_path / "m.stageline"
+    )
+    with pytest.raises(ConfigError, match="adreno:7 is absent"):
+        start(bundle)
+    kept = bundle.read_bytes()
+    config = write_config(tmp_path, {"model": path, "devices": ["adreno:7", "cpu"]})
+    done = stageline("build", config, "-o", bundle)
+    assert done.returncode == 2 and "cannot be measured; give them `until`" in done.stderr
+    assert bundle.read_bytes() == kept
+
+
+def test_a_write_that_fails_leaves_the_old_file_and_nothing_else(tmp_path):
+    (bundle := tmp_path / "m.stageline").write_text("old")
+    with pytest.raises(FileNotFoundError):
+        archive.write(bundle, {}, {"a": FORMAT_1, "b": tmp_path / "absent"})
+    assert bundle.read_text() == "old" and list(tmp_path.iterdir()) == [bundle]
+
+
+def rewritten(members, summed=True):
+    def damage(path):
+        with zipfile.ZipFile(FORMAT_1) as original:
+            contents = {name: original.read(name) for name in original.namelist()}
+        contents |= {name: change(contents.get(name)) for name, change in members.items()}
+        if summed:
+            del contents["SHA256SUMS"]
+            sums = (f"{sha256(data).hexdigest()}  {name}\n" for name, data in contents.items())
+            contents["SHA256SUMS"] = "".join(sums)
+        with zipfile.ZipFile(path, "w") as changed:
+            for name, data in contents.items():
+                changed.writestr(name, data)
+
+    return damage
+
+
+def manifest(old, new):
+    return {"manifest.json": lambda text: text.replace(old.encode(), new.encode())}
+
+
+def flipped(path):
+    path.write_bytes(FORMAT_1.read_bytes().replace(b"x * x", b"x + x"))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: None, "cannot read"),
+        (lambda path: path.write_bytes(FORMAT_1.read_bytes()[:-500]), "is truncated"),
+        (lambda path: path.write_bytes(FORMAT_1.read_bytes()[500:]), "damaged"),
+        (flipped, "damaged or altered: Bad CRC-32"),
+        (rewritten({"stages/0/0/steps.py": lambda _: b"1/0"}, False), "steps.py does not match"),
+        (rewritten(manifest("tiny", "huge"), False), "manifest.json does not match its checksum"),
+        (rewritten({"extra": lambda _: b""}, False), "not those that it has checksums for"),
+        (rewritten(manifest('"format": 1', '"format": 2')), "newer format 2.*upgrade"),
+        (rewritten({"manifest.json": lambda _: json.dumps([]).encode()}), "has no format"),
+        (rewritten({"../outside": lambda _: b""}), "'../outside' leaves its folder"),
+        (rewritten({"/outside": lambda _: b""}), "'/outside' leaves its folder"),
+        (rewritten(manifest("0/steps.py", "../../x.py")), "leaves its folder"),
+        (rewritten({"zeros": lambda _: bytes(2 << 20)}), r"unpacks to 2,1\d\d,\d+ bytes"),
+    ],
+)
+def test_a_bad_bundle_is_refused_by_cause(start, tmp_path, monkeypatch, damage, message):
+    monkeypatch.setattr(archive, "MAX_BYTES", 1 << 20)
+    monkeypatch.setattr("subprocess.Popen", None)  # nothing is to run
+    damage(path := tmp_path / "bad.stageline")
+    with pytest.raises(ConfigError, match=message):
+        start(path)

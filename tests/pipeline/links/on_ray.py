@@ -1,0 +1,111 @@
+"""Run by test_cluster.py, in a network namespace that has only loopback."""
+
+import os
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from stageline.pipeline import ConfigError, StageError
+from stageline.pipeline.runtime.slot import Slot
+from tests.cluster import local_cluster
+from tests.models import lookup_config
+from tests.observe import alive, eventually, metric, paused, pids
+from tests.serving import stageline, write_config
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with local_cluster(cpus=4) as started:
+        yield started
+
+
+@pytest.fixture
+def config(cluster, tmp_path):
+    return lookup_config(tmp_path, cluster={"ray": cluster.address})
+
+
+def restarts(pipeline):
+    return metric(pipeline.metrics(), "worker_restarts_total")
+
+
+def check_under_load(pipeline, faults):
+    for n, result in enumerate(pipeline.stream({"i": [n]} for n in range(300))):
+        assert result[0] == 10 * (n + 1)
+        faults.get(n, int)()
+
+
+def test_stages_and_replicas_are_actors_and_tensors_pass_between_them(start, config, monkeypatch):
+    config["stages"][1]["replicas"] = 2
+    pipeline, written, write = start(config), set(), Slot.write
+    actors = pids(pipeline)
+    names = {Path(f"/proc/{pid}/cmdline").read_text().split(".")[0].rstrip("\0") for pid in actors}
+    assert len(set(actors)) == 3 and names == {"ray::StagelineActor"}
+    monkeypatch.setattr(Slot, "write", lambda *a, **keep: written.update(a[1]) or write(*a, **keep))
+    check_under_load(pipeline, {})
+    assert written == {0, 2}  # the input and the result, and not what lies between
+    with pytest.raises(StageError, match=r"'look'.*Gather"):
+        pipeline.infer({"i": [5000]})
+    assert metric(pipeline.metrics(), "stage_runs_total", stage="add", mode="replay") == 301
+
+    pipeline.load_params({"table": np.arange(1000, dtype=np.float32)})
+    assert pipeline.infer({"i": [4]})[0] == pipeline.inspect({"i": [4]}, "next")["next"] == 5
+    actors += pids(pipeline)
+    pipeline.stop()
+    eventually(lambda: not any(map(alive, actors)))
+
+
+def test_no_request_is_lost_with_an_actor_or_with_the_tensors_that_it_held(start, config):
+    pipeline = start(config)
+    kills = {100 * (i + 1): lambda i=i: os.kill(pids(pipeline)[i], signal.SIGKILL) for i in (0, 1)}
+    check_under_load(pipeline, kills)
+    assert restarts(pipeline) == 2
+
+    first, second = pids(pipeline)
+    before = metric(pipeline.metrics(), "stage_runs_total", stage="add")
+    pipeline.set_input("i", [1])
+    with paused(second):
+        ids = [pipeline.run() for _ in range(4)]
+        eventually(
+            lambda: metric(pipeline.metrics(), "stage_runs_total", stage="add") == before + 4
+        )
+        os.kill(first, signal.SIGKILL)
+        eventually(lambda: restarts(pipeline) == 3)  # which is noticed although it was idle
+    assert [(r.id, r[0][0]) for r in (pipeline.get_output() for _ in ids)] == [(i, 20) for i in ids]
+    assert metric(pipeline.metrics(), "stage_runs_total", stage="add") > before + 4
+
+
+def test_a_server_joins_the_cluster_with_a_python_stage_and_drains_on_a_signal(
+    serve, config, tmp_path
+):
+    (tmp_path / "f.py").write_text("def halve(y): return {'z': y / 2}")
+    config["stages"].append({"python": f"{tmp_path}/f.py:halve"})
+    config["sample"] = {"i": [1]}
+    server = serve(config)
+    client = server.client()
+    client.set_input("i", [1])
+    client.run()
+    server.process.terminate()
+    eventually(lambda: "delivering" in server.log.read_text())
+    assert client.get_output()[0] == 10
+    assert server.process.wait(30) == 0 and not server.process.stdout.read()
+
+
+def test_a_cluster_that_is_not_there_is_named(tmp_path):
+    config = lookup_config(tmp_path, cluster={"ray": "127.0.0.1:1"})
+    done = stageline("verify", write_config(tmp_path, config))
+    assert done.returncode == 2 and "cannot join a Ray cluster at 127.0.0.1:1" in done.stderr
+
+
+def test_a_stage_goes_where_its_resource_is_and_moves_when_that_node_dies(start, cluster, config):
+    """This comes last: a program that joins later may try to do so through the dead node."""
+    config["stages"][1]["resources"] = {"board": 1}
+    with pytest.raises(ConfigError, match=r"'look'.*no node has CPU: 1, board: 1"):
+        start(config)
+    node = cluster.grow(1, {"board": 1})
+    pipeline = start(config)
+    cluster.grow(1, {"board": 1})
+    _, second = pids(pipeline)
+    check_under_load(pipeline, {100: lambda: cluster.kill(node)})
+    assert not alive(second) and len(pids(pipeline)) == 2
