@@ -31,6 +31,7 @@ Ca = Annotated[
 ]
 Cert = Annotated[Path | None, typer.Option(metavar="FILE", help="For TLS: our own certificate.")]
 Key = Annotated[Path | None, typer.Option(metavar="FILE", help="For TLS: its private key.")]
+Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Gets a report, as one web page.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 
 
@@ -124,13 +125,14 @@ def plan(
     ] = None,
     token_file: TokenFile = None,
     ca: Ca = None,
+    html: Html = None,
     json: Json = False,
 ) -> None:
     """Measure a model on some devices, run the best layouts, and write the winner."""
     from stageline.cli import plan
 
     workers = plan.parse_workers(devices, memory, token_file, ca)
-    plan.main(model, workers, shape or [], sample, goal.value, output, json)
+    plan.main(model, workers, shape or [], sample, goal.value, output, html, json)
 
 
 @app.command()
@@ -153,12 +155,16 @@ def profile(
     config: Config,
     seconds: Annotated[float, typer.Option(min=0.01, help="How long to run it full.")] = 3.0,
     sample: Sample = None,
+    trace: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Gets a timeline that Perfetto opens.")
+    ] = None,
+    html: Html = None,
     json: Json = False,
 ) -> None:
     """Show the time by stage and by node, and name the bottleneck."""
     from stageline.cli import profile
 
-    profile.main(config, seconds, sample, json)
+    profile.main(config, seconds, sample, trace, html, json)
 
 
 @app.command()

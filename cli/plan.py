@@ -30,6 +30,7 @@ def main(
     sample_file: Path | None,
     goal: Goal,
     output: Path,
+    html: Path | None,
     as_json: bool,
 ) -> None:
     given = dict(parsed("--shape", each, parse_named_shape) for each in shapes)

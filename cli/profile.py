@@ -12,7 +12,14 @@ from stageline.pipeline.configure import configure
 _SHOWN = 8  # nodes of each stage
 
 
-def main(path: Path, seconds: float, sample_file: Path | None, as_json: bool) -> None:
+def main(
+    path: Path,
+    seconds: float,
+    sample_file: Path | None,
+    trace: Path | None,
+    html: Path | None,
+    as_json: bool,
+) -> None:
     config = configure(path)
     with started(config) as pipeline:
         sample = sample_for(pipeline, config, sample_file)

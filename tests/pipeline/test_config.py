@@ -135,7 +135,7 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" fo
         ("model: m\nserver: {metrics: 127..0.1:0}", "not HOST:PORT"),
         ("stages: [{model: n, until: x}]", "only cuts a top-level"),
         pytest.param("a: &a [*a]", "over 40 levels", id="cycle"),
-        pytest.param("[" * 100, "over 40 levels", id="deep"),
+        pytest.param("[" * 100 + "]" * 100, "over 40 levels", id="deep"),
         pytest.param("[" * 1_000_000, "over 40 levels", id="very-deep"),
         pytest.param("[" + "1," * 400_000, "200,000 values", id="long"),
         pytest.param(f"a: &a {'x' * 500_000}\nb: [{'*a,' * 100_000}]", "8 MiB", id="long-aliases"),

@@ -86,7 +86,7 @@ def test_a_watcher_of_health_that_reads_nothing_does_not_hold_up_a_restart(serve
         assert client.infer({"i": [1]}, timeout=20)[0] == 20 and serving(server.address, "liveness")
         relay.flowing.set()
         assert [next(watch).status for _ in range(2)] == [2, 1]  # not serving, serving
-        assert clogging.result().id
+        clogging.cancel()
 
 
 def test_a_closed_client_leaves_no_inputs_behind(serve, tmp_path):

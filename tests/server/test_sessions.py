@@ -34,4 +34,4 @@ def test_a_session_expires_unless_in_use_and_frees_what_it_held(start, tmp_path,
         assert last.get_output(Wait())[0] == 20
     with pytest.raises(NoSession), sessions.use(keys[0]):
         pass
-    assert len(sessions.open({"i": [1] * 5000})) >= 22  # 128 random bits
+    assert len(sessions.open({"i": [1]})) >= 22  # 128 random bits
