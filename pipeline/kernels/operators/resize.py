@@ -15,9 +15,10 @@ from stageline.pipeline.kernels.tensor import Tensor
 from stageline.proto.arrays import Array
 
 _TRANSFORM = "coordinate_transformation_mode"
+_TIE = 1e-6  # on the CPU, a position this close to halfway counts as halfway
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
-    "round_prefer_floor": lambda at: np.ceil(at.astype(float) - 0.5),
-    "round_prefer_ceil": lambda at: np.floor(at.astype(float) + 0.5),
+    "round_prefer_floor": lambda at: np.ceil(at.astype(float) - 0.5 - _TIE),
+    "round_prefer_ceil": lambda at: np.floor(at.astype(float) + 0.5 + _TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -80,9 +81,10 @@ def _positions(transform: str, length: int, size: int, scale: np.float32) -> Arr
         return (i + 0.5) / scale
     if transform == "pytorch_half_pixel" and size == 1:
         return i
-    if transform == "half_pixel_symmetric":
+    if transform == "half_pixel_symmetric":  # the CPU does only this one's last sum in float64
         share = np.float32(size) / (scale * np.float32(length))
-        return np.float32(length / 2) * (1 - share) + (i + 0.5) / scale - 0.5
+        offset = np.float32(length / 2) * (1 - share)
+        return np.asarray(offset + (i.astype(float) + 0.5) / scale - 0.5, np.float32)
     return (i + 0.5) / scale - 0.5
 
 

@@ -125,6 +125,21 @@ SINGLE = [
         w=weight(4, 3, 3, 2),
         b=weight(6),
     ),
+    *(
+        case(
+            f"""Resize<nearest_mode="{rounding}", coordinate_transformation_mode="{transform}">
+            (x, "", "", s)""",
+            19,
+            x=(length,),
+            s=[size],
+        )
+        for rounding, transform, length, size in [
+            ("round_prefer_floor", "half_pixel", 14, 19),
+            ("round_prefer_ceil", "asymmetric", 7, 2),
+            ("floor", "half_pixel_symmetric", 3, 11),
+            ("ceil", "half_pixel_symmetric", 11, 29),
+        ]
+    ),
 ]
 
 
