@@ -12,7 +12,16 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
 
-from stageline.pipeline.kernels.steps import Map, Producer, Product, Reduce, Step, reads
+from stageline.pipeline.kernels.steps import (
+    USUAL_AXES,
+    Map,
+    Producer,
+    Product,
+    Reduce,
+    Slide,
+    Step,
+    reads,
+)
 from stageline.pipeline.kernels.tensor import Buffer, Tensor
 
 # Qualcomm's driver takes 1,024 bytes of arguments, and is known to crash on more than 128. The
@@ -106,7 +115,10 @@ def _start(step: Step) -> Group:
         group.admit(step)
         return group
     run = step.run if isinstance(step, Producer) else size
-    return Group(size, run, step, values=[Tensor.whole(step.out.buffer, [size])])
+    group = Group(size, run, step, values=[Tensor.whole(step.out.buffer, [size])])
+    if isinstance(step, Product) and step.window:  # further axes take from the maps' share
+        group.arguments = max(len(step.window.slides) - USUAL_AXES, 0) * len(Slide._fields)
+    return group
 
 
 def _count_arguments(step: Map, loads: list[Tensor]) -> int:

@@ -20,6 +20,8 @@ from stageline.pipeline.kernels.tensor import Tensor
 Operand = Tensor | np.generic
 Argument = Operand | int | float
 
+USUAL_AXES = 3  # the most along which a window slides, in all but rare models
+
 
 class Formula(NamedTuple):
     """A function of numbers, in C: an expression, or statements that end in a `return`."""
@@ -97,6 +99,12 @@ class Window:
         return math.prod(slide.window for slide in self.slides)
 
     @property
+    def is_usual(self) -> bool:
+        """Whether it is of the kind that libraries have."""
+        crops = any(min(slide.before, slide.after) < 0 for slide in self.slides)
+        return len(self.slides) <= USUAL_AXES and not (self.transposed or crops)
+
+    @property
     def arguments(self) -> dict[str, int]:
         return {
             f"{field}{axis}": value
@@ -150,7 +158,7 @@ class Product:
     def library(self) -> str | None:
         """The kind of library that could compute it."""
         if self.window:
-            return None if self.window.transposed else "convolutions"
+            return "convolutions" if self.window.is_usual else None
         return "matrices"
 
 

@@ -18,8 +18,6 @@ from stageline.pipeline.kernels.operators.operator import (
 from stageline.pipeline.kernels.steps import Argument, Slide, Window
 from stageline.pipeline.kernels.tensor import FLOAT, Tensor
 
-_MAX_RANK = 3
-
 
 def _pads_itself(site: Site) -> bool:
     return bool(site.attribute("auto_pad", "").startswith("SAME"))
@@ -84,12 +82,15 @@ def _convolve(builder: Builder, call: Call, window: Window, weights: Tensor) -> 
 
 @operator("MaxPool", limits={**_LIMITS, "with indices": lambda site: site.gives(1)})
 def max_pool(builder: Builder, call: Call) -> Tensor:
-    return _pool(builder, call, "-3.402823466e38f", "x > sums[at] ? x : sums[at]", "sums[at]")
+    value = "seen ? sums[at] : -3.402823466e38f"  # a dilated window can miss the image
+    return _pool(builder, call, "-INFINITY", "x > sums[at] ? x : sums[at]", value)
 
 
 @operator("AveragePool", limits=_LIMITS)
 def average_pool(builder: Builder, call: Call) -> Tensor:
-    count = "with_padding" if call.attribute("count_include_pad") else "seen"
+    # Before opset 19, the CPU counts all of a window that is larger than the padded image.
+    area = "with_padding" if call.attribute("ceil_mode") or call.opset >= 19 else "taps"
+    count = area if call.attribute("count_include_pad") else "seen"
     return _pool(builder, call, "0.0f", "sums[at] + x", f"sums[at] / max({count}, 1)")
 
 
@@ -142,9 +143,9 @@ def _sizes(window: Window) -> list[int]:
 def _slides(call: Call, image: Tensor, windows: Sequence[int]) -> list[Slide]:
     """As the node gives them, with no size of the output yet."""
     rank = len(windows)
-    if not 1 <= rank <= _MAX_RANK or image.rank != rank + 2 or min(windows) < 1:
+    if not rank or image.rank != rank + 2 or min(windows) < 1:
         raise ValueError(f"a window of {list(windows)} does not fit input {list(image.shape)}")
-    explicit = call.attribute("auto_pad", "NOTSET") == "NOTSET"
+    explicit = call.attribute("auto_pad", "") in ("", "NOTSET")
     pads = (explicit and call.attribute("pads")) or [0] * 2 * rank
     axes = zip(
         image.shape[2:],
@@ -168,15 +169,18 @@ def _share(call: Call, padding: int) -> tuple[int, int]:
 def _fit(call: Call, slide: Slide) -> Slide:
     """Work out the automatic padding and the size of the output."""
     size, window, stride, dilation, before, after, _ = slide
-    reach = (window - 1) * dilation + 1
+    reach, pools = (window - 1) * dilation + 1, call.node.op_type != "Conv"
     if _pads_itself(call):
-        before, after = _share(call, (-(-size // stride) - 1) * stride + reach - size)
+        padding = (-(-size // stride) - 1) * stride + reach - size
+        # Long strides leave pixels over. The CPU's convolutions share out one fewer of those.
+        before, _ = _share(call, padding + (padding < 0 and not pools))
+        after = padding - before
     room = before + size + after - reach
-    out = room // stride + 1
+    out = int(room / stride) + 1  # towards zero, so a pool's only window may overhang
     # Rounding up adds a partial window, unless it would start in the padding.
-    if call.attribute("ceil_mode") and room % stride and out * stride < before + size:
+    if call.attribute("ceil_mode") and max(room, 0) % stride and out * stride < before + size:
         out += 1
-    if out < 1:
+    if (out if pools else room) < 0:
         raise ValueError(f"a window of {reach} does not fit in {size} elements and their padding")
     return slide._replace(before=before, after=after, out=out)
 

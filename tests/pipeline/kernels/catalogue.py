@@ -140,6 +140,22 @@ SINGLE = [
             ("ceil", "half_pixel_symmetric", 11, 29),
         ]
     ),
+    *(
+        case(f'Conv<auto_pad="SAME_{end}", strides=[4,5]>(x, w)', x=(1, 2, 8, 10), w=(3, 2, *taps))
+        for end in ["UPPER", "LOWER"]
+        for taps in [(2, 1), (1, 2)]
+    ),
+    case('Conv<auto_pad="", pads=[1,1]>(x, w)', x=(1, 2, 5), w=(3, 2, 3)),
+    case("Conv(x, w)", x=(1, 2, 3, 2, 3, 3), w=weight(2, 2, 2, 1, 2, 2)),
+    case("MaxPool<kernel_shape=[3,3], strides=[2,2]>(x)", x=(1, 2, 2, 2)),
+    case("MaxPool<kernel_shape=[3,3]>(x)", x=(1, 2, 2, 4)),
+    case("AveragePool<kernel_shape=[7,7], strides=[7,7]>(x)", x=(1, 2, 5, 5)),
+    *(
+        case("AveragePool<kernel_shape=[3], strides=[2], count_include_pad=1>(x)", v, x=(1, 2, 2))
+        for v in [17, 19]
+    ),
+    case("MaxPool<kernel_shape=[2], dilations=[2]>(x)", x=np.full((1, 1, 3), -np.inf, np.float32)),
+    case("MaxPool<kernel_shape=[2], dilations=[3], pads=[1,1]>(x)", x=(1, 1, 2)),
 ]
 
 
