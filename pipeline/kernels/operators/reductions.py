@@ -13,6 +13,21 @@ from stageline.proto.arrays import DType
 
 Reduction = Callable[[Builder, Tensor, Collection[int]], Tensor]
 
+# Integers are summed in two halves, neither of which can overflow. Given one sign, the halves
+# divide one after the other.
+_JOIN_HALVES = """
+const i64 base = (i64)1 << 32;
+high += low / base;
+low %= base;
+if (high < 0 && low) { high += 1; low -= base; }
+const i64 top = high / divisor, rest = (high % divisor * base + low) / divisor;
+return top >= base / 2 ? most : top <= -base / 2 ? -most - 1 : top * base + rest;"""
+# Either end of the range stands for all that lies beyond it, so the order does not matter.
+_SATURATED_PRODUCT = """
+const u64 a = (u64)x * ((x > 0) - (x < 0)), b = (u64)y * ((y > 0) - (y < 0)), most = ~(u64)0 / 2;
+if (b && a > (most - 1) / (b + !b)) return (x < 0) == (y < 0) ? most : ~most;
+return (u64)x * y;"""
+
 
 def _wide(x: Tensor) -> DType:
     return FLOAT if x.dtype.kind == "f" else x.dtype
@@ -22,6 +37,10 @@ def _range(x: Tensor) -> tuple[np.generic, np.generic]:
     if x.dtype.kind in "iu":
         return x.dtype.type(np.iinfo(x.dtype).min), x.dtype.type(np.iinfo(x.dtype).max)
     return (np.False_, np.True_) if x.dtype.kind == "b" else (-np.float32("inf"), np.float32("inf"))
+
+
+def _count(x: Tensor, axes: Collection[int]) -> int:
+    return math.prod(x.shape[axis] for axis in axes) or 1
 
 
 def total(builder: Builder, x: Tensor, axes: Collection[int]) -> Tensor:
@@ -37,12 +56,11 @@ def smallest(builder: Builder, x: Tensor, axes: Collection[int]) -> Tensor:
 
 
 def mean(builder: Builder, x: Tensor, axes: Collection[int]) -> Tensor:
-    count = _wide(x).type(math.prod(x.shape[axis] for axis in axes) or 1)
-    return builder.map("x / y", _wide(x), x=total(builder, x, axes), y=count)
+    return builder.map("x / y", FLOAT, x=total(builder, x, axes), y=float(_count(x, axes)))
 
 
 def squares(builder: Builder, x: Tensor) -> Tensor:
-    return builder.map("x * x", _wide(x), x=x)
+    return builder.map("x * x", FLOAT, x=x)
 
 
 def _log_sum_exp(builder: Builder, x: Tensor, axes: Collection[int]) -> Tensor:
@@ -51,12 +69,24 @@ def _log_sum_exp(builder: Builder, x: Tensor, axes: Collection[int]) -> Tensor:
     return builder.map("log(x) + y", FLOAT, x=total(builder, powers, axes), y=top)
 
 
+def _exact_total(builder: Builder, x: Tensor, axes: Collection[int], divisor: int = 1) -> Tensor:
+    high, low = (
+        total(builder, builder.map(half, LONG, x=x), axes) for half in ("x >> 32", "x & 0xffffffff")
+    )
+    numbers = {"divisor": np.int64(divisor), "most": _range(x)[1]}
+    return builder.map(_JOIN_HALVES, LONG, high=high, low=low, **numbers)
+
+
+def _saturated(builder: Builder, x: Tensor, y: Tensor) -> Tensor:
+    return builder.map(_SATURATED_PRODUCT, LONG, x=x, y=y)
+
+
 _ANY: dict[str, Reduction] = {
     "ReduceSum": total,
     "ReduceMean": mean,
     "ReduceMax": largest,
     "ReduceMin": smallest,
-    "ReduceProd": lambda b, x, axes: b.reduce("x * y", _wide(x).type(1), x, axes),
+    "ReduceProd": lambda b, x, axes: b.reduce("x * y", np.float32(1), x, axes),
     "ReduceSumSquare": lambda b, x, axes: total(b, squares(b, x), axes),
     "ReduceL1": lambda b, x, axes: total(b, b.map("x < 0 ? -x : x", x.dtype, x=x), axes),
 }
@@ -64,6 +94,16 @@ _FLOATS: dict[str, Reduction] = {
     "ReduceL2": lambda b, x, axes: b.map("sqrt(x)", FLOAT, x=total(b, squares(b, x), axes)),
     "ReduceLogSum": lambda b, x, axes: b.map("log(x)", FLOAT, x=total(b, x, axes)),
     "ReduceLogSumExp": _log_sum_exp,
+}
+# From int64 to int64. They saturate, as on the CPU.
+_INTEGERS: dict[str, Reduction] = {
+    "ReduceSum": _exact_total,
+    "ReduceMean": lambda b, x, axes: _exact_total(b, x, axes, _count(x, axes)),
+    "ReduceProd": lambda b, x, axes: b.reduce(_SATURATED_PRODUCT, np.int64(1), x, axes),
+    "ReduceSumSquare": lambda b, x, axes: _exact_total(b, _saturated(b, x, x), axes),
+    "ReduceL1": lambda b, x, axes: _exact_total(
+        b, _saturated(b, x, b.map("x < 0 ? -1 : 1", LONG, x=x)), axes
+    ),
 }
 
 
@@ -74,7 +114,12 @@ def reduction(builder: Builder, call: Call) -> Tensor:
     axes = {axis_of(axis, x.rank) for axis in call.integers(1, "axes")}
     if not axes and not call.attribute("noop_with_empty_axes"):
         axes = set(range(x.rank))
-    return _drop(call, (_ANY | _FLOATS)[call.node.op_type](builder, x, axes), axes)
+    if x.dtype.kind == "f" or call.node.op_type not in _INTEGERS:
+        return _drop(call, (_ANY | _FLOATS)[call.node.op_type](builder, x, axes), axes)
+    wide = _INTEGERS[call.node.op_type](builder, builder.map("x", LONG, x=x), axes)
+    low, high = _range(x)
+    out = builder.map("x < low ? low : x > high ? high : x", x.dtype, x=wide, low=low, high=high)
+    return _drop(call, out, axes)
 
 
 def _drop(call: Call, x: Tensor, axes: Collection[int]) -> Tensor:

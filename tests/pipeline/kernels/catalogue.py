@@ -10,6 +10,14 @@ POSITIVE = np.abs(floats(5, 7)) + 0.1
 INTEGERS = np.arange(-6, 6).reshape(3, 4)
 MASK = INTEGERS % 3 == 0
 
+
+def extremes(dtype):
+    """Rows that overflow in each direction, or only on the way. All are exact in float64."""
+    big = np.iinfo(dtype).max // 2 + 1
+    rows = [[1, 1, 1, 1], [-1, -1, -1, 0], [1, 1, -1, -1], [1, 1, 1, -1], [-2, 0, 0, 0]]
+    return np.array([*np.multiply(rows, big), [-7, 1, 1, -2]], dtype)
+
+
 SINGLE = [
     *(case(f"{op}(x)", x=ODD) for op in ["Abs", "Neg", "Relu", "Ceil", "Floor", "Erf"]),
     *(case(f"{op}(x)", x=POSITIVE) for op in ["Exp", "Log", "Reciprocal", "Sqrt"]),
@@ -156,6 +164,12 @@ SINGLE = [
     ),
     case("MaxPool<kernel_shape=[2], dilations=[2]>(x)", x=np.full((1, 1, 3), -np.inf, np.float32)),
     case("MaxPool<kernel_shape=[2], dilations=[3], pads=[1,1]>(x)", x=(1, 1, 2)),
+    *(
+        case(f"Reduce{kind}(x, a)", 18, x=extremes(dtype), a=[1])
+        for kind in ["Sum", "Mean", "L1", "Prod", "SumSquare"]
+        for dtype in [np.int32, np.int64]
+    ),
+    case("ReduceMean(x)", x=np.full(1000, 3_000_000, np.int32)),
 ]
 
 
