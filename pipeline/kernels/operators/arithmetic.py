@@ -27,11 +27,11 @@ _GELU = {
     "tanh": "0.5f * x * (1.0f + tanh(0.79788456f * (x + 0.044715f * x * x * x)))",
 }
 # A CPU traps on dividing by 0, and the lowest integer by -1.
-_QUOTIENT = "y == 0 ? 0 : y < 0 && y == -1 ? 0 - x : x / y"
+_QUOTIENT = "y == 0 ? 0 : y < 0 && y == -1 ? 0 - (u64)x : x / y"
 _REMAINDER = "(y == 0 || (y < 0 && y == -1) ? 0 : x % y)"
 _INTEGER_POWER = """
-i64 result = 1, factor = x;
-for (u64 left = y < 0 ? 0 - y : y; left; left /= 2, factor *= factor)
+u64 result = 1, factor = x;
+for (u64 left = y < 0 ? 0 - (u64)y : y; left; left /= 2, factor *= factor)
     if (left % 2) result *= factor;
 return y >= 0 || x == 1 || x == -1 ? result : 0;"""
 
@@ -94,7 +94,8 @@ def _divisor(builder: Builder, call: Call) -> Tensor:
 def power(builder: Builder, call: Call) -> Tensor:
     (x, y), known = call.tensors(), call.known(1)
     if known is not None and known.size == 1 and known.item() in (2, 3):
-        return builder.map(" * ".join("x" * int(known.item())), x.dtype, x=x, y=y)
+        first = "x" if x.dtype.kind == "f" else "(u64)x"
+        return builder.map(first + " * x" * (int(known.item()) - 1), x.dtype, x=x, y=y)
     formula = "pow(x, (float)y)" if x.dtype.kind == "f" else _INTEGER_POWER
     return builder.map(formula, x.dtype, x=x, y=y)
 

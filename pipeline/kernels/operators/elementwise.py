@@ -118,4 +118,13 @@ DEFINITIONS = [
     _binary("BitwiseOr", "x | y", np.bitwise_or),
     _binary("BitwiseXor", "x ^ y", np.bitwise_xor),
 ]
-OPERATORS.update({each.name: Operator.of(each) for each in DEFINITIONS})
+# Integers wrap around, as on the CPU. C promises that only of unsigned ones.
+_WRAPPING = {
+    "Abs": "(u64)x * ((x > 0) - (x < 0))",  # the usual form becomes a call that Oclgrind lacks
+    "Neg": "0 - (u64)x",
+    "Add": "(u64)x + y",
+    "Sub": "(u64)x - y",
+    "Mul": "(u64)x * y",
+    "PRelu": "x < 0 ? (u64)x * y : x",
+}
+OPERATORS.update({each.name: Operator.of(each, _WRAPPING.get(each.name)) for each in DEFINITIONS})

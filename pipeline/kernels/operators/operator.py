@@ -89,12 +89,15 @@ class Operator:
     definition: Elementwise | None = None
 
     @classmethod
-    def of(cls, definition: Elementwise) -> "Operator":
+    def of(cls, definition: Elementwise, for_integers: str | None = None) -> "Operator":
+        """`for_integers` is a text to use for those, in place of the definition's."""
+
         def lower(builder: Builder, call: Call) -> Tensor:
             operands: dict[str, Operand] = dict(zip(definition.inputs, call.tensors(), strict=True))
             for name, value in definition.settings(call.attributes).items():
                 operands[name] = np.float32(value) if isinstance(value, float) else np.int64(value)
-            return builder.map(definition.kernel, call.dtype, **operands)
+            special = for_integers if call.dtype.kind in "iu" else None
+            return builder.map(special or definition.kernel, call.dtype, **operands)
 
         return cls(lower, definition=definition)
 

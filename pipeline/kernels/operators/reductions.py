@@ -167,6 +167,7 @@ def cumulative_sum(builder: Builder, call: Call) -> Tensor:
 
     if call.attribute("exclusive"):
         x = round_(1, "0", "y")
+    add = "x + y" if x.dtype.kind == "f" else "(u64)x + y"  # only unsigned sums may wrap
     for doubling in range(max(length - 1, 0).bit_length()):
-        x = round_(2**doubling, "x", "x + y")
+        x = round_(2**doubling, "x", add)
     return x

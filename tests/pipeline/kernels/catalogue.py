@@ -170,6 +170,21 @@ SINGLE = [
         for dtype in [np.int32, np.int64]
     ),
     case("ReduceMean(x)", x=np.full(1000, 3_000_000, np.int32)),
+    *(
+        case(
+            f"a = {node} y1 = Cast<to=7>(a) y2 = Mod(a, seven)",
+            x=np.int32([50_000, 2**31 - 1, -(2**31), -50_000]),
+            seven=np.int32(7),
+            **more,
+        )
+        for node, more in [
+            *((f"{op}(x, x)", {}) for op in ["Add", "Mul", "PRelu"]),
+            *((f"{op}(x)", {}) for op in ["Neg", "Abs"]),
+            ("Sub(x, seven)", {}),
+            ("Pow(x, k)", {"k": np.int32(3)}),
+            ("CumSum(x, k)", {"k": 0}),
+        ]
+    ),
 ]
 
 
