@@ -147,7 +147,7 @@ for (int done = 0; done < N; done += KEYS) {{
         for (int d = 0; d < depth; d++)
             UNROLL for (int j = 0; j < SUMS; j++) {{
                 const int at = k_batch + d * k_step2 + min(done + key + j, N - 1) * k_step3;
-                sums[j] = sums[j] + vload16(0, asked[d]) * spread(k(at));
+                sums[j] = multiply_add16(vload16(0, asked[d]), spread(k(at)), sums[j]);
             }}
         UNROLL for (int j = 0; j < SUMS; j++) vstore16(sums[j], 0, weights[key + j]);
     }}
@@ -187,7 +187,7 @@ for (int done = 0; done < N; done += KEYS) {{
         for (int key = 0; key < count; key++)
             UNROLL for (int j = 0; j < SUMS; j++) {{
                 const int at = v_batch + (done + key) * v_step2 + min(d + j, width - 1) * v_step3;
-                sums[j] = sums[j] + vload16(0, weights[key]) * spread(v(at));
+                sums[j] = multiply_add16(vload16(0, weights[key]), spread(v(at)), sums[j]);
             }}
         UNROLL for (int j = 0; j < SUMS; j++) vstore16(sums[j], 0, mixed[d + j]);
     }}

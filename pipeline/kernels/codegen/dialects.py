@@ -1,4 +1,8 @@
-"""One kernel text serves CUDA C++ and OpenCL C 1.2, behind the prelude of either."""
+"""One kernel text serves CUDA C++ and OpenCL C 1.2, behind the prelude of either.
+
+Compilers may not contract a product and a sum into one rounding. The two may belong to different
+nodes, and `x * x - x * x` would not be 0. Inner loops ask for it, by `multiply_add`.
+"""
 
 from collections.abc import Iterable
 
@@ -33,7 +37,11 @@ INLINE float16 spread(float x) { float16 v; LANES v.lane[i] = x; return v; }
 INLINE float16 vload16(int, const float* from) { float16 v; LANES v.lane[i] = from[i]; return v; }
 INLINE void vstore16(float16 v, int, float* to) { LANES to[i] = v.lane[i]; }
 INLINE float16 operator*(float16 a, float16 b) { LANES a.lane[i] *= b.lane[i]; return a; }
-INLINE float16 operator+(float16 a, float16 b) { LANES a.lane[i] += b.lane[i]; return a; }
+#define multiply_add fmaf
+INLINE float16 multiply_add16(float16 a, float16 b, float16 c) {
+    LANES c.lane[i] = fmaf(a.lane[i], b.lane[i], c.lane[i]);
+    return c;
+}
 """
 
 _OPENCL = r"""
@@ -44,6 +52,11 @@ _OPENCL = r"""
 #define spread(x) ((float16)(x))
 typedef long i64;
 typedef unsigned long u64;
+
+// Not `fma`, which a device that lacks the instruction has to emulate.
+#pragma OPENCL FP_CONTRACT ON
+INLINE float multiply_add(float a, float b, float c) { return a * b + c; }
+INLINE float16 multiply_add16(float16 a, float16 b, float16 c) { return a * b + c; }
 """
 
 OPENCL = rf"""{_OPENCL}
@@ -51,6 +64,7 @@ OPENCL = rf"""{_OPENCL}
 #define BARRIER barrier(CLK_LOCAL_MEM_FENCE)
 #define THREAD ((int)get_local_id(0))
 #define VECTORIZE
+#pragma OPENCL FP_CONTRACT OFF
 """
 
 # No launch reads what it writes, which is what `assume_safety` promises. PoCL's own erf and tanh
@@ -77,6 +91,7 @@ INLINE float straight_tanh(float x) {{
 #undef tanh
 #define erf straight_erf
 #define tanh straight_tanh
+#pragma OPENCL FP_CONTRACT OFF
 """
 
 _SHARED = """

@@ -105,7 +105,8 @@ for (int tap = 0; tap < {taps}; tap++) {{
     for (int c = 0; c < {depth}; c++) {{
         const int k = tap * {depth} + c;
         {load_b}
-        UNROLL for (int i = 0; i < ROWS; i++) sums[i] += {load(a.dtype, "row[i]", step)} * panel;
+        UNROLL for (int i = 0; i < ROWS; i++)
+            sums[i] = multiply_add16(spread({load(a.dtype, "row[i]", step)}), panel, sums[i]);
     }}
 }}
 
@@ -162,7 +163,7 @@ for (int done = 0; done < K; done += DEPTH) {{
     for (int k = 0; k < DEPTH; k++)
         UNROLL for (int i = 0; i < DOWN; i++)
             UNROLL for (int j = 0; j < ACROSS; j++)
-                sums[i][j] += a_tile[k][row + i] * b_tile[k][column + j];
+                sums[i][j] = multiply_add(a_tile[k][row + i], b_tile[k][column + j], sums[i][j]);
     BARRIER;
 }}
 

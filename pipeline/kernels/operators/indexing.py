@@ -137,7 +137,7 @@ def blend(builder: Builder, x: Tensor, axis: int, table: Array, weights: Array) 
 for (int at = 0; at < count; at++) sums[at] = 0.0f;
 for (int tap = row; tap < row + taps; tap++)
     VECTORIZE for (int at = 0; at < count; at++)
-        sums[at] += weights(tap) * x(from + table(tap) * inner + at);"""
+        sums[at] = multiply_add(weights(tap), x(from + table(tap) * inner + at), sums[at]);"""
     shares = Tensor.constant(weights.astype(np.float32))
     return _resample(builder, x, axis, table, prepare, "sums[at]", weights=shares)
 

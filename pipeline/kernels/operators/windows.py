@@ -62,7 +62,7 @@ def _convolve(builder: Builder, call: Call, window: Window, weights: Tensor) -> 
     out = Tensor.empty(FLOAT, (image.shape[0], groups * filters, *_sizes(window)), last)
     if filters == channels == 1:  # depthwise, where a product would have one column
         weights = builder.dense(weights, (*taps, 0, 1, 2))
-        fold = "sums[at] + x * weights(tap * channels + channel + at)"
+        fold = "multiply_add(x, weights(tap * channels + channel + at), sums[at])"
         _sweep(builder, out, image, window, "0.0f", fold, "sums[at]", weights=weights)
     else:
         order, depth = (0, 1, *taps, 2), window.taps * channels

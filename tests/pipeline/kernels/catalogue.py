@@ -185,6 +185,8 @@ SINGLE = [
             ("CumSum(x, k)", {"k": 0}),
         ]
     ),
+    case("a = Mul(x, x) b = Mul(z, z) y = Sub(a, b)", x=floats(40), z=floats(40)),
+    case("a = Mul(x, k) y = Softmax(a)", x=(4, 40), k=1e12),
 ]
 
 

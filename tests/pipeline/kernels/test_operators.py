@@ -80,6 +80,20 @@ def test_nvrtc_compiles_every_kind_of_kernel(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("body", "contracts"),
+    [("a = Mul(x, x) b = Mul(z, z) y = Sub(a, b)", False), ("MatMul(x, z)", True)],
+)
+def test_nvrtc_contracts_only_in_inner_loops(body, contracts, tmp_path, monkeypatch):
+    from stageline.pipeline.stages.cuda import nvrtc
+
+    monkeypatch.setattr(nvrtc.nvrtc, "getCUBIN", nvrtc.nvrtc.getPTX)
+    kernels = {each.kernel for each in lower(case(body, x=(4, 4), z=(4, 4)), tmp_path).launches}
+    ptx = nvrtc.compile_for("compute_90", dialects.module_text(dialects.CUDA, kernels))
+    # The assembler is free to contract a product that names no rounding.
+    assert (b"fma.rn.f32" in ptx, b"mul.f32" in ptx) == (contracts, False)
+
+
+@pytest.mark.parametrize(
     "each",
     [
         case("Add(a, b)", a=(3,), b=(4,)),
