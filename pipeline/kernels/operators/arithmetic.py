@@ -109,7 +109,8 @@ def gelu(builder: Builder, call: Call) -> Tensor:
 def clip(builder: Builder, call: Call) -> Tensor:
     x = call.tensor(0)
     limits = np.finfo(x.dtype) if x.dtype.kind == "f" else np.iinfo(x.dtype)
-    for position, name, formula in (1, "min", MAXIMUM), (2, "max", MINIMUM):
+    # A bound that is NaN bounds nothing.
+    for position, name, formula in (1, "min", "x < y ? y : x"), (2, "max", "x > y ? y : x"):
         bound: Operand = x.dtype.type(call.attribute(name, getattr(limits, name)))
         if call.has(position):
             if call.tensor(position).size != 1:
@@ -188,5 +189,5 @@ def _is_training(node: ir.Node) -> bool:
 
 @operator("Dropout", limits={"for training": lambda site: _is_training(site.node)})
 def dropout(builder: Builder, call: Call) -> list[Tensor]:
-    x = call.tensor(0)
-    return [x, Tensor.constant(np.array(True)).broadcast(x.shape)]
+    x, kept = call.tensor(0), call.opset >= 12  # before that, the CPU's mask is all zeros
+    return [x, Tensor.constant(np.array(kept)).broadcast(x.shape)]

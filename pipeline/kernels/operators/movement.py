@@ -104,8 +104,10 @@ def split(builder: Builder, call: Call) -> list[Tensor]:
 @operator("Concat")
 def concat(builder: Builder, call: Call) -> Tensor:
     parts = call.tensors()
+    axis = axis_of(call.attribute("axis"), parts[0].rank)
+    if len({part.rank for part in parts}) == 1:  # one that adds nothing may have any other sizes
+        parts = [part for part in parts if part.shape[axis]] or parts[:1]
     first = parts[0]
-    axis = axis_of(call.attribute("axis"), first.rank)
     before, after = first.shape[:axis], first.shape[axis + 1 :]
     if any(p.shape != (*before, p.shape[axis], *after) for p in parts):
         raise ValueError(f"cannot join {[list(part.shape) for part in parts]} along axis {axis}")

@@ -139,7 +139,8 @@ def global_pool(builder: Builder, call: Call) -> Tensor:
 def position_of_extreme(builder: Builder, call: Call) -> Tensor:
     x = call.tensor(0)
     axis = axis_of(call.attribute("axis", 0), x.rank)
-    if not (length := x.shape[axis]):
+    length = x.shape[axis]
+    if not length and x.shape.count(0) == 1:
         raise ValueError(f"axis {axis} of {list(x.shape)} is empty")
     best = (largest if call.node.op_type == "ArgMax" else smallest)(builder, x, [axis])
     positions = Tensor.constant(np.arange(length).reshape(-1, *[1] * (x.rank - axis - 1)))

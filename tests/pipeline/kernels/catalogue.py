@@ -3,7 +3,7 @@
 import numpy as np
 
 from tests.models import floats
-from tests.pipeline.kernels.cases import case, weight
+from tests.pipeline.kernels.cases import Weight, case, weight
 
 ODD = np.array([np.nan, np.inf, -np.inf, -0.0, -2.5, 3.5], np.float32)
 POSITIVE = np.abs(floats(5, 7)) + 0.1
@@ -187,6 +187,20 @@ SINGLE = [
     ),
     case("a = Mul(x, x) b = Mul(z, z) y = Sub(a, b)", x=floats(40), z=floats(40)),
     case("a = Mul(x, k) y = Softmax(a)", x=(4, 40), k=1e12),
+    case("y1 = Clip(x, nan, k) y2 = Clip(x, k, nan)", x=ODD, nan=np.nan, k=1.5),
+    *(case("y1, y2 = Dropout(x)", opset, x=(3,)) for opset in [9, 10, 17]),
+    case("y1 = Concat<axis=1>(a, b) y2 = Concat<axis=1>(b, a)", a=(2, 3), b=(0, 0)),
+    case("y1 = ArgMax<axis=1>(x) y2 = ArgMin<axis=1, keepdims=0>(x)", x=(0, 0)),
+    case(
+        "c = Conv(x, w) y = BatchNormalization<epsilon=1e-9>(c, s, s, m, v)",
+        x=np.full((1, 1, 2, 2), 2**-10, np.float16),
+        w=Weight(np.full((2, 1, 1, 1), 4, np.float16)),
+        s=Weight(np.float16([1, 1])),
+        m=Weight(np.float16([0, 0])),
+        v=Weight(np.float16([0, 4])),
+    )._replace(  # as ONNX Runtime gives unless it optimizes, when it folds in float16
+        expected=[np.float16([124.5, 1 + 2**-9]).repeat(4).reshape(1, 2, 2, 2)]
+    ),
 ]
 
 
