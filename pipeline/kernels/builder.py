@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -96,6 +97,9 @@ class Builder:
         dtype = HALF if self._half and x.dtype == FLOAT else x.dtype
         if order is None and dtype == x.dtype:
             return x
+        if order is None and x.is_constant:  # one copy serves every slice and broadcast of it
+            whole = Tensor.whole(x.buffer, [x.buffer.count])
+            return replace(x, buffer=self.dense(whole, dtype=dtype).buffer)
         return self.dense(x, x.order if order is None else order, dtype)
 
     def dense(self, x: Tensor, order: Iterable[int] = (), dtype: DType | None = None) -> Tensor:

@@ -4,6 +4,7 @@ Each node is one of three kinds:
 
     constant   It depends only on weights, and is evaluated when the stage loads.
     host       It depends only on shapes and weights, and is evaluated when a program is made.
+               One that only rearranges makes a view, so that programs go on sharing a weight.
     device     All others. They become launches.
 
 An input that gives a node a shape, an axis or a bound *steers*: its values are part of a program's
@@ -20,9 +21,10 @@ from stageline.pipeline.kernels.codegen.emit import emit
 from stageline.pipeline.kernels.constants import fold_batch_norms
 from stageline.pipeline.kernels.fusion import fuse
 from stageline.pipeline.kernels.host import Host
-from stageline.pipeline.kernels.operators import Call, Operator
+from stageline.pipeline.kernels.operators import Call, Operator, Site
+from stageline.pipeline.kernels.operators.movement import VIEWS
 from stageline.pipeline.kernels.program import Program, Target
-from stageline.pipeline.kernels.support import built_in
+from stageline.pipeline.kernels.support import built_in, obstacle
 from stageline.pipeline.kernels.tensor import Tensor
 from stageline.pipeline.partition.graph import Graph, label, reads
 from stageline.proto.arrays import Array, DType
@@ -50,6 +52,7 @@ class Lowering:
         ]
         fold_batch_norms(dict.fromkeys(ours), self._constants)
         self._operators |= {node: built_in(node) for node in ours}
+        self._operators |= {node: built_in(node) for node in operators if self._is_view(node)}
         self._steering = {*graph.shapes, *(v for n, op in operators.items() for v in steers(n, op))}
 
     def key(self, inputs: Sequence[Array]) -> Hashable:
@@ -80,6 +83,11 @@ class Lowering:
         outputs += [builder.fault] if builder.faults else []
         launches = emit(fuse(builder.steps, outputs), outputs, target)
         return arena.place(launches, inputs, outputs, builder.faults)
+
+    def _is_view(self, node: ir.Node) -> bool:
+        if self._operators[node] or node.op_type not in VIEWS:
+            return False
+        return not obstacle(Site(node, self._opset, self._types), built_in(node))
 
 
 def steers(node: ir.Node, operator: Operator | None) -> list[ir.Value]:

@@ -9,6 +9,18 @@ from stageline.pipeline.kernels.builder import Builder
 from stageline.pipeline.kernels.operators.operator import Call, axis_of, operator
 from stageline.pipeline.kernels.tensor import Tensor
 
+VIEWS = (
+    "Expand",
+    "Flatten",
+    "Identity",
+    "Reshape",
+    "Slice",
+    "Split",
+    "Squeeze",
+    "Transpose",
+    "Unsqueeze",
+)
+
 
 @operator("Identity")
 def identity(builder: Builder, call: Call) -> Tensor:

@@ -95,6 +95,25 @@ def test_memory_is_flat_over_many_shapes_and_weights_are_there_once(kind, layer,
     assert held[1] - held[0] < 100_000
 
 
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("fp16", 3e-3)])
+def test_a_weight_that_shapes_slice_or_expand_is_there_once(kind, precision, tolerance, model):
+    path = model(
+        """g (float[N,2,24] x) => (y) {
+        n = Shape<end=1>(x)  s = Concat<axis=0>(n, square)  e = Expand(w, s)  p = MatMul(x, e)
+        rows = Slice(table, zero, n)  u = Unsqueeze(rows, one)  y = Add(p, u) }""",
+        w=floats(24, 24),
+        table=floats(9, 24),
+        square=np.array([24, 24]),
+        zero=np.array([0]),
+        one=np.array([1]),
+    )
+    with closing(Loaded(kind, path, precision=precision)) as stage:
+        for batch in range(2, 6):
+            feeds = {"x": floats(batch, 2, 24)}
+            assert_same(stage(feeds), reference(path, feeds), tolerance)
+        assert len(stage.gpu._memories) == 2
+
+
 def test_running_out_of_memory_fails_one_request_and_names_the_bytes(kind, model):
     path = model("g (float[N,1] x) => (y) { t = Transpose(x)  p = MatMul(x, t)  y = MatMul(p, x) }")
     with closing(Loaded(kind, path)) as stage:
