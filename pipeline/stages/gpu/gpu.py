@@ -1,7 +1,7 @@
 """What the programs of one worker share on its device: kernels, weights and working memory."""
 
-from typing import NamedTuple
-from weakref import WeakKeyDictionary
+from typing import NamedTuple, Protocol
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 
@@ -24,10 +24,16 @@ class Loaded(NamedTuple):
         return [np.empty(tensor.shape, tensor.dtype) for tensor in self.program.outputs]
 
 
+class Tenant(Protocol):
+    def close(self) -> None:
+        """Drop every program that it has loaded."""
+
+
 class Gpu:
     def __init__(self, driver: Driver, placement: Placement) -> None:
         self.driver, self.placement = driver, placement
         self.modules = Modules(driver)
+        self.tenants: WeakSet[Tenant] = WeakSet()
         self._memories: WeakKeyDictionary[Buffer, Memory] = WeakKeyDictionary()
         self._arena: Region | None = None
 
@@ -54,7 +60,10 @@ class Gpu:
         job = Job(commands, [*map(locate, program.inputs)], [*map(locate, program.outputs)])
         return Loaded(program, Region(arena, 0, program.arena_size), job)
 
-    def drop_arena(self) -> None:
+    def make_room(self) -> None:
+        """An arena is freed only once no tenant has a program in it."""
+        for tenant in self.tenants:
+            tenant.close()
         self._arena = None
 
     def _arena_for(self, size: int) -> Memory:

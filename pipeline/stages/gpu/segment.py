@@ -38,6 +38,7 @@ class GpuSegment:
         self._target = Target(driver.serial, half, driver.libraries, self._tuner.choose)
         self._captures: Captures[Capture] = Captures()
         self._warned = False
+        gpu.tenants.add(self)
 
     def run(
         self, inputs: Sequence[Array], outputs: Outputs, upcoming: Upcoming | None = None
@@ -80,8 +81,7 @@ class GpuSegment:
         except (Unsuited, MemoryError) as error:
             # What won at a similar shape may not suit this one, and tuning takes memory too.
             if isinstance(error, MemoryError):
-                self.close()
-                self._gpu.drop_arena()
+                self._gpu.make_room()
             loaded = None
         plain = replace(self._target, choose=first_entrant)
         loaded = loaded or self._gpu.load(self._lowering.lower(inputs, plain))

@@ -126,6 +126,17 @@ def test_running_out_of_memory_fails_one_request_and_names_the_bytes(kind, model
         assert_same(stage({"x": floats(9, 1)}), reference(path, {"x": floats(9, 1)}))
 
 
+def test_running_out_of_memory_drops_the_captures_of_every_segment(kind, model):
+    path = model("g (float[N] x) => (y) { a = Relu(x)  b = Hardmax(a)  y = Neg(b) }")
+    with closing(Loaded(kind, path)) as stage:
+        stage({"x": floats(700)})
+        allocate, last = stage.gpu.driver.allocate, stage.stage.segments[-1]
+        stage.gpu.driver.allocate = lambda size: allocate(
+            1 << 60 if last._captures._captures else size
+        )
+        assert_same(stage({"x": floats(900)}), reference(path, {"x": floats(900)}))
+
+
 def test_dividing_an_integer_by_zero_fails_that_run_only(kind, model):
     with closing(
         Loaded(kind, model("g (int64[2] a, int64[2] b) => (y) { y = Div(a, b) }"))
