@@ -26,7 +26,7 @@ from stageline.pipeline.kernels.operators.movement import VIEWS
 from stageline.pipeline.kernels.program import Program, Target
 from stageline.pipeline.kernels.support import built_in, obstacle
 from stageline.pipeline.kernels.tensor import Tensor
-from stageline.pipeline.partition.graph import Graph, label, reads
+from stageline.pipeline.partition.graph import Graph, display_name, label, reads
 from stageline.proto.arrays import Array, DType
 
 
@@ -69,7 +69,7 @@ class Lowering:
             tensors[value] = Tensor.constant(array.copy()) if value in self._steering else tensor
 
         for node, operator in self._operators.items():
-            builder.node, call = node.name or "", Call(node, self._opset, self._types, tensors)
+            builder.node, call = display_name(node), Call(node, self._opset, self._types, tensors)
             try:
                 tensors |= (
                     operator.apply(builder, call)

@@ -67,12 +67,16 @@ def near(x, y, *, steps):
 
 
 @pytest.mark.parametrize("kind", GPU_KINDS)
-def test_a_failed_build_names_the_device_the_node_and_the_compilers_words(kind, model, define):
+@pytest.mark.parametrize(("prefix", "name"), [("[mine]", "'mine'"), ("", "'y'")])
+def test_a_failed_build_names_the_device_the_node_and_the_compilers_words(
+    kind, prefix, name, model, define
+):
     ops = define('broken = elementwise("com.example.Broken", "x + misspelt")(lambda x: x)')
-    path = model("g (float[2,2] x) => (y, a) { a = Softmax(x) [mine] y = com.example.Broken(x) }")
+    node = f"{prefix} y = com.example.Broken(x)"
+    path = model(f"g (float[2,2] x) => (y, a) {{ a = Softmax(x) {node} }}")
     with closing(Loaded(kind, path, ops)) as stage, pytest.raises(ConfigError) as failure:
         stage({"x": floats(2, 2)})
-    for words in "'mine'", stage.stage.device_name, "misspelt":
+    for words in name, stage.stage.device_name, "misspelt":
         assert words in str(failure.value)
 
 
