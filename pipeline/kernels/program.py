@@ -24,6 +24,10 @@ class Launch:
     threads: int
     arguments: tuple[Operand, ...]
 
+    @property
+    def way(self) -> "Way":
+        return self.nodes, self.kernel.name
+
 
 @dataclass(frozen=True)
 class LibraryCall:
@@ -36,8 +40,13 @@ class LibraryCall:
     def arguments(self) -> tuple[Tensor, Tensor, Tensor]:
         return self.product.a, self.product.b, self.product.out
 
+    @property
+    def way(self) -> "Way":
+        return self.nodes, "library"
+
 
 Work = Launch | LibraryCall
+Way = tuple[tuple[str, ...], str]  # which nodes, and by what: the same if they are lowered again
 
 
 @dataclass(frozen=True)

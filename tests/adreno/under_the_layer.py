@@ -60,7 +60,7 @@ def test_a_tile_with_too_many_threads_is_not_used(recordings, monkeypatch):
     monkeypatch.setattr(tuner, "MIN_OPERATIONS", 0)
     monkeypatch.setattr(tuner, "_fastest", lambda trials: max(trials))
     assert recordings(40) == 3  # with 8x16, of those that could enter
-    monkeypatch.setattr(tuner, "_fastest", lambda trials: "64x64")
+    monkeypatch.setattr(tuner, "_fastest", lambda trials: "64x64" if "64x64" in trials else "8x16")
     assert recordings(70) == 3
     monkeypatch.setenv("ADRENO_THREADS", "64")
     assert recordings(70) == 3  # although 64x64 is the winner on record

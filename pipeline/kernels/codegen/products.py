@@ -1,6 +1,6 @@
 """The ways to compute a product: our tiles, and the vendor's library."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
 
@@ -25,8 +25,20 @@ def multiply(group: Group, target: Target) -> list[Work]:
     if product.library in target.libraries:
         entrants["library"] = partial(_library, group, product, target)
     sizes = (size.bit_length() for size in (outers * inners, rows, columns, depth))
-    key = product.library, str(product.a.dtype), product.b.is_constant, *sizes
+    key = product.library, str(product.a.dtype), product.b.is_constant, _layout(product), *sizes
     return target.choose(Contest(key, group.size * depth, group.reads, group.stored, entrants))
+
+
+def _layout(product: Product) -> Hashable:
+    """Besides its sizes, what decides whether a library takes it, and which way is fastest."""
+    factors = tuple(
+        (x.strides[-2] == 1, x.strides[-1] == 1, x.offset * x.dtype.itemsize % 16 == 0)
+        for x in product.operands
+    )
+    if not (window := product.window):
+        return factors
+    slides = tuple((slide.window, slide.stride, slide.dilation) for slide in window.slides)
+    return factors, slides, window.transposed, product.out.shape[1] > 1
 
 
 def _own(group: Group, tile: Tile) -> list[Work]:

@@ -5,10 +5,10 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 
-from stageline.pipeline.kernels.program import Launch, Program
+from stageline.pipeline.kernels.program import Launch, Program, Way, Work
 from stageline.pipeline.kernels.tensor import Buffer, Tensor
 from stageline.pipeline.plan import Placement
-from stageline.pipeline.stages.gpu.driver import Driver, Job, Memory, Region
+from stageline.pipeline.stages.gpu.driver import Command, Driver, Job, Memory, Region, Unsuited
 from stageline.pipeline.stages.gpu.modules import Modules
 from stageline.proto.arrays import Array
 
@@ -22,6 +22,14 @@ class Loaded(NamedTuple):
 
     def new_outputs(self) -> list[Array]:
         return [np.empty(tensor.shape, tensor.dtype) for tensor in self.program.outputs]
+
+
+class Refused(Unsuited):
+    """Has the reason for each launch of a program that the device refuses."""
+
+    def __init__(self, reasons: dict[Way, str]) -> None:
+        super().__init__("; ".join(dict.fromkeys(reasons.values())))
+        self.reasons = reasons
 
 
 class Tenant(Protocol):
@@ -38,7 +46,7 @@ class Gpu:
         self._arena: Region | None = None
 
     def load(self, program: Program) -> Loaded:
-        """Raises Unsuited if the device refuses a launch."""
+        """Raises Refused if the device refuses any launches."""
         self.modules.provide(each for each in program.launches if isinstance(each, Launch))
         arena = self._arena_for(program.arena_size)
 
@@ -48,15 +56,20 @@ class Gpu:
             memory = self._own_memory(buffer) if start is None else arena
             return Region(memory, (start or 0) + tensor.offset * itemsize, tensor.size * itemsize)
 
-        commands = []
+        def bind(work: Work) -> Command:
+            if not isinstance(work, Launch):
+                return self.driver.bind_library(work.product, *map(locate, work.arguments))
+            arguments = [locate(x) if isinstance(x, Tensor) else x for x in work.arguments]
+            return self.driver.bind(self.modules[work.kernel], work, arguments)
+
+        commands, reasons = [], {}
         for each in program.launches:
-            if isinstance(each, Launch):
-                arguments = [locate(x) if isinstance(x, Tensor) else x for x in each.arguments]
-                commands.append(self.driver.bind(self.modules[each.kernel], each, arguments))
-            else:
-                commands.append(
-                    self.driver.bind_library(each.product, *map(locate, each.arguments))
-                )
+            try:
+                commands.append(bind(each))
+            except Unsuited as error:
+                reasons[each.way] = str(error)
+        if reasons:
+            raise Refused(reasons)
         job = Job(commands, [*map(locate, program.inputs)], [*map(locate, program.outputs)])
         return Loaded(program, Region(arena, 0, program.arena_size), job)
 

@@ -8,15 +8,16 @@ import logging
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from stageline.pipeline.kernels.lowering import Lowering
-from stageline.pipeline.kernels.program import Target, first_entrant
+from stageline.pipeline.kernels.program import Target, Way
 from stageline.pipeline.stages.captures import Captures
-from stageline.pipeline.stages.gpu.driver import Job, Runner, Unsuited
-from stageline.pipeline.stages.gpu.gpu import Gpu, Loaded
+from stageline.pipeline.stages.gpu.driver import Job, Runner
+from stageline.pipeline.stages.gpu.gpu import Gpu, Loaded, Refused
 from stageline.pipeline.stages.gpu.tuner import Tuner
 from stageline.pipeline.stages.stage import Mode, Outputs, Ran, Upcoming
 from stageline.proto.arrays import Array
@@ -35,9 +36,10 @@ class GpuSegment:
     def __init__(self, lowering: Lowering, gpu: Gpu) -> None:
         self._lowering, self._gpu, self._tuner = lowering, gpu, Tuner(gpu)
         driver, half = gpu.driver, gpu.placement.precision == "fp16"
-        self._target = Target(driver.serial, half, driver.libraries, self._tuner.choose)
+        self._target = Target(driver.serial, half, driver.libraries)
         self._captures: Captures[Capture] = Captures()
         self._warned = False
+        self._refusals: set[str] = set()  # the reasons that have been logged
         gpu.tenants.add(self)
 
     def run(
@@ -77,15 +79,29 @@ class GpuSegment:
     def prepare(self, inputs: Sequence[Array]) -> Capture:
         """The launches for inputs like these, not recorded."""
         try:
-            loaded = self._gpu.load(self._lowering.lower(inputs, self._target))
-        except (Unsuited, MemoryError) as error:
-            # What won at a similar shape may not suit this one, and tuning takes memory too.
-            if isinstance(error, MemoryError):
-                self._gpu.make_room()
-            loaded = None
-        plain = replace(self._target, choose=first_entrant)
-        loaded = loaded or self._gpu.load(self._lowering.lower(inputs, plain))
+            loaded = self._load_tuned(inputs)
+        except MemoryError:
+            self._gpu.make_room()
+            loaded = None  # the second try is not tuned, since tuning takes memory too
+        loaded = loaded or self._gpu.load(self._lowering.lower(inputs, self._target))
         return Capture(loaded, self._gpu.driver.launcher(loaded.job))
+
+    def _load_tuned(self, inputs: Sequence[Array]) -> Loaded:
+        """What won for a similar product may not suit one of these, which then goes another way."""
+        refused: dict[Way, str] = {}
+        target = replace(self._target, choose=partial(self._tuner.choose, refused=refused))
+        while True:
+            try:
+                return self._gpu.load(self._lowering.lower(inputs, target))
+            except Refused as error:
+                if error.reasons.keys() <= refused.keys():
+                    raise
+                refused |= error.reasons
+            for (nodes, _), reason in refused.items():
+                if reason not in self._refusals:
+                    self._refusals.add(reason)
+                    device = self._gpu.placement.device
+                    log.warning("%s tries another way for node %r: %s", device, nodes[0], reason)
 
     def _record(
         self, loaded: Loaded, inputs: Sequence[Array], expected: Sequence[Array]

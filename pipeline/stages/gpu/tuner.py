@@ -2,9 +2,9 @@
 
 import logging
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from stageline.pipeline.cache import cached
 from stageline.pipeline.difference import TOLERANCE, difference, tolerance_for, widened
 from stageline.pipeline.kernels import arena
-from stageline.pipeline.kernels.program import Contest, Launch, Work, first_entrant
+from stageline.pipeline.kernels.program import Contest, Launch, Way, Work, first_entrant
 from stageline.pipeline.kernels.tensor import Tensor
 from stageline.pipeline.stages.gpu.driver import Job, Runner, Unsuited
 from stageline.pipeline.stages.gpu.gpu import Gpu, Loaded
@@ -40,11 +40,16 @@ class Tuner:
         self._key = gpu.driver.info, gpu.driver.compiler, gpu.placement.precision
         self._winners: dict[Hashable, str] = {}
 
-    def choose(self, contest: Contest) -> list[Work]:
+    def choose(self, contest: Contest, refused: Container[Way] = ()) -> list[Work]:
+        """If the winner is among the `refused`, the others race without it."""
         if contest.operations < MIN_OPERATIONS:
             return first_entrant(contest)
         winner = self._winner(contest.key, [*contest.entrants], partial(self._enter, contest))
-        return contest.entrants[winner]()
+        work = contest.entrants[winner]()
+        if winner == next(iter(contest.entrants)) or not any(x.way in refused for x in work):
+            return work
+        others = {name: each for name, each in contest.entrants.items() if name != winner}
+        return self.choose(replace(contest, entrants=others), refused)
 
     def record(self, job: Job, inputs: Sequence[Array], outputs: Sequence[Array]) -> Runner | None:
         """Record the job in the fastest way that there is. Finding it may run the job."""

@@ -4,7 +4,9 @@ from contextlib import closing
 
 import pytest
 
+from stageline.pipeline.kernels.program import LibraryCall
 from stageline.pipeline.stages.gpu import tuner
+from stageline.pipeline.stages.gpu.driver import Unsuited
 from stageline.pipeline.stages.stage import Kept
 from tests.backends import GPU_KINDS, Loaded
 from tests.models import assert_same, floats
@@ -55,6 +57,45 @@ def test_the_libraries_compute_inside_the_graph(
     assert run_together(kind, PRODUCTS, tmp_path, tolerance, precision=precision) == ({}, {})
     assert set(winners) == {"library", "apart", "graph of kernels"}
     assert caplog.text == ""
+
+
+def by_library(stage, each):
+    """The nodes that a library computes."""
+    assert_same(stage(each.feeds), each.answers())
+    loaded, _ = stage.stage.segments[0].prepare(list(each.feeds.values()))
+    return [x.nodes[0] for x in loaded.program.launches if isinstance(x, LibraryCall)]
+
+
+def test_a_product_that_the_library_refuses_falls_back_alone(kind, tmp_path, monkeypatch, caplog):
+    favour(monkeypatch, "library")
+    each = case("y1 = MatMul(a, w) y2 = MatMul(b, w)", a=(8, 16), b=(9, 16), w=weight(16, 16))
+    with closing(Loaded(kind, each.save(tmp_path))) as stage:
+        bind = stage.gpu.driver.bind_library
+
+        def even_rows_only(product, *regions):
+            if product.out.shape[2] % 2:
+                raise Unsuited("odd rows")
+            return bind(product, *regions)
+
+        stage.gpu.driver.bind_library = even_rows_only
+        assert by_library(stage, each) == ["y1"]
+    assert caplog.text.count("node 'y2': odd rows") == 1
+
+
+def test_a_product_with_gaps_does_not_race_for_one_without(kind, tmp_path, monkeypatch):
+    favour(monkeypatch, "library")
+    each = case(
+        "s = Slice(a, zero, end, one, two) y1 = MatMul(s, w) y2 = MatMul(b, w)",
+        a=(8, 32),
+        b=(8, 16),
+        w=weight(16, 16),
+        zero=[0],
+        end=[32],
+        one=[1],
+        two=[2],
+    )
+    with closing(Loaded(kind, each.save(tmp_path))) as stage:
+        assert by_library(stage, each) == ["y2"]
 
 
 @pytest.mark.parametrize("tile", ["64x64", "128x128", "8x16"])
