@@ -201,6 +201,14 @@ SINGLE = [
     )._replace(  # as ONNX Runtime gives unless it optimizes, when it folds in float16
         expected=[np.float16([124.5, 1 + 2**-9]).repeat(4).reshape(1, 2, 2, 2)]
     ),
+    # Where the manual says that ONNX Runtime differs.
+    case("y1 = ArgMax(x) y2 = ReduceMax(x)", x=np.float32([1, np.nan, 3]))._replace(
+        expected=[np.array([1]), np.float32([np.nan])]
+    ),
+    case("MaxPool<kernel_shape=[2]>(x)", x=np.float32([[[-np.inf] * 2]]))._replace(
+        expected=[np.float32([[[-np.inf]]])]
+    ),
+    case("ReduceSum(x)", x=np.array([2**60, 1]))._replace(expected=[np.array([2**60 + 1])]),
 ]
 
 
