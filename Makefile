@@ -20,11 +20,12 @@ lint: $(VENV)/.dev
 		--cache-dir stageline/.mypy_cache $(addprefix stageline/,$(SOURCES))
 
 bench: $(VENV)/.dev
-	for name in stages planner batching memory opencl "replay opencl" "shapes opencl" faults remote; do \
+	for name in stages planner batching memory opencl "replay opencl" "shapes opencl" faults remote kserve; do \
 		$(BIN)/python -m benchmarks.$$name || exit; done
 
-# Rewrites the table at the end of the page.
+# Rewrites the schema, and the table at the end of a page.
 docs: $(VENV)/.dev
+	$(BIN)/stageline schema > docs/pipeline.schema.json
 	sed -i '/^| Operators |/,$$d' docs/operators.md
 	$(BIN)/python -c 'from stageline.pipeline.kernels import support; print(support.table())' >> docs/operators.md
 
@@ -33,7 +34,10 @@ proto:
 	@work=$$(mktemp -d) && trap 'rm -r "$$work"' EXIT && $(PYTHON) -m venv "$$work" && \
 	"$$work/bin/pip" install --quiet grpcio-tools==1.72.1 && \
 	"$$work/bin/python" -m grpc_tools.protoc -Istageline/proto=proto --python_out="$$work" \
-		--pyi_out="$$work" --grpc_python_out="$$work" $(subst proto/,stageline/proto/,$(wildcard proto/*.proto)) && \
+		--pyi_out="$$work" --grpc_python_out="$$work" stageline/proto/pipeline.proto \
+		stageline/proto/worker.proto && \
+	"$$work/bin/python" -m grpc_tools.protoc -Istageline/proto=proto \
+		--descriptor_set_out=proto/kserve.desc stageline/proto/kserve.proto && \
 	cp "$$work"/stageline/proto/* proto/
 
 # For a GPU machine with no network: run `make gpu-kit` first, and copy .gpu-kit with the tree.

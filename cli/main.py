@@ -11,10 +11,25 @@ import typer
 
 from stageline.proto.errors import ConfigError, InputError, StagelineError
 
+
+def _examples(*calls: str) -> str:
+    return "\b\nExamples:" + "".join(f"\n  stageline {call}" for call in calls)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"stageline {version('stageline')}")
+        raise typer.Exit
+
+
 app = typer.Typer(
     help="Run one ONNX model as a pipeline of stages across CPUs and GPUs.",
     no_args_is_help=True,
-    add_completion=False,
+    rich_markup_mode=None,  # which would take longer to import than all the rest
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog=_examples("serve pipeline.yaml", "plan model.onnx --devices cuda,cpu"),
     pretty_exceptions_enable=False,
 )
 
@@ -32,10 +47,22 @@ Ca = Annotated[
 Cert = Annotated[Path | None, typer.Option(metavar="FILE", help="For TLS: our own certificate.")]
 Key = Annotated[Path | None, typer.Option(metavar="FILE", help="For TLS: its private key.")]
 Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Gets a report, as one web page.")]
+LogJson = Annotated[bool, typer.Option("--log-json", help="Log one JSON object a line.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 
 
-@app.command()
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command(
+    epilog=_examples("serve pipeline.yaml", "serve model.stageline --listen 0.0.0.0:50051")
+)
 def serve(
     config: Config,
     listen: Annotated[
@@ -44,14 +71,21 @@ def serve(
     metrics: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="HOST:PORT, for Prometheus.")
     ] = None,
+    log_json: LogJson = False,
 ) -> None:
     """Serve a pipeline over gRPC. Port 0 picks a free port."""
     from stageline.cli import serve
+    from stageline.cli.logs import log_to_stderr
 
+    log_to_stderr(log_json)
     serve.main(config, listen, metrics)
 
 
-@app.command()
+@app.command(
+    epilog=_examples(
+        "run pipeline.yaml a.npy b.npy -o results", "run grpc://127.0.0.1:50051 a.npz -o results"
+    )
+)
 def run(
     target: Where,
     inputs: Annotated[list[Path], typer.Argument(help="One .npy or .npz file for each request.")],
@@ -71,7 +105,7 @@ def run(
     raise typer.Exit(run.main(Target(target, token_file, ca, cert, key), inputs, output, json))
 
 
-@app.command()
+@app.command(epilog=_examples("devices --json"))
 def devices(json: Json = False) -> None:
     """List the devices here, what each can replay, and why any is missing."""
     from stageline.cli import devices
@@ -79,7 +113,7 @@ def devices(json: Json = False) -> None:
     devices.main(json)
 
 
-@app.command()
+@app.command(epilog=_examples("bench pipeline.yaml", "bench grpc://127.0.0.1:50051 --sample a.npz"))
 def bench(
     target: Where,
     seconds: Annotated[
@@ -104,7 +138,7 @@ class Goal(StrEnum):
     latency = "latency"
 
 
-@app.command()
+@app.command(epilog=_examples("plan model.onnx --devices cuda,cpu,cpu --shape data=1x3x224x224"))
 def plan(
     model: Annotated[str, typer.Argument(help="An ONNX file, or hf://OWNER/REPOSITORY/FILE.")],
     devices: Annotated[
@@ -135,7 +169,7 @@ def plan(
     plan.main(model, workers, shape or [], sample, goal.value, output, html, json)
 
 
-@app.command()
+@app.command(epilog=_examples("verify pipeline.yaml --sample a.npz"))
 def verify(
     config: Config,
     sample: Sample = None,
@@ -150,7 +184,7 @@ def verify(
     raise typer.Exit(verify.main(config, sample, tolerance, json))
 
 
-@app.command()
+@app.command(epilog=_examples("profile pipeline.yaml --html report.html --trace trace.json"))
 def profile(
     config: Config,
     seconds: Annotated[float, typer.Option(min=0.01, help="How long to run it full.")] = 3.0,
@@ -167,7 +201,7 @@ def profile(
     profile.main(config, seconds, sample, trace, html, json)
 
 
-@app.command()
+@app.command(epilog=_examples("build pipeline.yaml -o model.stageline"))
 def build(
     config: Config,
     output: Annotated[
@@ -184,7 +218,7 @@ def build(
     build.main(config, output, weights, json)
 
 
-@app.command()
+@app.command(epilog=_examples("worker --listen 0.0.0.0:7070 --token-file worker.txt"))
 def worker(
     token_file: Annotated[
         Path, typer.Option(metavar="FILE", help="Holds the token that pipelines have to give.")
@@ -198,11 +232,23 @@ def worker(
     allow_python: Annotated[
         bool, typer.Option("--allow-python", help="Run uploaded Python stages and operators.")
     ] = False,
+    log_json: LogJson = False,
 ) -> None:
     """Lend this machine's devices to pipelines elsewhere."""
     from stageline.cli import worker
+    from stageline.cli.logs import log_to_stderr
 
+    log_to_stderr(log_json)
     worker.main(listen, token_file, cert, key, cache_size, allow_python)
+
+
+@app.command(epilog=_examples("schema > pipeline.schema.json"))
+def schema() -> None:
+    """Print the JSON Schema of the YAML file, for editors."""
+    from stageline.cli.terminal import print_json
+    from stageline.pipeline.schema import schema
+
+    print_json(schema())
 
 
 def main() -> None:
@@ -211,7 +257,9 @@ def main() -> None:
             signal.signal(ending, lambda number, _: sys.exit(128 + number))  # unwind, and clean up
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its failures reach us as errors anyway
     try:
-        app()
+        app(prog_name="stageline")
     except StagelineError as error:
-        print(f"error: {error}", file=sys.stderr)
+        from stageline.cli.logs import report
+
+        report(error)
         sys.exit(2 if isinstance(error, ConfigError | InputError) else 1)

@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from stageline.cli.terminal import log_to_stderr, parsed
+from stageline.cli.terminal import parsed
 from stageline.pipeline.configure import configure
 from stageline.pipeline.values import parse_address, parse_tcp_address
 from stageline.server.server import serve
@@ -19,7 +19,6 @@ def main(path: Path, listen: str | None, metrics: str | None) -> None:
     if metrics is not None:
         flags["metrics"] = parsed("--metrics", metrics, parse_tcp_address)
     config = config.model_copy(update={"server": config.server.model_copy(update=flags)})
-    log_to_stderr()
     try:
         serve(config, _announce)
     except KeyboardInterrupt:

@@ -29,11 +29,6 @@ def parsed(flag: str, text: str, parse: Callable[[str], Value]) -> Value:
         raise ConfigError(f"{flag}: {error}") from error
 
 
-def log_to_stderr() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("stageline").setLevel(logging.INFO)
-
-
 def print_json(report: object) -> None:
     print(json.dumps(report, indent=2))
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from stageline.cli.terminal import log_to_stderr, parsed
+from stageline.cli.terminal import parsed
 from stageline.pipeline.config import Size, TlsConfig
 from stageline.pipeline.values import parse_address
 from stageline.proto.credentials import read_token
@@ -27,6 +27,5 @@ def main(
         size: int = TypeAdapter(Size).validate_python(cache_size)
     except ValueError as error:
         raise ConfigError("--cache-size: give a size, such as 20GiB") from error
-    log_to_stderr()
     address, token = parsed("--listen", listen, parse_address), read_token(token_file)
     lend(address, token, tls, size, allow_python, lambda at: print(f"ready grpc={at}", flush=True))

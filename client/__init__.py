@@ -1,5 +1,6 @@
 """Call a pipeline that `stageline serve` runs. Only the names in `__all__` are public."""
 
+from stageline.client.aio import AsyncClient
 from stageline.client.client import Client
 from stageline.proto.errors import (
     ConfigError,
@@ -13,6 +14,7 @@ from stageline.proto.errors import (
 from stageline.proto.result import Result
 
 __all__ = [
+    "AsyncClient",
     "Client",
     "ConfigError",
     "InputError",

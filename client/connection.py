@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import grpc
@@ -21,6 +19,7 @@ _OPTIONS = {
     "grpc.max_reconnect_backoff_ms": 1000,
     "grpc.use_local_subchannel_pool": 1,  # a new client does not inherit another's back-off
 }
+_CLOSED = "the client has been closed"
 
 
 class Unreachable(PipelineStopped):
@@ -31,28 +30,37 @@ class Connection:
     def __init__(
         self, address: str, token: str | None, ca: File | None, cert: File | None, key: File | None
     ) -> None:
-        metadata = [] if token is None else [("authorization", f"Bearer {check_token(token)}")]
+        self._metadata = (
+            [] if token is None else [("authorization", f"Bearer {check_token(token)}")]
+        )
         self._address = address.removeprefix("grpc://")
         self._channel = open_channel(self._address, _OPTIONS, ca, cert, key)
-        methods = vars(pipeline_pb2_grpc.PipelineStub(self._channel)).items()
-        self._stub = SimpleNamespace(**{n: partial(call, metadata=metadata) for n, call in methods})
-        self._closed: str | None = None
+        self._stub = pipeline_pb2_grpc.PipelineStub(self._channel)
+        self._closed = False
         self._max_message = 0  # as the server last told it
 
+    def call(self, method: str, request: Any, deadline: float | None = None) -> Any:
+        """For `Stream`, `request` is an iterator, and so is the call that this returns."""
+        with self.explained():
+            return getattr(self._stub, method)(request, deadline, self._metadata)
+
+    def start(self, method: str, request: Any, deadline: float | None) -> Any:
+        """Returns gRPC's future. Use both within `explained`."""
+        return getattr(self._stub, method).future(request, deadline, self._metadata)
+
     @contextmanager
-    def stub(self) -> Iterator[Any]:
+    def explained(self) -> Iterator[None]:
         if self._closed:
-            raise Unreachable(self._closed)
+            raise Unreachable(_CLOSED)
         try:
-            yield self._stub
+            yield
         except grpc.RpcError as failure:
             raise self.error_of(failure) from None
 
     def check_size(self, request: pb.StreamRequest) -> None:
         """The server would end the whole stream over a request that is too large."""
         if (size := request.ByteSize()) > self._max_message:
-            with self.stub() as stub:
-                self._max_message = stub.Describe(pb.DescribeRequest()).max_message
+            self._max_message = self.call("Describe", pb.DescribeRequest()).max_message
         if size > self._max_message:
             raise _too_large(f"{size:,} bytes, against {self._max_message:,}")
 
@@ -66,7 +74,7 @@ class Connection:
                     f"cannot reach a server at {self._address}; check that it is running and, "
                     "if it has TLS, the certificates"
                 )
-                return Unreachable(self._closed or f"{lost} ({call.details()})")
+                return Unreachable(_CLOSED if self._closed else f"{lost} ({call.details()})")
             case grpc.StatusCode.DEADLINE_EXCEEDED:
                 return TimeoutError(f"the server at {self._address} did not answer in time")
             case grpc.StatusCode.RESOURCE_EXHAUSTED:
@@ -74,8 +82,8 @@ class Connection:
             case code:
                 return StagelineError(f"{self._address} answered {code.name}: {call.details()}")
 
-    def close(self, reason: str) -> None:
-        self._closed = self._closed or reason
+    def close(self) -> None:
+        self._closed = True
         self._channel.close()
 
 

@@ -30,13 +30,22 @@ class RemoteStream(Stream[Inputs, None]):
         self._outgoing: queue.SimpleQueue[pb.StreamRequest | None] = queue.SimpleQueue()
         self._taken = threading.Semaphore()  # so that one request at most waits for the wire
         self._call: Any = None
+        self._cancelled = False
+
+    def cancel(self) -> None:
+        """From another thread than the caller's, whose wait then raises."""
+        self._cancelled = True
+        if self._call:
+            self._call.cancel()
 
     @contextmanager
     def _open(self) -> Iterator[None]:
-        with self._connection.stub() as stub:
-            self._call = stub.Stream(self._requests())
+        with self._connection.explained():
+            self._call = self._connection.call("Stream", self._requests())
             try:
                 self._call.add_done_callback(self._on_done)
+                if self._cancelled:
+                    self._call.cancel()
                 yield
             finally:
                 self._call.cancel()

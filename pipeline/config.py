@@ -36,7 +36,7 @@ def refuse(problem: str, *place: str | int) -> PydanticCustomError:
     return PydanticCustomError("key", "{problem}", {"problem": problem, "place": place})
 
 
-def _listed(value: object) -> Sequence[Any]:
+def listed(value: object) -> Sequence[Any]:
     return value if isinstance(value, list | tuple) else [value]
 
 
@@ -57,7 +57,7 @@ def _model(value: object, info: ValidationInfo) -> str:
     return str(value if str(value).startswith(HUB_SCHEME) else _path(value, info))
 
 
-def _sample(value: object, info: ValidationInfo) -> Path | dict[str, Any]:
+def parse_sample(value: object, info: ValidationInfo) -> Path | dict[str, Any]:
     return value if isinstance(value, dict) else _path(value, info)
 
 
@@ -89,7 +89,7 @@ File = Annotated[Path, PlainValidator(_path)]
 Model = Annotated[str, PlainValidator(_model)]
 Choices = Annotated[
     list[Annotated[Device, PlainValidator(values.parse_device)]],
-    BeforeValidator(_listed),
+    BeforeValidator(listed),
     Field(min_length=1),
 ]
 
@@ -116,7 +116,7 @@ class Section(BaseModel):
 class StageConfig(Section):
     name: Annotated[Name, AfterValidator(_stage_name)] = ""
     device: Choices = Field(default=[Device("cpu")])
-    until: Annotated[list[Name], BeforeValidator(_listed), Field(min_length=1)] = []
+    until: Annotated[list[Name], BeforeValidator(listed), Field(min_length=1)] = []
     capture: bool = True
     precision: Annotated[Precision, BeforeValidator(lambda v: str(v).lower())] = "fp32"
     strict: bool = False
@@ -146,12 +146,12 @@ class StageConfig(Section):
             raise refuse("a stage is a `model` or a `python` function, not both", "python")
         if self.until and not self.is_cut:
             raise refuse("only cuts a top-level `model`; remove it", "until")
-        listed = self.replicas if isinstance(self.replicas, list) else []
-        if listed and "device" in self.model_fields_set and self.device[0] not in listed:
+        spread = self.replicas if isinstance(self.replicas, list) else []
+        if spread and "device" in self.model_fields_set and self.device[0] not in spread:
             raise refuse("`replicas` lists the devices already; remove this", "device")
-        if self.python and any(device.kind != "cpu" for device in [*self.device, *listed]):
+        if self.python and any(device.kind != "cpu" for device in [*self.device, *spread]):
             raise refuse("a `python` stage runs on cpu; remove the other devices", "device")
-        if not any(device.has(self.precision) for device in listed or self.device):
+        if not any(device.has(self.precision) for device in spread or self.device):
             needed = "a cuda device" if self.precision == "tf32" else "a GPU"
             raise refuse(f"{self.precision} needs {needed}; remove this", "precision")
         return self
@@ -206,13 +206,13 @@ class Config(Section):
     name: Name | None = None
     model: Model | None = None
     shapes: dict[Name, Sizes] = {}
-    sample: Annotated[Path | dict[str, Any], PlainValidator(_sample)] | None = None
+    sample: Annotated[Path | dict[str, Any], PlainValidator(parse_sample)] | None = None
     devices: Annotated[
-        list[Choices], BeforeValidator(_listed), Field(min_length=1, max_length=MAX_STAGES)
+        list[Choices], BeforeValidator(listed), Field(min_length=1, max_length=MAX_STAGES)
     ] = []
     stages: Annotated[list[StageConfig], Field(min_length=1, max_length=MAX_STAGES)] = []
     outputs: dict[Name, Name] = {}
-    ops: Annotated[list[File], BeforeValidator(_listed)] = []
+    ops: Annotated[list[File], BeforeValidator(listed)] = []
     weights: File | None = None
     workers: WorkersConfig | None = None
     cluster: ClusterConfig | None = None
@@ -311,5 +311,5 @@ _HOMES: dict[str, type[Section]] = {
 
 def stages_of(given: Mapping[str, Any]) -> list[Any]:
     """The entries of `stages` in keys that are yet to be checked, or what stands for them."""
-    short = [{"device": device} for device in _listed(given.get("devices") or [])]
-    return list(_listed(given.get("stages") or short or [{}]))
+    short = [{"device": device} for device in listed(given.get("devices") or [])]
+    return list(listed(given.get("stages") or short or [{}]))

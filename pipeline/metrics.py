@@ -34,16 +34,16 @@ STATUSES = ("ok", "error", "rejected", "cancelled")
 class Histogram:
     def __init__(self) -> None:
         self._counts = [0] * (len(BOUNDS) + 1)
-        self._sum = 0.0
+        self.sum = 0.0
 
     def observe(self, seconds: float) -> None:
         self._counts[bisect_left(BOUNDS, seconds)] += 1
-        self._sum += seconds
+        self.sum += seconds
 
     def add_to(self, family: HistogramMetricFamily, *labels: str) -> HistogramMetricFamily:
         bounds = [*map(str, BOUNDS), "+Inf"]
         buckets = zip(bounds, accumulate(self._counts.copy()), strict=True)
-        family.add_metric(labels, list(buckets), self._sum)
+        family.add_metric(labels, list(buckets), self.sum)
         return family
 
 
@@ -72,6 +72,11 @@ class Metrics(Collector):
         self.request = Histogram()
         self.admission = Histogram()
         self.requests = dict.fromkeys(STATUSES, 0)
+
+    def seconds(self, phase: str) -> float:
+        """In all stages together."""
+        by_device = (each for stage in self.stages for each in stage.phases.values())
+        return sum(histograms[PHASES.index(phase)].sum for histograms in by_device)
 
     def text(self) -> str:
         registry = CollectorRegistry()

@@ -49,8 +49,9 @@ def named_type(name: str) -> DType:
 def as_array(name: str, value: ArrayLike, role: str = "input") -> Array:
     """A caller's value as an array of one of `DTYPES`. It may share the caller's memory."""
     try:
-        array = np.asarray(value)
-    except (TypeError, ValueError) as error:
+        # PyTorch does not let NumPy read a tensor that is part of a gradient's graph.
+        array = np.asarray(value.detach() if hasattr(value, "detach") else value)
+    except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{role} {name!r} is not an array: {error}") from error
     if array.ndim > MAX_RANK:
         raise InputError(f"{role} {name!r} has {array.ndim} dimensions; the limit is {MAX_RANK}")

@@ -62,3 +62,8 @@ def suggest(given: str, known: Iterable[str]) -> str:
     if not names:
         return "there are none"
     return f"choose from {', '.join(map(repr, names[:12]))}{', ...' if names[12:] else ''}"
+
+
+def extra(name: str) -> str:
+    """The end of a message that says what to install."""
+    return f"Stageline's `{name}` extra, with `pip install '.[{name}]'` in its clone"

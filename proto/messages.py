@@ -1,7 +1,7 @@
 """Arrays, results and descriptions as protobuf messages, and back."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -16,6 +16,8 @@ from stageline.proto.arrays import (
     MAX_RANK,
     STRING,
     Array,
+    DType,
+    Shape,
     named_type,
     pack_strings,
     type_name,
@@ -50,8 +52,11 @@ def add_tensors(
 ) -> None:
     """Build the tensors in place: passing finished ones to a constructor copies them again."""
     for name, array in arrays:
-        data = pack_strings(array) if array.dtype == STRING else array.tobytes()
-        field.add(name=name, dtype=CODES[array.dtype], shape=array.shape, data=data)
+        field.add(name=name, dtype=CODES[array.dtype], shape=array.shape, data=encode(array))
+
+
+def encode(array: Array) -> bytes:
+    return pack_strings(array) if array.dtype == STRING else array.tobytes()
 
 
 def read_tensors(tensors: Iterable[pb.Tensor]) -> dict[str, Array]:
@@ -61,28 +66,27 @@ def read_tensors(tensors: Iterable[pb.Tensor]) -> dict[str, Array]:
         if tensor.name in arrays:
             raise InputError(f"tensor {tensor.name!r} is given twice")
         try:
-            _check_shape(tensor)
-            arrays[tensor.name] = _read_tensor(tensor)
+            if (dtype := DTYPES.get(tensor.dtype)) is None:
+                raise ValueError(f"{tensor.dtype} is not a type; see DataType in pipeline.proto")
+            arrays[tensor.name] = decode(dtype, check_shape(dtype, tensor.shape), tensor.data)
         except ValueError as error:
             raise InputError(f"tensor {tensor.name!r}: {error}") from error
     return arrays
 
 
-def _check_shape(tensor: pb.Tensor) -> None:
-    if len(tensor.shape) > MAX_RANK:
-        raise ValueError(f"it has {len(tensor.shape)} dimensions; the limit is {MAX_RANK}")
-    shape = list(tensor.shape)
+def check_shape(dtype: DType, sizes: Sequence[int]) -> Shape:
+    if len(sizes) > MAX_RANK:
+        raise ValueError(f"it has {len(sizes)} dimensions; the limit is {MAX_RANK}")
+    shape = list(sizes)
     if min(shape, default=0) < 0:
         raise ValueError(f"shape {shape} has a negative size")
-    limit = MAX_STRINGS if tensor.dtype == pb.STRING else MAX_EXTENT
+    limit = MAX_STRINGS if dtype == STRING else MAX_EXTENT
     if math.prod(filter(None, shape)) > limit:
         raise ValueError(f"shape {shape} is too large; the limit is {limit:,} elements")
+    return tuple(shape)
 
 
-def _read_tensor(tensor: pb.Tensor) -> Array:
-    if tensor.dtype not in DTYPES:
-        raise ValueError(f"{tensor.dtype} is not a type; see DataType in pipeline.proto")
-    dtype, shape, data = DTYPES[tensor.dtype], tuple(tensor.shape), tensor.data
+def decode(dtype: DType, shape: Shape, data: bytes) -> Array:
     if dtype == STRING:
         return unpack_strings(data, shape)
     if len(data) != (needed := math.prod(shape) * dtype.itemsize):
@@ -92,10 +96,14 @@ def _read_tensor(tensor: pb.Tensor) -> Array:
     return np.frombuffer(data, dtype).reshape(shape)
 
 
-def write_result(message: pb.Result, result: Result) -> pb.Result:
-    if (size := sum(array.nbytes for array in result)) > MAX_TENSOR_BYTES:
+def check_sendable(id: int, arrays: Iterable[Array]) -> None:
+    if (size := sum(array.nbytes for array in arrays)) > MAX_TENSOR_BYTES:
         problem = f"has {size:,} bytes, and one message takes {MAX_TENSOR_BYTES:,}; send fewer rows"
-        raise StageError(f"the result of request {result.id} {problem}", result.id)
+        raise StageError(f"the result of request {id} {problem}", id)
+
+
+def write_result(message: pb.Result, result: Result) -> pb.Result:
+    check_sendable(result.id, result)
     message.id = result.id
     add_tensors(message.outputs, zip(result.keys(), result, strict=True))
     return message
@@ -103,7 +111,8 @@ def write_result(message: pb.Result, result: Result) -> pb.Result:
 
 def read_result(message: pb.Result) -> Result:
     names = [tensor.name for tensor in message.outputs]
-    return Result(message.id, names, (_read_tensor(tensor).copy() for tensor in message.outputs))
+    arrays = (decode(DTYPES[x.dtype], tuple(x.shape), x.data).copy() for x in message.outputs)
+    return Result(message.id, names, arrays)
 
 
 def write_description(description: Mapping[str, Any]) -> pb.Description:

@@ -29,9 +29,10 @@ def fields(data: Data, message: range) -> Iterator[tuple[int, range, range]]:
 
 
 def outline(data: Data, message: range, kind: Any) -> Iterator[int]:
-    """The sizes of a message's parts, less the contents of its `bytes` fields, by its descriptor.
+    """The sizes of a message's parts, by its descriptor, less the data of its tensors.
 
-    Those contents take as much memory when parsed. Anything else can take thirty times as much.
+    That is in `bytes` fields, or in KServe's `_contents`. Parsed, it takes up to eight times its
+    size, and anything else thirty times.
     """
     for number, field, content in fields(data, message):
         known = kind.fields_by_number.get(number)
@@ -39,7 +40,8 @@ def outline(data: Data, message: range, kind: Any) -> Iterator[int]:
             yield len(field) - len(content)
             yield from outline(data, content, known.message_type)
         else:
-            yield len(field) - (len(content) if known and known.type == known.TYPE_BYTES else 0)
+            is_data = known and (known.type == known.TYPE_BYTES or known.name.endswith("_contents"))
+            yield len(field) - (len(content) if is_data else 0)
 
 
 def varint(value: int) -> bytes:

@@ -6,6 +6,7 @@ It also turns the handler's errors into statuses.
 import hmac
 import sys
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -23,8 +24,9 @@ from stageline.proto.waiting import Bell, Wait
 
 MAX_CALLS = 512  # of each method, so that none can crowd out another
 
-_HEALTH = "/grpc.health.v1.Health/"
-_CHECK = f"{_HEALTH}Check"
+_KSERVE = "/inference.GRPCInferenceService/"
+_CHECKS = "/grpc.health.v1.Health/Check", f"{_KSERVE}ServerLive", f"{_KSERVE}ServerReady"
+_HEALTH = *_CHECKS, "/grpc.health.v1.Health/Watch"
 _SMALL = 16 << 10  # such a message is never refused for its size, so that results can be fetched
 
 Context = grpc.ServicerContext
@@ -114,7 +116,7 @@ class Gate(grpc.ServerInterceptor):
         if (data := next(messages, None)) is None:
             raise InputError("the call has no message")
         if size := _weight(data):
-            if details.method.startswith(_HEALTH):  # which needs no token, so it gets no room
+            if details.method in _HEALTH:  # which needs no token, so it gets no room
                 raise InputError("the message is too large for a health check")
             if not self._requests.take(size):
                 self._on_full(details.method)
@@ -131,17 +133,20 @@ class Gate(grpc.ServerInterceptor):
             self._authenticate(details)
             with until_sent(context) as held:
                 held.callback(self._count, details.method, -1)
-                if self._count(details.method, +1) > MAX_CALLS and details.method != _CHECK:
+                if self._count(details.method, +1) > MAX_CALLS and details.method not in _CHECKS:
                     self._on_full(details.method)
                     raise PipelineFull(f"{MAX_CALLS} calls of this kind are open; try again later")
                 yield held
         except status.REPORTED as error:
             message = status.write_error(error)
             context.set_trailing_metadata(((status.ERROR_KEY, message.SerializeToString()),))
-            context.abort(status.status_code(error), message.message)
+            code = status.status_code(error)
+            if isinstance(error, PipelineFull) and details.method.startswith(_KSERVE):
+                code = grpc.StatusCode.UNAVAILABLE  # as Triton has it
+            context.abort(code, message.message)
 
     def _authenticate(self, details: Any) -> None:
-        if self._token and not details.method.startswith(_HEALTH):
+        if self._token and details.method not in _HEALTH:
             given = dict(details.invocation_metadata).get("authorization", "")
             scheme, _, token = given.encode(errors="replace").partition(b" ")
             if scheme.lower() != b"bearer" or not hmac.compare_digest(token.strip(), self._token):
@@ -171,4 +176,11 @@ def wait_for(context: Context, timeout: float | None = None) -> Wait:
     wait = Wait(timeout)
     if not context.add_callback(wait.abandon):
         wait.abandon()
+    return wait
+
+
+def wait_for_result(context: Context, timeout: float | None) -> Wait:
+    """It knows the call's own deadline too, which decides its turn at the entrance."""
+    wait = wait_for(context, timeout)
+    wait.deadline = min(wait.deadline, time.monotonic() + context.time_remaining())
     return wait

@@ -2,15 +2,16 @@
 
 import resource
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import grpc
-from grpc_health.v1 import health, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from google.protobuf.descriptor_pool import DescriptorPool
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection, reflection_pb2
 from prometheus_client import CollectorRegistry, make_wsgi_app, start_http_server
 
 from stageline.pipeline.config import TlsConfig
@@ -37,8 +38,13 @@ class Port(NamedTuple):
 
 @contextmanager
 def grpc_port(
-    config: Port, gate: Gate, add_service: Callable[[grpc.Server], object], checks: Health
+    config: Port,
+    gate: Gate,
+    checks: Health,
+    services: Iterable[Callable[[grpc.Server], object]],
+    files: Iterable[Any],
 ) -> Iterator[TcpAddress | UnixAddress]:
+    """Each of `services` adds itself. `files` are the descriptors of their protocols."""
     options = {
         "grpc.so_reuseport": 0,  # or two servers would silently share one port
         "grpc.max_receive_message_length": min(int(config.max_message), 2**31 - 1),
@@ -49,10 +55,10 @@ def grpc_port(
     }
     threads = ThreadPoolExecutor(_MAX_THREADS, "stageline-call")
     server = grpc.server(threads, interceptors=[gate], options=list(options.items()))
-    add_service(server)
+    for add in services:
+        add(server)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    names = [checks.service, health.SERVICE_NAME, reflection.SERVICE_NAME]
-    reflection.enable_server_reflection(names, server)
+    _reflect(server, [*files, health_pb2.DESCRIPTOR, reflection_pb2.DESCRIPTOR])
 
     address, credentials = config.listen, config.tls and _credentials(config.tls)
     try:
@@ -84,6 +90,16 @@ def metrics_port(
             yield replace(address, port=server.server_port)
         finally:
             server.shutdown()
+
+
+def _reflect(server: grpc.Server, files: Sequence[Any]) -> None:
+    """The files come from several pools, and reflection takes one."""
+    pool = DescriptorPool()
+    for file in files:
+        for each in *file.dependencies, file:
+            pool.AddSerializedFile(each.serialized_pb)
+    names = [service.full_name for file in files for service in file.services_by_name.values()]
+    reflection.enable_server_reflection(names, server, pool)
 
 
 def _credentials(tls: TlsConfig) -> grpc.ServerCredentials:

@@ -11,12 +11,14 @@ from prometheus_client import CollectorRegistry
 from stageline.pipeline.budget import Budget
 from stageline.pipeline.config import Config
 from stageline.pipeline.start import start
+from stageline.proto import kserve, pipeline_pb2
 from stageline.proto.credentials import read_token
 from stageline.proto.errors import PipelineStopped
 from stageline.proto.pipeline_pb2_grpc import add_PipelineServicer_to_server
 from stageline.proto.waiting import Wait
 from stageline.server.gate import Gate
 from stageline.server.health import Health
+from stageline.server.kserve import KServeService
 from stageline.server.ports import Port, grpc_port, metrics_port
 from stageline.server.service import PipelineService, Served
 from stageline.server.sessions import Sessions
@@ -48,8 +50,9 @@ def serve(config: Config, on_ready: Callable[[str, str], None]) -> None:
     with ExitStack() as stack:
         metrics_address = stack.enter_context(metrics_port(settings.metrics, registry, health))
         port = Port(settings.listen, settings.tls, settings.max_message, silence=60)
-        add = partial(add_PipelineServicer_to_server, service)
-        address = stack.enter_context(grpc_port(port, gate, add, health))
+        services = partial(add_PipelineServicer_to_server, service), KServeService(service).add_to
+        files = pipeline_pb2.DESCRIPTOR, kserve.SERVICE.file
+        address = stack.enter_context(grpc_port(port, gate, health, services, files))
         log.info("listening on %s", address)
         supervisor, _ = start(config)
         stack.callback(supervisor.stop, 0)

@@ -15,7 +15,7 @@ from stageline.proto.errors import NotAllowed, PipelineStopped, StagelineError
 from stageline.proto.messages import read_tensors, write_description, write_result
 from stageline.proto.stream import result_of
 from stageline.proto.waiting import RUN_TIMEOUT, check_timeout
-from stageline.server.gate import Context, Requests, until_sent, wait_for
+from stageline.server.gate import Context, Requests, until_sent, wait_for, wait_for_result
 from stageline.server.sessions import Sessions
 from stageline.server.stream import ServedStream
 
@@ -43,7 +43,7 @@ class PipelineService(pipeline_pb2_grpc.PipelineServicer):
         self._stoppers: dict[str, float] = {}  # the sessions that called Stop, and when it returned
 
     def count_refusal(self, method: str) -> None:
-        if self.served and method.endswith(("/Infer", "/Run")):
+        if self.served and method.endswith(("/Infer", "/Run", "/ModelInfer")):
             self.served.engine.count_rejected()
 
     def deadline(self) -> float:
@@ -56,7 +56,7 @@ class PipelineService(pipeline_pb2_grpc.PipelineServicer):
         return max([self.served.engine.drain_deadline, *(seen + _FETCH_GAP for seen in last_seen)])
 
     def SetInput(self, request: pb.SetInputRequest, context: Context) -> pb.SetInputResponse:
-        sessions, inputs = self._loaded().sessions, read_tensors(request.inputs)
+        sessions, inputs = self.loaded().sessions, read_tensors(request.inputs)
         if not request.session:
             return pb.SetInputResponse(session=sessions.open(inputs))
         with sessions.use(request.session) as session:
@@ -67,13 +67,13 @@ class PipelineService(pipeline_pb2_grpc.PipelineServicer):
         return pb.SetInputResponse(session=request.session)
 
     def Run(self, request: pb.RunRequest, context: Context) -> pb.RunResponse:
-        with self._loaded().sessions.use(request.session) as session:
+        with self.loaded().sessions.use(request.session) as session:
             wait = wait_for(context, _timeout(request, RUN_TIMEOUT))
             return pb.RunResponse(id=session.run(wait, request.tag))
 
     def GetOutput(self, request: pb.GetOutputRequest, context: Context) -> pb.Result:
         with until_sent(context) as held:
-            session = held.enter_context(self._loaded().sessions.use(request.session))
+            session = held.enter_context(self.loaded().sessions.use(request.session))
             received = request.received if request.HasField("received") else None
             wait = wait_for(context, _timeout(request))
             lost = [range(max(1, each.first), each.last + 1) for each in request.lost_runs]
@@ -81,18 +81,17 @@ class PipelineService(pipeline_pb2_grpc.PipelineServicer):
             return write_result(pb.Result(), result)
 
     def Infer(self, request: pb.InferRequest, context: Context) -> pb.Result:
-        engine, wait = self._loaded().engine, wait_for(context, _timeout(request))
-        wait.deadline = min(wait.deadline, time.monotonic() + context.time_remaining())
+        engine, wait = self.loaded().engine, wait_for_result(context, _timeout(request))
         with engine.admitting():
             inputs = read_tensors(request.inputs)
         return write_result(pb.Result(), infer(engine, inputs, wait))
 
     def Stream(self, requests: Requests, context: Context) -> Iterator[pb.StreamResponse]:
-        served = self._loaded()
-        stream = ServedStream(served.engine, requests, served.unsent)
-        if not context.add_callback(stream.abandon):
-            return
-        for answer in stream.answers(return_errors=True):
+        served = self.loaded()
+        stream = ServedStream(
+            served.engine, requests, lambda m: read_tensors(m.inputs), served.unsent
+        )
+        for answer in stream.serve(context):
             response = pb.StreamResponse()
             try:
                 write_result(response.result, result_of(answer))
@@ -101,7 +100,7 @@ class PipelineService(pipeline_pb2_grpc.PipelineServicer):
             yield response
 
     def Stop(self, request: pb.StopRequest, context: Context) -> pb.StopResponse:
-        supervisor = self._loaded().supervisor
+        supervisor = self.loaded().supervisor
         if not self._allow_stop:
             raise NotAllowed("this server refuses Stop; signal it, or set `server.allow_stop`")
         timeout = check_timeout(_timeout(request))
@@ -111,13 +110,13 @@ class PipelineService(pipeline_pb2_grpc.PipelineServicer):
         return pb.StopResponse()
 
     def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.Description:
-        served = self._loaded()
+        served = self.loaded()
         description = write_description(served.supervisor.describe())
         description.metrics = served.engine.metrics.text() if request.metrics else ""
         description.max_message = self._max_message
         return description
 
-    def _loaded(self) -> Served:
+    def loaded(self) -> Served:
         if self.served is None:
             raise PipelineStopped("the pipeline is still loading; wait until it is ready")
         return self.served

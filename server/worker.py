@@ -7,7 +7,7 @@ from stageline.pipeline import cache
 from stageline.pipeline.config import TlsConfig
 from stageline.pipeline.links.store import Store
 from stageline.pipeline.values import TcpAddress, UnixAddress
-from stageline.proto import worker_pb2_grpc
+from stageline.proto import worker_pb2, worker_pb2_grpc
 from stageline.proto.errors import ConfigError
 from stageline.proto.waiting import Wait
 from stageline.server.gate import Gate
@@ -40,6 +40,6 @@ def lend(
     add = partial(worker_pb2_grpc.add_WorkerServicer_to_server, Lender(store, allow_python))
     gate = Gate(token, max_buffered=8 << 30, on_full=lambda method: None)
     port = Port(listen, tls, max_message=2 << 30, silence=SILENCE)
-    with grpc_port(port, gate, add, health) as address:
+    with grpc_port(port, gate, health, [add], [worker_pb2.DESCRIPTOR]) as address:
         on_ready(str(address))
         Wait().until(lambda: signals.count, signals.arrived)

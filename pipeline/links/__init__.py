@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, cast
 
 from stageline.pipeline.plan import Host, Site
-from stageline.proto.errors import ConfigError
+from stageline.proto.errors import ConfigError, extra
 
 if TYPE_CHECKING:
     from stageline.pipeline.links.link import Transport
@@ -16,4 +16,4 @@ def transport(site: Site) -> "Transport":
     try:
         return cast("Transport", import_module(f"{__name__}.{name}"))
     except ImportError as error:
-        raise ConfigError(f"{error}; for `cluster`, install Stageline's `ray` extra") from error
+        raise ConfigError(f"{error}; for `cluster`, install {extra('ray')}") from error

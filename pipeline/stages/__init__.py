@@ -8,14 +8,14 @@ from typing import cast
 from stageline.pipeline import cache
 from stageline.pipeline.plan import Part, Placement
 from stageline.pipeline.stages.stage import Backend, Found, Stage
-from stageline.proto.errors import ConfigError
+from stageline.proto.errors import ConfigError, extra
 
 # What to install, for each kind of device.
 KINDS = {
     "cpu": "onnxruntime",
-    "cuda": "Stageline's `cuda12` or `cuda13` extra, whichever matches `nvidia-smi`",
-    "opencl": "Stageline's `opencl` extra",
-    "adreno": "Stageline's `opencl` extra",
+    "cuda": f"{extra('cuda13')}, or `cuda12` if that is what `nvidia-smi` shows",
+    "opencl": extra("opencl"),
+    "adreno": extra("opencl"),
 }
 
 

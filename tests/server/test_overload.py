@@ -178,8 +178,8 @@ def test_a_lost_reply_does_not_put_results_out_of_step(serve, tmp_path):
         first = run(1)
         lose(client.run)
         for _ in range(2000):  # as many retries as failed meanwhile
-            client._tags.lose(client._tags.new())
-        assert len(client._tags.lost()) == 1
+            client._steps._tags.lose(client._steps._tags.new())
+        assert len(client._steps._tags.lost()) == 1
         second = run(2)
         lose(client.get_output)
         results = [client.get_output() for _ in range(2)]

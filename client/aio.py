@@ -1,0 +1,171 @@
+"""`AsyncClient`: the same calls as `Client`, for asyncio."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, Literal, Self, overload
+
+from numpy.typing import ArrayLike
+
+from stageline.client.connection import Connection
+from stageline.client.steps import NO_RESULT, Call, Rpc, Steps, Value, finite
+from stageline.client.stream import RemoteStream
+from stageline.proto.arrays import Inputs
+from stageline.proto.credentials import File
+from stageline.proto.result import Result
+from stageline.proto.stream import Answer
+from stageline.proto.waiting import RUN_TIMEOUT
+
+Source = Iterable[Inputs] | AsyncIterable[Inputs]
+
+
+class AsyncClient:
+    """`Client` with methods to await, whose docs hold here too.
+
+    Any call may be cancelled. That cancels an `infer`, withdraws a `run`, and keeps the result of a
+    `get_output` for the next one.
+    """
+
+    def __init__(
+        self,
+        address: str,
+        token: str | None = None,
+        ca: File | None = None,
+        cert: File | None = None,
+        key: File | None = None,
+    ) -> None:
+        self._connection = Connection(address, token, ca, cert, key)
+        self._steps = Steps()
+        self._fetching = asyncio.Lock()
+
+    async def set_input(self, name: str, array: ArrayLike) -> None:
+        await self._do(self._steps.set_input(name, array))
+
+    async def run(self, *, timeout: float | None = RUN_TIMEOUT) -> int:
+        return await self._do(self._steps.run(timeout))
+
+    async def get_output(self, *, timeout: float | None = None) -> Result:
+        since = time.monotonic()
+        try:
+            async with asyncio.timeout(finite(timeout)):
+                await self._fetching.acquire()
+        except TimeoutError:
+            raise TimeoutError(NO_RESULT) from None
+        try:
+            return await self._do(self._steps.get_output(timeout, since))
+        finally:
+            self._fetching.release()
+
+    async def infer(self, inputs: Inputs, *, timeout: float | None = None) -> Result:
+        return await self._do(self._steps.infer(inputs, timeout))
+
+    @overload
+    def stream(
+        self,
+        iterable: Source,
+        *,
+        max_in_flight: int | None = None,
+        return_errors: Literal[False] = False,
+    ) -> AsyncGenerator[Result, None]: ...
+    @overload
+    def stream(
+        self, iterable: Source, *, max_in_flight: int | None = None, return_errors: bool
+    ) -> AsyncGenerator[Answer, None]: ...
+    async def stream(
+        self, iterable: Source, *, max_in_flight: int | None = None, return_errors: bool = False
+    ) -> AsyncGenerator[Answer, None]:
+        """For `async for`. An asynchronous source is read in this loop, and any other in a thread."""
+        loop = asyncio.get_running_loop()
+        source = _Pulled(iterable, loop) if isinstance(iterable, AsyncIterable) else iterable
+        stream = RemoteStream(self._connection, source, max_in_flight)
+        answers, thread = stream.answers(return_errors), ThreadPoolExecutor(1, "stageline-stream")
+        try:
+            while (answer := await loop.run_in_executor(thread, next, answers, None)) is not None:
+                yield answer
+        finally:
+            stream.cancel()
+            if isinstance(source, _Pulled):
+                source.cancel()
+            thread.submit(answers.close)
+            thread.shutdown(wait=False)
+
+    async def stop(self, *, timeout: float | None = None) -> None:
+        await self._do(self._steps.stop(timeout))
+        async with self._fetching:
+            await self._do(self._steps.keep_unread())
+
+    async def describe(self) -> dict[str, Any]:
+        return await self._do(self._steps.describe())
+
+    async def metrics(self) -> str:
+        return await self._do(self._steps.metrics())
+
+    async def close(self) -> None:
+        """Disconnect. The server goes on."""
+        await self._do(self._steps.leave())
+        await asyncio.to_thread(self._connection.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def _do(self, call: Call[Value]) -> Value:
+        try:
+            step = next(call)
+            while True:
+                try:
+                    response = await (
+                        self._rpc(step) if isinstance(step, Rpc) else asyncio.sleep(step)
+                    )
+                except BaseException as error:
+                    step = call.throw(error)
+                else:
+                    step = call.send(response)
+        except StopIteration as done:
+            return done.value  # type: ignore[no-any-return]
+
+    async def _rpc(self, rpc: Rpc) -> Any:
+        loop, ended = asyncio.get_running_loop(), asyncio.Event()
+
+        def on_end(_: object) -> None:
+            with suppress(RuntimeError):  # the loop is closed
+                loop.call_soon_threadsafe(ended.set)
+
+        with self._connection.explained():
+            pending = self._connection.start(*rpc)
+            try:
+                pending.add_done_callback(on_end)
+                await ended.wait()
+            finally:
+                pending.cancel()
+            return pending.result()
+
+
+class _Pulled(Iterator[Inputs]):
+    """An asynchronous source, for another thread to read."""
+
+    def __init__(self, source: AsyncIterable[Inputs], loop: asyncio.AbstractEventLoop) -> None:
+        self._source, self._loop = aiter(source), loop
+        self._task: asyncio.Task[Any] | None = None
+        self._cancelled = False
+
+    def __next__(self) -> Inputs:
+        item = asyncio.run_coroutine_threadsafe(self._pull(), self._loop).result()
+        if not item:
+            raise StopIteration
+        return item[0]
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        if self._task:
+            self._task.cancel()
+
+    async def _pull(self) -> list[Inputs]:
+        self._task = asyncio.current_task()
+        with suppress(StopAsyncIteration):
+            return [] if self._cancelled else [await anext(self._source)]
+        return []
