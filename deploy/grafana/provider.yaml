@@ -1,0 +1,5 @@
+apiVersion: 1
+providers:
+  - name: stageline
+    type: file
+    options: {path: /etc/grafana/dashboards}

@@ -1,0 +1,100 @@
+"""The dashboard and the alerts, against a real Prometheus."""
+
+import json
+import math
+import re
+import subprocess
+import urllib.parse
+import urllib.request
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import yaml
+
+from stageline.client import StageError
+from tests import models
+from tests.deploy.shipped import DEPLOY, check, program, read
+from tests.observe import eventually
+
+UNIT_TESTS = Path(__file__).with_name("alerts.yml")
+(GROUP,) = read("prometheus/alerts.yml")["groups"]
+
+
+@contextmanager
+def prometheus(folder, target):
+    """Runs the shipped configuration, but faster. Gives a function that answers queries."""
+    config = read("prometheus/prometheus.yml")
+    config["global"]["scrape_interval"] = "250ms"
+    config["rule_files"] = [str(DEPLOY / "prometheus" / name) for name in config["rule_files"]]
+    config["scrape_configs"][0]["static_configs"] = [{"targets": [target]}]
+    (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
+    command = [
+        program("prometheus"),
+        "--config.file=prometheus.yml",
+        "--storage.tsdb.path=data",
+        "--web.listen-address=127.0.0.1:0",
+    ]
+
+    def query(expression):
+        url = f"http://{address}/api/v1/query?{urllib.parse.urlencode({'query': expression})}"
+        with urllib.request.urlopen(url, timeout=10) as response:
+            found = json.load(response)["data"]["result"]
+        return {tuple(each["metric"].values()): float(each["value"][1]) for each in found}
+
+    log = folder / "prometheus.log"
+    with log.open("w") as file, subprocess.Popen(command, cwd=folder, stderr=file) as process:
+        try:
+            eventually(lambda: "Server is ready" in log.read_text() or process.poll())
+            assert process.poll() is None, log.read_text()
+            address = re.search(r'"Listening on" .*address=(\S+)', log.read_text())[1]
+            yield query
+        finally:
+            process.kill()
+
+
+def test_promtool_accepts_the_configuration_and_its_rules():
+    shown = check("promtool", "check", "config", DEPLOY / "prometheus/prometheus.yml")
+    assert f"{len(GROUP['rules'])} rules found" in shown
+
+
+def test_each_alert_fires_in_trouble_and_only_then():
+    check("promtool", "test", "rules", UNIT_TESTS)
+    tested = set(re.findall(r"alertname: (\w+)", UNIT_TESTS.read_text()))
+    assert tested == {rule["alert"] for rule in GROUP["rules"]}
+
+
+def test_the_dashboard_and_the_alerts_find_their_data_in_a_loaded_server(serve, tmp_path):
+    server = serve(models.tricky_config(tmp_path, pace=0.02))
+    client, target = server.client(), urllib.parse.urlsplit(server.metrics_url).netloc
+    with prometheus(tmp_path, target) as query:
+        eventually(lambda: query("stageline_requests_total"))  # a rate needs a sample from before
+        (tmp_path / "crash-once").touch()
+        with pytest.raises(StageError):
+            client.infer({"x": [models.ERROR, 1]})
+        list(client.stream([{"x": [1, 2]}] * 20))
+        eventually(lambda: query('stageline_requests_total{status="ok"} == 20'))
+
+        shown = {}
+        for panel in json.loads((DEPLOY / "grafana/dashboard.json").read_text())["panels"]:
+            for each in panel["targets"]:
+                expression = each["expr"].replace("$instance", target)
+                values = query(expression.replace("$__rate_interval", "1m"))
+                assert values and all(map(math.isfinite, values.values())), (expression, values)
+                shown[panel["title"], each["legendFormat"]] = values
+
+        for rule in GROUP["rules"]:
+            for selector in re.findall(r"\b(?:up|stageline_\w+)(?:{.*?})?", rule["expr"]):
+                assert query(selector), selector
+
+    shares = shown["Bottleneck", "{{stage}}"]
+    assert max(shares, key=shares.get) == ("tricky",)
+    assert sum(shares.values()) == pytest.approx(1)
+    assert shown["Compute time", "{{stage}} p50"]["tricky",] > 0.018
+    rates = shown["Requests", "{{status}}"]
+    assert rates["ok",] > rates["error",] > rates["rejected",] == 0
+    replayed = shown["Replay share", "{{stage}}"]
+    assert replayed["before",] > 0.9 and replayed["tricky",] == 0
+    restarts = shown["Restarts and workers", "{{stage}} restarts"]
+    assert restarts == {("before",): 0, ("tricky",): 1, ("after",): 0}
+    check("promtool", "check", "metrics", input=server.scrape())
