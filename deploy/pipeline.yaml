@@ -1,4 +1,4 @@
-# A pipeline for a long-running server. Copy it to /etc/stageline/pipeline.yaml.
+# A pipeline for a long-running server. Compose mounts it; for systemd, copy it to /etc/stageline.
 name: embeddings
 model: hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx
 shapes: {input_ids: [1, 128]}

@@ -1,0 +1,41 @@
+"""The images and the Compose file, as far as they can be checked without a container engine."""
+
+import tomllib
+
+from stageline.pipeline.configure import configure
+from tests.deploy.shipped import DEPLOY, ROOT, check, read
+
+COMPOSE = read("compose.yaml")
+SERVICES = COMPOSE["services"]
+
+
+def test_hadolint_accepts_the_dockerfiles():
+    check("hadolint", *(DEPLOY / f"docker/{name}.Dockerfile" for name in ("cpu", "cuda", "ray")))
+
+
+def test_the_build_context_holds_what_the_package_is_built_from():
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    project, folders = settings["project"], settings["tool"]["setuptools"]["package-dir"]
+    needed = {"pyproject.toml", project["readme"], *project["license-files"], *folders.values()}
+    lines = (ROOT / ".dockerignore").read_text().splitlines()
+    assert {line[1:] for line in lines if line.startswith("!")} == needed
+
+
+def test_the_compose_file_follows_its_schema_and_mounts_files_that_exist():
+    check("check-jsonschema", "--builtin-schema", "vendor.compose-spec", DEPLOY / "compose.yaml")
+    build = SERVICES["stageline"]["build"]
+    assert (DEPLOY / build["context"] / build["dockerfile"]).is_file()
+    for service in SERVICES.values():
+        for source in (volume.partition(":")[0] for volume in service["volumes"]):
+            is_path = source.startswith(".")
+            assert (DEPLOY / source).exists() if is_path else source in COMPOSE["volumes"]
+
+
+def test_compose_publishes_ports_on_loopback_only():
+    hosts = {port.partition(":")[0] for service in SERVICES.values() for port in service["ports"]}
+    assert hosts == {"127.0.0.1"}
+
+
+def test_compose_waits_for_the_drain():
+    grace = int(SERVICES["stageline"]["stop_grace_period"].removesuffix("s"))
+    assert grace > configure(DEPLOY / "pipeline.yaml").shutdown.drain_timeout
