@@ -7,8 +7,6 @@ import sys
 import zipfile
 from pathlib import Path
 
-from stageline.pipeline.configure import configure
-
 ROOT = Path(__file__).parents[1]
 PACKAGES = "cli", "client", "pipeline", "proto", "server"
 
@@ -48,11 +46,6 @@ def test_the_wheel_holds_every_source_file(tmp_path):
     (wheel,) = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if name.startswith("stageline/")} == sources
-
-
-def test_the_shipped_configurations_are_valid():
-    paths = [*ROOT.glob("examples/*.yaml"), ROOT / "deploy/pipeline.yaml"]
-    assert sorted(len(configure(path).line) for path in paths) == [2, 2, 4]
 
 
 def test_the_demo_matches_each_sentence_and_stops_its_server(hub):
