@@ -36,8 +36,9 @@ def prometheus(folder, target):
         "--web.listen-address=127.0.0.1:0",
     ]
 
-    def query(expression):
-        url = f"http://{address}/api/v1/query?{urllib.parse.urlencode({'query': expression})}"
+    def query(expression, **options):
+        fields = urllib.parse.urlencode({"query": expression, **options})
+        url = f"http://{address}/api/v1/query?{fields}"
         with urllib.request.urlopen(url, timeout=10) as response:
             found = json.load(response)["data"]["result"]
         return {tuple(each["metric"].values()): float(each["value"][1]) for each in found}
@@ -73,19 +74,22 @@ def test_the_dashboard_and_the_alerts_find_their_data_in_a_loaded_server(serve, 
         with pytest.raises(StageError):
             client.infer({"x": [models.ERROR, 1]})
         list(client.stream([{"x": [1, 2]}] * 20))
-        eventually(lambda: query('stageline_requests_total{status="ok"} == 20'))
+        # On a busy machine a scrape can time out, which hides every series until the next.
+        done = 'max_over_time(timestamp(stageline_requests_total{status="ok"} == 20)[1m:50ms])'
+        eventually(lambda: query(done))
+        (moment,) = query(done).values()
 
         shown = {}
         for panel in json.loads((DEPLOY / "grafana/dashboard.json").read_text())["panels"]:
             for each in panel["targets"]:
                 expression = each["expr"].replace("$instance", target)
-                values = query(expression.replace("$__rate_interval", "1m"))
+                values = query(expression.replace("$__rate_interval", "1m"), time=moment)
                 assert values and all(map(math.isfinite, values.values())), (expression, values)
                 shown[panel["title"], each["legendFormat"]] = values
 
         for rule in GROUP["rules"]:
             for selector in re.findall(r"\b(?:up|stageline_\w+)(?:{.*?})?", rule["expr"]):
-                assert query(selector), selector
+                assert query(selector, time=moment), selector
 
     shares = shown["Bottleneck", "{{stage}}"]
     assert max(shares, key=shares.get) == ("tricky",)
