@@ -1,19 +1,13 @@
 """`stageline bench`."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from stageline.cli.target import Target, opened, sample_for
 from stageline.cli.terminal import duration, out, print_json, table, working
-from stageline.pipeline.analysis import load
-from stageline.pipeline.config import Config
+from stageline.pipeline.analysis.load import Stages, bottleneck, latencies, measure_stages
 from stageline.pipeline.stages.stage import PHASES
-from stageline.proto.arrays import Inputs
-from stageline.proto.calls import Calls
-
-Stages = list[dict[str, Any]]
 
 _SERVER_BATCH = 4  # a server may batch, so it is sent more at once than it needs if it does not
 
@@ -22,9 +16,11 @@ def main(target: Target, seconds: float, sample_file: Path | None, as_json: bool
     with opened(target) as (pipeline, config):
         name = pipeline.describe()["name"]
         request = sample_for(pipeline, config, sample_file)
-        rate, stages = measure_stages(pipeline, request, seconds, config)
+        batch = (config.batching.max_size if config.batching else 1) if config else _SERVER_BATCH
+        with working("measuring throughput"):
+            rate, stages = measure_stages(pipeline, request, seconds, batch)
         with working("measuring latency"):
-            times = load.latencies(pipeline, request, seconds)
+            times = latencies(pipeline, request, seconds)
     latency = {f"p{rank}": np.percentile(times, rank) for rank in (50, 90, 99)}
     shapes = {name: list(array.shape) for name, array in request.items()}
 
@@ -45,22 +41,6 @@ def main(target: Target, seconds: float, sample_file: Path | None, as_json: bool
     out.print(f"Throughput  {rate:,.1f} requests/s, with the pipeline full")
     out.print(f"Latency     {', '.join(ranks)}, one request at a time")
     show_stages(stages)
-
-
-def measure_stages(
-    pipeline: Calls, request: Inputs, seconds: float, config: Config | None
-) -> tuple[float, Stages]:
-    """The throughput, and the stages' times meanwhile."""
-    batch = _SERVER_BATCH if config is None else config.batching.max_size if config.batching else 1
-    with working("measuring throughput"):
-        pipeline.infer(request)
-        before = load.stage_totals(pipeline)
-        rate = load.throughput(pipeline, request, seconds, batch)
-        return rate, load.stage_report(pipeline, before)
-
-
-def bottleneck(stages: Stages) -> str:
-    return str(max(stages, key=lambda stage: stage["share"])["name"])
 
 
 def show_stages(stages: Stages) -> None:

@@ -9,10 +9,15 @@ from typing import Any
 import yaml
 from pydantic import TypeAdapter
 
+from stageline.cli.outfile import check_outputs, write_output
+from stageline.cli.page import Standings, render_page
+from stageline.cli.target import started
 from stageline.cli.terminal import duration, out, parsed, print_json, table, working
 from stageline.pipeline.analysis.layouts import Worker, find_layouts
+from stageline.pipeline.analysis.profile import take_profile
 from stageline.pipeline.analysis.race import Entry, Race
 from stageline.pipeline.config import Size
+from stageline.pipeline.configure import configure
 from stageline.pipeline.hub import HUB_SCHEME
 from stageline.pipeline.partition.search import Goal, Layout
 from stageline.pipeline.plan import Device, Host
@@ -21,6 +26,9 @@ from stageline.pipeline.planning.model import load_model
 from stageline.pipeline.planning.sample import Sampler
 from stageline.pipeline.values import parse_device, parse_named_shape, parse_tcp_address
 from stageline.proto.errors import ConfigError
+
+_COLUMNS = "Predicted", "Measured", "Memory", "Resident"
+_PROFILE_SECONDS = 2
 
 
 def main(
@@ -37,6 +45,7 @@ def main(
     writable = os.access(output if output.exists() else output.parent, os.W_OK)
     if output.suffix not in (".yaml", ".yml") or output.is_dir() or not writable:
         raise ConfigError(f"cannot write {output}; give -o a .yaml file in a folder that exists")
+    check_outputs({"--html": html}, others=[output, Path(source), sample_file])
 
     with working("reading the model"):
         model = load_model(source)
@@ -50,15 +59,19 @@ def main(
         entries = Race(model, sample, common, goal).run(layouts)
 
     report = _Report(entries, goal, layouts.lower_bound)
-    try:
-        output.write_text(report.as_yaml(output.parent), encoding="utf-8")
-    except OSError as error:
-        raise ConfigError(f"cannot write {output}: {error.strerror}") from error
+    write_output(output, report.as_yaml(output.parent))
+    if html:
+        config = configure(output)
+        with started(config) as pipeline, working("profiling the winner"):
+            profile = take_profile(pipeline, config, sample, _PROFILE_SECONDS)
+        write_output(html, render_page(profile, report.standings()))
     if as_json:
         print_json(report.as_json() | {"written": str(output)})
     else:
         report.show()
         out.print(f"Wrote {output}. Check it with: stageline verify {output}", soft_wrap=True)
+        if html:
+            out.print(f"Wrote {html}. Open it in a browser.", soft_wrap=True)
 
 
 def parse_workers(
@@ -111,19 +124,25 @@ class _Report:
         ]
         return {"goal": self._goal, "lower_bound": self._bound, "layouts": layouts}
 
-    def show(self) -> None:
-        rows = table("Layout", numbers=("Predicted", "Measured", "Memory", "Resident"))
-        for entry in self._entries:
-            if not entry.failure:
-                speeds = map(self._speed, (entry.layout.seconds, entry.seconds))
-                memory = map(show_bytes, (entry.layout.memory, entry.resident))
-                style = "bold" if entry is self._winner else None
-                rows.add_row(_name(entry.layout), *speeds, *memory, style=style)
-        out.print(rows)
+    def standings(self) -> Standings:
+        rows, left_out = [], []
         for entry in self._entries:
             if entry.failure:
-                out.print(f"Left out {_name(entry.layout)}: {entry.failure}")
-        for line in self._conclusions():
+                left_out.append(f"Left out {_name(entry.layout)}: {entry.failure}")
+            else:
+                speeds = map(self._speed, (entry.layout.seconds, entry.seconds))
+                memory = map(show_bytes, (entry.layout.memory, entry.resident))
+                rows.append([_name(entry.layout), *speeds, *memory])
+        return Standings(_COLUMNS, rows, left_out + self._conclusions())
+
+    def show(self) -> None:
+        columns, (winner, *others), notes = self.standings()
+        rows = table("Layout", numbers=columns)
+        rows.add_row(*winner, style="bold")
+        for row in others:
+            rows.add_row(*row)
+        out.print(rows)
+        for line in notes:
             out.print(line)
 
     def as_yaml(self, folder: Path) -> str:

@@ -3,10 +3,14 @@
 from dataclasses import asdict
 from pathlib import Path
 
-from stageline.cli.bench import bottleneck, measure_stages, show_stages
+from stageline.cli.bench import show_stages
+from stageline.cli.outfile import check_outputs, write_output
+from stageline.cli.page import render_page
+from stageline.cli.perfetto import render_trace
 from stageline.cli.target import sample_for, started
 from stageline.cli.terminal import duration, out, print_json, table, working
-from stageline.pipeline.analysis.profile import time_nodes
+from stageline.pipeline.analysis.load import bottleneck
+from stageline.pipeline.analysis.profile import Profile, take_profile
 from stageline.pipeline.configure import configure
 
 _SHOWN = 8  # nodes of each stage
@@ -20,21 +24,33 @@ def main(
     html: Path | None,
     as_json: bool,
 ) -> None:
+    check_outputs({"--trace": trace, "--html": html}, others=[path, sample_file])
     config = configure(path)
     with started(config) as pipeline:
         sample = sample_for(pipeline, config, sample_file)
-        rate, stages = measure_stages(pipeline, sample, seconds, config)
-        with working("timing the nodes"):
-            nodes = list(time_nodes(pipeline._engine.plan, list(sample.values())))
-    nodes.sort(key=lambda node: -node.seconds)
+        with working("measuring throughput"):
+            profile = take_profile(pipeline, config, sample, seconds)
+    if trace:
+        write_output(trace, render_trace(profile))
+    if html:
+        write_output(html, render_page(profile))
 
     if as_json:
-        report = {"throughput": rate, "bottleneck": bottleneck(stages), "stages": stages}
-        print_json(report | {"nodes": list(map(asdict, nodes))})
+        stages = profile.stages
+        report = {"throughput": profile.rate, "bottleneck": bottleneck(stages), "stages": stages}
+        print_json(report | {"nodes": list(map(asdict, profile.nodes))})
         return
+    _show(profile)
+    if trace:
+        out.print(f"Wrote {trace}. Open it at https://ui.perfetto.dev", soft_wrap=True)
+    if html:
+        out.print(f"Wrote {html}. Open it in a browser.", soft_wrap=True)
+
+
+def _show(profile: Profile) -> None:
     rows = table("Stage", "Node", "Operator", numbers=("Time", "Of its stage"))
-    for stage in stages:
-        own = [node for node in nodes if node.stage == stage["name"]]
+    for stage in profile.stages:
+        own = [node for node in profile.nodes if node.stage == stage["name"]]
         total = sum(node.seconds for node in own)
         shown = [(node.node, node.operator, node.seconds) for node in own[:_SHOWN]]
         if rest := own[_SHOWN:]:
@@ -43,5 +59,5 @@ def main(
             rows.add_row(stage["name"], name, operator, duration(time), f"{time / total:.0%}")
         rows.add_section()
     out.print(rows)
-    out.print(f"Throughput  {rate:,.1f} requests/s, with the pipeline full")
-    show_stages(stages)
+    out.print(f"Throughput  {profile.rate:,.1f} requests/s, with the pipeline full")
+    show_stages(profile.stages)

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,14 @@ from stageline.pipeline.stages.stage import PHASES
 from stageline.proto.arrays import Inputs
 from stageline.proto.calls import Calls
 
+Stages = list[dict[str, Any]]
 Totals = dict[tuple[str, str], float]  # by stage, and by phase or "count"
+Streamer = Callable[..., Iterator[object]]  # is called like `Calls.stream`
 
 
-def throughput(pipeline: Calls, request: Inputs, seconds: float, batch: int = 1) -> float:
+def throughput(
+    pipeline: Calls, request: Inputs, seconds: float, batch: int = 1, stream: Streamer | None = None
+) -> float:
     """Requests per second, with the pipeline full: filling and draining it are not counted."""
     workers = sum(max(1, len(stage["pids"])) for stage in pipeline.describe()["stages"])
     # Enough to keep every worker busy. More would only queue, and prolong the run.
@@ -26,11 +30,25 @@ def throughput(pipeline: Calls, request: Inputs, seconds: float, batch: int = 1)
         while len(done) <= wave or done[-1] < done[wave] + seconds:
             yield request
 
-    for _ in pipeline.stream(requests(), max_in_flight=window):
+    for _ in (stream or pipeline.stream)(requests(), max_in_flight=window):
         done.append(time.monotonic())
     # Results come in waves, a batch from each worker, so only whole waves give a true rate.
     waves = done[wave:-wave:wave]
     return wave * (len(waves) - 1) / (waves[-1] - waves[0])
+
+
+def measure_stages(
+    pipeline: Calls, request: Inputs, seconds: float, batch: int, stream: Streamer | None = None
+) -> tuple[float, Stages]:
+    """The throughput, and the stages' times meanwhile."""
+    pipeline.infer(request)
+    before = stage_totals(pipeline)
+    rate = throughput(pipeline, request, seconds, batch, stream)
+    return rate, stage_report(pipeline, before)
+
+
+def bottleneck(stages: Stages) -> str:
+    return str(max(stages, key=lambda stage: stage["share"])["name"])
 
 
 def latencies(pipeline: Calls, request: Inputs, seconds: float) -> list[float]:
@@ -53,7 +71,7 @@ def stage_totals(pipeline: Calls) -> Totals:
     return totals
 
 
-def stage_report(pipeline: Calls, before: Totals) -> list[dict[str, Any]]:
+def stage_report(pipeline: Calls, before: Totals) -> Stages:
     """Each stage's mean seconds since `before`, and its share of the time for each result."""
     grown = {key: total - before[key] for key, total in stage_totals(pipeline).items()}
     rows = [

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from stageline.pipeline.runtime.request import Request, Spent
+from stageline.pipeline.runtime.request import Request, Run, Spent
 from stageline.pipeline.runtime.ticket import Receipt
 from stageline.proto.arrays import Array
 
@@ -39,6 +39,10 @@ class Batch:
             spent.compute += receipt.compute
             spent.copy += receipt.copy
         self.queued = receipt.started + receipt.compute + receipt.copy
+        head = self.pieces[0]
+        if head.request.on_run:
+            ids = head.request.id, self.pieces[-1].request.id
+            head.request.on_run(Run(stage, replica, receipt, *ids, head.index))
 
     def blame(self, stage: int) -> bool:
         """Note that a worker died running it. Returns whether it must not just run again.

@@ -4,7 +4,9 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from stageline.pipeline.runtime.ticket import Receipt
 from stageline.proto.arrays import Array
 from stageline.proto.result import Result
 from stageline.proto.stream import Answer, result_of
@@ -20,6 +22,17 @@ class Spent:
     copy: float = 0.0
 
 
+class Run(NamedTuple):
+    """One worker's turn at a request, or at a batch."""
+
+    stage: int
+    replica: int
+    receipt: Receipt
+    first: int  # the ids of its first and last request
+    last: int
+    piece: int  # which of the first request's it begins with
+
+
 def _nothing(request: "Request") -> None:
     pass
 
@@ -33,6 +46,7 @@ class Request:
 
     on_answer: Callable[["Request"], None]
     on_accept: Callable[["Request"], None] = _nothing
+    on_run: Callable[[Run], None] | None = None  # likewise, for each batch that it is first in
     arrived: float = field(default_factory=time.monotonic)
     deadline: float = math.inf  # for its result
     accepted: float = 0.0

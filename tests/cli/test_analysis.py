@@ -1,5 +1,6 @@
 """`plan`, `verify` and `profile`, and `Pipeline.inspect`."""
 
+import html
 import json
 
 import numpy as np
@@ -25,13 +26,15 @@ def layers(model):
 
 def test_plan_writes_the_measured_winner_as_a_file_that_verifies(layers, tmp_path, start):
     (tmp_path / "out").mkdir()
-    file = tmp_path / "out/best.yaml"
-    done = stageline(
-        "plan", layers, "--devices", "cpu,cpu", "--shape", "x0=2x512", "-o", file, "--json"
-    )
+    file, page = tmp_path / "out/best.yaml", tmp_path / "plan.html"
+    flags = "--devices", "cpu,cpu", "--shape", "x0=2x512", "-o", file, "--html", page, "--json"
+    done = stageline("plan", layers, *flags)
     layouts = json.loads(done.stdout)["layouts"]
     assert sum(each["plain"] for each in layouts) == 2
     assert layouts[0]["measured"] <= 1.02 * min(each["measured"] for each in layouts)
+    shown = html.unescape(page.read_text())
+    assert all(each["layout"] in shown for each in layouts) and "float32[2, 512]" in shown
+    assert shown.count('class="stage') == len(layouts[0]["config"]["stages"])
     assert file.read_text().startswith("# Best for throughput")
     assert yaml.safe_load(file.read_text()) == layouts[0]["config"] | {"model": "../model.onnx"}
     assert_same(
@@ -70,6 +73,7 @@ def test_plan_does_not_batch_rows_that_depend_on_each_other(model, tmp_path):
         (["--devices", "cpu", "--shape", "x=1x512"], "did you mean 'x0'"),
         (["--devices", "cpu", "--memory", "1GiB,2GiB"], "one for each device"),
         (["--devices", "cpu", "--memory", "0"], "--memory: give one size"),
+        (["--devices", "cpu", "--html", "/"], "cannot write /: Is a directory"),
     ],
 )
 def test_plan_refuses_a_wrong_call(layers, tmp_path, flags, message):

@@ -1,0 +1,57 @@
+"""Where things go in the page's pictures."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from stageline.pipeline.analysis.profile import Profile
+from stageline.pipeline.analysis.timeline import Slice
+from stageline.pipeline.analysis.traffic import Traffic
+
+_RUNS_ACROSS = 12  # of one of the bottleneck's workers
+_MAX_BARS = 2000
+_MAX_TICKS = 8
+
+
+@dataclass(frozen=True)
+class Window:
+    """The stretch of a timeline that is drawn."""
+
+    start: float
+    seconds: float
+
+    def shows(self, each: Slice) -> bool:
+        return each.end > self.start and each.start < self.start + self.seconds
+
+    def place(self, each: Slice) -> tuple[float, float]:
+        """Its left edge and its width, in percent."""
+        left, right = ((time - self.start) / self.seconds for time in (each.start, each.end))
+        return 100 * max(0, left), 100 * (min(1, right) - max(0, left))
+
+    @property
+    def ticks(self) -> list[float]:
+        """Round numbers of seconds since its start."""
+        decade = 10.0 ** math.floor(math.log10(self.seconds / _MAX_TICKS))
+        step = next(n * decade for n in (1, 2, 5, 10) if self.seconds <= n * decade * _MAX_TICKS)
+        return [i * step for i in range(math.ceil(0.95 * self.seconds / step))]
+
+
+def choose_window(profile: Profile) -> Window:
+    """In the middle, away from filling and draining, and short enough to tell the runs apart."""
+    total = max(each.end for each in profile.slices)
+    runs = statistics.fmean(len(t.slices) for t in profile.tracks if t.stage == profile.slowest)
+    share = min(1, _RUNS_ACROSS / max(1, runs), _MAX_BARS / len(profile.slices))
+    return Window(total * (1 - share) / 2, total * share)
+
+
+def stack_detours(traffic: Sequence[Traffic]) -> list[tuple[Traffic, int]]:
+    """The links that skip stages, each with a lane in which it meets no other, counted from 1."""
+    detours = [link for link in traffic if link.target > link.source + 1]
+    placed: list[tuple[Traffic, int]] = []
+    for link in sorted(detours, key=lambda link: link.target - link.source):
+        met = (
+            n for other, n in placed if other.source < link.target and link.source < other.target
+        )
+        placed.append((link, max(met, default=0) + 1))
+    return placed

@@ -1,0 +1,38 @@
+"""A profile as one web page, which needs no other file and no script."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from stageline.cli.drawing import choose_window, stack_detours
+from stageline.cli.terminal import duration
+from stageline.pipeline.analysis.advice import advise
+from stageline.pipeline.analysis.profile import Profile
+from stageline.pipeline.planning.cutting import show_bytes
+
+
+class Standings(NamedTuple):
+    """The layouts that `plan` ran, as text."""
+
+    columns: tuple[str, ...]  # after the layout's name
+    rows: list[list[str]]  # the winner first
+    notes: list[str]
+
+
+def render_page(profile: Profile, standings: Standings | None = None) -> str:
+    templates = Environment(
+        loader=FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters.update(duration=duration, bytes=show_bytes, percent="{:.0%}".format)
+    return templates.get_template("page.html").render(
+        profile=profile,
+        standings=standings,
+        advice=advise(profile),
+        window=choose_window(profile),
+        detours=stack_detours(profile.traffic),
+    )

@@ -1,0 +1,49 @@
+"""A profile's timeline in the Trace Event Format, which Perfetto opens."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from stageline.pipeline.analysis.profile import Profile
+from stageline.pipeline.analysis.timeline import Slice
+
+Event = dict[str, Any]
+
+_PROCESS = 1  # threads come after it, since one with its number would count as the main thread
+
+
+def render_trace(profile: Profile) -> str:
+    events = [event | {"pid": _PROCESS} for event in _events(profile)]
+    return json.dumps({"traceEvents": events}, separators=(",", ":"))
+
+
+def _events(profile: Profile) -> Iterator[Event]:
+    yield {"ph": "M", "name": "process_name", "args": {"name": profile.plan.name}}
+    flows: dict[int, list[Event]] = {}
+    for thread, track in enumerate(profile.tracks, _PROCESS + 1):
+        about = {"ph": "M", "tid": thread}
+        yield about | {"name": "thread_name", "args": {"name": f"{track.name} ({track.where})"}}
+        yield about | {"name": "thread_sort_index", "args": {"sort_index": thread}}
+        for each in track.slices:
+            yield (event := _slice(each) | {"tid": thread})
+            flows.setdefault(each.batch, []).append(event)
+    for batch, slices in flows.items():
+        if len(slices) > 1:
+            yield from _flow(batch, sorted(slices, key=lambda event: event["ts"]))
+
+
+def _slice(each: Slice) -> Event:
+    """Both ends are rounded, and not the length, so that neighbours still do not overlap."""
+    start, end, compute, copy = (
+        round(seconds * 1e6) for seconds in (each.start, each.end, each.compute, each.copy)
+    )
+    args = {"compute_us": compute, "copy_us": copy, "mode": each.mode}
+    return {"ph": "X", "name": each.title, "ts": start, "dur": end - start, "args": args}
+
+
+def _flow(batch: int, slices: list[Event]) -> Iterator[Event]:
+    """A step belongs to the slice around its time, so it goes in the middle."""
+    phases = "s" + "t" * (len(slices) - 2) + "f"
+    for phase, event in zip(phases, slices, strict=True):
+        where = {"tid": event["tid"], "ts": event["ts"] + event["dur"] / 2, "bp": "e"}
+        yield {"ph": phase, "name": "request", "cat": "request", "id": batch + 1} | where
