@@ -76,7 +76,7 @@ class AsyncClient:
     async def stream(
         self, iterable: Source, *, max_in_flight: int | None = None, return_errors: bool = False
     ) -> AsyncGenerator[Answer, None]:
-        """For `async for`. An asynchronous source is read in this loop, and any other in a thread."""
+        """For `async for`. An asynchronous source is read in this loop, others in a thread."""
         loop = asyncio.get_running_loop()
         source = _Pulled(iterable, loop) if isinstance(iterable, AsyncIterable) else iterable
         stream = RemoteStream(self._connection, source, max_in_flight)

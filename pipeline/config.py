@@ -237,6 +237,12 @@ class Config(Section):
         return self._bundle
 
     @property
+    def secrets(self) -> list[Path]:
+        server, workers = self.server, self.workers
+        files = server.token_file, server.tls and server.tls.key, workers and workers.token_file
+        return [file for file in files if isinstance(file, Path)]
+
+    @property
     def line(self) -> list[StageConfig]:
         """The stages, whichever way they were given, each with its name."""
         short = [StageConfig.model_construct(device=choices) for choices in self.devices]

@@ -39,8 +39,10 @@ def _over_bundle(bundled: dict[str, Any], given: dict[str, Any], where: Locate) 
         if key in ("outputs", "ops"):
             raise ConfigError(f"{where((key,))}: {key}: {_SETTLED}")
         if key not in ("model", "devices", "stages"):
-            is_section = isinstance(value, dict) and key not in ("sample", "shapes")
-            keys[key] = (keys.get(key) or {}) | value if is_section else value
+            both = isinstance(value, dict) and isinstance(keys.get(key), dict)
+            keys[key] = keys[key] | value if both and key not in ("sample", "shapes") else value
+    if bundled.get("weights") and not keys["weights"]:
+        raise ConfigError(f"{where(('weights',))}: weights: the bundle has none; name their file")
     stages = keys["stages"] = [
         stage | {"name": stage.get("name") or f"stage{i}"} for i, stage in enumerate(keys["stages"])
     ]
@@ -50,7 +52,7 @@ def _over_bundle(bundled: dict[str, Any], given: dict[str, Any], where: Locate) 
         if not isinstance(changes, dict):
             raise ConfigError(f"{here}: expected keys, but found {changes!r}")
         if (name := changes.get("name", names[i] if i < len(names) else "")) not in names:
-            raise ConfigError(f"{here}: the bundle has no such stage; {suggest(name, names)}")
+            raise ConfigError(f"{here}: the bundle has no such stage; {suggest(str(name), names)}")
         if settled := changes.keys() & {"until", "model", "python", "inputs"}:
             raise ConfigError(f"{here}.{min(settled)}: {_SETTLED}")
         stages[names.index(name)].update(changes)

@@ -113,7 +113,7 @@ def pack(part: Part) -> Parcel:
         path = Path(main)
         folder = folders.setdefault(path.parent, str(len(folders)))
         own = (
-            _with_imports(path)
+            with_imports(path)
             if path.suffix == ".py"
             else filter(Path.exists, [path, Path(f"{path}.data")])
         )
@@ -141,7 +141,7 @@ def pack(part: Part) -> Parcel:
     return Parcel(record, files)
 
 
-def _with_imports(script: Path) -> set[Path]:
+def with_imports(script: Path) -> set[Path]:
     """The script, and the modules beside it that it imports. A package comes with its data."""
     found, pending = set[Path](), [script]
     while pending:
@@ -150,7 +150,7 @@ def _with_imports(script: Path) -> set[Path]:
         found.add(path)
         for name in _imported(path) if path.suffix == ".py" else ():
             pending += script.parent.glob(f"{name}.py")
-            if any((package := script.parent / name).glob("*.py")):
+            if any((package := script.parent / name).rglob("*.py")):
                 pending += (each for each in package.rglob("*") if _is_content(each, package))
     return found
 

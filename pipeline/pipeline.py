@@ -82,10 +82,12 @@ class Pipeline(Calls):
     def load_params(self, source: Params) -> None:
         """Replace some or all of the weights, by name, from a dict or a safetensors file.
 
-        Each request sees only old weights or only new ones. If this raises, nothing has changed.
+        Each request sees only old weights or only new ones. After an error nothing has changed,
+        but an interrupt does not take the new weights back.
         """
         self._check_owner()
         with self._swapping:
+            self._supervisor.settle()
             self._engine.check_open()
             plans = [self._engine.plan]
             try:

@@ -1,5 +1,6 @@
 """The JSON Schema of `pipeline.yaml`, for editors. It errs on the side of accepting."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -70,9 +71,14 @@ def _or_list(item: JsonSchemaValue) -> JsonSchemaValue:
     return {"anyOf": [item, {"type": "array", "items": item}]}
 
 
+def _any_case(letter: re.Match[str]) -> str:
+    return f"[{letter[0]}{letter[0].upper()}]"
+
+
 _DEVICE = _text("cpu", "cuda:0", "opencl", "adreno") | {
-    "pattern": "^([cC][pP][uU]|([cC][uU][dD][aA]|[oO]pen[cC][lL]|OPENCL|[aA]dreno|ADRENO)(:[0-9]+)?)$"
+    "pattern": re.sub("[a-z]", _any_case, "^(cpu|(cuda|opencl|adreno)(:[0-9]+)?)$")
 }
+_BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum"}
 _PARSED: dict[Callable[..., Any], JsonSchemaValue] = {
     values.parse_device: _DEVICE,
     values.parse_duration: _text("500ms", "30s", "10m", numbers=True),
@@ -85,6 +91,10 @@ _PARSED: dict[Callable[..., Any], JsonSchemaValue] = {
 
 class _Generator(GenerateJsonSchema):
     """An editor reads `191` as a number and `off` as text, where we take each as it is meant."""
+
+    def generate_inner(self, schema: Any) -> JsonSchemaValue:
+        """pydantic leaves the bounds of a value that we parse under its own names for them."""
+        return {_BOUNDS.get(key, key): v for key, v in super().generate_inner(schema).items()}
 
     def str_schema(self, schema: Any) -> JsonSchemaValue:
         return _text(numbers=True)

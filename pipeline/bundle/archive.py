@@ -110,7 +110,7 @@ def opened(path: Path) -> Iterator[Archive]:
 def write(path: Path, manifest: Mapping[str, Any], files: Mapping[str, Path]) -> None:
     """Members are not compressed, since weights hardly shrink and would take long to unpack."""
     text = json.dumps({"format": FORMAT, **manifest}, indent=1).encode()
-    with replacing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+    with zipfile.ZipFile(path, "w") as archive:
         sums = {MANIFEST: hashlib.sha256(text).hexdigest()}
         archive.writestr(_member(MANIFEST), text)
         for name, source in files.items():

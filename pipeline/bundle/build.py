@@ -4,11 +4,12 @@ import logging
 import shutil
 import tempfile
 from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from stageline.pipeline import trials
@@ -28,6 +29,8 @@ from stageline.pipeline.planning.sample import ADVICE, Sampler
 from stageline.proto.arrays import Array
 from stageline.proto.errors import ConfigError, StageError
 
+_OURS = {"written_by": "stageline build"}
+
 log = logging.getLogger(__name__)
 
 
@@ -38,6 +41,8 @@ class Built(NamedTuple):
 
 def build(config: Config, output: Path, with_weights: bool) -> Built:
     try:
+        if not with_weights:
+            _check_replaceable(output.with_suffix(".safetensors"))
         with tempfile.TemporaryDirectory(prefix="stageline-") as folder:
             return _build(config, output, with_weights, Path(folder))
     except (OSError, SafetensorError) as error:
@@ -53,12 +58,8 @@ def _build(config: Config, output: Path, with_weights: bool, work: Path) -> Buil
     files = {str(p.relative_to(work)): p for p in sorted(work.glob(f"{KERNELS}/*/*"))}
     if config.sample:
         write_arrays(files.setdefault(SAMPLE, work / SAMPLE), sample)
-    written = [output]
     if not with_weights:
         plan, weights = take_out_weights(plan, config, work / "bare")
-        written.append(output.with_suffix(".safetensors"))
-        with archive.replacing(written[-1]) as partial:
-            save_file(weights, partial)
     stages = []
     for i, stage in enumerate(plan.stages):
         parcel, wires = pack(stage.part), ("name", "reads", "writes", "keep")
@@ -78,8 +79,22 @@ def _build(config: Config, output: Path, with_weights: bool, work: Path) -> Buil
         }
     )
     log.info("writing %s", output)
-    archive.write(output, manifest.model_dump(exclude={"format"}), files)
+    written = [output] if with_weights else [output, output.with_suffix(".safetensors")]
+    with ExitStack() as stack:  # neither file is replaced until both are written
+        partials = [stack.enter_context(archive.replacing(path)) for path in written]
+        archive.write(partials[0], manifest.model_dump(exclude={"format"}), files)
+        if not with_weights:
+            save_file(weights, partials[1], _OURS)
+            shutil.copymode(*partials)
     return Built(written, compiled)
+
+
+def _check_replaceable(weights: Path) -> None:
+    """Its name is our choice, and may be that of the user's only copy of a checkpoint."""
+    with suppress(SafetensorError):
+        if not weights.exists() or safe_open(weights, "numpy").metadata() == _OURS:
+            return
+    raise ConfigError(f"{weights} is in the way, and is not from a build; choose another -o")
 
 
 def _gathered(plan: Plan, folder: Path) -> Plan:
@@ -107,7 +122,9 @@ def _compile(
     try:
         steps = trace(plan, list(sample.values()))
     except StageError as error:
-        problem = f"the sample fails on what the bundle would hold; {ADVICE} ({error})"
+        in_python = any(each.name == error.stage and each.part.function for each in plan.stages)
+        advice = "keep the files that it opens in a package beside it" if in_python else ADVICE
+        problem = f"the sample fails on what the bundle would hold; {advice} ({error})"
         if config.shapes or config.sample or any(targets):
             raise ConfigError(problem) from error
         log.warning("%s", problem)  # the inputs were only our guess

@@ -3,6 +3,7 @@
 import logging
 import os
 import queue
+import shutil
 import signal
 import socket
 import threading
@@ -20,7 +21,7 @@ from stageline.pipeline import cache
 from stageline.pipeline.links import guest
 from stageline.pipeline.links.link import Away, Broken, Link, Reply, Task
 from stageline.pipeline.links.order import Order
-from stageline.pipeline.links.store import DEFAULT_LIMIT, Store
+from stageline.pipeline.links.store import Store
 from stageline.pipeline.parcel import pack
 from stageline.pipeline.plan import Cluster, Part, Placement
 from stageline.pipeline.runtime.ticket import Hello
@@ -43,7 +44,9 @@ class StagelineActor:
         return survey_here(kind)
 
     def expect(self, order: Order) -> list[str]:
-        store = Store(cache.folder("uploads"), DEFAULT_LIMIT)
+        (folder := cache.folder("uploads")).mkdir(parents=True, exist_ok=True)
+        limit = shutil.disk_usage(folder).total // 2
+        store = Store(folder, limit, "set XDG_CACHE_HOME to a larger disk on that node")
         self._order, self._delivery = order, self._held.enter_context(store.receiving(order.files))
         return list(self._delivery.missing)
 

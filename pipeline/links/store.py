@@ -2,6 +2,7 @@
 
     files/DIGEST     each file that has arrived whole
     held/ANY/...     the files of a stage that is running, as hard links under their own names
+    turns/XX         locked during an upload, so that replicas send their files once
 
 A held folder is locked by its owner, so one that can be locked is left over from a dead process.
 """
@@ -16,16 +17,16 @@ from pathlib import Path
 
 from stageline.pipeline.parcel import Digest
 
-DEFAULT_LIMIT = 20 << 30
-
 
 class Delivery:
     """One stage's files. `write` those that are `missing`, then `finish`."""
 
-    def __init__(self, folder: Path, files: Mapping[str, Digest], known: Path) -> None:
+    def __init__(
+        self, folder: Path, files: Mapping[str, Digest], known: Path, turn: ExitStack
+    ) -> None:
         self.folder = folder
         self.missing: dict[str, int] = {}  # with the bytes still to come
-        self._files, self._known = files, known
+        self._files, self._known, self._turn = files, known, turn
 
     def write(self, name: str, data: bytes) -> None:
         if len(data) > self.missing.get(name, -1):
@@ -42,11 +43,12 @@ class Delivery:
             path.chmod(0o400)
             with suppress(FileExistsError):
                 os.link(path, self._known / digest.sha256)
+        self._turn.close()
 
 
 class Store:
-    def __init__(self, root: Path, limit: int) -> None:
-        self._root, self._limit = root, limit
+    def __init__(self, root: Path, limit: int, remedy: str = "raise --cache-size") -> None:
+        self._root, self._limit, self._remedy = root, limit, remedy
         self._known, self._held = root / "files", root / "held"
         for folder in self._known, self._held:
             folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -61,7 +63,9 @@ class Store:
                 folder = Path(tempfile.mkdtemp(dir=self._held))
                 stack.enter_context(_locked(folder))
                 stack.callback(shutil.rmtree, folder, ignore_errors=True)
-            delivery = Delivery(folder, files, self._known)
+            turn = stack.enter_context(ExitStack())
+            turn.enter_context(_locked(self._turn_of(files)))
+            delivery = Delivery(folder, files, self._known, turn)
             for name, digest in files.items():
                 if not self._recall(digest, folder / name):
                     delivery.missing[name] = digest.size
@@ -69,12 +73,18 @@ class Store:
                 if not self._make_room(sum(delivery.missing.values())):
                     raise OSError(
                         f"its {sum(each.size for each in files.values()):,} bytes do not fit in "
-                        f"the cache of {self._limit:,} there; raise --cache-size"
+                        f"the cache of {self._limit:,} there; {self._remedy}"
                     )
                 for name, size in delivery.missing.items():
                     with (folder / name).open("xb") as file:
                         file.truncate(size)  # so that it counts from now on
             yield delivery
+
+    def _turn_of(self, files: Mapping[str, Digest]) -> Path:
+        largest = max(files.values(), key=lambda each: each.size, default=None)
+        folder = self._root / "turns" / (largest.sha256[:2] if largest else "")
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
 
     def _recall(self, digest: Digest, path: Path) -> bool:
         path.parent.mkdir(parents=True, exist_ok=True)

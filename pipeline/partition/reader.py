@@ -1,16 +1,18 @@
 """Reads an ONNX file, or says what the file is instead."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from stageline.pipeline.partition.weights import SMALL_BYTES, load_lean
 from stageline.proto.errors import ConfigError
+
+Locate = Callable[[ir.ExternalTensor], ir.ExternalTensor]
 
 
 def read_model(path: Path, fetch_beside: Callable[[str], object] = str) -> ir.Model:
@@ -23,17 +25,21 @@ def read_model(path: Path, fetch_beside: Callable[[str], object] = str) -> ir.Mo
         raise _not_a_model(path) from error
     if not proto.graph.output or not proto.opset_import:
         raise _not_a_model(path)
-    _make_dense(proto.graph)
+    locate = _locator(path, fetch_beside)
     for opset in proto.opset_import:
         opset.domain = "" if opset.domain == "ai.onnx" else opset.domain
     try:
+        _embed_data(proto, locate)
+        _make_dense(proto.graph)
         model = ir.from_proto(proto)
     except ir.serde.SerdeError as error:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
         raise ConfigError(f"{path} is not a valid model: {str(cause).splitlines()[0]}") from error
-    _locate_data(model, path, fetch_beside)
+    for weight in model.graph.initializers.values():
+        if isinstance(weight.const_value, ir.ExternalTensor):
+            weight.const_value = locate(weight.const_value)
     return model
 
 
@@ -61,8 +67,6 @@ def _make_dense(graph: onnx.GraphProto) -> None:
 
 
 def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
-    if sparse.values.external_data or sparse.indices.external_data:
-        raise ConfigError(f"the sparse weight {sparse.values.name!r} is external; save it dense")
     values, indices = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
     dense = np.zeros(sparse.dims, values.dtype)
     flat = indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, dense.shape)
@@ -70,8 +74,8 @@ def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
     return onnx.numpy_helper.from_array(dense, sparse.values.name)
 
 
-def _locate_data(model: ir.Model, path: Path, fetch_beside: Callable[[str], object]) -> None:
-    """Point external tensors at their files, which have to be in the model's folder.
+def _locator(path: Path, fetch_beside: Callable[[str], object]) -> Locate:
+    """It points external tensors at their files, which have to be in the model's folder.
 
     In a cache such as Hugging Face's, the model and its data are links into one other folder,
     which counts as the model's too. onnx-ir's own check would refuse that, and hard links.
@@ -87,7 +91,7 @@ def _locate_data(model: ir.Model, path: Path, fetch_beside: Callable[[str], obje
             raise ConfigError(f"{path} keeps weights in {data}, outside its folder; move them in")
         return data
 
-    def located(tensor: ir.ExternalTensor) -> ir.TensorProtocol:
+    def locate(tensor: ir.ExternalTensor) -> ir.ExternalTensor:
         data, start = find(str(tensor.location)), tensor.offset or 0
         if not data.is_file() or data.stat().st_size < start + tensor.nbytes:
             raise ConfigError(
@@ -99,18 +103,25 @@ def _locate_data(model: ir.Model, path: Path, fetch_beside: Callable[[str], obje
             data, start, tensor.nbytes, tensor.dtype, shape=tensor.shape, name=name
         )
 
-    def loaded(tensor: ir.ExternalTensor) -> ir.TensorProtocol:
-        return ir.Tensor(located(tensor).numpy().copy(), tensor.dtype, name=tensor.name)
+    return locate
 
-    # Type inference gets the model without its large weights, and all else has to be in that.
-    bodies = [body for function in model.functions.values() for body in function.subgraphs()]
-    for graph in *model.graphs(), *bodies:
-        for weight in graph.initializers.values():
-            if isinstance(tensor := weight.const_value, ir.ExternalTensor):
-                large = graph is model.graph and tensor.nbytes > SMALL_BYTES
-                weight.const_value = located(tensor) if large else loaded(tensor)
-    inner = [node for function in model.functions.values() for node in function.all_nodes()]
-    for node in *model.graph.all_nodes(), *inner:
-        for name, attribute in list(node.attributes.items()):
-            if isinstance(attribute.value, ir.ExternalTensor):
-                node.attributes[name] = ir.AttrTensor(name, loaded(attribute.value))
+
+def _embed_data(model: onnx.ModelProto, locate: Locate) -> None:
+    """Type inference gets the model without its large weights, and all else has to be in that."""
+    weights = {id(tensor): tensor for tensor in model.graph.initializer}
+    for tensor in _tensors(model):
+        if tensor.data_location == tensor.EXTERNAL:
+            external = ir.serde.deserialize_tensor(tensor)
+            assert isinstance(external, ir.ExternalTensor)
+            if id(tensor) not in weights or external.nbytes <= SMALL_BYTES:
+                tensor.raw_data = locate(external).tobytes()
+                tensor.ClearField("data_location")
+                tensor.ClearField("external_data")
+
+
+def _tensors(message: Message) -> Iterator[onnx.TensorProto]:
+    """Every one, wherever ONNX allows it: none may name a file that we have not checked."""
+    for field, value in message.ListFields():
+        if field.message_type and field.message_type.name != "ValueInfoProto":
+            for each in [value] if isinstance(value, Message) else value:
+                yield from [each] if isinstance(each, onnx.TensorProto) else _tensors(each)

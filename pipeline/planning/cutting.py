@@ -67,7 +67,7 @@ def _share(
             f"{which} have only {len(row)} node(s) to share, which can be cut into {most} at "
             "most; use fewer stages"
         )
-    if absence := stages[0].absence:
+    if absence := next((stage.absence for stage in stages if stage.absence), ""):
         raise ConfigError(f"{absence}. Without it {which} cannot be measured; give them `until`")
     speeds = [list(map(meter().speed, stage.replicas, stage.devices)) for stage in stages]
     every_speed = [speed for replicas in speeds for speed in replicas]

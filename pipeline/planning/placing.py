@@ -10,6 +10,7 @@ from stageline.pipeline.plan import Cluster, Device, Host, Placement, Site
 from stageline.pipeline.planning.cores import Demand, Share, share_cores, usable_cores
 from stageline.pipeline.planning.devices import Machines
 from stageline.pipeline.stages.stage import DeviceInfo
+from stageline.proto.errors import ConfigError
 
 log = logging.getLogger(__name__)
 
@@ -37,15 +38,32 @@ def memory_share(device: Device, info: DeviceInfo, everyone: Sequence[Device]) -
 
 
 def place(config: Config) -> list[Placed]:
-    machines, line = Machines(), config.line
-    devices = [_choose(machines, config, stage) for stage in line]
+    machines = Machines()
+    return _settle(machines, [(stage, _choose(machines, config, stage)) for stage in config.line])
+
+
+def place_present(config: Config) -> list[Placed]:
+    """A stage that cannot be placed beside those before it gets an `absence` instead."""
+    machines, placed = Machines(), dict[str, Placed]()
+    present: list[tuple[StageConfig, list[Device]]] = []
+    for stage in config.line:
+        try:
+            more = [*present, (stage, _choose(machines, config, stage))]
+            placed |= {each.config.name: each for each in _settle(machines, more)}
+            present = more
+        except ConfigError as error:
+            placed[stage.name] = Placed(stage, [], [], absence=str(error))
+    return list(placed.values())
+
+
+def _settle(machines: Machines, line: Sequence[tuple[StageConfig, list[Device]]]) -> list[Placed]:
     shares: dict[str, list[Share]] = {}
-    for site in dict.fromkeys(own[0].site for own in devices):
+    for site in dict.fromkeys(own[0].site for _, own in line):
         demands = [
             Demand(
                 stage.name, [_needs_cores(stage, each) for each in own], stage.cores, stage.threads
             )
-            for stage, own in zip(line, devices, strict=True)
+            for stage, own in line
             if own[0].site == site
         ]
         shares |= zip(
@@ -57,7 +75,7 @@ def place(config: Config) -> list[Placed]:
             [_placement(stage, *each) for each in zip(own, shares[stage.name], strict=True)],
             list(map(machines.info, own)),
         )
-        for stage, own in zip(line, devices, strict=True)
+        for stage, own in line
     ]
 
 

@@ -10,6 +10,7 @@ from stageline.pipeline.bundle.manifest import unpack
 from stageline.pipeline.config import Config, StageConfig
 from stageline.pipeline.lab import Lab
 from stageline.pipeline.params import replace_weights
+from stageline.pipeline.parcel import with_imports
 from stageline.pipeline.partition.split import used_operators
 from stageline.pipeline.plan import (
     Part,
@@ -20,7 +21,7 @@ from stageline.pipeline.plan import (
 from stageline.pipeline.planning.cores import any_cpu
 from stageline.pipeline.planning.cutting import cut_model
 from stageline.pipeline.planning.model import Model, load_model
-from stageline.pipeline.planning.placing import Placed, place
+from stageline.pipeline.planning.placing import Placed, place, place_present
 from stageline.pipeline.planning.sample import Sampler
 from stageline.pipeline.planning.wiring import Offer, Source, Wiring
 from stageline.pipeline.stages import python
@@ -33,16 +34,27 @@ Divide = Callable[[Model, Sequence[StageConfig], Sample], list[Part]]
 
 def make_plan(config: Config, folder: Path) -> Plan:
     """The plan's stage files are written into `folder`."""
+    if config.workers or config.cluster:
+        _check_secrets_stay(config)
     return _plan(config, place(config), folder)
 
 
 def make_parts(config: Config, folder: Path) -> Plan:
     """Like `make_plan`, for a machine that may not be this one. Stages may have no replicas."""
-    try:
-        placed = place(config)
-    except ConfigError as error:
-        placed = [Placed(stage, [], [], absence=str(error)) for stage in config.line]
-    return _plan(config, placed, folder)
+    _check_secrets_stay(config)
+    return _plan(config, place_present(config), folder)
+
+
+def _check_secrets_stay(config: Config) -> None:
+    """Python that leaves this machine takes the data of its packages along."""
+    scripts = [*config.ops, *(stage.python.path for stage in config.line if stage.python)]
+    secrets = {path.resolve() for path in config.secrets}
+    for script in () if config.bundle else filter(Path.is_file, scripts):
+        if taken := secrets & {path.resolve() for path in with_imports(script)}:
+            raise ConfigError(
+                f"{min(taken)} is secret, but lies in a package that travels with {script.name}; "
+                "move it out"
+            )
 
 
 def _plan(config: Config, line: Sequence[Placed], folder: Path) -> Plan:

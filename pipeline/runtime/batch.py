@@ -1,5 +1,7 @@
 """What one slot holds: a whole request or, with batching, rows of several."""
 
+import math
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -19,7 +21,7 @@ class Piece:
     inputs: Sequence[Array] = ()
     rows: int = 0
     alone: bool = True  # it must not be joined with others
-    killed: set[int] = field(default_factory=set)  # the stages whose worker died running it
+    killed: dict[int, float] = field(default_factory=dict)  # by stage: when a worker died on it
 
 
 @dataclass(eq=False, slots=True)
@@ -44,14 +46,15 @@ class Batch:
             ids = head.request.id, self.pieces[-1].request.id
             head.request.on_run(Run(stage, replica, receipt, *ids, head.index))
 
-    def blame(self, stage: int) -> bool:
+    def blame(self, stage: int, since: float) -> bool:
         """Note that a worker died running it. Returns whether it must not just run again.
 
         The first death may be anyone's fault. Of several pieces, any one may be the cause.
+        A death after `since` is not held against it: the same accident may have caused both.
         """
-        again = stage in self.pieces[0].killed
+        again = self.pieces[0].killed.get(stage, math.inf) < since
         for piece in self.pieces:
-            piece.killed.add(stage)
+            piece.killed.setdefault(stage, time.monotonic())
         return again or len(self.pieces) > 1
 
     def join(self) -> Sequence[Array]:

@@ -9,7 +9,7 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from stageline.pipeline.links import transport
@@ -25,8 +25,16 @@ from stageline.proto.messages import MAX_TENSOR_BYTES
 
 class Courier(Member):
     def __init__(
-        self, plan: Plan, stage: int, replica: int, slots: Sequence[Slot], trial: list[Array] | None
+        self,
+        plan: Plan,
+        stage: int,
+        replica: int,
+        slots: Sequence[Slot],
+        trial: list[Array] | None,
+        warming: Callable[[], bool],
     ) -> None:
+        """While `warming`, all outputs come back, for the engine to keep as samples."""
+        self._warming = warming
         self._plan, self._slots, self._trial = plan.stages[stage], slots, trial
         site = self._plan.site
         assert site
@@ -78,7 +86,7 @@ class Courier(Member):
         if slot.withdrawn or problem:
             self._far.send("skip", [])  # so that its receipt comes in its turn
         else:
-            self._far.send("run", inputs, self._stay)
+            self._far.send("run", inputs, () if self._warming() else self._stay)
 
     def _deliver(self, reply: Reply) -> Receipt:
         """The part of the way there and back that no other request hid counts as copying."""

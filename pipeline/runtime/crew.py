@@ -95,13 +95,17 @@ class Crew:
         for post in [post for post, (when, _) in self._due.items() if when <= now]:
             _, trial = self._due.pop(post)
             try:
-                kind = Courier if self._plan.stages[post.stage].site else WorkerProcess
-                worker = kind(self._plan, *post, self._slots, trial)
+                worker = self._start(post, trial)
             except OSError as error:
                 yield post, None, Death(f"its worker cannot be started: {error}")
             else:
                 self._workers[worker.link.fileno()] = post, worker
                 self._poll.register(worker.link, select.EPOLLIN)
+
+    def _start(self, post: Post, trial: list[Array] | None) -> Member:
+        if self._plan.stages[post.stage].site:
+            return Courier(self._plan, *post, self._slots, trial, self._warming)
+        return WorkerProcess(self._plan, *post, self._slots, trial)
 
     def _check(self, worker: Member, now: float) -> float:
         """Kill the worker if it is overdue. Returns the earliest time at which it next can be."""

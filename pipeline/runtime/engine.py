@@ -152,6 +152,9 @@ class Engine:
         with self._lock:
             self.held = held
             self._invite()
+
+    def wake_supervisor(self) -> None:
+        with self._lock:
             self._wake_supervisor()
 
     def attach(self, worker: Member) -> None:
@@ -234,13 +237,15 @@ class Engine:
     def on_death(self, worker: Member, cause: str) -> None:
         """Its requests wait for another worker, unless one of them is to blame."""
         post = stage, _ = worker.stage, worker.replica
+        # The replicas on another machine go down with it, and we hear of them one at a time.
+        since = worker.born if self.plan.stages[stage].site else math.inf
         with self._lock:
             del self._workers[post]
             first = self._scheduler.running(*post)
             evict = (
                 first is not None
                 and self._slots[first].started
-                and self._batches[first].blame(stage)
+                and self._batches[first].blame(stage, since)
             )
             out, tickets = self._scheduler.leave(*post, evict)
             self._send(tickets)
@@ -336,9 +341,8 @@ class Engine:
             self._entrance.invite()
 
     def _keep_sample(self, stage: int, slot: Slot) -> None:
-        reads = self.plan.stages[stage].reads
-        if stage not in self.samples and slot.away.keys().isdisjoint(reads):
-            self.samples[stage] = [slot.read(tensor).copy() for tensor in reads]
+        if stage not in self.samples:
+            self.samples[stage] = [slot.read(each).copy() for each in self.plan.stages[stage].reads]
 
     def _take_out(self, slot: int) -> Batch:
         """A slot has left the lines. It stays ours until we release it."""

@@ -25,7 +25,8 @@ class Member(ABC):
         self.tickets = 0  # sent and not yet answered
         self.proven = False  # it has come through a run
         self.killed_for = ""
-        self.since = time.monotonic()  # when it began to load, to run a ticket, or to die
+        self.born = time.monotonic()
+        self.since = self.born  # when it began to load, to run a ticket, or to die
         self._ending = "its worker is stuck"
         self._watcher = threading.Thread(target=self._watch, name="stageline-member", daemon=True)
         self._watcher.start()

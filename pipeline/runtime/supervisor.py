@@ -93,14 +93,17 @@ class Supervisor:
         Requests finish with the old one or start with the new, since the pipeline runs empty in
         between. If the new one does not load, the old one is loaded again, and this raises.
         """
-        Wait().until(lambda: not self._swap or self.ended, self.changed)  # an interrupted one
         swap = self._swap = _Swap(plan)
-        self.engine.hold(True)
-        Wait().until(lambda: swap.over or self.ended, self.changed)
+        self.settle()
         if not swap.over:
             self.engine.check_open()
         if swap.failure:
             raise ConfigError(swap.failure)
+
+    def settle(self) -> None:
+        """Return once no swap is under way. One goes on even if its caller is interrupted."""
+        self.engine.wake_supervisor()
+        Wait().until(lambda: not self._swap or self.ended, self.changed)
 
     def stop(self, timeout: float | None = None) -> None:
         """Drain, and return once the workers are gone."""
@@ -170,8 +173,10 @@ class Supervisor:
         engine, shutdown = self.engine, self._config.shutdown
         idle_timeout = shutdown.idle_timeout or math.inf
         while not self._drained():
-            if self._swap and self._on_trial is None and engine.detach_if_idle():
-                return
+            if self._swap and self._on_trial is None:
+                engine.hold(True)
+                if engine.detach_if_idle():
+                    return
             idle_deadline = engine.last_active + idle_timeout
             if time.monotonic() >= idle_deadline:
                 if self._parks_when_idle():
@@ -208,8 +213,8 @@ class Supervisor:
     def _end_swap(self, failure: str = "") -> None:
         if swap := self._swap:
             self.engine.plan = self.engine.plan if failure else swap.plan
-            self._swap = self._on_trial = None
             swap.failure, swap.over = failure, True
+            self._swap = self._on_trial = None
 
     def _replace(self, crew: Crew, post: Post, worker: Member | None, cause: str) -> None:
         engine, stage = self.engine, self._plan.stages[post.stage]

@@ -130,10 +130,16 @@ class Page(HTMLParser):
 def test_a_browser_shows_every_name_as_text(profiled, tmp_path):
     if not (chromium := shutil.which("chromium")):
         missing("the page is checked in chromium")
-    flags = (
-        "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
-        "--disable-component-update --disable-sync --dump-dom"
-    ).split() + ["--no-sandbox"] * (os.geteuid() == 0)
+    flags = [
+        "--headless",
+        "--disable-gpu",
+        "--disable-quic",
+        "--no-first-run",
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--disable-sync",
+        "--dump-dom",
+    ] + ["--no-sandbox"] * (os.geteuid() == 0)
     command = [chromium, *flags, f"--user-data-dir={tmp_path}", (profiled / "page.html").as_uri()]
     page = Page(subprocess.run(command, capture_output=True, text=True, timeout=60).stdout)
     assert "rect" in page.tags and not page.tags & {"script", "img", "iframe", "link"}
@@ -169,7 +175,7 @@ def test_links_that_pass_the_same_stage_get_different_lanes():
 
 
 def made_up(*stages, front=0.1, cores=8, nodes=(1, 1)):
-    """Stages `a` and `b` of a cut model, at one request a second. Each is a dict of what differs."""
+    """Stages `a` and `b` of a cut model, at one request a second. Each says what differs."""
     plans, described, times, slices = [], [], [], []
     for i, (name, stage) in enumerate(zip("ab", stages, strict=True)):
         busy, copy, mode = stage.get("busy", 1), stage.get("copy", 0), stage.get("mode", "replay")

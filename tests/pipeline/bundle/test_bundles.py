@@ -6,9 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from stageline.pipeline import ConfigError
 from stageline.pipeline.bundle import archive
+from stageline.pipeline.bundle import build as builder
+from stageline.pipeline.configure import configure
+from stageline.pipeline.planning.planner import make_parts
 from tests.models import assert_same, floats, reference, write
 from tests.serving import build, stageline, write_config
 
@@ -80,6 +84,8 @@ def test_keys_beside_it_change_its_settings_but_not_its_cuts(start):
         ({"stages": [{"name": "lats"}]}, "no such stage; did you mean 'last'"),
         ({"devices": ["cpu"] * 4}, "no such stage"),
         ({"queue": {"depht": 1}}, "did you mean 'depth'"),
+        ({"name": {"a": "b"}}, "name: should be a valid string"),
+        ({"stages": [{"name": None}]}, "no such stage"),
     ]:
         with pytest.raises(ConfigError, match=message):
             start({"model": FORMAT_1} | keys)
@@ -88,6 +94,10 @@ def test_keys_beside_it_change_its_settings_but_not_its_cuts(start):
 def test_without_weights_it_needs_their_file(start, tmp_path):
     bundle = build(FORMAT_1, tmp_path / "bare.stageline", "--no-weights")
     check(start(bundle))
+    assert (tmp_path / "bare.safetensors").stat().st_mode == bundle.stat().st_mode
+    for weights, message in (None, "the bundle has none"), ({"a": "b"}, "the path of a file"):
+        with pytest.raises(ConfigError, match=message):
+            start({"model": bundle, "weights": weights})
     moved = (tmp_path / "bare.safetensors").rename(tmp_path / "moved.safetensors")
     with pytest.raises(ConfigError, match=r"`weights`: cannot read .*bare\.safetensors"):
         start(bundle)
@@ -95,6 +105,24 @@ def test_without_weights_it_needs_their_file(start, tmp_path):
     moved.write_bytes((2).to_bytes(8, "little") + b"{}")
     with pytest.raises(ConfigError, match="missing, such as 'w'"):
         start({"model": bundle, "weights": moved})
+
+
+def test_a_build_neither_overwrites_a_checkpoint_nor_ships_a_secret(tmp_path):
+    config, bundle = configure(write_source(tmp_path)), tmp_path / "m.stageline"
+    save_file({"precious": floats(1)}, checkpoint := tmp_path / "m.safetensors")
+    with pytest.raises(ConfigError, match="is in the way"):
+        builder.build(config, bundle, with_weights=False)
+    assert list(load_file(checkpoint)) == ["precious"]
+    (tmp_path / "letters/token").write_text("secret")
+    write_config(tmp_path, config.given | {"server": {"token_file": "letters/token"}})
+    with pytest.raises(ConfigError, match=r"token is secret.*steps\.py"):
+        builder.build(configure(tmp_path / "pipeline.yaml"), bundle, with_weights=True)
+
+
+def test_an_absent_device_does_not_keep_other_stages_from_being_measured(model, tmp_path):
+    path = model("g (float[2] x) => (y) { a = Neg(x) b = Abs(a) y = Exp(b) }")
+    config = configure({"model": path, "stages": [{"device": "adreno:7", "until": "a"}, {}, {}]})
+    assert [stage.part.nodes for stage in make_parts(config, tmp_path).stages] == [1, 1, 1]
 
 
 @pytest.mark.parametrize(
@@ -134,8 +162,8 @@ def test_it_can_be_built_for_a_device_that_is_not_here_if_its_cuts_are_named(
 
 def test_a_write_that_fails_leaves_the_old_file_and_nothing_else(tmp_path):
     (bundle := tmp_path / "m.stageline").write_text("old")
-    with pytest.raises(FileNotFoundError):
-        archive.write(bundle, {}, {"a": FORMAT_1, "b": tmp_path / "absent"})
+    with pytest.raises(FileNotFoundError), archive.replacing(bundle) as partial:
+        archive.write(partial, {}, {"a": FORMAT_1, "b": tmp_path / "absent"})
     assert bundle.read_text() == "old" and list(tmp_path.iterdir()) == [bundle]
 
 

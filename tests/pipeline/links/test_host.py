@@ -16,6 +16,7 @@ import yaml
 from stageline.pipeline import ConfigError, PipelineStopped, StageError
 from stageline.pipeline.links.order import Order
 from stageline.pipeline.parcel import pack
+from stageline.pipeline.partition.reader import read_model
 from stageline.pipeline.plan import Device, Part, Placement
 from stageline.pipeline.runtime import roster
 from stageline.proto import worker_pb2 as pb
@@ -67,9 +68,9 @@ def test_several_requests_are_on_their_way_and_files_are_sent_once(start, lend, 
     path = model("g (float[N,512] x) => (y) { y = MatMul(x, w) }", w=floats(512, 512))
     with closing(Relay(worker.address)) as relay:
         config = worker.hosting({"model": str(path), "stages": [{}]}, 0, relay.address)
-        start(config).stop()
+        start(config | {"stages": [config["stages"][0] | {"replicas": 2}]}).stop()
         first, pipeline = relay.sent, start(config)
-        assert first > 1 << 20 and relay.sent - first < 50_000
+        assert 1 << 20 < first < 2 << 20 and relay.sent - first < 50_000
         pipeline.set_input("x", floats(10, 512))
         with paused(*pids(pipeline)):
             before = relay.sent
@@ -82,7 +83,9 @@ def test_several_requests_are_on_their_way_and_files_are_sent_once(start, lend, 
 def test_no_request_is_lost_with_the_stage_the_connection_or_the_worker(start, lend, tmp_path):
     worker = lend()
     with closing(Relay(worker.address)) as relay:
-        pipeline = start(worker.hosting(lookup_config(tmp_path), 1, relay.address))
+        config = worker.hosting(lookup_config(tmp_path), 1, relay.address)
+        config["stages"][1]["replicas"] = 2  # which go down together
+        pipeline = start(config)
         local = pids(pipeline)[0]
         for n, result in enumerate(pipeline.stream({"i": [n]} for n in range(900))):
             assert result[0] == 10 * (n + 1)
@@ -91,11 +94,12 @@ def test_no_request_is_lost_with_the_stage_the_connection_or_the_worker(start, l
             elif n == 400:
                 relay.lose_reply.set()
             elif n == 600:
-                stage = pids(pipeline)[1]
+                stages = children(worker.process.pid)
                 worker.process.kill()
-                eventually(lambda stage=stage: not alive(stage))
+                eventually(lambda stages=stages: not any(map(alive, stages)))
                 lend("--listen", worker.address)
-        assert pids(pipeline)[0] == local and len(held(tmp_path)) == 1
+        eventually(lambda: len(pids(pipeline)) == 3)
+        assert pids(pipeline)[0] == local and len(held(tmp_path)) == 2
         assert metric(pipeline.metrics(), "worker_restarts_total", stage="look") >= 3
         pipeline.stop()
 
@@ -187,6 +191,17 @@ def test_an_upload_can_name_no_file_outside_its_folder(lend, model, tmp_path):
                 messages, metadata=[("authorization", "Bearer lent")]
             )
             assert problem in list(replies)[-1].error
+
+
+def test_no_tensor_anywhere_in_a_model_can_name_such_a_file(model):
+    proto = onnx.load(path := model("g (float[1] x) => (y) { y = Neg(x) }"))
+    tensor = onnx.TensorProto(name="t", data_type=1, dims=[1], data_location="EXTERNAL")
+    tensor.external_data.add(key="location", value="../token")
+    default = onnx.helper.make_attribute("default", [tensor])
+    proto.functions.add(name="f", domain="local", attribute_proto=[default])
+    path.write_bytes(proto.SerializeToString())
+    with pytest.raises(ConfigError, match="outside its folder"):
+        read_model(path)
 
 
 def test_cuts_count_the_links_measured_speed(start, lend, model):
