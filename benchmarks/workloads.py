@@ -44,5 +44,15 @@ def mlp(layers: int, width: int, folder: Path) -> Workload:
     return Workload(f"MLP, {layers} x {width}", path, request)
 
 
+def chain(shape: tuple[int, ...], folder: Path, stages: int = 4) -> Workload:
+    """Each node adds 1, and is meant as a stage: stage i ends in x{i + 1}."""
+    sizes = ",".join(map(str, shape))
+    body = " ".join(f"x{i + 1} = Add(x{i}, one)" for i in range(stages))
+    head = f"(float[{sizes}] x0) => (float[{sizes}] x{stages}) <float one = {{1}}>"
+    onnx.save(parse(f"{head} {{ {body} }}"), path := folder / f"chain{stages}-{sizes}.onnx")
+    x = np.random.default_rng(0).integers(100, size=shape).astype(np.float32)
+    return Workload("3x3" if shape == (3, 3) else f"{x.nbytes // 1000:,} KB", path, {"x0": x})
+
+
 def parse(graph: str, opset: int = 17) -> onnx.ModelProto:
     return onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": {opset}]> model {graph}')

@@ -79,12 +79,16 @@ class Client(Calls):
             step = next(call)
             while True:
                 try:
-                    response = (
-                        self._connection.call(*step) if isinstance(step, Rpc) else time.sleep(step)
-                    )
+                    response = self._take(step)
                 except BaseException as error:
                     step = call.throw(error)
                 else:
                     step = call.send(response)
         except StopIteration as done:
             return done.value  # type: ignore[no-any-return]
+
+    def _take(self, step: Rpc | float) -> Any:
+        if isinstance(step, Rpc):
+            return self._connection.call(*step)
+        time.sleep(step)
+        return None

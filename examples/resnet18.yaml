@@ -1,4 +1,4 @@
-# Build the model first: python examples/resnet.py 18 examples/resnet18.onnx
+# classify.py builds the model, as does: python examples/resnet.py 18 examples/resnet18.onnx
 model: resnet18.onnx
 stages:
   - name: trunk

@@ -19,7 +19,7 @@ Message = Any
     files("stageline.proto").joinpath("kserve.desc").read_bytes()
 ).file
 _POOL = descriptor_pool.DescriptorPool()
-_POOL.Add(FILE)  # type: ignore[no-untyped-call]
+_POOL.Add(FILE)
 SERVICE = _POOL.FindServiceByName("inference.GRPCInferenceService")
 
 DATATYPES: dict[DType, str] = {

@@ -27,7 +27,9 @@ from stageline.server.service import PipelineService
 from stageline.server.stream import ServedStream
 
 _VERSION, _PLATFORM = "1", "stageline"
-_RESPONSES = {method.name: GetMessageClass(method.output_type) for method in SERVICE.methods}
+_RESPONSES: dict[str, Any] = {
+    method.name: GetMessageClass(method.output_type) for method in SERVICE.methods
+}
 
 
 class KServeService:
@@ -122,7 +124,9 @@ class KServeService:
         plan, asked = served.engine.plan, deque[tuple[str, list[str]]]()
 
         def unpack(request: Message) -> Inputs:
-            asked.append((request.id, wanted := []))  # first, since it gets an answer in any case
+            asked.append(
+                (request.id, wanted := list[str]())
+            )  # first, since it gets an answer in any case
             if problem := _unknown(plan, request.model_name, request.model_version):
                 raise InputError(problem)
             wanted += _wanted(plan, request)

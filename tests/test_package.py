@@ -1,6 +1,5 @@
 """The product as it is installed and shown to a newcomer."""
 
-import os
 import shutil
 import subprocess
 import sys
@@ -46,11 +45,3 @@ def test_the_wheel_holds_every_source_file(tmp_path):
     (wheel,) = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if name.startswith("stageline/")} == sources
-
-
-def test_the_demo_matches_each_sentence_and_stops_its_server(hub):
-    hub("hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx")
-    shown = python(ROOT / "examples/demo.py", env=os.environ | {"COLUMNS": "200"})
-    for pair in ("password", "login"), ("rain", "Showers"), ("puppy", "dogs"), ("back", "12 of 12"):
-        assert any(all(word in line for word in pair) for line in shown.splitlines()), shown
-    assert "stopped with status 0" in shown

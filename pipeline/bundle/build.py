@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
@@ -91,8 +91,11 @@ def _build(config: Config, output: Path, with_weights: bool, work: Path) -> Buil
 
 def _check_replaceable(weights: Path) -> None:
     """Its name is our choice, and may be that of the user's only copy of a checkpoint."""
+    if not weights.exists():
+        return
     with suppress(SafetensorError):
-        if not weights.exists() or safe_open(weights, "numpy").metadata() == _OURS:
+        file: Any = safe_open(weights, "numpy")
+        if file.metadata() == _OURS:
             return
     raise ConfigError(f"{weights} is in the way, and is not from a build; choose another -o")
 

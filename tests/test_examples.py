@@ -1,0 +1,46 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
+
+
+@pytest.fixture
+def run(tmp_path):
+    """In a copy of the folder, since examples write their models beside themselves."""
+    shutil.copytree(Path(__file__).parents[1] / "examples", tmp_path / "examples")
+
+    def lines(name):
+        command, wide = [sys.executable, tmp_path / "examples" / name], {"COLUMNS": "200"}
+        done = subprocess.run(command, capture_output=True, text=True, env=os.environ | wide)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.splitlines()
+
+    return lines
+
+
+def test_the_demo_matches_each_sentence_and_stops_its_server(hub, run):
+    hub(MINILM)
+    shown = run("demo.py")
+    for pair in ("password", "login"), ("rain", "Showers"), ("puppy", "dogs"), ("back", "12 of 12"):
+        assert any(all(word in line for word in pair) for line in shown), shown
+    assert "The server stopped with status 0." in shown
+
+
+def test_a_portrait_of_an_admiral_shows_a_uniform(hub, run):
+    hub("hf://microsoft/resnet-50/config.json")
+    assert "military uniform" in " ".join(run("classify.py"))
+
+
+def test_the_chain_finds_each_topic(hub, run):
+    hub(MINILM)
+    topics = [line.split()[0] for line in run("chain.py")]
+    assert topics == ["weather", "cooking", "computers", "travel"]
+
+
+def test_the_custom_operator_computes_its_formula(run):
+    assert run("custom.py")[0].endswith(": -0.036 -0.119 0.000 0.881 1.964")
