@@ -3,6 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := cli client pipeline proto server
 
+# The tests start a thousand interpreters, each of which would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint bench docs proto gpu-kit gpu
 
 demo: $(VENV)/.demo
@@ -65,5 +68,5 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/python
 	@touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[opencl,examples,dev]'
+	$(BIN)/python -m pip install --quiet --editable '.[bf16,opencl,examples,dev]'
 	@touch $@

@@ -7,7 +7,6 @@ import argparse
 import os
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -19,6 +18,7 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks import workloads
+from benchmarks.isolation import isolate
 from benchmarks.rounds import interleave, ratio, use_two_cores
 from examples.resnet import pretrained
 from stageline.pipeline import Pipeline
@@ -118,15 +118,9 @@ def measure(rounds: int, folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=10)
-    parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     use_two_cores()
-    if not options.isolated:
-        pretrained(18)  # while there is a network
-        again = [sys.executable, "-m", "benchmarks.remote", *sys.argv[1:], "--isolated"]
-        os.environ["HF_HUB_OFFLINE"] = "1"
-        os.execvp("unshare", ["unshare", "--map-root-user", "--net", *again])
-    _run("ip link set lo up")
+    isolate(lambda: pretrained(18))
     with tempfile.TemporaryDirectory() as folder:
         measure(options.rounds, Path(folder))
 

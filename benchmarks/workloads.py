@@ -54,5 +54,10 @@ def chain(shape: tuple[int, ...], folder: Path, stages: int = 4) -> Workload:
     return Workload("3x3" if shape == (3, 3) else f"{x.nbytes // 1000:,} KB", path, {"x0": x})
 
 
+def chain_config(workload: Workload, stages: int = 4) -> dict:
+    ends = [{"until": f"x{i + 1}"} for i in range(stages - 1)]
+    return {"model": workload.path, "stages": [*ends, {}], "queue": {"depth": 16}}
+
+
 def parse(graph: str, opset: int = 17) -> onnx.ModelProto:
     return onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": {opset}]> model {graph}')

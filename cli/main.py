@@ -5,7 +5,7 @@ import signal
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -138,6 +138,12 @@ class Goal(StrEnum):
     latency = "latency"
 
 
+class Lower(StrEnum):
+    bf16 = "bf16"
+    fp16 = "fp16"
+    tf32 = "tf32"
+
+
 @app.command(epilog=_examples("plan model.onnx --devices cuda,cpu,cpu --shape data=1x3x224x224"))
 def plan(
     model: Annotated[str, typer.Argument(help="An ONNX file, or hf://OWNER/REPOSITORY/FILE.")],
@@ -154,6 +160,9 @@ def plan(
     ] = None,
     sample: Sample = None,
     goal: Annotated[Goal, typer.Option(help="What the layout is to be best at.")] = Goal.throughput,
+    allow: Annotated[
+        list[Lower] | None, typer.Option(help="A lower precision to use wherever it is faster.")
+    ] = None,
     memory: Annotated[
         str | None, typer.Option(metavar="SIZES", help="Each worker's limit: 8GiB, or 20GiB,4GiB.")
     ] = None,
@@ -166,7 +175,8 @@ def plan(
     from stageline.cli import plan
 
     workers = plan.parse_workers(devices, memory, token_file, ca)
-    plan.main(model, workers, shape or [], sample, goal.value, output, html, json)
+    lower: list[Literal["bf16", "fp16", "tf32"]] = [each.value for each in allow or ()]
+    plan.main(model, workers, shape or [], sample, goal.value, lower, output, html, json)
 
 
 @app.command(epilog=_examples("verify pipeline.yaml --sample a.npz"))

@@ -13,14 +13,14 @@ from stageline.cli.outfile import check_outputs, write_output
 from stageline.cli.page import Standings, render_page
 from stageline.cli.target import started
 from stageline.cli.terminal import duration, out, parsed, print_json, table, working
-from stageline.pipeline.analysis.layouts import Worker, find_layouts
+from stageline.pipeline.analysis.layouts import Allowance, find_layouts
 from stageline.pipeline.analysis.profile import take_profile
 from stageline.pipeline.analysis.race import Entry, Race
 from stageline.pipeline.config import Size
 from stageline.pipeline.configure import configure
 from stageline.pipeline.hub import HUB_SCHEME
-from stageline.pipeline.partition.search import Goal, Layout
-from stageline.pipeline.plan import Device, Host
+from stageline.pipeline.partition.search import Goal
+from stageline.pipeline.plan import Device, Host, Precision
 from stageline.pipeline.planning.cutting import show_bytes
 from stageline.pipeline.planning.model import load_model
 from stageline.pipeline.planning.sample import Sampler
@@ -33,10 +33,11 @@ _PROFILE_SECONDS = 2
 
 def main(
     source: str,
-    workers: Sequence[Worker],
+    workers: Sequence[Allowance],
     shapes: Sequence[str],
     sample_file: Path | None,
     goal: Goal,
+    lower: Sequence[Precision],
     output: Path,
     html: Path | None,
     as_json: bool,
@@ -55,8 +56,8 @@ def main(
             common["sample"] = str(sample_file)
         else:
             common["shapes"] = {name: list(array.shape) for name, array in sample.items()}
-        layouts = find_layouts(model, sample, workers, goal)
-        entries = Race(model, sample, common, goal).run(layouts)
+        layouts = find_layouts(model, sample, workers, goal, lower)
+        entries = Race(model, sample, common, goal, layouts).run()
 
     report = _Report(entries, goal, layouts.lower_bound)
     write_output(output, report.as_yaml(output.parent))
@@ -76,7 +77,7 @@ def main(
 
 def parse_workers(
     devices: str, memory: str | None, token_file: Path | None, ca: Path | None
-) -> list[Worker]:
+) -> list[Allowance]:
     def parse(text: str) -> Device:
         device, at, address = text.partition("@")
         if not at:
@@ -92,11 +93,11 @@ def parse_workers(
     except ValueError as error:
         raise ConfigError(f"--devices: {str(error).partition(', and put')[0]}") from error
     if memory is None:
-        return [Worker(device) for device in listed]
+        return [Allowance(device) for device in listed]
     try:
         sizes = TypeAdapter(list[Size]).validate_python(memory.split(","))
         sizes *= len(listed) if len(sizes) == 1 else 1
-        return [Worker(*each) for each in zip(listed, sizes, strict=True)]
+        return [Allowance(*each) for each in zip(listed, sizes, strict=True)]
     except ValueError as error:
         raise ConfigError(
             "--memory: give one size, such as 8GiB, or one for each device"
@@ -111,7 +112,7 @@ class _Report:
     def as_json(self) -> dict[str, Any]:
         layouts = [
             {
-                "layout": _name(entry.layout),
+                "layout": _name(entry),
                 "plain": entry.layout.is_plain,
                 "config": entry.keys,
                 "predicted": entry.layout.seconds,
@@ -128,11 +129,11 @@ class _Report:
         rows, left_out = [], []
         for entry in self._entries:
             if entry.failure:
-                left_out.append(f"Left out {_name(entry.layout)}: {entry.failure}")
+                left_out.append(f"Left out {_name(entry)}: {entry.failure}")
             else:
                 speeds = map(self._speed, (entry.layout.seconds, entry.seconds))
                 memory = map(show_bytes, (entry.layout.memory, entry.resident))
-                rows.append([_name(entry.layout), *speeds, *memory])
+                rows.append([_name(entry), *speeds, *memory])
         return Standings(_COLUMNS, rows, left_out + self._conclusions())
 
     def show(self) -> None:
@@ -165,7 +166,7 @@ class _Report:
         times = winner.layout.seconds, winner.seconds, self._bound
         predicted, measured, bound = map(self._speed, times)
         lines = [
-            f"Best for {self._goal}: {_name(winner.layout)}.",
+            f"Best for {self._goal}: {_name(winner)}.",
             f"Predicted {predicted} and measured {measured}, which is "
             f"{self._bound / winner.seconds:.0%} as fast as the bound of {bound}.",
         ]
@@ -177,7 +178,7 @@ class _Report:
         return duration(seconds) if self._goal == "latency" else f"{1 / seconds:,.1f}/s"
 
 
-def _name(layout: Layout) -> str:
+def _name(entry: Entry) -> str:
     """Such as "cuda:0 > 2 x cpu, 4 threads, batch 16"."""
     stages = [
         " + ".join(
@@ -185,10 +186,11 @@ def _name(layout: Layout) -> str:
             + f"@{each.site}" * bool(each.site)
             for each in dict.fromkeys(seat.devices)
         )
-        for seat in layout.seats
+        for seat in entry.layout.seats
     ]
-    threads, batch = layout.setting
+    threads, batch = entry.layout.setting
     notes = [f"{threads} threads"] * (threads > 1) + [f"batch {batch}"] * (batch > 1)
+    notes += sorted({each["precision"] for each in entry.keys["stages"] if "precision" in each})
     return ", ".join([" > ".join(stages), *notes])
 
 

@@ -19,6 +19,7 @@ _OPTIONS = {
     "grpc.max_reconnect_backoff_ms": 1000,
     "grpc.use_local_subchannel_pool": 1,  # a new client does not inherit another's back-off
 }
+_STREAM = "/stageline.v1.Pipeline/Stream"
 _CLOSED = "the client has been closed"
 
 
@@ -37,10 +38,10 @@ class Connection:
         self._channel = open_channel(self._address, _OPTIONS, ca, cert, key)
         self._stub = pipeline_pb2_grpc.PipelineStub(self._channel)
         self._closed = False
-        self._max_message = 0  # as the server last told it
+        self._stub.Stream = self._channel.stream_stream(_STREAM, None, pb.StreamResponse.FromString)
 
     def call(self, method: str, request: Any, deadline: float | None = None) -> Any:
-        """For `Stream`, `request` is an iterator, and so is the call that this returns."""
+        """For `Stream`, `request` is an iterator of bytes, and the call one of responses."""
         with self.explained():
             return getattr(self._stub, method)(request, deadline, self._metadata)
 
@@ -57,13 +58,6 @@ class Connection:
         except grpc.RpcError as failure:
             raise self.error_of(failure) from None
 
-    def check_size(self, request: pb.StreamRequest) -> None:
-        """The server would end the whole stream over a request that is too large."""
-        if (size := request.ByteSize()) > self._max_message:
-            self._max_message = self.call("Describe", pb.DescribeRequest()).max_message
-        if size > self._max_message:
-            raise _too_large(f"{size:,} bytes, against {self._max_message:,}")
-
     def error_of(self, call: grpc.RpcError | grpc.Call) -> Exception:
         trailers: Any = call.trailing_metadata() or ()
         if error := dict(trailers).get(ERROR_KEY):
@@ -78,7 +72,7 @@ class Connection:
             case grpc.StatusCode.DEADLINE_EXCEEDED:
                 return TimeoutError(f"the server at {self._address} did not answer in time")
             case grpc.StatusCode.RESOURCE_EXHAUSTED:
-                return _too_large(call.details())
+                return too_large(call.details())
             case code:
                 return StagelineError(f"{self._address} answered {code.name}: {call.details()}")
 
@@ -87,6 +81,6 @@ class Connection:
         self._channel.close()
 
 
-def _too_large(sizes: str | None) -> InputError:
+def too_large(sizes: str | None) -> InputError:
     remedy = "send less at once, or raise `server.max_message`"
     return InputError(f"the request is too large; {remedy} ({sizes})")

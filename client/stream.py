@@ -1,20 +1,22 @@
 """`stream`, over the Stream RPC."""
 
 import queue
-import threading
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import grpc
 
-from stageline.client.connection import Connection
+from stageline.client.connection import Connection, too_large
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.arrays import Inputs, as_arrays
 from stageline.proto.errors import StagelineError
-from stageline.proto.messages import add_tensors, read_result
+from stageline.proto.frames import write_request
+from stageline.proto.messages import read_result
 from stageline.proto.status import read_error
 from stageline.proto.stream import Answer, End, Stream
+from stageline.proto.waiting import Wait
 
 _WINDOW = 256  # by default the server's flow control sets the pace, and this is seldom reached
 
@@ -27,8 +29,12 @@ class RemoteStream(Stream[Inputs, None]):
     ) -> None:
         super().__init__(source, _WINDOW if max_in_flight is None else max_in_flight)
         self._connection = connection
-        self._outgoing: queue.SimpleQueue[pb.StreamRequest | None] = queue.SimpleQueue()
-        self._taken = threading.Semaphore()  # so that one request at most waits for the wire
+        self._limits: pb.Description | None = None
+        # What waits for the wire always fits into one message.
+        self._outgoing: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._queued = self._sent = 0  # bytes, each counted by one thread
+        self._sending = Wait()
+        self._responses: deque[pb.StreamResponse] = deque()
         self._call: Any = None
         self._cancelled = False
 
@@ -41,7 +47,7 @@ class RemoteStream(Stream[Inputs, None]):
     @contextmanager
     def _open(self) -> Iterator[None]:
         with self._connection.explained():
-            self._call = self._connection.call("Stream", self._requests())
+            self._call = self._connection.call("Stream", self._messages())
             try:
                 self._call.add_done_callback(self._on_done)
                 if self._cancelled:
@@ -50,27 +56,43 @@ class RemoteStream(Stream[Inputs, None]):
             finally:
                 self._call.cancel()
                 self._outgoing.put(None)
-                self._taken.release()
+                self._sending.abandon()
 
-    def _requests(self) -> Iterator[pb.StreamRequest]:
-        for request in iter(self._outgoing.get, None):
-            self._taken.release()
-            yield request
+    def _messages(self) -> Iterator[bytes]:
+        while (first := self._outgoing.get()) is not None:
+            waiting = [first, *(self._outgoing.get() for _ in range(self._outgoing.qsize()))]
+            if None in waiting:
+                return
+            message = b"".join(filter(None, waiting))
+            self._sent += len(message)
+            self._sending.wake()
+            yield message
 
     def _on_done(self, call: grpc.Call) -> None:
         # The caller may be waiting for the source, and would not see the call end.
-        self._owed.put(End(self._connection.error_of(call)))
+        self._owe(End(self._connection.error_of(call)))
 
     def _submit(self, item: Inputs) -> None:
-        request = pb.StreamRequest()
-        add_tensors(request.inputs, as_arrays(item).items())
-        self._connection.check_size(request)
-        self._taken.acquire()
-        self._owed.put(None)
+        self._limits = self._limits or self._connection.call("Describe", pb.DescribeRequest())
+        max_message, max_shared = self._limits.max_message, self._limits.max_shared
+        request = write_request(as_arrays(item).items(), shared=max_shared > 0)
+        if len(request) > max_message:  # the server would end the whole stream
+            raise too_large(f"{len(request):,} bytes, against {max_message:,}")
+        room = max(0, max_shared - len(request))
+        if self._queued - self._sent > room:
+            self._sending.until(lambda: self._queued - self._sent <= room)
+        self._queued += len(request)
+        self._owe(None)  # first, or the call could end, and say so, before its last answer is owed
         self._outgoing.put(request)
 
+    def _is_due(self, pending: None) -> bool:
+        return True  # the wait is gRPC's
+
     def _collect(self, pending: None) -> Answer:
-        response: pb.StreamResponse = next(self._call)
+        if not self._responses:
+            message: pb.StreamResponse = next(self._call)
+            self._responses += message.shared[:] or [message]
+        response = self._responses.popleft()
         if response.HasField("result"):
             return read_result(response.result)
         error = read_error(response.error)

@@ -18,7 +18,7 @@ Item = TypeVar("Item")
 def infer(engine: Engine, inputs: Inputs, wait: Wait) -> Result:
     request = Request(on_answer=lambda _: wait.wake(), deadline=wait.deadline)
     try:
-        with engine.admitting():
+        with engine.admitting:
             engine.submit(request, engine.signature.check_all(inputs), wait)
         if not wait.until(lambda: request.answer is not None):
             raise TimeoutError(f"request {request.id} had no result in time, and is cancelled")
@@ -42,14 +42,13 @@ class EngineStream(Stream[Item, Request]):
         super().__init__(source, 2 * engine.capacity if max_in_flight is None else max_in_flight)
         self._engine = engine
         self._unpack = unpack
-        self._entering, self._collecting = Wait(), Wait()
+        self._entering = Wait()
         self._unanswered: set[Request] = set()
 
     def abandon(self) -> None:
         """Cancel every request and end the stream. Any thread may call this."""
         self._entering.abandon()
-        self._owed.put(End())
-        self._collecting.abandon()
+        self._owe(End())
         for request in self._unanswered.copy():
             self._engine.cancel(request)
 
@@ -64,11 +63,11 @@ class EngineStream(Stream[Item, Request]):
     def _end_if_refused(self) -> None:
         # Requests join `_owed` as they are accepted, so this comes after all of them.
         if self._engine.refusal:
-            self._owed.put(End(PipelineStopped(self._engine.refusal)))
+            self._owe(End(PipelineStopped(self._engine.refusal)))
 
     def _submit(self, item: Item) -> None:
         request = Request(self._on_answer, self._on_accept)
-        with self._engine.admitting():
+        with self._engine.admitting:
             inputs = self._engine.signature.check_all(self._unpack(item))
             self._engine.submit(request, inputs, self._entering)
         if self._entering.abandoned:
@@ -76,12 +75,15 @@ class EngineStream(Stream[Item, Request]):
 
     def _on_accept(self, request: Request) -> None:
         self._unanswered.add(request)
-        self._owed.put(request)
+        self._owed.append(request)
 
     def _on_answer(self, request: Request) -> None:
         self._unanswered.remove(request)
         self._collecting.wake()
 
+    def _is_due(self, pending: Request) -> bool:
+        return pending.answer is not None
+
     def _collect(self, pending: Request) -> Answer:
-        self._collecting.until(lambda: pending.answer is not None)
-        return PipelineStopped("the stream is closed") if pending.answer is None else pending.answer
+        assert pending.answer is not None
+        return pending.answer

@@ -151,8 +151,10 @@ class StageConfig(Section):
             raise refuse("`replicas` lists the devices already; remove this", "device")
         if self.python and any(device.kind != "cpu" for device in [*self.device, *spread]):
             raise refuse("a `python` stage runs on cpu; remove the other devices", "device")
+        if self.python and self.precision != "fp32":
+            raise refuse("a `python` stage chooses its own types; remove this", "precision")
         if not any(device.has(self.precision) for device in spread or self.device):
-            needed = "a cuda device" if self.precision == "tf32" else "a GPU"
+            needed = {"tf32": "a cuda device", "fp16": "a GPU", "bf16": "cpu"}[self.precision]
             raise refuse(f"{self.precision} needs {needed}; remove this", "precision")
         return self
 

@@ -5,11 +5,12 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from stageline.pipeline.plan import Placement
+from stageline.pipeline.plan import Placement, Precision
 from stageline.proto.arrays import Array
 
 TOLERANCE = 1e-4  # for float32 that is summed in another order
-_COARSE = 100  # times the room for float16 and TF32, which have 13 bits fewer
+# Times that room, for types with fewer bits: 13 fewer in float16 and TF32, and 16 in bfloat16.
+_ROOM: dict[Precision, int] = {"fp32": 1, "tf32": 100, "fp16": 100, "bf16": 500}
 
 # A masked logit, such as -10000 or -1e9, would make every other difference look small.
 _MASKED = 5000
@@ -35,9 +36,9 @@ def difference(actual: Array, expected: Array) -> float:
 
 
 def tolerance_for(array: Array, tolerance: float = TOLERANCE) -> float:
-    return tolerance * (_COARSE if array.dtype == np.float16 else 1)
+    return tolerance * (_ROOM["fp16"] if array.dtype == np.float16 else 1)
 
 
 def widened(tolerance: float, placements: Iterable[Placement]) -> float:
     """For what comes out of these workers."""
-    return tolerance * (1 if all(each.precision == "fp32" for each in placements) else _COARSE)
+    return tolerance * max(_ROOM[each.precision] for each in placements)

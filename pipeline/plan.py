@@ -10,7 +10,7 @@ from stageline.proto.arrays import Array, DType, named_type, type_name
 # A size, or the name of a size that varies, or None for one that varies and has no name.
 Dimension = int | str | None
 
-Precision = Literal["fp32", "tf32", "fp16"]
+Precision = Literal["fp32", "tf32", "fp16", "bf16"]
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,10 @@ class TensorSpec:
             ours == theirs or not (isinstance(ours, int) and isinstance(theirs, int))
             for ours, theirs in zip(self.shape, shape, strict=True)
         )
+
+    def has_rows(self, array: Array) -> bool:
+        """Whether this value of it has a first axis that may have any size."""
+        return array.ndim > 0 and not (self.shape and isinstance(self.shape[0], int))
 
     def describe(self) -> dict[str, Any]:
         shape = None if self.shape is None else list(self.shape)
@@ -85,7 +89,9 @@ class Device:
         return self.kind if self.kind == "cpu" else f"{self.kind}:{self.index}"
 
     def has(self, precision: Precision) -> bool:
-        return {"fp32": True, "tf32": self.kind == "cuda", "fp16": self.kind != "cpu"}[precision]
+        """Whether its kind has. For bf16, the processor must too."""
+        lower = {"cpu": ["bf16"], "cuda": ["tf32", "fp16"]}.get(self.kind, ["fp16"])
+        return precision in ("fp32", *lower)
 
 
 @dataclass(frozen=True)

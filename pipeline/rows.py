@@ -42,10 +42,8 @@ def check_rows(engine: Engine, sample: Mapping[str, Array], timeout: float) -> N
         if all(np.array_equal(row[name], rows[0][name]) for row in rows for name in sample):
             raise ValueError("that cannot be checked on one row; give a `sample` with two")
         together = [run(*rows) for _ in range(_REPEATS)]
-        alone, tolerance = (
-            [result for _, result in typical],
-            widened(TOLERANCE, engine.plan.placements),
-        )
+        alone = [result for _, result in typical]
+        tolerance = widened(TOLERANCE, engine.plan.placements)
         _compare(alone, together, len(rows), len(outliers[:1]), tolerance)
     except (StageError, TimeoutError, ValueError) as error:
         raise ConfigError(
@@ -55,7 +53,7 @@ def check_rows(engine: Engine, sample: Mapping[str, Array], timeout: float) -> N
 
 def _sample_rows(specs: Sequence[TensorSpec], sample: Mapping[str, Array]) -> list[Row]:
     for spec in specs:
-        if not sample[spec.name].ndim or (spec.shape and isinstance(spec.shape[0], int)):
+        if not spec.has_rows(sample[spec.name]):
             raise ValueError(f"input {spec.name!r} is {spec}, with no first axis that can vary")
     counts = {len(array) for array in sample.values()}
     if len(counts) != 1 or 0 in counts:

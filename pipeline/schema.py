@@ -29,7 +29,7 @@ _DESCRIPTIONS = {
     "device": "Where the stage runs. Of a list, the first that is present.",
     "until": "The tensors or nodes with which the stage ends. Left out: measured.",
     "capture": "Capture the stage once for each shape, and replay it.",
-    "precision": "Lower ones need a GPU.",
+    "precision": "bf16 is for cpu, fp16 for GPUs and tf32 for cuda.",
     "strict": "Refuse a node that the GPU cannot run, instead of running it on the CPU.",
     "cores": "Core numbers, such as 2-3. A lone number is that core, and not a count.",
     "threads": "For each CPU worker. Default: its number of cores.",

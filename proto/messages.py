@@ -59,10 +59,10 @@ def encode(array: Array) -> bytes:
     return pack_strings(array) if array.dtype == STRING else array.tobytes()
 
 
-def read_tensors(tensors: Iterable[pb.Tensor]) -> dict[str, Array]:
+def read_tensors(tensors: Sequence[pb.Tensor]) -> dict[str, Array]:
     """Read-only arrays by name."""
     arrays: dict[str, Array] = {}
-    for tensor in tensors:
+    for tensor in tensors[:]:
         if tensor.name in arrays:
             raise InputError(f"tensor {tensor.name!r} is given twice")
         try:
@@ -77,7 +77,7 @@ def read_tensors(tensors: Iterable[pb.Tensor]) -> dict[str, Array]:
 def check_shape(dtype: DType, sizes: Sequence[int]) -> Shape:
     if len(sizes) > MAX_RANK:
         raise ValueError(f"it has {len(sizes)} dimensions; the limit is {MAX_RANK}")
-    shape = list(sizes)
+    shape = list(sizes[:])
     if min(shape, default=0) < 0:
         raise ValueError(f"shape {shape} has a negative size")
     limit = MAX_STRINGS if dtype == STRING else MAX_EXTENT
@@ -91,9 +91,9 @@ def decode(dtype: DType, shape: Shape, data: bytes) -> Array:
         return unpack_strings(data, shape)
     if len(data) != (needed := math.prod(shape) * dtype.itemsize):
         raise ValueError(f"{dtype}{list(shape)} takes {needed} bytes, but {len(data)} were sent")
-    if dtype == np.bool_ and data.translate(None, b"\0\1"):
+    if dtype.kind == "b" and data.translate(None, b"\0\1"):
         raise ValueError("a bool must be the byte 0 or 1")
-    return np.frombuffer(data, dtype).reshape(shape)
+    return np.ndarray(shape, dtype, data)
 
 
 def check_sendable(id: int, arrays: Iterable[Array]) -> None:
@@ -102,16 +102,11 @@ def check_sendable(id: int, arrays: Iterable[Array]) -> None:
         raise StageError(f"the result of request {id} {problem}", id)
 
 
-def write_result(message: pb.Result, result: Result) -> pb.Result:
-    check_sendable(result.id, result)
-    message.id = result.id
-    add_tensors(message.outputs, zip(result.keys(), result, strict=True))
-    return message
-
-
 def read_result(message: pb.Result) -> Result:
-    names = [tensor.name for tensor in message.outputs]
-    arrays = (decode(DTYPES[x.dtype], tuple(x.shape), x.data).copy() for x in message.outputs)
+    names, arrays = [], []
+    for tensor in message.outputs[:]:  # protobuf's own containers are slow to iterate over
+        names.append(tensor.name)
+        arrays.append(decode(DTYPES[tensor.dtype], tuple(tensor.shape[:]), tensor.data).copy())
     return Result(message.id, names, arrays)
 
 

@@ -1,6 +1,6 @@
 """The answer to one request."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import overload
 
 from stageline.proto.arrays import Array, type_name
@@ -30,6 +30,9 @@ class Result(Sequence[Array]):
         if key not in self._names:
             raise KeyError(f"no output is named {key!r}; {suggest(key, self._names)}")
         return self._arrays[self._names.index(key)]
+
+    def __iter__(self) -> Iterator[Array]:
+        return iter(self._arrays)
 
     def __len__(self) -> int:
         return len(self._arrays)

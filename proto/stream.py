@@ -1,8 +1,8 @@
 """The order and flow control of `stream`, the same in one program and over gRPC."""
 
-import queue
 import threading
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 
 from stageline.proto.errors import InputError, PipelineStopped, StagelineError
 from stageline.proto.result import Result
+from stageline.proto.waiting import Wait
 
 Item = TypeVar("Item")
 Pending = TypeVar("Pending")
@@ -44,9 +45,10 @@ class Stream(ABC, Generic[Item, Pending]):
         if isinstance(source, Mapping):
             raise InputError("stream() takes an iterable of dicts; for one dict, use infer()")
         self._source = iter(source)
-        self._room = threading.Semaphore(window)
-        self._owed: queue.SimpleQueue[Pending | InputError | End] = queue.SimpleQueue()
-        self._closed = False
+        self._window = window
+        self._owed: deque[Pending | InputError | End] = deque()
+        self._taken = self._done = 0  # items, each counted by one thread
+        self._reading, self._collecting = Wait(), Wait()
 
     @abstractmethod
     def _open(self) -> AbstractContextManager[None]:
@@ -57,8 +59,12 @@ class Stream(ABC, Generic[Item, Pending]):
         """Copy the item, send it on its way and put something to collect on `_owed`."""
 
     @abstractmethod
+    def _is_due(self, pending: Pending) -> bool:
+        """Whether to collect it now. Wake `_collecting` when that changes."""
+
+    @abstractmethod
     def _collect(self, pending: Pending) -> Answer:
-        """Wait for a request's result or error. Raising ends the stream."""
+        """A request's result or error. Raising ends the stream."""
 
     def answers(self, return_errors: bool) -> Generator[Answer, None, None]:
         with self._open():
@@ -66,34 +72,46 @@ class Stream(ABC, Generic[Item, Pending]):
             try:
                 yield from self._answers(return_errors)
             finally:
-                self._closed = True
-                self._room.release()
+                self._reading.abandon()
+
+    def _owe(self, owed: Pending | InputError | End) -> None:
+        self._owed.append(owed)
+        self._collecting.wake()
+
+    def _can_go_on(self) -> bool:
+        owed = self._owed
+        return bool(owed) and (isinstance(owed[0], (InputError, End)) or self._is_due(owed[0]))
+
+    def _has_room(self) -> bool:
+        return self._taken - self._done < self._window
 
     def _answers(self, return_errors: bool) -> Iterator[Answer]:
-        while not isinstance(owed := self._owed.get(), End):
+        while True:
+            if not self._can_go_on():
+                self._collecting.until(self._can_go_on)
+            if isinstance(owed := self._owed.popleft(), End):
+                break
             answer = owed if isinstance(owed, InputError) else self._collect(owed)
-            if isinstance(answer, PipelineStopped):
-                raise answer
-            if isinstance(answer, StagelineError) and not return_errors:
+            if isinstance(answer, PipelineStopped if return_errors else StagelineError):
                 raise answer
             yield answer
-            self._room.release()
+            self._done += 1
+            self._reading.wake()
         if owed.error:
             raise owed.error
 
     def _read(self) -> None:
         try:
-            self._room.acquire()
             for item in self._source:
                 try:
                     self._submit(item)
                 except InputError as error:
-                    self._owed.put(error)
+                    self._owe(error)
                 del item  # the wait for room can be long
-                self._room.acquire()
-                if self._closed:
+                self._taken += 1
+                if not self._reading.until(self._has_room):
                     return
         except BaseException as error:  # raised again in the caller's thread, in its turn
-            self._owed.put(End(error))
+            self._owe(End(error))
         else:
-            self._owed.put(End())
+            self._owe(End())

@@ -5,7 +5,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from stageline.proto.errors import InputError
 
@@ -69,8 +69,10 @@ class Wait:
                 left = self.deadline - time.monotonic()
                 if left <= 0:
                     break
-                with suppress(queue.Empty):
-                    self._wakes.get(timeout=min(left, threading.TIMEOUT_MAX / 2))
+                try:
+                    self._wakes.get(timeout=left if left < threading.TIMEOUT_MAX / 2 else None)
+                except queue.Empty:
+                    continue
             return False
         finally:
             for bell in bells:

@@ -38,6 +38,10 @@ def _weight(data: bytes) -> int:
     return 3 * len(data) if len(data) > _SMALL else 0
 
 
+def _serialize(serializer: Callable[[Message], bytes], response: Message | bytes) -> bytes:
+    return response if isinstance(response, bytes) else serializer(response)
+
+
 class Requests(Iterator[Any]):
     """A stream's messages. Each waits for room, and has it until `release` or the next one."""
 
@@ -84,12 +88,13 @@ class Gate(grpc.ServerInterceptor):
         handler = continuation(details)
         if handler is None:
             return None
+        write = partial(_serialize, handler.response_serializer)
         # A single request is taken as a stream too. That way it is read only if it is let in.
         if handler.response_streaming:
             stream = partial(self._stream, details, handler)
-            return grpc.stream_stream_rpc_method_handler(stream, None, handler.response_serializer)
+            return grpc.stream_stream_rpc_method_handler(stream, None, write)
         single = partial(self._single, details, handler)
-        return grpc.stream_unary_rpc_method_handler(single, None, handler.response_serializer)
+        return grpc.stream_unary_rpc_method_handler(single, None, write)
 
     def _single(
         self, details: Any, handler: Handler, messages: Iterator[bytes], context: Context

@@ -10,6 +10,7 @@ from prometheus_client import CollectorRegistry
 
 from stageline.pipeline.budget import Budget
 from stageline.pipeline.config import Config
+from stageline.pipeline.runtime.linux import wait_your_turn
 from stageline.pipeline.start import start
 from stageline.proto import kserve, pipeline_pb2
 from stageline.proto.credentials import read_token
@@ -23,6 +24,7 @@ from stageline.server.ports import Port, grpc_port, metrics_port
 from stageline.server.service import PipelineService, Served
 from stageline.server.sessions import Sessions
 from stageline.server.signals import Signals
+from stageline.server.tuning import tune_process
 
 _EXPOSED = (
     "%s is beyond loopback, and has neither `server.tls` nor `server.token_file`: "
@@ -37,6 +39,7 @@ def serve(config: Config, on_ready: Callable[[str, str], None]) -> None:
 
     `on_ready` gets the addresses for gRPC and for metrics.
     """
+    wait_your_turn()
     signals = Signals()
     settings = config.server
     allow_stop = settings.listen.is_local if settings.allow_stop is None else settings.allow_stop
@@ -66,6 +69,7 @@ def serve(config: Config, on_ready: Callable[[str, str], None]) -> None:
         health.is_ready = lambda: supervisor.ready
         for bell in engine.refusing, supervisor.changed:
             stack.enter_context(bell.heard_by(health.changed.ring))
+        tune_process()
         on_ready(str(address), str(metrics_address))
 
         _serve(served, signals)

@@ -10,14 +10,14 @@ from stageline.pipeline.calls import infer
 from stageline.pipeline.runtime.engine import Engine
 from stageline.pipeline.runtime.supervisor import Supervisor
 from stageline.proto import pipeline_pb2 as pb
-from stageline.proto import pipeline_pb2_grpc, status
-from stageline.proto.errors import NotAllowed, PipelineStopped, StagelineError
-from stageline.proto.messages import read_tensors, write_description, write_result
-from stageline.proto.stream import result_of
+from stageline.proto import pipeline_pb2_grpc
+from stageline.proto.errors import NotAllowed, PipelineStopped
+from stageline.proto.frames import MAX_SHARED, write_result
+from stageline.proto.messages import read_tensors, write_description
 from stageline.proto.waiting import RUN_TIMEOUT, check_timeout
 from stageline.server.gate import Context, Requests, until_sent, wait_for, wait_for_result
 from stageline.server.sessions import Sessions
-from stageline.server.stream import ServedStream
+from stageline.server.stream import NativeStream
 
 _FETCH_GAP = 2.0  # the time that the caller of Stop has for each of its results, past the timeout
 
@@ -71,33 +71,24 @@ class PipelineService(pipeline_pb2_grpc.PipelineServicer):
             wait = wait_for(context, _timeout(request, RUN_TIMEOUT))
             return pb.RunResponse(id=session.run(wait, request.tag))
 
-    def GetOutput(self, request: pb.GetOutputRequest, context: Context) -> pb.Result:
+    def GetOutput(self, request: pb.GetOutputRequest, context: Context) -> bytes:
         with until_sent(context) as held:
             session = held.enter_context(self.loaded().sessions.use(request.session))
             received = request.received if request.HasField("received") else None
             wait = wait_for(context, _timeout(request))
             lost = [range(max(1, each.first), each.last + 1) for each in request.lost_runs]
             result = session.get_output(wait, received, lost)
-            return write_result(pb.Result(), result)
+            return write_result(result)
 
-    def Infer(self, request: pb.InferRequest, context: Context) -> pb.Result:
+    def Infer(self, request: pb.InferRequest, context: Context) -> bytes:
         engine, wait = self.loaded().engine, wait_for_result(context, _timeout(request))
-        with engine.admitting():
+        with engine.admitting:
             inputs = read_tensors(request.inputs)
-        return write_result(pb.Result(), infer(engine, inputs, wait))
+        return write_result(infer(engine, inputs, wait))
 
-    def Stream(self, requests: Requests, context: Context) -> Iterator[pb.StreamResponse]:
+    def Stream(self, requests: Requests, context: Context) -> Iterator[bytes]:
         served = self.loaded()
-        stream = ServedStream(
-            served.engine, requests, lambda m: read_tensors(m.inputs), served.unsent
-        )
-        for answer in stream.serve(context):
-            response = pb.StreamResponse()
-            try:
-                write_result(response.result, result_of(answer))
-            except StagelineError as error:
-                response.error.CopyFrom(status.write_error(error))
-            yield response
+        return NativeStream(served.engine, requests, served.unsent).responses(context)
 
     def Stop(self, request: pb.StopRequest, context: Context) -> pb.StopResponse:
         supervisor = self.loaded().supervisor
@@ -114,6 +105,7 @@ class PipelineService(pipeline_pb2_grpc.PipelineServicer):
         description = write_description(served.supervisor.describe())
         description.metrics = served.engine.metrics.text() if request.metrics else ""
         description.max_message = self._max_message
+        description.max_shared = min(MAX_SHARED, self._max_message)
         return description
 
     def loaded(self) -> Served:

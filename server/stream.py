@@ -1,5 +1,6 @@
 """A client's stream, which the server holds back while too much of its output waits for it."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -7,17 +8,22 @@ from stageline.pipeline.budget import Budget, answer_size
 from stageline.pipeline.calls import EngineStream
 from stageline.pipeline.runtime.engine import Engine
 from stageline.pipeline.runtime.request import Request
+from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.arrays import Inputs
+from stageline.proto.errors import InputError
+from stageline.proto.frames import MAX_SHARED, write_response
+from stageline.proto.messages import read_tensors
+from stageline.proto.result import Result
 from stageline.proto.stream import Answer
 from stageline.server.gate import Context, Requests
 
 
 class ServedStream(EngineStream[Any]):
     def __init__(
-        self, engine: Engine, source: Requests, unpack: Callable[[Any], Inputs], unsent: Budget
+        self, engine: Engine, messages: Requests, unpack: Callable[[Any], Inputs], unsent: Budget
     ) -> None:
-        super().__init__(engine, source, unpack)
-        self._requests, self._unsent = source, unsent.share()
+        super().__init__(engine, self._items(messages), unpack)
+        self._requests, self._unsent = messages, unsent.share()
 
     def serve(self, context: Context) -> Iterator[Answer]:
         if context.add_callback(self.abandon):
@@ -27,16 +33,20 @@ class ServedStream(EngineStream[Any]):
         super().abandon()
         self._unsent.close()
 
-    def _submit(self, item: Any) -> None:
-        def may_go() -> bool:
-            # One request at a time is always allowed, whatever other clients leave unread.
-            return self._unsent.has_room() or not (self._unanswered or self._unsent.held)
+    def _items(self, messages: Requests) -> Iterator[Any]:
+        return messages
 
+    def _may_go(self) -> bool:
+        # One request at a time is always allowed, whatever other clients leave unread.
+        return self._unsent.has_room() or not (self._unanswered or self._unsent.held)
+
+    def _submit(self, item: Any) -> None:
         try:
             super()._submit(item)
         finally:
             self._requests.release()
-        self._entering.until(may_go, self._unsent.freed)
+        if not self._may_go():
+            self._entering.until(self._may_go, self._unsent.freed)
 
     def _on_answer(self, request: Request) -> None:
         self._unsent.add(answer_size(request.answer))
@@ -46,3 +56,40 @@ class ServedStream(EngineStream[Any]):
         answer = super()._collect(pending)
         self._unsent.remove(answer_size(answer))
         return answer
+
+
+class NativeStream(ServedStream):
+    """The Stream RPC, in which requests that wait together may share a message, and answers too."""
+
+    def __init__(self, engine: Engine, messages: Requests, unsent: Budget) -> None:
+        super().__init__(engine, messages, lambda each: read_tensors(each.inputs), unsent)
+        self._shares = False
+
+    def responses(self, context: Context) -> Iterator[bytes]:
+        message = b""
+        for answer in self.serve(context):
+            shares = self._shares
+            message += write_response(answer, shares)
+            if not (shares and self._next_fits(MAX_SHARED - len(message))):
+                yield message
+                message = b""
+
+    def _next_fits(self, room: int) -> bool:
+        owed = self._owed[0] if self._owed else None
+        result = owed.answer if isinstance(owed, Request) else None
+        return type(result) is Result and answer_size(result) <= room
+
+    def _items(self, messages: Requests) -> Iterator[Any]:
+        for waiting in map(self._split, messages):
+            while waiting:
+                yield waiting.popleft()  # so that nothing here keeps a large message alive
+
+    def _split(self, message: pb.StreamRequest) -> deque[Any]:
+        if not (shared := message.shared[:]):
+            return deque([message])
+        if message.inputs:
+            raise InputError("a message has either `inputs` or `shared`, not both")
+        if len(shared) > 1 and message.ByteSize() > MAX_SHARED:
+            raise InputError(f"requests can share a message of {MAX_SHARED:,} bytes at most")
+        self._shares = True
+        return deque(shared)

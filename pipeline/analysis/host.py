@@ -47,6 +47,5 @@ def _seconds_each(pipeline: Pipeline, batch: int) -> tuple[float, float]:
     throughput(pipeline, _REQUEST, 0.4, batch)
     front = time.process_time() - started
     totals = stage_totals(pipeline)
-    return front / totals["stage0", "count"], totals["stage0", "compute"] / totals[
-        "stage0", "count"
-    ]
+    count = totals["stage0", "count"]
+    return front / count, totals["stage0", "compute"] / count

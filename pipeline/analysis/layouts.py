@@ -3,18 +3,19 @@
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stageline.pipeline.analysis.host import measure_host
 from stageline.pipeline.partition.costs import Costs, Speed
 from stageline.pipeline.partition.search import Fleet, Goal, Host, Layout, Search, Setting
-from stageline.pipeline.plan import Device, Placement, Site
+from stageline.pipeline.plan import Device, Placement, Precision, Site
 from stageline.pipeline.planning.cores import Demand, share_cores, usable_cores
 from stageline.pipeline.planning.cutting import least_memory
 from stageline.pipeline.planning.devices import Machines
 from stageline.pipeline.planning.meter import Meter
 from stageline.pipeline.planning.model import Model
 from stageline.pipeline.planning.placing import memory_share
+from stageline.pipeline.stages import cpu
 from stageline.pipeline.stages.stage import DeviceInfo
 from stageline.pipeline.trials import Arrays
 from stageline.proto.errors import ConfigError
@@ -24,12 +25,13 @@ BATCHES = (4, 16, 64)
 
 _LONGEST_BATCH = 0.5  # seconds; a larger batch would cost more latency than it could be worth
 _WORTH_A_LARGER_BATCH = 1.2  # the gain in speed that has to make up for its latency
+_WORTH_A_LOWER_PRECISION = 1.1
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Worker:
+class Allowance:
     """One entry of the list of devices: leave for one worker to run there."""
 
     device: Device
@@ -41,9 +43,17 @@ class Layouts:
     best_first: list[Layout]
     plain: list[Layout]
     lower_bound: float
+    precisions: dict[Device, Precision]
 
 
-def find_layouts(model: Model, sample: Arrays, workers: Sequence[Worker], goal: Goal) -> Layouts:
+def find_layouts(
+    model: Model,
+    sample: Arrays,
+    workers: Sequence[Allowance],
+    goal: Goal,
+    lower: Sequence[Precision],
+) -> Layouts:
+    """`lower` are the precisions that may be used besides fp32."""
     if len(workers) > MAX_WORKERS:
         raise ConfigError(f"{len(workers)} devices are too many to search; give {MAX_WORKERS}")
     machines, listed = Machines(), [worker.device for worker in workers]
@@ -53,42 +63,52 @@ def find_layouts(model: Model, sample: Arrays, workers: Sequence[Worker], goal: 
         memory = worker.memory or memory_share(device, info, listed)
         alike.setdefault((info, memory, device.site), []).append(device)
 
-    def placement(device: Device, threads: int) -> Placement:
+    def placement(device: Device, threads: int, precision: Precision = "fp32") -> Placement:
         """Only a CPU worker has threads. One on another machine gets all of that one's cores."""
         if not device.site:
-            return Placement(device, usable_cores(), threads if device.kind == "cpu" else 1)
+            threads = threads if device.kind == "cpu" else 1
+            return Placement(device, usable_cores(), threads, precision=precision)
         there = machines.survey("cpu", device.site)
         ((share,),) = share_cores([Demand("", [device.kind == "cpu"])], there.cores, there.quota)
-        return Placement(device, share.cores, share.threads)
+        return Placement(device, share.cores, share.threads, precision=precision)
 
     host = measure_host()
     meter = Meter(model, sample, min(memory for _, memory, _ in alike))
     on_cpu = listed.count(Device("cpu"))
     threads = sorted({1, *(max(1, host.cores // count) for count in range(1, on_cpu + 1))})
-    can_batch = (
-        goal == "throughput"
-        and bool(sample)
-        and all(
-            sample[spec.name].ndim and not (spec.shape and isinstance(spec.shape[0], int))
-            for spec in model.inputs
-        )
-    )
-    fleets = [
-        Fleet(
-            tuple(devices),
-            memory,
-            _speeds(meter, {n: placement(devices[0], n) for n in threads}, info, can_batch),
-        )
-        for (info, memory, _), devices in alike.items()
-    ]
+    have_rows = (spec.has_rows(sample[spec.name]) for spec in model.inputs)
+    can_batch = goal == "throughput" and bool(sample) and all(have_rows)
+    fleets, precisions = [], dict[Device, Precision]()
+    for (info, memory, _), devices in alike.items():
+        precision = _best_precision(meter, placement(devices[0], 1), info, lower)
+        by_threads = {n: placement(devices[0], n, precision) for n in threads}
+        fleets.append(Fleet(tuple(devices), memory, _speeds(meter, by_threads, info, can_batch)))
+        precisions |= dict.fromkeys(devices, precision)
 
     unbatched = [fleet.speeds[Setting(1, 1)] for fleet in fleets]
     costs = Costs(model.graph, model.graph.nodes, model.specs, meter.sizes(), unbatched)
     log.info("searching")
     search = Search(costs, fleets, host, goal)
     if best_first := search.best_first():
-        return Layouts(best_first, search.plain(), search.lower_bound())
+        return Layouts(best_first, search.plain(), search.lower_bound(), precisions)
     raise _impossible(costs, fleets, host)
+
+
+def _best_precision(
+    meter: Meter, placement: Placement, info: DeviceInfo, lower: Sequence[Precision]
+) -> Precision:
+    seconds: dict[Precision, float] = {"fp32": _total(meter.speed(placement, info))}
+    for precision in filter(placement.device.has, lower):
+        try:
+            if precision == "bf16" and not placement.device.site:
+                cpu.check_bf16()
+        except ConfigError as error:
+            log.warning("planning without it: %s", str(error).partition("; remove")[0])
+            continue
+        speed = meter.speed(replace(placement, precision=precision), info)
+        if all(map(math.isfinite, speed.seconds)):
+            seconds.setdefault(precision, _total(speed) * _WORTH_A_LOWER_PRECISION)
+    return min(seconds, key=seconds.__getitem__)
 
 
 def _speeds(

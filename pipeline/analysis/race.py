@@ -45,12 +45,16 @@ class Entry:
 
 
 class Race:
-    def __init__(self, model: Model, sample: Arrays, common: Mapping[str, Any], goal: Goal) -> None:
+    def __init__(
+        self, model: Model, sample: Arrays, common: Mapping[str, Any], goal: Goal, layouts: Layouts
+    ) -> None:
         """`common` has the keys that every layout's configuration shares."""
         self._model, self._sample, self._common, self._goal = model, sample, common, goal
+        self._layouts = layouts
 
-    def run(self, layouts: Layouts) -> list[Entry]:
+    def run(self) -> list[Entry]:
         """The winner comes first. If a batched favourite is refused, unbatched ones step in."""
+        layouts = self._layouts
         entries = self._run_all(_field(layouts.best_first, layouts.plain))
         if any(entry.failure and entry.layout.setting.batch > 1 for entry in entries):
             unbatched = [layout for layout in layouts.best_first if layout.setting.batch == 1]
@@ -127,6 +131,8 @@ class Race:
             read = {value for node in nodes for value in reads(node)}
             ends = [name_of(writes(node)[0]) for node in nodes if read.isdisjoint(writes(node))]
             stage["until"] = ends[0] if len(ends) == 1 else ends
+        if (precision := self._layouts.precisions[seat.devices[0]]) != "fp32":
+            stage["precision"] = precision
         if site := seat.devices[0].site:
             stage["host"] = site.address
         elif devices[0] == "cpu":

@@ -9,6 +9,7 @@ from stageline.pipeline.config import Config, StageConfig
 from stageline.pipeline.plan import Cluster, Device, Host, Placement, Site
 from stageline.pipeline.planning.cores import Demand, Share, share_cores, usable_cores
 from stageline.pipeline.planning.devices import Machines
+from stageline.pipeline.stages import cpu
 from stageline.pipeline.stages.stage import DeviceInfo
 from stageline.proto.errors import ConfigError
 
@@ -124,6 +125,11 @@ def _placement(stage: StageConfig, device: Device, share: Share) -> Placement:
     if not device.has(precision := stage.precision):
         log.info("stage %r runs in fp32, since %s has no %s", stage.name, device, precision)
         precision = "fp32"
+    if precision == "bf16" and not device.site:  # another machine says so when it loads the stage
+        try:
+            cpu.check_bf16()
+        except ConfigError as error:
+            raise ConfigError(f"stage {stage.name!r}: {error}") from error
     return Placement(device, share.cores, share.threads, stage.capture, precision, stage.strict)
 
 

@@ -35,12 +35,16 @@ class Batch:
         return [piece.request for piece in self.pieces if piece.request.answer is None]
 
     def charge(self, stage: int, replica: int, receipt: Receipt) -> None:
-        for request in self.requests:
-            waited = receipt.started - (self.queued or request.accepted)
-            spent = request.spent.setdefault(stage, Spent(replica, waited))
-            spent.compute += receipt.compute
-            spent.copy += receipt.copy
-        self.queued = receipt.started + receipt.compute + receipt.copy
+        started, compute, copy, _, _ = receipt
+        for piece in self.pieces:
+            request = piece.request
+            if spent := request.spent.get(stage):
+                spent.compute += compute
+                spent.copy += copy
+            else:
+                waited = started - (self.queued or request.accepted)
+                request.spent[stage] = Spent(replica, waited, compute, copy)
+        self.queued = started + compute + copy
         head = self.pieces[0]
         if head.request.on_run:
             ids = head.request.id, self.pieces[-1].request.id

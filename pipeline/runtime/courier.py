@@ -18,7 +18,7 @@ from stageline.pipeline.ort import explain
 from stageline.pipeline.plan import Cluster, Plan
 from stageline.pipeline.runtime.member import Member
 from stageline.pipeline.runtime.slot import Slot
-from stageline.pipeline.runtime.ticket import TICKET, Receipt
+from stageline.pipeline.runtime.ticket import Receipt
 from stageline.proto.arrays import Array
 from stageline.proto.messages import MAX_TENSOR_BYTES
 
@@ -44,8 +44,9 @@ class Courier(Member):
         self._stay = [tensor not in needed_here for tensor in self._plan.writes]
         self._sent: deque[tuple[Slot, float, str]] = deque()  # each with the time, and any problem
         self._last_reply = 0.0
-        link, self._theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        super().__init__(stage, replica, link)
+        tickets, self._inbox = socket.socketpair()
+        link, self._theirs = socket.socketpair()
+        super().__init__(stage, replica, tickets, link)
 
     def _live(self) -> str:
         sender = threading.Thread(target=self._send_all, name="stageline-courier", daemon=True)
@@ -55,15 +56,16 @@ class Courier(Member):
             if self._trial is not None:
                 self._far.send("run", self._trial)
                 self._far.receive().checked()
-            self._theirs.send(hello.encode())
+            self._theirs.sendall(hello.encode())
             while True:
-                self._theirs.send(self._deliver(self._far.receive()).encode())
+                self._theirs.sendall(self._deliver(self._far.receive()).encode())
         except Exception as error:
             return explain(error)
         finally:
             with suppress(OSError):
-                self._theirs.shutdown(socket.SHUT_RD)
+                self._inbox.shutdown(socket.SHUT_RD)
             sender.join()
+            self._inbox.close()
             self._theirs.close()
 
     def _abort(self) -> None:
@@ -72,8 +74,8 @@ class Courier(Member):
     def _send_all(self) -> None:
         try:
             with suppress(ConnectionError):
-                while ticket := self._theirs.recv(TICKET.size):
-                    self._send(self._slots[TICKET.unpack(ticket)[0]])
+                while ticket := self._inbox.recv(1):
+                    self._send(self._slots[ticket[0]])
         finally:
             self._far.close()
 
@@ -96,7 +98,7 @@ class Courier(Member):
             slot.away |= {t: each for t, each in tensors.items() if isinstance(each, Away)}
             here = {t: each for t, each in tensors.items() if t not in slot.away}
             try:
-                slot.write(here, list(here.values()), self._plan.keep)
+                slot.write(list(here), list(here.values()), self._plan.keep)
             except MemoryError as error:
                 problem = str(error)
         if problem:

@@ -26,7 +26,7 @@ class Post(NamedTuple):
 
 
 # A death has no worker if none could be started.
-Event = tuple[Post, Member | None, Hello | Receipt | Death]
+Event = tuple[Post, Member | None, Hello | list[Receipt] | Death]
 
 
 class Crew:
@@ -65,7 +65,7 @@ class Crew:
                 continue
             post, worker = self._workers[fd]
             event = worker.receive()
-            if not isinstance(event, Receipt):
+            if not isinstance(event, list):
                 self._next_check = 0.0
             if isinstance(event, Death):
                 self._poll.unregister(fd)
@@ -73,7 +73,7 @@ class Crew:
             if event:
                 yield post, worker, event
             if isinstance(event, Death):  # only now has the engine stopped sending to it
-                worker.link.close()
+                worker.close()
         # Workers are judged as of the poll, since any later receipt has not been heard yet.
         if polled >= self._next_check:
             yield from self._start_due(polled)
@@ -88,7 +88,7 @@ class Crew:
         deadline = time.monotonic() + _EXIT_GRACE
         for worker in workers:
             worker.finish(deadline)
-            worker.link.close()
+            worker.close()
         self._poll.close()
 
     def _start_due(self, now: float) -> Iterator[Event]:

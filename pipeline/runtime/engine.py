@@ -5,8 +5,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -18,7 +17,7 @@ from stageline.pipeline.runtime.entrance import Entrance
 from stageline.pipeline.runtime.member import Member
 from stageline.pipeline.runtime.pool import Pool
 from stageline.pipeline.runtime.request import Request
-from stageline.pipeline.runtime.scheduler import Scheduler, Ticket
+from stageline.pipeline.runtime.scheduler import Scheduler
 from stageline.pipeline.runtime.slot import Slot
 from stageline.pipeline.runtime.ticket import Receipt
 from stageline.pipeline.signature import Signature
@@ -34,6 +33,20 @@ class Unsupported(StageError):
     """The stage's device can never do what the request asked, whatever its values were."""
 
 
+class _Admitting:
+    """A block that checks and submits a request. If it is turned away there, that is counted."""
+
+    def __init__(self, count: Callable[[], None]) -> None:
+        self._count = count
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if isinstance(error, (InputError, PipelineFull, PipelineStopped)):
+            self._count()
+
+
 class Engine:
     """Callers' threads use `submit`, `cancel` and `drain`. The rest is for the supervisor's thread.
 
@@ -47,6 +60,7 @@ class Engine:
     ) -> None:
         self.plan = plan
         self.signature = Signature(plan.inputs)
+        self.admitting = _Admitting(self.count_rejected)
         self.pool: Pool | None = None
         self.refusal: str | None = None  # why no more work is taken
         self.refusing = Bell()  # rung when that is set
@@ -93,15 +107,6 @@ class Engine:
     def check_open(self) -> None:
         if self.refusal:
             raise PipelineStopped(self.refusal)
-
-    @contextmanager
-    def admitting(self) -> Iterator[None]:
-        """A block that checks and submits a request. If it is turned away there, count it."""
-        try:
-            yield
-        except (InputError, PipelineFull, PipelineStopped):
-            self.count_rejected()
-            raise
 
     def count_rejected(self) -> None:
         with self._lock:
@@ -161,7 +166,8 @@ class Engine:
         """Send tickets to this worker from now on."""
         with self._lock:
             self._workers[worker.stage, worker.replica] = worker
-            self._send(self._scheduler.join(worker.stage, worker.replica))
+            self._scheduler.join(worker.stage, worker.replica)
+            self._dispatch()
             self.touch()
 
     def detach_if_idle(self) -> bool:
@@ -199,39 +205,50 @@ class Engine:
                     self._launch(batch, slot)
         return math.inf
 
-    def on_receipt(self, worker: Member, receipt: Receipt) -> None:
+    def on_receipts(self, worker: Member, receipts: Sequence[Receipt]) -> None:
         stage, replica = worker.stage, worker.replica
+        runs, finished = self.metrics.stages[stage].runs, []
         with self._lock:
-            worker.tickets -= 1
-            ran = receipt.outcome in MODES
-            slot, out, tickets = self._scheduler.finish(stage, replica, succeeded=ran)
-            batch = self._batches[slot]
-            if ran and self.warming:
-                self._keep_sample(stage, self._slots[slot])
-            self._send(tickets)
-            batch.charge(stage, replica, receipt)
-            if ran:
-                self.metrics.stages[stage].runs[receipt.outcome] += 1
-            if not out:
-                return
-            if receipt.outcome == "lost" and batch.requests and not self._broken:
-                self._send(self._scheduler.start_over(slot))
-                return
-            self._take_out(slot)
-        problem, answers = receipt.error, []
-        if batch.requests and not problem:
-            try:
-                answers = list(self._read_answers(batch, self._slots[slot]))
-            except (MemoryError, ValueError) as error:
-                problem = f"its result cannot be delivered: {error}"
-        self._slots[slot].trim()
+            worker.tickets -= len(receipts)
+            for receipt in receipts:
+                ran = receipt.outcome in MODES
+                seconds = receipt.compute + receipt.copy
+                slot, out = self._scheduler.finish(stage, replica, ran, seconds)
+                batch = self._batches[slot]
+                batch.charge(stage, replica, receipt)
+                if ran:
+                    runs[receipt.outcome] += 1
+                    if self.warming:
+                        self._keep_sample(stage, self._slots[slot])
+                if receipt.outcome == "lost" and batch.requests and not self._broken:
+                    self._scheduler.start_over(slot)
+                elif out:
+                    finished.append((slot, self._take_out(slot), receipt))
+            self._dispatch()
+        if finished:
+            self._deliver(stage, finished)
+
+    def _deliver(self, stage: int, finished: Sequence[tuple[int, Batch, Receipt]]) -> None:
+        """Copy the results out of slots that have left the lines, and answer their requests."""
+        answers: list[tuple[Request, Answer]] = []
+        failures = []
+        for slot, batch, receipt in finished:
+            if receipt.error:
+                kind = Unsupported if receipt.outcome == "unsupported" else StageError
+                failures.append((batch, receipt.error, kind))
+            elif batch.requests:
+                try:
+                    answers += self._read_answers(batch, self._slots[slot])
+                except (MemoryError, ValueError) as error:
+                    failures.append((batch, f"its result cannot be delivered: {error}", StageError))
+            self._slots[slot].trim()
         with self._lock:
-            self._scheduler.release(slot)
+            for slot, _, _ in finished:
+                self._scheduler.release(slot)
             self._invite()
             for request, answer in answers:
-                self._answer(request, answer, "ok" if isinstance(answer, Result) else "error")
-            if problem:
-                kind = Unsupported if receipt.outcome == "unsupported" else StageError
+                self._answer(request, answer, "ok" if type(answer) is Result else "error")
+            for batch, problem, kind in failures:
                 self._fail(batch, stage, problem, kind)
 
     def on_death(self, worker: Member, cause: str) -> None:
@@ -247,8 +264,8 @@ class Engine:
                 and self._slots[first].started
                 and self._batches[first].blame(stage, since)
             )
-            out, tickets = self._scheduler.leave(*post, evict)
-            self._send(tickets)
+            out = self._scheduler.leave(*post, evict)
+            self._dispatch()
             batches = {slot: self._take_out(slot) for slot in out}
         for slot, batch in batches.items():
             if batch.requests and len(batch.pieces) == 1:
@@ -325,15 +342,17 @@ class Engine:
 
     def _launch(self, batch: Batch, slot: int) -> None:
         self._batches[slot] = batch
-        self._slots[slot].withdrawn = not batch.requests
-        for request in batch.requests:
+        self._slots[slot].withdrawn = not (requests := batch.requests)
+        for request in requests:
             request.slots.add(slot)
-        self._send(self._scheduler.submit(slot))
+        self._scheduler.submit(slot)
+        self._dispatch()
 
-    def _send(self, tickets: Iterable[Ticket]) -> None:
-        for stage, replica, slot in () if self._ended else tickets:
-            self._slots[slot].started = False
-            self._workers[stage, replica].send(slot)
+    def _dispatch(self) -> None:
+        for stage, replica, slots in () if self._ended else self._scheduler.dispatch():
+            for slot in slots:
+                self._slots[slot].started = False
+            self._workers[stage, replica].send(slots)
         self._invite()
 
     def _invite(self) -> None:
@@ -388,10 +407,9 @@ class Engine:
         for slot in request.slots:
             if not self._batches[slot].requests:
                 self._slots[slot].withdrawn = True
-                freed, tickets = self._scheduler.cancel(slot)
-                if freed:
+                if self._scheduler.cancel(slot):
                     self._take_out(slot)
-                self._send(tickets)
+        self._dispatch()
 
     def _refuse(self, timeout: float, reason: str) -> None:
         self.refusal = self.refusal or reason

@@ -1,15 +1,18 @@
-"""The system calls that Python lacks, in every build (prctl) or in conda's (memfd_create)."""
+"""What the runtime asks of Linux. Python lacks prctl, and conda's also memfd_create."""
 
 import ctypes
 import fcntl
 import os
 import signal
+import socket
+from contextlib import suppress
 
-_libc = ctypes.CDLL(None, use_errno=True)
+_libc = ctypes.PyDLL(None, use_errno=True)  # its calls keep the GIL
 
 _PR_SET_PDEATHSIG = 1
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _F_SEAL_SHRINK = 1033, 2
+_NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 
 
 def die_with(parent: int) -> None:
@@ -26,3 +29,22 @@ def growing_memory(name: str) -> int:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK)
     return fd
+
+
+def send_at_once(link: socket.socket, data: bytes) -> None:
+    """For a few bytes that are known to fit. They are lost if the peer has gone.
+
+    Python's own `send` gives up the GIL, and getting it back can take far longer than the call.
+    """
+    _libc.send(link.fileno(), data, len(data), _NO_SIGNAL)
+
+
+def wait_your_turn() -> None:
+    """From now on, this thread and those that it starts push no other off its core when they wake.
+
+    With a core free that changes nothing. Without one, work adds up meanwhile and is done in one
+    go, and a thread is not run just to find that the one it displaced has the GIL.
+    """
+    with suppress(OSError):  # some sandboxes have no policies
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -1,4 +1,4 @@
-"""One life of one worker, as the front process sees it: a socket that takes tickets."""
+"""One life of one worker, as the front process sees it: tickets in, receipts out."""
 
 import socket
 import threading
@@ -7,9 +7,11 @@ from abc import ABC, abstractmethod
 from contextlib import suppress
 from typing import NamedTuple
 
-from stageline.pipeline.runtime.ticket import MAX_MESSAGE, TICKET, Hello, Receipt
+from stageline.pipeline.runtime.linux import send_at_once
+from stageline.pipeline.runtime.ticket import Hello, Receipt, split
 
 KILL_TIMEOUT = 30.0  # a process that is stuck in a driver can outlast SIGKILL
+_READ = 1 << 16
 
 
 class Death(NamedTuple):
@@ -19,14 +21,17 @@ class Death(NamedTuple):
 
 
 class Member(ABC):
-    def __init__(self, stage: int, replica: int, link: socket.socket) -> None:
-        self.stage, self.replica, self.link = stage, replica, link
+    def __init__(
+        self, stage: int, replica: int, tickets: socket.socket, link: socket.socket
+    ) -> None:
+        self.stage, self.replica, self._outbox, self.link = stage, replica, tickets, link
         self.hello: Hello | None = None
         self.tickets = 0  # sent and not yet answered
         self.proven = False  # it has come through a run
         self.killed_for = ""
         self.born = time.monotonic()
         self.since = self.born  # when it began to load, to run a ticket, or to die
+        self._unread = b""
         self._ending = "its worker is stuck"
         self._watcher = threading.Thread(target=self._watch, name="stageline-member", daemon=True)
         self._watcher.start()
@@ -45,27 +50,25 @@ class Member(ABC):
         with suppress(OSError):
             self.link.shutdown(socket.SHUT_RD)
 
-    def send(self, slot: int) -> None:
+    def send(self, slots: list[int]) -> None:
         if not self.tickets:
             self.since = time.monotonic()
-        self.tickets += 1
-        with suppress(ConnectionError):  # it has died, and `receive` is about to say so
-            self.link.send(TICKET.pack(slot), socket.MSG_NOSIGNAL)
+        self.tickets += len(slots)
+        send_at_once(self._outbox, bytes(slots))  # if it has died, `receive` is about to say so
 
-    def receive(self) -> Hello | Receipt | Death | None:
-        try:
-            message = self.link.recv(MAX_MESSAGE)
-        except ConnectionResetError:  # it left a ticket unread, but its receipts are still to come
-            return None
-        if not message:
+    def receive(self) -> Hello | list[Receipt] | Death | None:
+        if not (data := self.link.recv(_READ)):
             self.finish(time.monotonic() + 0.5)
             return Death(self.killed_for or self._ending)
+        messages, self._unread = split(self._unread + data)
+        if not messages:
+            return None
         self.since = time.monotonic()
         if self.hello:
-            receipt = Receipt.decode(message)
-            self.proven |= receipt.outcome != "skipped"
-            return receipt
-        hello = Hello.decode(message)
+            receipts = list(map(Receipt.decode, messages))
+            self.proven = self.proven or any(each.outcome != "skipped" for each in receipts)
+            return receipts
+        hello = Hello.decode(messages[0])
         if hello.error or self.killed_for:
             self.kill(hello.error)
         else:
@@ -79,7 +82,7 @@ class Member(ABC):
     def dismiss(self) -> None:
         """Ask an idle worker to exit. Kill one that is loading or running."""
         with suppress(OSError):
-            self.link.shutdown(socket.SHUT_WR)
+            self._outbox.shutdown(socket.SHUT_WR)
         if self.tickets or self.hello is None:
             self._abort()
 
@@ -88,3 +91,7 @@ class Member(ABC):
         self._watcher.join(max(0.0, deadline - time.monotonic()))
         self._abort()
         self._watcher.join(KILL_TIMEOUT)
+
+    def close(self) -> None:
+        self._outbox.close()
+        self.link.close()

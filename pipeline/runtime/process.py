@@ -22,19 +22,19 @@ class WorkerProcess(Member):
     def __init__(
         self, plan: Plan, stage: int, replica: int, slots: Sequence[Slot], trial: list[Array] | None
     ) -> None:
-        link, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        (tickets, inbox), (link, outbox) = socket.socketpair(), socket.socketpair()
         own, fds = plan.stages[stage], [slot.fd for slot in slots]
-        with theirs, tempfile.TemporaryFile() as orders:
+        with inbox, outbox, tempfile.TemporaryFile() as orders:
             pickle.dump(Orders(own, replica, plan.tensors, fds, trial), orders)
             orders.seek(0)
             self._process = start_module(
                 "stageline.pipeline.runtime.worker",
-                *(os.getpid(), theirs.fileno()),
+                *(os.getpid(), inbox.fileno(), outbox.fileno()),
                 threads=own.replicas[replica].threads if own.part.function else 1,
-                pass_fds=[theirs.fileno(), *fds],
+                pass_fds=[inbox.fileno(), outbox.fileno(), *fds],
                 stdin=orders,
             )
-        super().__init__(stage, replica, link)
+        super().__init__(stage, replica, tickets, link)
 
     def _live(self) -> str:
         status = self._process.wait()  # older kernels and some sandboxes have no pidfds

@@ -18,8 +18,8 @@ class Spent:
 
     replica: int
     wait: float
-    compute: float = 0.0
-    copy: float = 0.0
+    compute: float
+    copy: float
 
 
 class Run(NamedTuple):

@@ -1,5 +1,7 @@
 """Decides what runs where and when. It does no I/O: events come in, and tickets go out.
 
+Events only change the lines. After any number of them, `dispatch` says which tickets to send.
+
 A request, or a batch of them, is known here by its slot. Each stage has a line of them, first in,
 first out, which its replicas share:
 
@@ -25,30 +27,18 @@ from typing import NamedTuple
 # another machine also has the one before, which is on its way back.
 _TICKETS, _REMOTE_TICKETS = 2, 3
 
+# Where a run takes less time than waking a process does, the stage's only worker holds more, and
+# runs them in a row. Elsewhere that would just keep a cancelled request's place taken for longer.
+_QUICK_SECONDS, _QUICK_STREAK, _QUICK_TICKETS = 300e-6, 8, 32
 
-class Ticket(NamedTuple):
+
+class Tickets(NamedTuple):
     stage: int
     replica: int
-    slot: int
+    slots: list[int]
 
 
-class Finished(NamedTuple):
-    slot: int
-    out: bool  # it has left the lines, and its slot waits to be released
-    tickets: list[Ticket]
-
-
-class Cancelled(NamedTuple):
-    freed: bool
-    tickets: list[Ticket]
-
-
-class Left(NamedTuple):
-    out: list[int]  # as in `Finished`
-    tickets: list[Ticket]
-
-
-@dataclass
+@dataclass(slots=True)
 class _Line:
     depth: int
     window: int  # tickets for each replica
@@ -56,6 +46,7 @@ class _Line:
     waiting: deque[int] = field(default_factory=deque)
     tickets: int = 0  # in all of `sent`
     running: int = 0  # replicas that hold any
+    streak: int = 0  # of quick runs
 
 
 def depths(replicas: Sequence[int], depth: int, remote: Container[int] = ()) -> list[int]:
@@ -75,9 +66,11 @@ class Scheduler:
             _Line(room, _REMOTE_TICKETS if i in remote else _TICKETS)
             for i, room in enumerate(depths(replicas, depth, remote))
         ]
+        self._lone = [count == 1 and i not in remote for i, count in enumerate(replicas)]
         self._slots = slots
         self._free = list(reversed(range(slots)))  # a stack, so that few slots stay warm
         self._cancelled: set[int] = set()
+        self._stirred: set[int] = set()  # the stages that may have something to start
         self.claims = 0  # slots being filled by callers
 
     @property
@@ -122,76 +115,89 @@ class Scheduler:
         self.claims -= 1
         self.release(slot)
 
-    def submit(self, slot: int) -> list[Ticket]:
+    def submit(self, slot: int) -> None:
         self.claims -= 1
-        return self.start_over(slot)
+        self.start_over(slot)
 
-    def start_over(self, slot: int) -> list[Ticket]:
+    def start_over(self, slot: int) -> None:
         """For a slot that is out. It has been admitted once, so it does not wait for room."""
         self._lines[0].waiting.append(slot)
-        return self._start(0)
+        self._stirred.add(0)
 
-    def finish(self, stage: int, replica: int, succeeded: bool) -> Finished:
-        """A worker has returned its oldest ticket."""
+    def finish(self, stage: int, replica: int, succeeded: bool, seconds: float) -> tuple[int, bool]:
+        """A worker has returned its oldest ticket.
+
+        Returns the slot, and whether it is out: it has left the lines, and waits to be released.
+        """
         line = self._lines[stage]
-        slot = line.sent[replica].popleft()
+        sent = line.sent[replica]
+        slot = sent.popleft()
         line.tickets -= 1
-        line.running -= not line.sent[replica]
-        out = not succeeded or slot in self._cancelled or stage == len(self._lines) - 1
-        tickets = []
+        line.running -= not sent
+        line.streak = line.streak + 1 if succeeded and seconds < _QUICK_SECONDS else 0
+        self._stirred.update((stage - 1, stage, stage + 1))
+        out = not succeeded or slot in self._cancelled or line is self._lines[-1]
         if not out:
             self._lines[stage + 1].waiting.append(slot)
-            tickets = self._start(stage + 1)
-        return Finished(slot, out, tickets + self._pull(stage))
+        return slot, out
 
-    def cancel(self, slot: int) -> Cancelled:
-        """Free the slot now or, if a worker has it, have it come out when the worker is done."""
+    def cancel(self, slot: int) -> bool:
+        """Free the slot now (True) or, if a worker has it, have it come out when that is done."""
         for stage, line in enumerate(self._lines):
             if slot in line.waiting:
                 line.waiting.remove(slot)
                 self.release(slot)
-                return Cancelled(True, self._pull(stage))
+                self._stirred.add(stage - 1)
+                return True
         self._cancelled.add(slot)
-        return Cancelled(False, [])
+        return False
 
     def release(self, slot: int) -> None:
         self._cancelled.discard(slot)
         self._free.append(slot)
 
-    def join(self, stage: int, replica: int) -> list[Ticket]:
+    def join(self, stage: int, replica: int) -> None:
         self._lines[stage].sent[replica] = deque()
-        return self._pull(stage)
+        self._stirred.add(stage)
 
-    def leave(self, stage: int, replica: int, evict: bool = False) -> Left:
-        """A worker is gone. With `evict`, the request that it was running does not go back."""
+    def leave(self, stage: int, replica: int, evict: bool = False) -> list[int]:
+        """A worker is gone. Returns the slots that are out: with `evict`, also the running one."""
         line = self._lines[stage]
         sent = line.sent.pop(replica)
         line.tickets -= len(sent)
         line.running -= bool(sent)
+        line.streak = 0
         out = [slot for slot in sent if slot in self._cancelled or (evict and slot == sent[0])]
         line.waiting.extendleft(slot for slot in reversed(sent) if slot not in out)
-        return Left(out, self._pull(stage))
+        self._stirred.update((stage - 1, stage))
+        return out
 
-    def _pull(self, stage: int) -> list[Ticket]:
-        """A line got shorter. Start what that allows, there and as far back as it makes room."""
-        tickets = self._start(stage)
-        while stage > 0 and (more := self._start(stage - 1)):
-            tickets += more
-            stage -= 1
+    def dispatch(self) -> list[Tickets]:
+        """Start what can start. Each line that gets shorter makes room for the one before."""
+        tickets: list[Tickets] = []
+        while self._stirred:
+            stage = self._stirred.pop()
+            if 0 <= stage < len(self._lines) and self._lines[stage].waiting:
+                tickets += self._start(stage)
         return tickets
 
-    def _start(self, stage: int) -> list[Ticket]:
+    def _start(self, stage: int) -> list[Tickets]:
         line = self._lines[stage]
-        if not line.waiting:
-            return []
-        limit = line.window * len(line.sent)
+        quick = line.streak >= _QUICK_STREAK and self._lone[stage]
+        limit = (_QUICK_TICKETS if quick else line.window) * len(line.sent)
         if stage + 1 < len(self._lines):
             limit = min(limit, self._lines[stage + 1].depth - self.queued(stage + 1))
         tickets = []
-        while line.waiting and line.tickets < limit:
-            replica = min(line.sent, key=lambda each: (len(line.sent[each]), each))
-            line.running += not line.sent[replica]
-            line.tickets += 1
-            line.sent[replica].append(slot := line.waiting.popleft())
-            tickets.append(Ticket(stage, replica, slot))
+        while (count := min(len(line.waiting), limit - line.tickets)) > 0:
+            if self._lone[stage]:
+                replica = 0
+            else:
+                replica, count = min(line.sent, key=lambda each: (len(line.sent[each]), each)), 1
+            if not line.sent[replica]:
+                line.running += 1
+                self._stirred.add(stage - 1)
+            slots = [line.waiting.popleft() for _ in range(count)]
+            line.sent[replica] += slots
+            line.tickets += count
+            tickets.append(Tickets(stage, replica, slots))
         return tickets

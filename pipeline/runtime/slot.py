@@ -8,14 +8,17 @@ A slot has one owner at a time, and the ticket is the proof, so no lock guards i
 
 A stage reads its inputs where they lie and adds its outputs, so a tensor that skips stages is
 never copied. It spares its inputs and the request's, so it can always be run again.
+
+Most requests are laid out like the one before. They get the very same views again, which saves
+making them, and tells a stage that what it has bound to them still holds.
 """
 
 import math
 import mmap
 import os
 import struct
-from collections.abc import Collection, Iterable, Sequence
-from typing import Self
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -55,6 +58,13 @@ class _Flag:
         slot._map[self._at] = value
 
 
+class _Reserved(NamedTuple):
+    key: object  # all that decided the places
+    entries: list[tuple[slice, bytes]]
+    end: int
+    views: list[Array]
+
+
 class Slot:
     """One process's view of a slot."""
 
@@ -67,6 +77,8 @@ class Slot:
         self._tensors = tensors
         self._data_start = _data_start(tensors)
         self._map = mmap.mmap(fd, 0)
+        self._views: dict[int, tuple[bytes, Array]] = {}  # by tensor, each with its entry
+        self._reserved = _Reserved(None, [], 0, [])
 
     @classmethod
     def create(cls, tensors: int) -> Self:
@@ -81,34 +93,45 @@ class Slot:
 
     def read(self, tensor: int) -> Array:
         """A view that is valid only while the caller owns the slot."""
-        at = _entry(tensor)
-        offset, size, code, rank = _ENTRY.unpack_from(self._map, at)
-        shape = _SHAPES[rank].unpack_from(self._map, at + _ENTRY.size)
+        at = _DIRECTORY + tensor * _ENTRY_BYTES
+        entry = self._map[at : at + _ENTRY_BYTES]
+        known = self._views.get(tensor)
+        if known and known[0] == entry:
+            return known[1]
+        offset, size, code, rank = _ENTRY.unpack_from(entry)
+        shape = _SHAPES[rank].unpack_from(entry, _ENTRY.size)
         self._reach(offset + size)
         if DTYPES[code] is STRING:
             return unpack_strings(self._map[offset : offset + size], shape)
-        return np.ndarray(shape, DTYPES[code], self._map, offset)
+        view: Array = np.ndarray(shape, DTYPES[code], self._map, offset)
+        self._views[tensor] = entry, view
+        return view
 
     def reserve(
-        self, tensors: Collection[int], layouts: Sequence[Layout], keep: Iterable[int]
+        self, tensors: Sequence[int], layouts: Sequence[Layout], keep: Sequence[int]
     ) -> list[Array]:
         """Views for the caller to fill. They may lie over any tensor that is not in `keep`."""
-        sizes = [math.prod(shape) * dtype.itemsize for dtype, shape in layouts]
-        offsets = self._place(tensors, layouts, sizes, keep)
-        return [
-            np.ndarray(shape, dtype, self._map, offset)
-            for (dtype, shape), offset in zip(layouts, offsets, strict=True)
-        ]
+        key = tensors, layouts, keep, keep and self._map[_DIRECTORY : _entry(max(keep) + 1)]
+        if key != self._reserved.key:
+            self._reserved = self._place(key, tensors, layouts, keep)
+        _, entries, end, views = self._reserved
+        self._back(end)
+        for where, entry in entries:
+            self._map[where] = entry
+        return views
 
-    def write(self, tensors: Collection[int], arrays: Sequence[Array], keep: Iterable[int]) -> None:
+    def write(self, tensors: Sequence[int], arrays: Sequence[Array], keep: Sequence[int]) -> None:
         contents = [
-            np.frombuffer(pack_strings(array), np.uint8) if array.dtype == STRING else array
+            np.frombuffer(pack_strings(array), np.uint8) if array.dtype.hasobject else array
             for array in arrays
         ]
-        layouts = [(array.dtype, array.shape) for array in arrays]
-        offsets = self._place(tensors, layouts, [content.nbytes for content in contents], keep)
-        for content, offset in zip(contents, offsets, strict=True):
-            np.ndarray(content.shape, content.dtype, self._map, offset)[...] = content
+        views = self.reserve(tensors, [(each.dtype, each.shape) for each in contents], keep)
+        for tensor, view, content, array in zip(tensors, views, contents, arrays, strict=True):
+            view[...] = content
+            if content is not array:
+                ((start, end),) = self._extents([tensor])
+                where, entry = _describe(tensor, start, end - start, (STRING, array.shape))
+                self._map[where] = entry
 
     def trim(self) -> None:
         """Give back what an unusually large request left, if the last one needed far less."""
@@ -128,33 +151,25 @@ class Slot:
 
     def close(self) -> None:
         os.close(self.fd)
-        del self._map
+        del self._map, self._views, self._reserved
 
     def _place(
-        self,
-        tensors: Collection[int],
-        layouts: Sequence[Layout],
-        sizes: Sequence[int],
-        keep: Iterable[int],
-    ) -> list[int]:
-        """Put each tensor in the first gap that fits it, and enter it in the directory."""
+        self, key: object, tensors: Sequence[int], layouts: Sequence[Layout], keep: Sequence[int]
+    ) -> _Reserved:
+        """Find each tensor the first gap that fits it."""
         taken = self._extents(keep)
-        offsets = []
-        for tensor, (dtype, shape), size in zip(tensors, layouts, sizes, strict=True):
-            if len(shape) > MAX_RANK:
-                raise ValueError(f"a tensor has {len(shape)} dimensions; the limit is {MAX_RANK}")
-            offset = self._data_start
+        entries, views = [], []
+        for tensor, (dtype, shape) in zip(tensors, layouts, strict=True):
+            offset, size = self._data_start, math.prod(shape) * dtype.itemsize
             for start, end in sorted(taken):
                 if offset + size <= start:
                     break
                 offset = max(offset, _round_up(end, _ALIGNMENT))
             self._back(offset + size)
-            at = _entry(tensor)
-            _ENTRY.pack_into(self._map, at, offset, size, CODES[dtype], len(shape))
-            _SHAPES[len(shape)].pack_into(self._map, at + _ENTRY.size, *shape)
             taken.append((offset, offset + size))
-            offsets.append(offset)
-        return offsets
+            entries.append(_describe(tensor, offset, size, (dtype, shape)))
+            views.append(np.ndarray(shape, dtype, self._map, offset))
+        return _Reserved(key, entries, max((end for _, end in taken), default=0), views)
 
     def _extents(self, tensors: Iterable[int]) -> list[tuple[int, int]]:
         entries = [_ENTRY.unpack_from(self._map, _entry(tensor)) for tensor in tensors]
@@ -182,6 +197,15 @@ class Slot:
 
 def _entry(tensor: int) -> int:
     return _DIRECTORY + tensor * _ENTRY_BYTES
+
+
+def _describe(tensor: int, offset: int, size: int, layout: Layout) -> tuple[slice, bytes]:
+    """A tensor's entry, and its place in the directory."""
+    dtype, shape = layout
+    if len(shape) > MAX_RANK:
+        raise ValueError(f"a tensor has {len(shape)} dimensions; the limit is {MAX_RANK}")
+    entry = _ENTRY.pack(offset, size, CODES[dtype], len(shape)) + _SHAPES[len(shape)].pack(*shape)
+    return slice(_entry(tensor), _entry(tensor) + len(entry)), entry
 
 
 def _data_start(tensors: int) -> int:

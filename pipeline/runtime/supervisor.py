@@ -25,15 +25,14 @@ from stageline.pipeline.config import Config
 from stageline.pipeline.plan import Plan
 from stageline.pipeline.runtime.crew import Crew, Post
 from stageline.pipeline.runtime.engine import Engine
+from stageline.pipeline.runtime.linux import wait_your_turn
 from stageline.pipeline.runtime.member import Death, Member
 from stageline.pipeline.runtime.roster import Roster
 from stageline.pipeline.runtime.scheduler import depths
 from stageline.pipeline.runtime.slot import Slot
-from stageline.pipeline.runtime.ticket import Hello, Receipt
+from stageline.pipeline.runtime.ticket import MAX_SLOTS, Hello
 from stageline.proto.errors import ConfigError
 from stageline.proto.waiting import Bell, Wait, check_timeout
-
-MAX_IN_FLIGHT = 256  # each slot takes two of the 1,024 descriptors that a process usually has
 
 _ON_CPU = "%s runs %d node(s) on the CPU, which `strict: true` would refuse: %s"
 
@@ -59,7 +58,7 @@ class Supervisor:
         self._alarm = os.eventfd(0)
         resources.callback(os.close, self._alarm)
         waiting = sum(depths(plan.replica_counts, config.queue.depth, plan.remote))
-        count = min(waiting + len(plan.placements), MAX_IN_FLIGHT)
+        count = min(waiting + len(plan.placements), MAX_SLOTS)
         self._slots = [
             resources.enter_context(closing(Slot.create(plan.tensors))) for _ in range(count)
         ]
@@ -132,6 +131,7 @@ class Supervisor:
         }
 
     def _main(self) -> None:
+        wait_your_turn()  # the workers inherit it
         try:
             with self._resources:
                 self._run_crew()
@@ -185,8 +185,8 @@ class Supervisor:
             batch_deadline = engine.launch_batches()
             deadline = min(idle_deadline, batch_deadline, engine.drain_deadline)
             for post, worker, event in crew.events(deadline):
-                if worker and isinstance(event, Receipt):
-                    engine.on_receipt(worker, event)
+                if worker and isinstance(event, list):
+                    engine.on_receipts(worker, event)
                 elif worker and isinstance(event, Hello):
                     self._welcome(post, worker, event)
                 elif isinstance(event, Death):

@@ -1,10 +1,13 @@
-"""What the engine and a worker say to each other, on a socket that keeps message boundaries.
+"""What the engine and a worker say to each other.
 
 engine: Orders           pickled, on the worker's standard input
 worker: Hello            once, when it has loaded its stage or failed to
-engine: ticket           "this slot is yours"
+engine: ticket           one byte, a slot's number: "this slot is yours"
 worker: Receipt          one for each ticket, in the same order: "it is yours again"
 engine: end of file      "exit"
+
+The worker's messages each start with their size. So either side takes all that waits in one read.
+Each way has a socket of its own, or reading a receipt would wake a worker that waits for tickets.
 """
 
 import json
@@ -17,11 +20,11 @@ from stageline.pipeline.stages.stage import MODES, Mode, Stage
 from stageline.proto.arrays import Array
 from stageline.proto.errors import ConfigError
 
-MAX_MESSAGE = 1 << 16
-TICKET = struct.Struct("I")  # the slot's number
+MAX_SLOTS = 256  # and each takes two of the 1,024 descriptors that a process usually has
 
 _MAX_ERROR = 4000
-_RECEIPT = struct.Struct("3dB")
+_SIZE = struct.Struct("=I")
+_RECEIPT = struct.Struct("=I3dB")
 
 # "unsupported": the device can never do what was asked, whatever the values were.
 # "skipped": the request had been withdrawn.
@@ -32,6 +35,18 @@ _OUTCOMES: tuple[Outcome, ...] = (*MODES, "failed", "unsupported", "skipped", "l
 
 def outcome_of(error: Exception) -> Outcome:
     return "unsupported" if isinstance(error, ConfigError) else "failed"
+
+
+def split(data: bytes) -> tuple[list[bytes], bytes]:
+    """The worker's whole messages, and the start of the next."""
+    messages, start = [], 0
+    while start + _SIZE.size <= len(data):
+        end = start + _SIZE.unpack_from(data, start)[0]
+        if end > len(data):
+            break
+        messages.append(data[start:end])
+        start = end
+    return messages, data[start:]
 
 
 class Orders(NamedTuple):
@@ -57,11 +72,12 @@ class Hello(NamedTuple):
 
     def encode(self) -> bytes:
         short = self._replace(why_cpu=self.why_cpu[:_MAX_ERROR], error=self.error[:_MAX_ERROR])
-        return json.dumps(short).encode()
+        text = json.dumps(short).encode()
+        return _SIZE.pack(_SIZE.size + len(text)) + text
 
     @classmethod
     def decode(cls, message: bytes) -> Self:
-        return cls(*json.loads(message))
+        return cls(*json.loads(message[_SIZE.size :]))
 
 
 class Receipt(NamedTuple):
@@ -72,10 +88,12 @@ class Receipt(NamedTuple):
     error: str = ""
 
     def encode(self) -> bytes:
-        head = _RECEIPT.pack(self.started, self.compute, self.copy, _OUTCOMES.index(self.outcome))
-        return head + self.error[:_MAX_ERROR].encode(errors="replace")
+        started, compute, copy, outcome, error = self
+        text = error[:_MAX_ERROR].encode(errors="replace") if error else b""
+        size = _RECEIPT.size + len(text)
+        return _RECEIPT.pack(size, started, compute, copy, _OUTCOMES.index(outcome)) + text
 
     @classmethod
     def decode(cls, message: bytes) -> Self:
-        started, compute, copy, outcome = _RECEIPT.unpack_from(message)
+        _, started, compute, copy, outcome = _RECEIPT.unpack_from(message)
         return cls(started, compute, copy, _OUTCOMES[outcome], message[_RECEIPT.size :].decode())

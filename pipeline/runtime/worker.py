@@ -1,6 +1,6 @@
 """The worker process: loads one stage, then runs it on each slot that it gets a ticket for.
 
-python -m stageline.pipeline.runtime.worker PARENT SOCKET < orders.pickle
+python -m stageline.pipeline.runtime.worker PARENT TICKETS RECEIPTS < orders.pickle
 """
 
 import faulthandler
@@ -11,7 +11,8 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from functools import cache
 
@@ -19,86 +20,84 @@ from stageline.pipeline.ort import explain
 from stageline.pipeline.plan import StagePlan
 from stageline.pipeline.runtime.linux import die_with
 from stageline.pipeline.runtime.slot import Slot
-from stageline.pipeline.runtime.ticket import TICKET, Hello, Orders, Receipt, outcome_of
+from stageline.pipeline.runtime.ticket import MAX_SLOTS, Hello, Orders, Receipt, outcome_of
 from stageline.pipeline.stages import load_stage
-from stageline.pipeline.stages.stage import Kept, Layout, Stage
+from stageline.pipeline.stages.stage import Kept, Layout, Stage, Upcoming
 from stageline.proto.arrays import Array
 
 
-class SlotOutputs:
-    """The part of a slot that a stage may write."""
+class Desk:
+    """A slot as one stage sees it: the inputs that it may read, and its `Outputs`."""
 
     def __init__(self, slot: Slot, plan: StagePlan) -> None:
-        self._slot = slot
-        self._tensors = plan.writes
-        self._keep = plan.keep
+        self.slot = slot
+        self._reads, self._writes, self._keep = plan.reads, plan.writes, plan.keep
+
+    def inputs(self) -> list[Array]:
+        return list(map(self.slot.read, self._reads))
 
     def reserve(self, layouts: Sequence[Layout]) -> list[Array]:
-        return self._slot.reserve(self._tensors, layouts, self._keep)
+        return self.slot.reserve(self._writes, layouts, self._keep)
 
     def write(self, arrays: Sequence[Array]) -> None:
-        self._slot.write(self._tensors, arrays, self._keep)
+        self.slot.write(self._writes, arrays, self._keep)
 
 
 class Inbox:
-    """The inputs of the tickets. A GPU looks one ticket ahead, to upload while it computes."""
+    """The tickets. A GPU looks one ahead, to upload its inputs while it computes."""
 
-    def __init__(self, link: socket.socket, plan: StagePlan, slot: Callable[[int], Slot]) -> None:
-        self._link, self._reads, self._slot = link, plan.reads, slot
-        self._ahead: tuple[Slot, list[Array]] | None = None
+    def __init__(self, link: socket.socket, orders: Orders) -> None:
+        self._link = link
+        self._desk = cache(lambda i: Desk(Slot(orders.slots[i], orders.tensors), orders.stage))
+        self._tickets: deque[int] = deque()
+        self._ahead: list[Array] | None = None
 
-    def inputs(self, slot: Slot) -> list[Array]:
-        ahead, self._ahead = self._ahead, None
-        if ahead and ahead[0] is slot:
-            return ahead[1]
-        return [slot.read(tensor) for tensor in self._reads]
+    def __iter__(self) -> Iterator[tuple[Desk, list[Array] | None]]:
+        """Each ticket's desk, with its inputs if `upcoming` has given them out."""
+        while self._tickets or self._receive():
+            ahead, self._ahead = self._ahead, None
+            yield self._desk(self._tickets.popleft()), ahead
 
     def upcoming(self) -> list[Array] | None:
-        try:
-            ticket = self._link.recv(TICKET.size, socket.MSG_PEEK | socket.MSG_DONTWAIT)
-        except (BlockingIOError, ConnectionError):
-            return None
-        if ticket:
-            slot = self._slot(*TICKET.unpack(ticket))
-            self._ahead = slot, self.inputs(slot)
-        return self._ahead[1] if self._ahead else None
+        with suppress(BlockingIOError, ConnectionError):
+            if self._tickets or self._receive(socket.MSG_DONTWAIT):
+                self._ahead = self._desk(self._tickets[0]).inputs()
+        return self._ahead
+
+    def _receive(self, flags: int = 0) -> bool:
+        self._tickets += self._link.recv(MAX_SLOTS, flags)
+        return bool(self._tickets)
 
 
-def run(stage: Stage, plan: StagePlan, slot: Slot, inbox: Inbox) -> Receipt:
-    started, slot.started = time.monotonic(), True
+def run(stage: Stage, desk: Desk, ahead: list[Array] | None, upcoming: Upcoming) -> Receipt:
+    started, desk.slot.started = time.monotonic(), True
+    if desk.slot.withdrawn:
+        return Receipt(started, 0, 0, "skipped")
     try:
-        inputs = inbox.inputs(slot)  # in any case, so that none are left over for the next ticket
-        if slot.withdrawn:
-            return Receipt(started, 0, 0, "skipped")
-        mode, copy = stage.run(inputs, SlotOutputs(slot, plan), inbox.upcoming)
+        mode, copy = stage.run(ahead or desk.inputs(), desk, upcoming)
     except Exception as error:  # the request fails alone, and the worker goes on
         return Receipt(started, time.monotonic() - started, 0, outcome_of(error), explain(error))
     return Receipt(started, time.monotonic() - started - copy, copy, mode)
 
 
-def work(orders: Orders, link: socket.socket) -> None:
+def work(orders: Orders, tickets: socket.socket, link: socket.socket) -> None:
     plan = orders.stage
     try:
         stage = load_stage(plan.part, plan.replicas[orders.replica])
         if orders.trial is not None:
             stage.run(orders.trial, Kept())
     except Exception as error:
-        link.send(Hello(error=explain(error)).encode())
+        link.sendall(Hello(error=explain(error)).encode())
         return
-
-    @cache
-    def slot(number: int) -> Slot:
-        return Slot(orders.slots[number], orders.tensors)
-
-    inbox = Inbox(link, plan, slot)
+    inbox = Inbox(tickets, orders)
     with closing(stage):
-        link.send(Hello.of(stage).encode())
-        while ticket := link.recv(TICKET.size):
-            link.send(run(stage, plan, slot(*TICKET.unpack(ticket)), inbox).encode())
+        link.sendall(Hello.of(stage).encode())
+        for desk, ahead in inbox:
+            link.sendall(run(stage, desk, ahead, inbox.upcoming).encode())
 
 
 def main() -> None:
-    parent, link = map(int, sys.argv[1:])
+    parent, tickets, link = map(int, sys.argv[1:])
     die_with(parent)
     # A service manager signals every process of a service, but draining needs the workers.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -106,10 +105,10 @@ def main() -> None:
     logging.basicConfig(format="%(message)s")
     faulthandler.enable()  # a crash in a driver or a user's function says where it happened
     orders: Orders = pickle.load(sys.stdin.buffer)
-    for fd in link, *orders.slots:
+    for fd in tickets, link, *orders.slots:
         os.set_inheritable(fd, False)
     with suppress(ConnectionError):  # the engine has hung up
-        work(orders, socket.socket(fileno=link))
+        work(orders, socket.socket(fileno=tickets), socket.socket(fileno=link))
 
 
 if __name__ == "__main__":

@@ -1,38 +1,63 @@
 """The CPU back end: ONNX Runtime, working in place on the request's slot.
 
 To capture is to learn the shapes of the outputs. With those, later runs bind inputs and outputs
-to the slot, and nothing is copied.
+to the slot, and nothing is copied. Each slot keeps its binding for as long as its layout lasts.
 """
 
+import operator
 import os
 import platform
 import re
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from stageline.pipeline.ort import VERSION, open_session, profile_kernels, shrinking
 from stageline.pipeline.plan import Part, Placement
 from stageline.pipeline.stages.captures import Captures
 from stageline.pipeline.stages.stage import DeviceInfo, Layout, Mode, Outputs, Ran, Stage, Upcoming
 from stageline.proto.arrays import CODES, Array
+from stageline.proto.errors import ConfigError, extra
 
+_CPUINFO = Path("/proc/cpuinfo")
 _SMALL_RUNS = 64  # in a row, after which the memory of a far larger one is given back
+_REPLAYED = Ran("replay")
 
 
 def probe() -> list[DeviceInfo]:
-    model = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    model = re.search(r"^model name\s*: (.+)", _CPUINFO.read_text(), re.MULTILINE)
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return [DeviceInfo(model[1] if model else platform.machine(), "bound", memory, VERSION)]
 
 
+def check_bf16() -> None:
+    if not re.search(r"\b(avx512|amx)_bf16\b", _CPUINFO.read_text()):
+        raise ConfigError(
+            f"bf16 needs AVX512-BF16 or AMX instructions, and this {probe()[0].name} has neither; "
+            "remove `precision`"
+        )
+    if not find_spec("openvino"):
+        raise ConfigError(f"bf16 runs through OpenVINO; install {extra('bf16')}")
+
+
 def load(part: Part, placement: Placement) -> Stage:
-    if part.ops:
+    if placement.precision == "bf16":
+        check_bf16()
+    if part.ops or placement.precision == "bf16":
         from stageline.pipeline.stages.segments import SegmentedStage  # it brings ONNX in
 
         return SegmentedStage(part, placement, driver=None)
     return CpuStage(part, placement, lambda: nullcontext(part.path))
+
+
+class _Bound(NamedTuple):
+    inputs: Sequence[Array]
+    outputs: Sequence[Array]
+    binding: Any
 
 
 class CpuStage:
@@ -45,7 +70,7 @@ class CpuStage:
         self._file, self._threads = file, placement.threads
         with file() as path:
             self._session = open_session(path, threads=placement.threads)
-        self._binding = self._session.io_binding()
+        self._bound: WeakKeyDictionary[Outputs, _Bound] = WeakKeyDictionary()
         self._inputs, self._outputs = part.inputs, part.outputs
         ends = [*self._session.get_inputs(), *self._session.get_outputs()]
         # Strings are objects, not bytes in the slot, so there is nothing to bind.
@@ -62,8 +87,8 @@ class CpuStage:
         key = tuple([array.shape for array in inputs])
         layouts = self._layouts.get(key)
         options = shrinking() if self._is_oversized(inputs) else None
-        if layouts and self._run_bound(inputs, outputs.reserve(layouts), options):
-            return Ran("replay")
+        if layouts and self._run_bound(self._bind(inputs, outputs, layouts), options):
+            return _REPLAYED
 
         # If the bound run failed on a bad request rather than on a new shape, so will this.
         feeds = dict(zip(self._inputs, inputs, strict=True))
@@ -85,14 +110,19 @@ class CpuStage:
         self._largest = size if oversized else max(size, self._largest)
         return oversized
 
-    def _run_bound(
-        self, inputs: Sequence[Array], outputs: Sequence[Array], options: object
-    ) -> bool:
-        binding = self._binding
+    def _bind(self, inputs: Sequence[Array], outputs: Outputs, layouts: Sequence[Layout]) -> Any:
+        arrays, bound = outputs.reserve(layouts), self._bound.get(outputs)
+        if bound and bound.outputs is arrays and all(map(operator.is_, bound.inputs, inputs)):
+            return bound.binding
+        binding = self._session.io_binding()
         for name, array in zip(self._inputs, inputs, strict=True):
             binding.bind_input(name, "cpu", 0, CODES[array.dtype], array.shape, array.ctypes.data)
-        for name, array in zip(self._outputs, outputs, strict=True):
+        for name, array in zip(self._outputs, arrays, strict=True):
             binding.bind_output(name, "cpu", 0, CODES[array.dtype], array.shape, array.ctypes.data)
+        self._bound[outputs] = _Bound(inputs, arrays, binding)
+        return binding
+
+    def _run_bound(self, binding: Any, options: object) -> bool:
         try:
             self._session.run_with_iobinding(binding, options)
         except RuntimeError:
@@ -106,4 +136,4 @@ class CpuStage:
         return [(kernel.name, kernel.seconds) for kernel in kernels]
 
     def close(self) -> None:
-        del self._binding, self._session
+        del self._bound, self._session

@@ -12,10 +12,10 @@ from stageline.pipeline.kernels.support import built_in, obstacle
 from stageline.pipeline.partition.graph import Graph, find_operator, label, reads, writes
 from stageline.pipeline.partition.places import crossing, find_spans
 from stageline.pipeline.stages.ops import definition_for
-from stageline.proto.arrays import STRING, DType
+from stageline.proto.arrays import STRING, Array, DType
 from stageline.proto.errors import ConfigError
 
-Engine = Literal["gpu", "onnxruntime", "numpy"]
+Engine = Literal["gpu", "onnxruntime", "openvino", "numpy"]
 
 
 @dataclass
@@ -34,10 +34,7 @@ class Division:
 def divide(graph: Graph, types: Mapping[ir.Value, DType], gpu: bool) -> Division:
     segments: list[Segment] = []
     on_cpu: list[str] = []
-    # A sequence, say, cannot leave ONNX Runtime, which so gets every node up to its last reader.
-    spans = find_spans(graph.nodes)
-    held = crossing(spans, {value: 1 for value in spans if value not in types}, len(graph.nodes))
-    for node, is_held in zip(graph.nodes, held, strict=False):
+    for node, is_held in zip(graph.nodes, find_held(graph, types), strict=False):
         site = Site(node, graph.opset, types)
         own = find_operator(node, graph.ops)
         operator = Operator.of(definition_for(site, own)) if own else built_in(node)
@@ -55,6 +52,12 @@ def divide(graph: Graph, types: Mapping[ir.Value, DType], gpu: bool) -> Division
             segments.append(Segment(engine))
         segments[-1].nodes[node] = operator
     return Division(segments, on_cpu)
+
+
+def find_held(graph: Graph, types: Mapping[ir.Value, DType]) -> Array:
+    """A sequence, say, cannot leave ONNX Runtime, which so gets each node up to its last reader."""
+    spans = find_spans(graph.nodes)
+    return crossing(spans, {value: 1 for value in spans if value not in types}, len(graph.nodes))
 
 
 def _is_shape_arithmetic(graph: Graph, site: Site) -> bool:

@@ -1,11 +1,12 @@
-"""A stage that is not ONNX Runtime's alone: it is on a GPU, or has operators of the user's.
+"""A stage that is not ONNX Runtime's alone: it is on a GPU or in bf16, or has users' operators.
 
 Its segments run in turn, and their tensors pass through the host. Usually there is just one.
 """
 
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -26,6 +27,7 @@ from stageline.pipeline.stages.division import Segment, divide
 from stageline.pipeline.stages.gpu.driver import Driver
 from stageline.pipeline.stages.gpu.gpu import Gpu
 from stageline.pipeline.stages.gpu.segment import GpuSegment
+from stageline.pipeline.stages.narrowing import narrow
 from stageline.pipeline.stages.ops import NumpyNode
 from stageline.pipeline.stages.stage import Kept, Mode, Outputs, Ran, Runnable, Upcoming
 from stageline.proto.arrays import DTYPES, Array, DType
@@ -50,6 +52,9 @@ class SegmentedStage:
         if placement.strict and division.on_cpu:
             remedy = "move the cut with `until`, put the stage on cpu, or turn `strict` off"
             raise ConfigError(f"cannot run the {division.on_cpu[0]}; {remedy}")
+        segments = division.segments
+        if placement.precision == "bf16":
+            segments = narrow(graph, segments, types)
         info = driver.info if driver else cpu.probe()[0]
         self.device_name = info.name
         self.on_cpu: Sequence[str] = division.on_cpu
@@ -57,18 +62,18 @@ class SegmentedStage:
 
         self._inputs, self._outputs = graph.inputs, [value for _, value in graph.outputs]
         self.gpu = gpu = Gpu(driver, placement) if driver else None
-        outside = (n for s in division.segments if s.engine != "onnxruntime" for n in s.nodes)
+        outside = (n for s in segments if s.engine in ("gpu", "numpy") for n in s.nodes)
         constants = evaluate_constants(graph, outside)
         # A GPU has its own copy. NumPy reads them at every run.
         self._constants = {
             value: constants[value].values()
-            for segment in division.segments
+            for segment in segments
             for node in (segment.nodes if segment.engine == "numpy" else ())
             for value in filter(graph.is_constant, reads(node))
         }
         self._steps: list[_Step] = []
-        ends = _find_ends(graph, division.segments)
-        for segment, (inputs, outputs) in zip(division.segments, ends, strict=True):
+        ends = _find_ends(graph, segments)
+        for segment, (inputs, outputs) in zip(segments, ends, strict=True):
             runs: Runnable
             node = next(iter(segment.nodes))
             if gpu and segment.engine == "gpu":
@@ -78,7 +83,7 @@ class SegmentedStage:
                 runs, inputs = NumpyNode(Site(node, graph.opset, types), own), reads(node)
             else:
                 names = Part("", [*map(name_of, inputs)], [*map(name_of, outputs)])
-                runs = cpu.CpuStage(names, placement, partial(_write, graph, segment, specs))
+                runs = _open(segment, names, placement, partial(_write, graph, segment, specs))
             self._steps.append(_Step(runs, inputs, outputs))
         self._last_reads = {v: step for step in self._steps for v in step.inputs}
         self._is_whole = [step[1:] for step in self._steps] == [([*self._inputs], self._outputs)]
@@ -118,6 +123,20 @@ class SegmentedStage:
             if self._last_reads[value] is step and value not in self._outputs:
                 del values[value]
         return ran
+
+
+def _open(
+    segment: Segment,
+    names: Part,
+    placement: Placement,
+    file: Callable[[], AbstractContextManager[str]],
+) -> Runnable:
+    if segment.engine == "onnxruntime":
+        return cpu.CpuStage(names, placement, file)
+    from stageline.pipeline.stages.bf16 import Bf16Segment  # which is an extra
+
+    with file() as path:
+        return Bf16Segment(replace(names, path=path), placement)
 
 
 def _find_types(graph: Graph) -> tuple[dict[ir.Value, TensorSpec], dict[ir.Value, DType]]:

@@ -17,7 +17,7 @@ def test_help_has_examples_and_loads_nothing_heavy():
     done = subprocess.run(command, capture_output=True, text=True)
     loaded = {line.split()[-1] for line in done.stderr.splitlines()}
     assert "stageline serve pipeline.yaml" in done.stdout and "typer" in loaded
-    assert not loaded & {"numpy", "grpc", "pydantic", "rich.console"}
+    assert not loaded & {"numpy", "grpc", "onnx", "rich.console"}
     assert stageline("--version").stdout == f"stageline {version('stageline')}\n"
 
 

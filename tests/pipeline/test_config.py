@@ -108,6 +108,7 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" fo
         ("model: m\nstages: [{threads: yes}]", "threads: .*integer"),
         ("model: m\nstages: [{precision: fp16}]", "precision: fp16 needs a GPU"),
         ("model: m\nstages: [{device: opencl, precision: TF32}]", "tf32 needs a cuda device"),
+        ("model: m\nstages: [{device: opencl, precision: bf16}]", "bf16 needs cpu"),
         ("model: m\nstages: [{precision: int8}]", "precision: .*'fp32'"),
         ("model: m\ndevices: [cuda:x]", r"cpu, cuda\[:N\], opencl\[:N\] or adreno\[:N\]"),
         ("model: m\ndevices: [cuda:-1]", "is not a device"),

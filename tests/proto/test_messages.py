@@ -7,7 +7,8 @@ from hypothesis.extra import numpy as hnp
 from stageline.client import InputError, Result, StageError
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.arrays import DTYPES, STRING
-from stageline.proto.messages import parse, read_result, read_tensors, write_result
+from stageline.proto.frames import write_result
+from stageline.proto.messages import parse, read_result, read_tensors
 
 shapes = hnp.array_shapes(min_dims=0, min_side=0, max_side=3)
 numbers = hnp.arrays(st.sampled_from([t for t in DTYPES.values() if t != STRING]), shapes)
@@ -17,7 +18,7 @@ strings = hnp.arrays(STRING, shapes, elements=st.text(max_size=5))
 @settings(derandomize=True, deadline=None)
 @given(numbers | strings)
 def test_an_array_survives_the_wire(array):
-    wire = write_result(pb.Result(), Result(7, ["y"], [array.T])).SerializeToString()
+    wire = write_result(Result(7, ["y"], [array.T]))
     result = read_result(pb.Result.FromString(wire))
     np.testing.assert_array_equal(result["y"], array.T, strict=True)
     assert result.id == 7 and result[0].flags.writeable
@@ -25,7 +26,7 @@ def test_an_array_survives_the_wire(array):
 
 def test_the_wire_format_is_the_one_that_the_proto_file_states():
     arrays = [np.array([[1, 2], [3, 4]], np.int16).T, np.array(["é", ""], object)]
-    first, second = write_result(pb.Result(), Result(1, "ab", arrays)).outputs
+    first, second = pb.Result.FromString(write_result(Result(1, "ab", arrays))).outputs
     assert (first.dtype, first.data) == (pb.INT16, b"\1\0\3\0\2\0\4\0")
     assert (second.dtype, second.data) == (pb.STRING, b"\2\0\0\0\xc3\xa9\0\0\0\0")
 
@@ -70,7 +71,7 @@ def test_any_bytes_give_exactly_their_arrays_or_an_input_error(given, at, droppe
         arrays = read_tensors(request.inputs)
     except InputError:
         return
-    again = write_result(pb.Result(), Result(1, arrays, arrays.values())).outputs
+    again = pb.Result.FromString(write_result(Result(1, arrays, arrays.values()))).outputs
     fields = [[(t.name, t.dtype, t.shape, t.data) for t in own] for own in (again, request.inputs)]
     assert fields[0] == fields[1]
 
@@ -95,7 +96,7 @@ def test_a_message_that_would_swell_is_refused_unparsed(data):
 
 def test_a_result_too_large_for_a_message_is_that_requests_error():
     with pytest.raises(StageError, match="send fewer rows") as failure:
-        write_result(pb.Result(), Result(7, ["y"], [np.broadcast_to(np.uint8(1), 2**31)]))
+        write_result(Result(7, ["y"], [np.broadcast_to(np.uint8(1), 2**31)]))
     assert failure.value.id == 7
 
 

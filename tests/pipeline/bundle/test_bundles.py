@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 from safetensors.numpy import load_file, save_file
 
 from stageline.pipeline import ConfigError
@@ -114,7 +115,8 @@ def test_a_build_neither_overwrites_a_checkpoint_nor_ships_a_secret(tmp_path):
         builder.build(config, bundle, with_weights=False)
     assert list(load_file(checkpoint)) == ["precious"]
     (tmp_path / "letters/token").write_text("secret")
-    write_config(tmp_path, config.given | {"server": {"token_file": "letters/token"}})
+    given = yaml.safe_load((tmp_path / "pipeline.yaml").read_text())
+    write_config(tmp_path, given | {"server": {"token_file": "letters/token"}})
     with pytest.raises(ConfigError, match=r"token is secret.*steps\.py"):
         builder.build(configure(tmp_path / "pipeline.yaml"), bundle, with_weights=True)
 

@@ -108,4 +108,4 @@ def test_a_stage_goes_where_its_resource_is_and_moves_when_that_node_dies(start,
     cluster.grow(1, {"board": 1})
     _, second = pids(pipeline)
     check_under_load(pipeline, {100: lambda: cluster.kill(node)})
-    assert not alive(second) and len(pids(pipeline)) == 2
+    assert second not in pids(pipeline) and len(pids(pipeline)) == 2

@@ -34,9 +34,9 @@ class Played:
     def __init__(self, stage, replica):
         self.stage, self.replica, self.tickets, self.held = stage, replica, 0, deque()
 
-    def send(self, slot):
-        self.tickets += 1
-        self.held.append(slot)
+    def send(self, slots):
+        self.tickets += len(slots)
+        self.held += slots
 
 
 class AnyOrderOfEvents(RuleBasedStateMachine):
@@ -86,13 +86,21 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
                 self.inputs[request], self.excuses[request] = x, set()
 
     @precondition(lambda self: self.busy())
-    @rule(picks=st.lists(st.integers(0, 5), min_size=1, max_size=4), failing=st.integers(0, 6))
-    def some_workers_finish(self, picks, failing):
+    @rule(
+        picks=st.lists(st.integers(0, 5), min_size=1, max_size=4),
+        failing=st.integers(0, 6),
+        together=st.integers(1, 3),
+    )
+    def some_workers_finish(self, picks, failing, together):
         for turn, pick in enumerate(picks):
             if busy := self.busy():
-                self.finish(busy[pick % len(busy)], fails=turn == failing - 3)
+                self.finish(busy[pick % len(busy)], turn == failing - 3, together)
 
-    def finish(self, worker, fails=False):
+    def finish(self, worker, fails=False, together=1):
+        count = min(together, len(worker.held))
+        self.engine.on_receipts(worker, [self.run(worker, fails and not i) for i in range(count)])
+
+    def run(self, worker, fails):
         number, stage = worker.held.popleft(), self.plan.stages[worker.stage]
         slot, owners = self.slots[number], self.owners(number)
         assert slot.withdrawn == all(each.answer is not None for each in owners)
@@ -104,7 +112,7 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
         else:
             slot.write(stage.writes, [slot.read(*stage.reads) + 1], stage.keep)
             receipt = Receipt(0, 0, 0, "eager")
-        self.engine.on_receipt(worker, receipt)
+        return receipt
 
     @precondition(lambda self: self.workers and not self.ended)
     @rule(pick=st.integers(0, 5), running=st.booleans())

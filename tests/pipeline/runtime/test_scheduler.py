@@ -1,6 +1,7 @@
 from collections import deque
 from itertools import count
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -42,8 +43,10 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
         self.cancelled.discard(slot)
         self.scheduler.release(slot)
 
-    def send(self, tickets):
-        for stage, replica, slot in tickets:
+    def send(self):
+        for stage, replica, slot in [
+            (i, r, s) for i, r, ss in self.scheduler.dispatch() for s in ss
+        ]:
             next_stage, turn = self.requests[slot]
             assert stage == next_stage and slot not in self.cancelled
             assert (stage, replica) not in self.dead and not self.is_sent(slot)
@@ -61,19 +64,34 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
             if (slot := self.scheduler.claim()) is not None:
                 assert slot not in self.requests, "a slot has one owner"
                 self.requests[slot] = 0, next(self.turns)
-                self.send(self.scheduler.submit(slot))
+                self.scheduler.submit(slot)
+                self.send()
 
     @precondition(lambda self: self.busy())
     @rule(data=st.data(), succeeded=st.sampled_from([True, True, True, False]))
     def some_worker_finishes(self, data, succeeded):
-        self.finish(*data.draw(st.sampled_from(self.busy())), succeeded)
+        stage, replica = data.draw(st.sampled_from(self.busy()))
+        for _ in range(data.draw(st.integers(1, len(self.stages[stage][replica])))):
+            self.finish(stage, replica, succeeded)
+        self.send()
+
+    @precondition(lambda self: not self.dead)
+    @rule()
+    def runs_turn_out_to_be_quick(self):
+        for _ in range(8):
+            self.submit(1)
+            self.run_empty()
+
+    def run_empty(self):
+        while busy := self.busy():
+            self.finish(*busy[0], succeeded=True)
+            self.send()
 
     def finish(self, stage, replica, succeeded):
-        slot, out, tickets = self.scheduler.finish(stage, replica, succeeded)
+        slot, out = self.scheduler.finish(stage, replica, succeeded, seconds=0)
         assert slot == self.stages[stage][replica].popleft()
         assert out == (not succeeded or slot in self.cancelled or stage == len(self.stages) - 1)
         self.requests[slot] = stage + 1, next(self.turns)
-        self.send(tickets)
         if out:
             self.release(slot)
 
@@ -85,31 +103,32 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
             return
         held, self.stages[stage][replica] = list(self.stages[stage][replica]), deque()
         self.dead.append((stage, replica))
-        out, tickets = self.scheduler.leave(stage, replica, evict)
+        out = self.scheduler.leave(stage, replica, evict)
         assert set(out) == {*held[:evict], *self.cancelled.intersection(held)}
         self.returned[stage] |= set(held) - set(out)
         self.over[stage] = len(self.stages[stage])
-        self.send(tickets)
+        self.send()
         for slot in out:
             self.release(slot)
 
     @precondition(lambda self: self.dead)
     @rule()
     def revive(self):
-        self.send(self.scheduler.join(*self.dead.pop(0)))
+        self.scheduler.join(*self.dead.pop(0))
+        self.send()
 
     @precondition(lambda self: self.requests.keys() - self.cancelled)
     @rule(data=st.data())
     def cancel(self, data):
         slot = data.draw(st.sampled_from(sorted(self.requests.keys() - self.cancelled)))
         with_a_worker = self.is_sent(slot)
-        freed, tickets = self.scheduler.cancel(slot)
+        freed = self.scheduler.cancel(slot)
         assert freed != with_a_worker
         if freed:
             self.returned[self.requests.pop(slot)[0]].discard(slot)
         else:
             self.cancelled.add(slot)
-        self.send(tickets)
+        self.send()
 
     @invariant()
     def queues_are_bounded(self):
@@ -127,10 +146,23 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
     def teardown(self):
         while self.dead:
             self.revive()
-        while busy := self.busy():
-            self.finish(*busy[0], succeeded=True)
+        self.run_empty()
         assert not self.requests and self.scheduler.idle
 
 
 TestScheduler = AnyOrderOfEvents.TestCase
 TestScheduler.settings = settings(derandomize=True, deadline=None, max_examples=200)
+
+
+@pytest.mark.parametrize(("replicas", "seconds", "held"), [(1, 0, 9), (1, 0.01, 2), (2, 0, 2)])
+def test_only_a_quick_and_lone_worker_holds_many_tickets(replicas, seconds, held):
+    scheduler = Scheduler([replicas], depth=9, slots=16)
+    for replica in range(replicas):
+        scheduler.join(0, replica)
+    for _ in range(8):
+        scheduler.submit(scheduler.claim())
+        scheduler.dispatch()
+        scheduler.release(scheduler.finish(0, 0, True, seconds)[0])
+    for _ in range(9):
+        scheduler.submit(scheduler.claim())
+    assert sum(len(each.slots) for each in scheduler.dispatch() if each.replica == 0) == held

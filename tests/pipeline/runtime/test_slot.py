@@ -52,3 +52,12 @@ def test_a_request_over_the_limit_is_refused_before_anything_is_allocated(slot):
     with pytest.raises(MemoryError, match="the limit is"):
         slot.reserve([0], [(np.dtype("uint8"), (MAX_BYTES,))], keep=[])
     assert resident(slot) < 1 << 20
+
+
+def test_a_place_is_used_again_only_while_the_kept_tensors_lie_as_they_did(slot):
+    stage, replica = Slot(slot.fd, 4), Slot(slot.fd, 4)
+    for size, writer, made in (3, stage, 5), (3, replica, 99), (3, stage, 5), (500, stage, 5):
+        slot.write([0], [floats(size)], keep=[])
+        writer.write([1], [floats(made, seed=1)], keep=[0])
+        np.testing.assert_array_equal(slot.read(0), floats(size))
+        np.testing.assert_array_equal(slot.read(1), floats(made, seed=1))

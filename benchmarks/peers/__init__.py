@@ -1,0 +1,1 @@
+"""Stageline side by side with what its users would pick instead, and with the floors."""

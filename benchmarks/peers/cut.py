@@ -1,0 +1,25 @@
+"""Stageline's own cut of a model, for the peers to run."""
+
+from pathlib import Path
+
+from benchmarks.workloads import Workload
+from stageline.pipeline.analysis.trace import trace
+from stageline.pipeline.configure import configure
+from stageline.pipeline.planning.planner import make_plan
+
+
+def cut(workload: Workload, config: dict, folder: Path) -> list[dict]:
+    """A spec of each `Stage`, on the cores that ours has. Each reads all that the last wrote."""
+    plan = make_plan(configure(config), folder)
+    steps = trace(plan, list(workload.request.values()))
+    specs: list[dict] = []
+    for stage, step in zip(plan.stages, steps, strict=True):
+        inputs, outputs = ({name: array.shape for name, array in own.items()} for own in step[:2])
+        if specs:
+            assert inputs.keys() == specs[-1]["outputs"].keys()
+            inputs = specs[-1]["outputs"]
+        cores = stage.replicas[0].cores
+        specs.append(
+            {"path": stage.part.path, "cores": cores, "inputs": inputs, "outputs": outputs}
+        )
+    return specs
