@@ -51,7 +51,7 @@ def measure(workload: Workload, stages: list[dict], folder: Path) -> tuple[int, 
         return (
             status("self", "VmHWM") + child_peak,
             status("self", "VmRSS"),
-            resident_bytes(pipeline),
+            resident_bytes(pid for stage in pipeline.describe()["stages"] for pid in stage["pids"]),
         )
 
 

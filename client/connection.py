@@ -38,10 +38,10 @@ class Connection:
         self._channel = open_channel(self._address, _OPTIONS, ca, cert, key)
         self._stub = pipeline_pb2_grpc.PipelineStub(self._channel)
         self._closed = False
-        self._stub.Stream = self._channel.stream_stream(_STREAM, None, pb.StreamResponse.FromString)
+        self._stub.Stream = self._channel.stream_stream(_STREAM)
 
     def call(self, method: str, request: Any, deadline: float | None = None) -> Any:
-        """For `Stream`, `request` is an iterator of bytes, and the call one of responses."""
+        """For `Stream`, `request` is an iterator of bytes, and so is the call that this returns."""
         with self.explained():
             return getattr(self._stub, method)(request, deadline, self._metadata)
 

@@ -11,10 +11,8 @@ import grpc
 from stageline.client.connection import Connection, too_large
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.arrays import Inputs, as_arrays
-from stageline.proto.errors import StagelineError
-from stageline.proto.frames import write_request
-from stageline.proto.messages import read_result
-from stageline.proto.status import read_error
+from stageline.proto.frames import Frame
+from stageline.proto.stencils import Stencil, read_answers
 from stageline.proto.stream import Answer, End, Stream
 from stageline.proto.waiting import Wait
 
@@ -34,7 +32,8 @@ class RemoteStream(Stream[Inputs, None]):
         self._outgoing: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._queued = self._sent = 0  # bytes, each counted by one thread
         self._sending = Wait()
-        self._responses: deque[pb.StreamResponse] = deque()
+        self._stencil = Stencil()
+        self._answered: deque[Answer] = deque()
         self._call: Any = None
         self._cancelled = False
 
@@ -75,7 +74,7 @@ class RemoteStream(Stream[Inputs, None]):
     def _submit(self, item: Inputs) -> None:
         self._limits = self._limits or self._connection.call("Describe", pb.DescribeRequest())
         max_message, max_shared = self._limits.max_message, self._limits.max_shared
-        request = write_request(as_arrays(item).items(), shared=max_shared > 0)
+        request = Frame.of_request(as_arrays(item).items(), shared=max_shared > 0).join()
         if len(request) > max_message:  # the server would end the whole stream
             raise too_large(f"{len(request):,} bytes, against {max_message:,}")
         room = max(0, max_shared - len(request))
@@ -89,11 +88,6 @@ class RemoteStream(Stream[Inputs, None]):
         return True  # the wait is gRPC's
 
     def _collect(self, pending: None) -> Answer:
-        if not self._responses:
-            message: pb.StreamResponse = next(self._call)
-            self._responses += message.shared[:] or [message]
-        response = self._responses.popleft()
-        if response.HasField("result"):
-            return read_result(response.result)
-        error = read_error(response.error)
-        return error if isinstance(error, StagelineError) else StagelineError(error)
+        if not self._answered:
+            self._answered += read_answers(next(self._call), self._stencil)
+        return self._answered.popleft()

@@ -24,56 +24,54 @@ _ID = varint(pb.Result.ID_FIELD_NUMBER << 3 | VARINT)
 
 
 class Frame:
-    """A message in parts, which may still be the arrays themselves."""
+    """A message in parts: bytes that follow from its layout, and arrays that may be anything."""
 
-    __slots__ = ("_parts", "size")
+    __slots__ = ("parts", "size")
 
-    def __init__(self, start: bytes = b"") -> None:
-        self._parts: list[Any] = [start]
-        self.size = len(start)
+    def __init__(self, *parts: Any) -> None:
+        self.parts, self.size = list(parts), sum(map(len, parts))
 
-    def add_tensors(self, field: int, arrays: Iterable[tuple[str, Array]]) -> "Frame":
-        for name, array in arrays:
-            strings = array.dtype.hasobject
-            data = np.frombuffer(pack_strings(array), np.uint8) if strings else array.ravel()
-            head = _tensor_head(field, name, array.dtype, array.shape, data.nbytes)
-            self._parts += head, data
-            self.size += len(head) + data.nbytes
-        return self
+    @classmethod
+    def of_request(cls, inputs: Iterable[tuple[str, Array]], shared: bool) -> "Frame":
+        """A StreamRequest. Shared ones can be joined to one, as can shared responses."""
+        frame = cls()._add_tensors(pb.StreamRequest.INPUTS_FIELD_NUMBER, inputs)
+        return frame._nest(pb.StreamRequest.SHARED_FIELD_NUMBER) if shared else frame
 
-    def nest(self, field: int) -> "Frame":
-        """Become a message that has what this one was in `field`."""
-        head = _field_head(field, self.size)
-        self._parts.insert(0, head)
-        self.size += len(head)
-        return self
+    @classmethod
+    def of_response(cls, answer: Answer, shared: bool) -> "Frame":
+        try:
+            frame = cls.of_result(result_of(answer))._nest(pb.StreamResponse.RESULT_FIELD_NUMBER)
+        except StagelineError as error:
+            frame = cls(pb.StreamResponse(error=write_error(error)).SerializeToString())
+        return frame._nest(pb.StreamResponse.SHARED_FIELD_NUMBER) if shared else frame
+
+    @classmethod
+    def of_result(cls, result: Result) -> "Frame":
+        check_sendable(result.id, result)
+        frame = cls(_ID, np.frombuffer(varint(result.id), np.uint8))
+        outputs = zip(result.keys(), result, strict=True)
+        return frame._add_tensors(pb.Result.OUTPUTS_FIELD_NUMBER, outputs)
 
     def join(self) -> bytes:
-        return b"".join(self._parts)
+        return b"".join(self.parts)
 
+    def _add_tensors(self, field: int, arrays: Iterable[tuple[str, Array]]) -> "Frame":
+        for name, array in arrays:
+            data: Any = (
+                pack_strings(array) if array.dtype.hasobject else np.asarray(array, order="C")
+            )
+            size = len(data) if array.dtype.hasobject else array.nbytes
+            head = _tensor_head(field, name, array.dtype, array.shape, size)
+            self.parts += head, data
+            self.size += len(head) + size
+        return self
 
-def write_request(inputs: Iterable[tuple[str, Array]], shared: bool) -> bytes:
-    """A StreamRequest. Shared ones can be joined to one, as can shared responses."""
-    frame = Frame().add_tensors(pb.StreamRequest.INPUTS_FIELD_NUMBER, inputs)
-    return (frame.nest(pb.StreamRequest.SHARED_FIELD_NUMBER) if shared else frame).join()
-
-
-def write_response(answer: Answer, shared: bool) -> bytes:
-    try:
-        frame = _result(result_of(answer)).nest(pb.StreamResponse.RESULT_FIELD_NUMBER)
-    except StagelineError as error:
-        frame = Frame(pb.StreamResponse(error=write_error(error)).SerializeToString())
-    return (frame.nest(pb.StreamResponse.SHARED_FIELD_NUMBER) if shared else frame).join()
-
-
-def write_result(result: Result) -> bytes:
-    return _result(result).join()
-
-
-def _result(result: Result) -> Frame:
-    check_sendable(result.id, result)
-    outputs = zip(result.keys(), result, strict=True)
-    return Frame(_ID + varint(result.id)).add_tensors(pb.Result.OUTPUTS_FIELD_NUMBER, outputs)
+    def _nest(self, field: int) -> "Frame":
+        """Become a message that has what this one was in `field`."""
+        head = _field_head(field, self.size)
+        self.parts.insert(0, head)
+        self.size += len(head)
+        return self
 
 
 @lru_cache(1024)

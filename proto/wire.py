@@ -13,11 +13,11 @@ def fields(data: Data, message: range) -> Iterator[tuple[int, range, range]]:
     """Each field's number, where all of it lies, and where its content lies. Raises ValueError."""
     start = message.start
     while start < message.stop:
-        tag, at = _read_varint(data, start)
+        tag, at = read_varint(data, start)
         if tag & 7 == BYTES:
-            size, at = _read_varint(data, at)
+            size, at = read_varint(data, at)
         elif tag & 7 == VARINT:
-            size = _read_varint(data, at)[1] - at
+            size = read_varint(data, at)[1] - at
         elif tag & 7 in (FIXED64, FIXED32):
             size = 8 if tag & 7 == FIXED64 else 4
         else:
@@ -48,7 +48,7 @@ def varint(value: int) -> bytes:
     return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + varint(value >> 7)
 
 
-def _read_varint(data: Data, start: int) -> tuple[int, int]:
+def read_varint(data: Data, start: int) -> tuple[int, int]:
     value = 0
     for i, byte in enumerate(data[start : start + 10]):
         value |= (byte & 127) << 7 * i

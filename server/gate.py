@@ -50,11 +50,14 @@ class Requests(Iterator[Any]):
         self._own = Budget(sys.maxsize, room)
 
     def __next__(self) -> Any:
+        return parse(self._handler.request_deserializer, self.next_bytes())
+
+    def next_bytes(self) -> bytes:
         self.release()
         size = _weight(data := next(self._data))
         if size and not self._wait.until(lambda: self._own.take(size), self._own.freed):
             raise StopIteration
-        return parse(self._handler.request_deserializer, data)
+        return data
 
     def release(self) -> None:
         if self._own.held:

@@ -12,7 +12,7 @@ from stageline.pipeline.runtime.supervisor import Supervisor
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto import pipeline_pb2_grpc
 from stageline.proto.errors import NotAllowed, PipelineStopped
-from stageline.proto.frames import MAX_SHARED, write_result
+from stageline.proto.frames import MAX_SHARED, Frame
 from stageline.proto.messages import read_tensors, write_description
 from stageline.proto.waiting import RUN_TIMEOUT, check_timeout
 from stageline.server.gate import Context, Requests, until_sent, wait_for, wait_for_result
@@ -78,13 +78,13 @@ class PipelineService(pipeline_pb2_grpc.PipelineServicer):
             wait = wait_for(context, _timeout(request))
             lost = [range(max(1, each.first), each.last + 1) for each in request.lost_runs]
             result = session.get_output(wait, received, lost)
-            return write_result(result)
+            return Frame.of_result(result).join()
 
     def Infer(self, request: pb.InferRequest, context: Context) -> bytes:
         engine, wait = self.loaded().engine, wait_for_result(context, _timeout(request))
         with engine.admitting:
             inputs = read_tensors(request.inputs)
-        return write_result(infer(engine, inputs, wait))
+        return Frame.of_result(infer(engine, inputs, wait)).join()
 
     def Stream(self, requests: Requests, context: Context) -> Iterator[bytes]:
         served = self.loaded()

@@ -11,9 +11,10 @@ from stageline.pipeline.runtime.request import Request
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.arrays import Inputs
 from stageline.proto.errors import InputError
-from stageline.proto.frames import MAX_SHARED, write_response
-from stageline.proto.messages import read_tensors
+from stageline.proto.frames import MAX_SHARED, Frame
+from stageline.proto.messages import parse, read_tensors
 from stageline.proto.result import Result
+from stageline.proto.stencils import Stencil
 from stageline.proto.stream import Answer
 from stageline.server.gate import Context, Requests
 
@@ -62,14 +63,16 @@ class NativeStream(ServedStream):
     """The Stream RPC, in which requests that wait together may share a message, and answers too."""
 
     def __init__(self, engine: Engine, messages: Requests, unsent: Budget) -> None:
-        super().__init__(engine, messages, lambda each: read_tensors(each.inputs), unsent)
+        super().__init__(engine, messages, self._read_inputs, unsent)
         self._shares = False
+        self._is_lone = False  # whether the last message had just one request
+        self._stencil = Stencil()
 
     def responses(self, context: Context) -> Iterator[bytes]:
         message = b""
         for answer in self.serve(context):
             shares = self._shares
-            message += write_response(answer, shares)
+            message += Frame.of_response(answer, shares).join()
             if not (shares and self._next_fits(MAX_SHARED - len(message))):
                 yield message
                 message = b""
@@ -80,16 +83,28 @@ class NativeStream(ServedStream):
         return type(result) is Result and answer_size(result) <= room
 
     def _items(self, messages: Requests) -> Iterator[Any]:
-        for waiting in map(self._split, messages):
+        for waiting in map(self._split, iter(messages.next_bytes, None)):
             while waiting:
                 yield waiting.popleft()  # so that nothing here keeps a large message alive
 
-    def _split(self, message: pb.StreamRequest) -> deque[Any]:
-        if not (shared := message.shared[:]):
-            return deque([message])
-        if message.inputs:
+    def _split(self, data: bytes) -> deque[Any]:
+        if lifted := self._stencil.lift(data):
+            return deque([dict(zip(self._stencil.names, lifted, strict=True))])
+        message: Any = parse(pb.StreamRequest.FromString, data)
+        shared = message.shared[:]
+        if shared and message.inputs:
             raise InputError("a message has either `inputs` or `shared`, not both")
-        if len(shared) > 1 and message.ByteSize() > MAX_SHARED:
+        if len(shared) > 1 and len(data) > MAX_SHARED:
             raise InputError(f"requests can share a message of {MAX_SHARED:,} bytes at most")
-        self._shares = True
-        return deque(shared)
+        self._shares |= bool(shared)
+        self._is_lone = len(shared) < 2
+        return deque(shared or [message])
+
+    def _read_inputs(self, item: Any) -> Inputs:
+        if isinstance(item, dict):
+            return item
+        inputs = read_tensors(item.inputs)
+        if self._is_lone:
+            frame = Frame.of_request(inputs.items(), shared=isinstance(item, pb.Inputs))
+            self._stencil.cut(frame, inputs, inputs.values())
+        return inputs

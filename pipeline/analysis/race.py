@@ -4,7 +4,7 @@ import logging
 import re
 import statistics
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -85,7 +85,7 @@ class Race:
                             return entries
                 self._take_turns(running)
                 for entry, pipeline in running:
-                    entry.resident = resident_bytes(pipeline)
+                    entry.resident = resident_bytes(_local_pids(pipeline, entry.layout))
         return entries
 
     def _take_turns(self, running: Sequence[tuple[Entry, Pipeline]]) -> None:
@@ -142,10 +142,13 @@ class Race:
         return stage
 
 
-def resident_bytes(pipeline: Pipeline) -> int:
-    """On this machine. A page that several workers share counts once."""
-    stages = zip(pipeline.describe()["stages"], pipeline._engine.plan.stages, strict=True)
-    pids = (pid for stage, plan in stages if not plan.site for pid in stage["pids"])
+def _local_pids(pipeline: Pipeline, layout: Layout) -> list[int]:
+    stages = zip(pipeline.describe()["stages"], layout.seats, strict=True)
+    return [pid for stage, seat in stages if not seat.devices[0].site for pid in stage["pids"]]
+
+
+def resident_bytes(pids: Iterable[int]) -> int:
+    """A page that several of them share counts once."""
     text = "".join(Path(f"/proc/{pid}/smaps").read_text() for pid in pids)
     return 1024 * sum(map(int, re.findall(r"^Pss:\s+(\d+)", text, re.MULTILINE)))
 

@@ -16,6 +16,7 @@ from stageline.pipeline.runtime.ticket import Hello, Receipt
 from stageline.proto.arrays import Array
 
 _EXIT_GRACE = 2.0  # how long idle workers get to exit by themselves
+_DAY = 86_400
 
 
 class Post(NamedTuple):
@@ -57,23 +58,22 @@ class Crew:
 
     def events(self, deadline: float) -> Iterator[Event]:
         """Wait for workers to report, for the alarm or for `deadline`, whichever is first."""
-        timeout = min(deadline, self._next_check) - time.monotonic()
         polled = time.monotonic()
-        for fd, _ in self._poll.poll(min(max(0.0, timeout), 86_400)):
+        for fd, _ in self._poll.poll(
+            max(0.0, min(deadline, self._next_check, polled + _DAY) - polled)
+        ):
             if fd == self._alarm:
                 os.eventfd_read(fd)
                 continue
             post, worker = self._workers[fd]
-            event = worker.receive()
+            if event := worker.receive():
+                yield post, worker, event
             if not isinstance(event, list):
                 self._next_check = 0.0
-            if isinstance(event, Death):
-                self._poll.unregister(fd)
-                del self._workers[fd]
-            if event:
-                yield post, worker, event
-            if isinstance(event, Death):  # only now has the engine stopped sending to it
-                worker.close()
+                if isinstance(event, Death):  # only now has the engine stopped sending to it
+                    self._poll.unregister(fd)
+                    del self._workers[fd]
+                    worker.close()
         # Workers are judged as of the poll, since any later receipt has not been heard yet.
         if polled >= self._next_check:
             yield from self._start_due(polled)

@@ -356,7 +356,7 @@ class Engine:
         self._invite()
 
     def _invite(self) -> None:
-        if (self.pool or self._scheduler).has_room:
+        if self._entrance.line and (self.pool or self._scheduler).has_room:
             self._entrance.invite()
 
     def _keep_sample(self, stage: int, slot: Slot) -> None:

@@ -20,7 +20,7 @@ Room = TypeVar("Room")
 class Entrance:
     def __init__(self, lock: threading.Lock) -> None:
         self._lock = lock
-        self._line: dict[Wait, float] = {}  # in order of arrival, each with its half time
+        self.line: dict[Wait, float] = {}  # in order of arrival, each with its half time
         self._invited: Wait | None = None
 
     def enter(
@@ -28,9 +28,9 @@ class Entrance:
     ) -> Room:
         """In our turn, call `attempt` under the lock, until it gives something or raises."""
         with self._lock:
-            if not self._line and not wait.abandoned and (room := attempt()) is not None:
+            if not self.line and not wait.abandoned and (room := attempt()) is not None:
                 return room
-            self._line[wait] = (time.monotonic() + deadline) / 2
+            self.line[wait] = (time.monotonic() + deadline) / 2
 
         def entered() -> bool:
             nonlocal room
@@ -43,7 +43,7 @@ class Entrance:
             wait.until(entered)
         finally:
             with self._lock:
-                del self._line[wait]
+                del self.line[wait]
                 if self._invited in (wait, None):
                     self.invite()
         if room is None:
@@ -55,8 +55,8 @@ class Entrance:
 
     def invite(self) -> None:
         """With the lock held: have the next in line try. It invites another as it leaves."""
-        self._invited = next(iter(self._line), None)
+        self._invited = next(iter(self.line), None)
         if self._invited:
-            if self._line[self._invited] < time.monotonic():
-                self._invited = next(reversed(self._line))
+            if self.line[self._invited] < time.monotonic():
+                self._invited = next(reversed(self.line))
             self._invited.wake()

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from stageline.pipeline.runtime.linux import send_at_once
-from stageline.pipeline.runtime.ticket import Hello, Receipt, split
+from stageline.pipeline.runtime.ticket import Hello, Receipt, read_receipts
 
 KILL_TIMEOUT = 30.0  # a process that is stuck in a driver can outlast SIGKILL
 _READ = 1 << 16
@@ -60,15 +60,15 @@ class Member(ABC):
         if not (data := self.link.recv(_READ)):
             self.finish(time.monotonic() + 0.5)
             return Death(self.killed_for or self._ending)
-        messages, self._unread = split(self._unread + data)
-        if not messages:
-            return None
+        self._unread += data
         self.since = time.monotonic()
         if self.hello:
-            receipts = list(map(Receipt.decode, messages))
+            receipts, self._unread = read_receipts(self._unread)
             self.proven = self.proven or any(each.outcome != "skipped" for each in receipts)
             return receipts
-        hello = Hello.decode(messages[0])
+        if not data.endswith(b"\n"):
+            return None
+        hello, self._unread = Hello.decode(self._unread), b""
         if hello.error or self.killed_for:
             self.kill(hello.error)
         else:

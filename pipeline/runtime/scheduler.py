@@ -21,7 +21,7 @@ Replicas can overtake each other. Callers keep their own results in order.
 from collections import deque
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from itertools import pairwise
 
 # A worker holds the ticket it is running and the next, so that it never waits for us. One on
 # another machine also has the one before, which is on its way back.
@@ -32,21 +32,22 @@ _TICKETS, _REMOTE_TICKETS = 2, 3
 _QUICK_SECONDS, _QUICK_STREAK, _QUICK_TICKETS = 300e-6, 8, 32
 
 
-class Tickets(NamedTuple):
-    stage: int
-    replica: int
-    slots: list[int]
+Tickets = tuple[int, int, list[int]]  # a stage, its replica, and slots
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class _Line:
+    stage: int
     depth: int
-    window: int  # tickets for each replica
+    window: int = _TICKETS  # tickets for each replica
+    lone: bool = False  # it has one replica, and that is on this machine
     sent: dict[int, deque[int]] = field(default_factory=dict)  # by replica; the first is running
     waiting: deque[int] = field(default_factory=deque)
     tickets: int = 0  # in all of `sent`
-    running: int = 0  # replicas that hold any
+    queued: int = 0  # those that are waiting, or sent and not running
     streak: int = 0  # of quick runs
+    before: "_Line" = field(init=False)
+    after: "_Line" = field(init=False)
 
 
 def depths(replicas: Sequence[int], depth: int, remote: Container[int] = ()) -> list[int]:
@@ -63,14 +64,18 @@ class Scheduler:
         self, replicas: Sequence[int], depth: int, slots: int, remote: Container[int] = ()
     ) -> None:
         self._lines = [
-            _Line(room, _REMOTE_TICKETS if i in remote else _TICKETS)
+            _Line(i, room, _REMOTE_TICKETS)
+            if i in remote
+            else _Line(i, room, lone=replicas[i] == 1)
             for i, room in enumerate(depths(replicas, depth, remote))
         ]
-        self._lone = [count == 1 and i not in remote for i, count in enumerate(replicas)]
+        self._first, self._outside = self._lines[0], _Line(-1, depth=slots)  # it stays empty
+        for before, after in pairwise([self._outside, *self._lines, self._outside]):
+            before.after, after.before = after, before
         self._slots = slots
         self._free = list(reversed(range(slots)))  # a stack, so that few slots stay warm
         self._cancelled: set[int] = set()
-        self._stirred: set[int] = set()  # the stages that may have something to start
+        self._stirred: list[_Line] = []  # those that may have something to start
         self.claims = 0  # slots being filled by callers
 
     @property
@@ -79,18 +84,15 @@ class Scheduler:
 
     @property
     def has_room(self) -> bool:
-        return bool(self._free) and self.queued(0) + self.claims < self._lines[0].depth
+        return bool(self._free) and self._first.queued + self.claims < self._first.depth
 
     @property
     def hungry(self) -> bool:
         """Whether a new request would start at once, and hold up none that is waiting."""
-        first = self._lines[0]
-        waiting = any(map(self.queued, range(len(self._lines))))
-        return first.running < len(first.sent) and not waiting
+        return not all(self._first.sent.values()) and not any(line.queued for line in self._lines)
 
     def queued(self, stage: int) -> int:
-        line = self._lines[stage]
-        return len(line.waiting) + line.tickets - line.running
+        return self._lines[stage].queued
 
     def workers(self, stage: int) -> int:
         return len(self._lines[stage].sent)
@@ -121,8 +123,9 @@ class Scheduler:
 
     def start_over(self, slot: int) -> None:
         """For a slot that is out. It has been admitted once, so it does not wait for room."""
-        self._lines[0].waiting.append(slot)
-        self._stirred.add(0)
+        self._first.waiting.append(slot)
+        self._first.queued += 1
+        self._stirred.append(self._first)
 
     def finish(self, stage: int, replica: int, succeeded: bool, seconds: float) -> tuple[int, bool]:
         """A worker has returned its oldest ticket.
@@ -130,24 +133,28 @@ class Scheduler:
         Returns the slot, and whether it is out: it has left the lines, and waits to be released.
         """
         line = self._lines[stage]
-        sent = line.sent[replica]
+        sent, after = line.sent[replica], line.after
         slot = sent.popleft()
         line.tickets -= 1
-        line.running -= not sent
+        if sent:
+            line.queued -= 1
+            self._stirred.append(line.before)
         line.streak = line.streak + 1 if succeeded and seconds < _QUICK_SECONDS else 0
-        self._stirred.update((stage - 1, stage, stage + 1))
-        out = not succeeded or slot in self._cancelled or line is self._lines[-1]
-        if not out:
-            self._lines[stage + 1].waiting.append(slot)
-        return slot, out
+        self._stirred += line, after
+        if not succeeded or after is self._outside or slot in self._cancelled:
+            return slot, True
+        after.waiting.append(slot)
+        after.queued += 1
+        return slot, False
 
     def cancel(self, slot: int) -> bool:
         """Free the slot now (True) or, if a worker has it, have it come out when that is done."""
-        for stage, line in enumerate(self._lines):
+        for line in self._lines:
             if slot in line.waiting:
                 line.waiting.remove(slot)
+                line.queued -= 1
                 self.release(slot)
-                self._stirred.add(stage - 1)
+                self._stirred.append(line.before)
                 return True
         self._cancelled.add(slot)
         return False
@@ -158,46 +165,43 @@ class Scheduler:
 
     def join(self, stage: int, replica: int) -> None:
         self._lines[stage].sent[replica] = deque()
-        self._stirred.add(stage)
+        self._stirred.append(self._lines[stage])
 
     def leave(self, stage: int, replica: int, evict: bool = False) -> list[int]:
         """A worker is gone. Returns the slots that are out: with `evict`, also the running one."""
         line = self._lines[stage]
         sent = line.sent.pop(replica)
-        line.tickets -= len(sent)
-        line.running -= bool(sent)
-        line.streak = 0
         out = [slot for slot in sent if slot in self._cancelled or (evict and slot == sent[0])]
         line.waiting.extendleft(slot for slot in reversed(sent) if slot not in out)
-        self._stirred.update((stage - 1, stage))
+        line.tickets -= len(sent)
+        line.queued += bool(sent) - len(out)
+        line.streak = 0
+        self._stirred += line.before, line
         return out
 
     def dispatch(self) -> list[Tickets]:
         """Start what can start. Each line that gets shorter makes room for the one before."""
         tickets: list[Tickets] = []
         while self._stirred:
-            stage = self._stirred.pop()
-            if 0 <= stage < len(self._lines) and self._lines[stage].waiting:
-                tickets += self._start(stage)
+            if (line := self._stirred.pop()).waiting:
+                self._start(line, tickets)
         return tickets
 
-    def _start(self, stage: int) -> list[Tickets]:
-        line = self._lines[stage]
-        quick = line.streak >= _QUICK_STREAK and self._lone[stage]
-        limit = (_QUICK_TICKETS if quick else line.window) * len(line.sent)
-        if stage + 1 < len(self._lines):
-            limit = min(limit, self._lines[stage + 1].depth - self.queued(stage + 1))
-        tickets = []
-        while (count := min(len(line.waiting), limit - line.tickets)) > 0:
-            if self._lone[stage]:
-                replica = 0
-            else:
-                replica, count = min(line.sent, key=lambda each: (len(line.sent[each]), each)), 1
-            if not line.sent[replica]:
-                line.running += 1
-                self._stirred.add(stage - 1)
-            slots = [line.waiting.popleft() for _ in range(count)]
-            line.sent[replica] += slots
-            line.tickets += count
-            tickets.append(Tickets(stage, replica, slots))
-        return tickets
+    def _start(self, line: _Line, tickets: list[Tickets]) -> None:
+        window = _QUICK_TICKETS if line.lone and line.streak >= _QUICK_STREAK else line.window
+        limit = min(window * len(line.sent), line.after.depth - line.after.queued)
+        slots: list[int] = []
+        while line.waiting and line.tickets < limit:
+            replica = 0 if line.lone else _least_busy(line)
+            if not (line.lone and slots):
+                tickets.append((line.stage, replica, slots := []))
+            if not (sent := line.sent[replica]):
+                line.queued -= 1
+                self._stirred.append(line.before)
+            sent.append(slot := line.waiting.popleft())
+            slots.append(slot)
+            line.tickets += 1
+
+
+def _least_busy(line: _Line) -> int:
+    return min(line.sent, key=lambda each: (len(line.sent[each]), each))

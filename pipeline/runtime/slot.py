@@ -76,9 +76,7 @@ class Slot:
         self.away: dict[int, object] = {}  # in the front process: the tensors that are not here
         self._tensors = tensors
         self._data_start = _data_start(tensors)
-        self._map = mmap.mmap(fd, 0)
-        self._views: dict[int, tuple[bytes, Array]] = {}  # by tensor, each with its entry
-        self._reserved = _Reserved(None, [], 0, [])
+        self._map_anew()
 
     @classmethod
     def create(cls, tensors: int) -> Self:
@@ -158,18 +156,26 @@ class Slot:
     ) -> _Reserved:
         """Find each tensor the first gap that fits it."""
         taken = self._extents(keep)
-        entries, views = [], []
+        entries, offsets = [], []
         for tensor, (dtype, shape) in zip(tensors, layouts, strict=True):
             offset, size = self._data_start, math.prod(shape) * dtype.itemsize
             for start, end in sorted(taken):
                 if offset + size <= start:
                     break
                 offset = max(offset, _round_up(end, _ALIGNMENT))
-            self._back(offset + size)
+            if offset + size > MAX_BYTES:
+                raise MemoryError(
+                    f"its tensors need {offset + size:,} bytes; the limit is {MAX_BYTES:,}"
+                )
             taken.append((offset, offset + size))
             entries.append(_describe(tensor, offset, size, (dtype, shape)))
-            views.append(np.ndarray(shape, dtype, self._map, offset))
-        return _Reserved(key, entries, max((end for _, end in taken), default=0), views)
+            offsets.append(offset)
+        self._back(end := max((end for _, end in taken), default=0))
+        views: list[Array] = [
+            np.ndarray(shape, dtype, self._map, offset)
+            for (dtype, shape), offset in zip(layouts, offsets, strict=True)
+        ]
+        return _Reserved(key, entries, end, views)
 
     def _extents(self, tensors: Iterable[int]) -> list[tuple[int, int]]:
         entries = [_ENTRY.unpack_from(self._map, _entry(tensor)) for tensor in tensors]
@@ -178,8 +184,6 @@ class Slot:
     def _back(self, end: int) -> None:
         """Allocate pages before they are written, so that running out is an error, not a signal."""
         if end > _BACKED.unpack_from(self._map)[0]:
-            if end > MAX_BYTES:
-                raise MemoryError(f"its tensors need {end:,} bytes; the limit is {MAX_BYTES:,}")
             backed = _round_up(end, mmap.PAGESIZE)
             try:
                 os.posix_fallocate(self.fd, 0, backed)
@@ -192,7 +196,12 @@ class Slot:
         # A grown slot is mapped again, never resized or closed: that would pull the memory from
         # under existing views. The old mapping goes when its last view does.
         if end > len(self._map):
-            self._map = mmap.mmap(self.fd, 0)
+            self._map_anew()
+
+    def _map_anew(self) -> None:
+        self._map = mmap.mmap(self.fd, 0)
+        self._views: dict[int, tuple[bytes, Array]] = {}  # by tensor, each with its entry
+        self._reserved = _Reserved(None, [], 0, [])
 
 
 def _entry(tensor: int) -> int:

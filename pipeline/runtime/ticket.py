@@ -6,7 +6,7 @@ engine: ticket           one byte, a slot's number: "this slot is yours"
 worker: Receipt          one for each ticket, in the same order: "it is yours again"
 engine: end of file      "exit"
 
-The worker's messages each start with their size. So either side takes all that waits in one read.
+A Hello is one line, and a Receipt tells its size. So either side takes all that waits in one read.
 Each way has a socket of its own, or reading a receipt would wake a worker that waits for tickets.
 """
 
@@ -23,8 +23,7 @@ from stageline.proto.errors import ConfigError
 MAX_SLOTS = 256  # and each takes two of the 1,024 descriptors that a process usually has
 
 _MAX_ERROR = 4000
-_SIZE = struct.Struct("=I")
-_RECEIPT = struct.Struct("=I3dB")
+_RECEIPT = struct.Struct("3dBH")  # and then the error, of the size that comes last
 
 # "unsupported": the device can never do what was asked, whatever the values were.
 # "skipped": the request had been withdrawn.
@@ -35,18 +34,6 @@ _OUTCOMES: tuple[Outcome, ...] = (*MODES, "failed", "unsupported", "skipped", "l
 
 def outcome_of(error: Exception) -> Outcome:
     return "unsupported" if isinstance(error, ConfigError) else "failed"
-
-
-def split(data: bytes) -> tuple[list[bytes], bytes]:
-    """The worker's whole messages, and the start of the next."""
-    messages, start = [], 0
-    while start + _SIZE.size <= len(data):
-        end = start + _SIZE.unpack_from(data, start)[0]
-        if end > len(data):
-            break
-        messages.append(data[start:end])
-        start = end
-    return messages, data[start:]
 
 
 class Orders(NamedTuple):
@@ -72,12 +59,11 @@ class Hello(NamedTuple):
 
     def encode(self) -> bytes:
         short = self._replace(why_cpu=self.why_cpu[:_MAX_ERROR], error=self.error[:_MAX_ERROR])
-        text = json.dumps(short).encode()
-        return _SIZE.pack(_SIZE.size + len(text)) + text
+        return json.dumps(short).encode() + b"\n"
 
     @classmethod
     def decode(cls, message: bytes) -> Self:
-        return cls(*json.loads(message[_SIZE.size :]))
+        return cls(*json.loads(message))
 
 
 class Receipt(NamedTuple):
@@ -90,10 +76,18 @@ class Receipt(NamedTuple):
     def encode(self) -> bytes:
         started, compute, copy, outcome, error = self
         text = error[:_MAX_ERROR].encode(errors="replace") if error else b""
-        size = _RECEIPT.size + len(text)
-        return _RECEIPT.pack(size, started, compute, copy, _OUTCOMES.index(outcome)) + text
+        return _RECEIPT.pack(started, compute, copy, _OUTCOMES.index(outcome), len(text)) + text
 
-    @classmethod
-    def decode(cls, message: bytes) -> Self:
-        _, started, compute, copy, outcome = _RECEIPT.unpack_from(message)
-        return cls(started, compute, copy, _OUTCOMES[outcome], message[_RECEIPT.size :].decode())
+
+def read_receipts(data: bytes) -> tuple[list[Receipt], bytes]:
+    """Those that are whole, and the start of the next."""
+    receipts, at = [], 0
+    while (start := at + _RECEIPT.size) <= len(data):
+        started, compute, copy, outcome, size = _RECEIPT.unpack_from(data, at)
+        if start + size > len(data):
+            break
+        at = start + size
+        receipts.append(
+            Receipt(started, compute, copy, _OUTCOMES[outcome], data[start:at].decode())
+        )
+    return receipts, data[at:]

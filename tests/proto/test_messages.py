@@ -7,8 +7,13 @@ from hypothesis.extra import numpy as hnp
 from stageline.client import InputError, Result, StageError
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.arrays import DTYPES, STRING
-from stageline.proto.frames import write_result
+from stageline.proto.frames import Frame
 from stageline.proto.messages import parse, read_result, read_tensors
+
+
+def write_result(result):
+    return Frame.of_result(result).join()
+
 
 shapes = hnp.array_shapes(min_dims=0, min_side=0, max_side=3)
 numbers = hnp.arrays(st.sampled_from([t for t in DTYPES.values() if t != STRING]), shapes)

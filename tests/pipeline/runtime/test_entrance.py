@@ -30,7 +30,7 @@ def test_the_newest_goes_first_only_behind_one_whose_time_is_half_gone(seconds, 
     with ThreadPoolExecutor(4) as threads:
         for i in range(4):
             threads.submit(enter, i)
-            eventually(lambda i=i: len(entrance._line) > i)
+            eventually(lambda i=i: len(entrance.line) > i)
         with lock:
             is_open = True
             entrance.invite()

@@ -165,4 +165,4 @@ def test_only_a_quick_and_lone_worker_holds_many_tickets(replicas, seconds, held
         scheduler.release(scheduler.finish(0, 0, True, seconds)[0])
     for _ in range(9):
         scheduler.submit(scheduler.claim())
-    assert sum(len(each.slots) for each in scheduler.dispatch() if each.replica == 0) == held
+    assert sum(len(slots) for _, replica, slots in scheduler.dispatch() if replica == 0) == held

@@ -1,0 +1,68 @@
+"""Reads a stream's messages, of which most are laid out like the one before.
+
+Such a message is not parsed, which would copy its tensors twice. If all of its other bytes are as
+they were, its tensors lie where they did, and have the names, types and shapes that were checked.
+"""
+
+from collections.abc import Iterable
+from itertools import starmap
+
+import numpy as np
+
+from stageline.proto import pipeline_pb2 as pb
+from stageline.proto.arrays import Array, DType, Shape
+from stageline.proto.errors import StagelineError
+from stageline.proto.frames import Frame
+from stageline.proto.messages import read_result
+from stageline.proto.result import Result
+from stageline.proto.status import read_error
+from stageline.proto.stream import Answer
+from stageline.proto.wire import read_varint
+
+
+class Stencil:
+    """Until it has been cut, it fits nothing."""
+
+    def __init__(self) -> None:
+        self.names: tuple[str, ...] = ()
+        self._size = -1
+        self._fixed: list[tuple[bytes, int]] = []  # each with its offset
+        self._holes: list[tuple[Shape, DType, int]] = []
+
+    def cut(self, frame: Frame, names: Iterable[str], arrays: Iterable[Array]) -> None:
+        """Strings and bools are left to the parser, as not all bytes are valid ones."""
+        if any(array.dtype.kind in "Ob" for array in arrays):
+            return
+        self.names, self._size, self._fixed, self._holes = tuple(names), 0, [], []
+        for part in frame.parts:
+            if isinstance(part, bytes):
+                self._fixed.append((part, self._size))
+                self._size += len(part)
+            else:
+                self._holes.append((part.shape, part.dtype, self._size))
+                self._size += part.nbytes
+
+    def lift(self, data: bytes) -> list[Array] | None:
+        """Views of the frame's arrays in `data`, if it fits."""
+        if len(data) != self._size or not all(starmap(data.startswith, self._fixed)):
+            return None
+        return [np.ndarray(shape, dtype, data, at) for shape, dtype, at in self._holes]
+
+
+def read_answers(data: bytes, stencil: Stencil) -> list[Answer]:
+    """Of a StreamResponse."""
+    if lifted := stencil.lift(data):
+        id, _ = read_varint(lifted[0].tobytes(), 0)
+        return [Result(id, stencil.names, map(np.ndarray.copy, lifted[1:]))]
+    message = pb.StreamResponse.FromString(data)
+    first, *more = answers = list(map(_read_answer, message.shared[:] or [message]))
+    if isinstance(first, Result) and not more:
+        stencil.cut(Frame.of_response(first, bool(message.shared)), first.keys(), first)
+    return answers
+
+
+def _read_answer(response: pb.StreamResponse) -> Answer:
+    if response.HasField("result"):
+        return read_result(response.result)
+    error = read_error(response.error)
+    return error if isinstance(error, StagelineError) else StagelineError(error)
