@@ -56,13 +56,11 @@ def compare(name: str, small: tuple, large: tuple, units: int, rounds: int) -> N
         _served(Path(folder), *large) as many,
     ):
         rates = interleave({"few": few.rate, "many": many.rate}, rounds)
-        memory = [_memory(each.client) / 2**20 for each in (few, many)]
+        less, more = (_memory(each.client) / 2**20 for each in (few, many))
     slow, fast = map(statistics.median, rates.values())
     cost = ratio(rates["few"], [units * each for each in rates["many"]])
     print(f"{name}: {slow:,.1f}/s and {fast:,.1f}/s, so {cost} the time;", end=" ")
-    print(
-        f"{memory[0]:,.0f} and {memory[1]:,.0f} MiB, so {memory[1] / memory[0] / 10:.2f}x the memory"
-    )
+    print(f"{less:,.0f} and {more:,.0f} MiB, so {more / less / 10:.2f}x the memory")
 
 
 def main() -> None:

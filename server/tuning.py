@@ -1,18 +1,14 @@
 """Settings for a process that does nothing but serve. A library has no business making them."""
 
-import ctypes
 import gc
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_KEPT = 16 << 20
+_LARGE_MESSAGE = 8 << 20
 
 
 def tune_process() -> None:
     """Call this once everything has loaded."""
-    # By default, malloc gives a large message's pages back at once, and the next one faults anew.
-    libc = ctypes.CDLL(None)
-    if hasattr(libc, "mallopt"):  # musl has none
-        libc.mallopt(_M_MMAP_THRESHOLD, _KEPT // 4)
-        libc.mallopt(_M_TRIM_THRESHOLD, _KEPT)
+    # malloc gives a freed block's pages back, and the next message faults them in anew, unless it
+    # has seen a larger block freed before.
+    bytes(_LARGE_MESSAGE)
     gc.collect()
     gc.freeze()  # or each full collection would walk the libraries' objects, with requests waiting
