@@ -6,7 +6,7 @@ SOURCES := cli client pipeline proto server
 # The tests start a thousand interpreters, each of which would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench docs proto gpu-kit gpu
+.PHONY: demo test lint bench bench-all docs proto gpu-kit gpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -23,7 +23,11 @@ lint: $(VENV)/.dev
 		--cache-dir stageline/.mypy_cache $(addprefix stageline/,$(SOURCES))
 
 bench: $(VENV)/.dev
-	for name in stages planner batching memory opencl "replay opencl" "shapes opencl" faults remote kserve; do \
+	$(BIN)/python -m benchmarks.peers
+
+bench-all: bench
+	for name in stages scaling start planner batching memory opencl "replay opencl" "shapes opencl" \
+		faults remote kserve; do \
 		$(BIN)/python -m benchmarks.$$name || exit; done
 
 # Rewrites the schema, and the table at the end of a page.

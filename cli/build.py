@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from stageline.cli.terminal import out, print_json, working
-from stageline.pipeline.bundle.build import build
+from stageline.pipeline.build import build
 from stageline.pipeline.configure import BUNDLE_SUFFIX, configure
 from stageline.pipeline.planning.cutting import show_bytes
 from stageline.proto.errors import ConfigError

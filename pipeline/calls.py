@@ -18,7 +18,7 @@ Item = TypeVar("Item")
 def infer(engine: Engine, inputs: Inputs, wait: Wait) -> Result:
     request = Request(on_answer=lambda _: wait.wake(), deadline=wait.deadline)
     try:
-        with engine.admitting:
+        with engine.ledger:
             engine.submit(request, engine.signature.check_all(inputs), wait)
         if not wait.until(lambda: request.answer is not None):
             raise TimeoutError(f"request {request.id} had no result in time, and is cancelled")
@@ -67,7 +67,7 @@ class EngineStream(Stream[Item, Request]):
 
     def _submit(self, item: Item) -> None:
         request = Request(self._on_answer, self._on_accept)
-        with self._engine.admitting:
+        with self._engine.ledger:
             inputs = self._engine.signature.check_all(self._unpack(item))
             self._engine.submit(request, inputs, self._entering)
         if self._entering.abandoned:

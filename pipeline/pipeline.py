@@ -12,7 +12,6 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from stageline.pipeline.analysis.trace import inspect
 from stageline.pipeline.budget import Budget
 from stageline.pipeline.calls import EngineStream, infer
 from stageline.pipeline.config import Config
@@ -22,6 +21,7 @@ from stageline.pipeline.repeats import Repeats
 from stageline.pipeline.runtime.engine import Engine
 from stageline.pipeline.session import Session
 from stageline.pipeline.start import start
+from stageline.pipeline.trace import inspect
 from stageline.proto.arrays import Array, Inputs
 from stageline.proto.calls import Calls
 from stageline.proto.errors import ConfigError, PipelineStopped

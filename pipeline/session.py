@@ -54,7 +54,7 @@ class Session:
     def run(self, wait: Wait, tag: int = 0) -> int:
         engine = self._engine
         request = Request(self._on_answer, self._pending.append, tag=tag)
-        with engine.admitting:
+        with engine.ledger:
             engine.check_open()
             inputs = engine.signature.order(self._inputs)
             bells = self._unread.freed, engine.refusing

@@ -68,7 +68,9 @@ def size_part(
 ) -> tuple[Arrays, Timing]:
     """Like `time_part`, with the bytes that each node writes in place of its seconds."""
     kernels = profile_kernels(part.path, feeds, optimize=False)
-    return run(part, placement, feeds)[0], Timing([(k.name, k.output_bytes) for k in kernels])
+    with closing(_load(part, placement)) as stage:
+        outputs = _Run(stage, part, feeds).outputs
+    return outputs, Timing([(k.name, k.output_bytes) for k in kernels])
 
 
 def _load(part: Part, placement: Placement) -> Stage:

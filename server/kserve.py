@@ -110,7 +110,7 @@ class KServeService:
         if "timeout" in request.parameters:
             given = request.parameters["timeout"]
             timeout = (given.int64_param or given.uint64_param) / 1e6 or None
-        with engine.admitting:
+        with engine.ledger:
             wanted, inputs = _wanted(plan, request), read_inputs(request)
         result = infer(engine, inputs, wait_for_result(context, timeout))
         response = _RESPONSES["ModelInfer"](

@@ -44,7 +44,7 @@ class PipelineService(pipeline_pb2_grpc.PipelineServicer):
 
     def count_refusal(self, method: str) -> None:
         if self.served and method.endswith(("/Infer", "/Run", "/ModelInfer")):
-            self.served.engine.count_rejected()
+            self.served.engine.ledger.count_refusal()
 
     def deadline(self) -> float:
         """When to give up on the clients of a stopping pipeline."""
@@ -82,7 +82,7 @@ class PipelineService(pipeline_pb2_grpc.PipelineServicer):
 
     def Infer(self, request: pb.InferRequest, context: Context) -> bytes:
         engine, wait = self.loaded().engine, wait_for_result(context, _timeout(request))
-        with engine.admitting:
+        with engine.ledger:
             inputs = read_tensors(request.inputs)
         return Frame.of_result(infer(engine, inputs, wait)).join()
 

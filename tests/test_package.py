@@ -1,9 +1,12 @@
 """The product as it is installed and shown to a newcomer."""
 
+import re
 import shutil
 import subprocess
 import sys
 import zipfile
+from collections import defaultdict
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -45,3 +48,20 @@ def test_the_wheel_holds_every_source_file(tmp_path):
     (wheel,) = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if name.startswith("stageline/")} == sources
+
+
+def test_imports_point_one_way():
+    """Between folders, and the files that stand directly in `pipeline`."""
+    imports = defaultdict(set)
+
+    def unit(parts):
+        return tuple(parts[: 2 if parts[0] == "pipeline" else 1])
+
+    for folder in "cli", "client", "pipeline", "proto", "server":
+        for file in set((ROOT / folder).rglob("*.py")) - {ROOT / "pipeline/__init__.py"}:
+            own = unit(file.relative_to(ROOT).with_suffix("").parts)
+            for module, names in re.findall(r"from stageline\.(\S+) import (.+)", file.read_text()):
+                used = (unit([*module.split("."), name]) for name in names.split(", "))
+                imports[own] |= set(used) - {own}
+    assert imports["client",] == {("proto",)}
+    TopologicalSorter(imports).prepare()

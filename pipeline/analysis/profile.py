@@ -8,7 +8,6 @@ from functools import cached_property
 
 from stageline.pipeline.analysis.load import Stages, bottleneck, measure_stages
 from stageline.pipeline.analysis.timeline import Recorder, Slice, lay_out
-from stageline.pipeline.analysis.trace import Step, trace
 from stageline.pipeline.analysis.traffic import Traffic, find_traffic
 from stageline.pipeline.config import Config
 from stageline.pipeline.partition.graph import display_name
@@ -17,6 +16,7 @@ from stageline.pipeline.plan import Device, Plan
 from stageline.pipeline.planning.cores import cpu_quota, usable_cores
 from stageline.pipeline.planning.meter import Meter
 from stageline.pipeline.planning.model import load_model
+from stageline.pipeline.trace import Step, trace
 from stageline.proto.arrays import Array
 
 log = logging.getLogger(__name__)

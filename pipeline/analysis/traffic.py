@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stageline.pipeline.analysis.trace import Step
 from stageline.pipeline.plan import Plan, TensorSpec
+from stageline.pipeline.trace import Step
 from stageline.proto.arrays import Array, pack_strings
 
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
 
-from stageline.pipeline.analysis.trace import Step, inner_tensors, trace
 from stageline.pipeline.calls import infer
 from stageline.pipeline.config import Config
 from stageline.pipeline.difference import difference, tolerance_for, widened
@@ -15,6 +14,7 @@ from stageline.pipeline.plan import Plan
 from stageline.pipeline.planning.model import load_model
 from stageline.pipeline.planning.planner import make_reference
 from stageline.pipeline.runtime.engine import Engine
+from stageline.pipeline.trace import Step, inner_tensors, trace
 from stageline.proto.arrays import Array
 from stageline.proto.waiting import Wait
 

@@ -24,9 +24,9 @@ from stageline.pipeline.links.order import Order
 from stageline.pipeline.links.store import Store
 from stageline.pipeline.parcel import pack
 from stageline.pipeline.plan import Cluster, Part, Placement
-from stageline.pipeline.runtime.ticket import Hello
 from stageline.pipeline.stages import survey_here
 from stageline.pipeline.stages.stage import Found
+from stageline.pipeline.ticket import Hello
 from stageline.proto.errors import ConfigError
 
 _PING_SECONDS = 1.0  # at which the death of an idle actor is noticed

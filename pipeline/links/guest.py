@@ -8,9 +8,9 @@ from stageline.pipeline.links.link import Reply, Task
 from stageline.pipeline.ort import explain
 from stageline.pipeline.partition.reader import read_model
 from stageline.pipeline.plan import Part, Placement
-from stageline.pipeline.runtime.ticket import Hello, outcome_of
 from stageline.pipeline.stages import load_stage
 from stageline.pipeline.stages.stage import Kept, Stage
+from stageline.pipeline.ticket import Hello, outcome_of
 from stageline.proto.arrays import Array
 
 _stage: Stage

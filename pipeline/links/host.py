@@ -12,8 +12,8 @@ from stageline.pipeline.links.link import Broken, Link, Reply, Task
 from stageline.pipeline.links.order import PROTOCOL, Order
 from stageline.pipeline.parcel import Parcel, pack
 from stageline.pipeline.plan import Host, Part, Placement
-from stageline.pipeline.runtime.ticket import Hello, Outcome
 from stageline.pipeline.stages.stage import DeviceInfo, Found
+from stageline.pipeline.ticket import Hello, Outcome
 from stageline.proto import worker_pb2 as pb
 from stageline.proto.credentials import open_channel, read_token
 from stageline.proto.errors import ConfigError

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 from stageline.pipeline.plan import Part, Placement
-from stageline.pipeline.runtime.ticket import Hello, Outcome
 from stageline.pipeline.stages.stage import Found
+from stageline.pipeline.ticket import Hello, Outcome
 from stageline.proto.errors import ConfigError
 
 Task = Literal["run", "time", "skip"]

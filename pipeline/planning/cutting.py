@@ -48,7 +48,8 @@ def show_bytes(size: float) -> str:
 
 def least_memory(costs: Costs, tables: Sequence[Floats]) -> str | None:
     """The `memory` with which stages that have these tables of seconds could all be cut."""
-    needs = [np.where(np.isfinite(table), costs.memory(), np.inf) for table in tables]
+    memory = costs.memory()
+    needs = [np.where(np.isfinite(table), memory, np.inf) for table in tables]
     best = balance(needs, costs.places)
     return show_bytes(best.cost * 1.05) if best else None  # with a margin, as it is rounded
 
@@ -76,8 +77,9 @@ def _share(
     sizes = meter().sizes() if moving or any(stage.config.memory for stage in stages) else {}
     costs = Costs(model.graph, row, model.specs, sizes, every_speed)
     tables = [_together(costs, replicas) for replicas in speeds]
+    memory = costs.memory()
     fitting = [
-        np.where(costs.memory() <= stage.memory, table, np.inf)
+        np.where(memory <= stage.memory, table, np.inf)
         for stage, table in zip(stages, tables, strict=True)
     ]
     if best := balance(fitting, costs.places):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from stageline.pipeline.runtime.request import Request, Run, Spent
-from stageline.pipeline.runtime.ticket import Receipt
+from stageline.pipeline.ticket import Receipt
 from stageline.proto.arrays import Array
 
 

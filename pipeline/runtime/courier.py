@@ -18,7 +18,7 @@ from stageline.pipeline.ort import explain
 from stageline.pipeline.plan import Cluster, Plan
 from stageline.pipeline.runtime.member import Member
 from stageline.pipeline.runtime.slot import Slot
-from stageline.pipeline.runtime.ticket import Receipt
+from stageline.pipeline.ticket import Receipt
 from stageline.proto.arrays import Array
 from stageline.proto.messages import MAX_TENSOR_BYTES
 

@@ -12,7 +12,7 @@ from stageline.pipeline.runtime.courier import Courier
 from stageline.pipeline.runtime.member import KILL_TIMEOUT, Death, Member
 from stageline.pipeline.runtime.process import WorkerProcess
 from stageline.pipeline.runtime.slot import Slot
-from stageline.pipeline.runtime.ticket import Hello, Receipt
+from stageline.pipeline.ticket import Hello, Receipt
 from stageline.proto.arrays import Array
 
 _EXIT_GRACE = 2.0  # how long idle workers get to exit by themselves

@@ -1,29 +1,29 @@
 """Takes each request from the entrance to its answer, by doing what the scheduler decides."""
 
-import itertools
 import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from stageline.pipeline.metrics import Metrics
 from stageline.pipeline.plan import Plan
 from stageline.pipeline.runtime.batch import Batch, Piece, collect
 from stageline.pipeline.runtime.crash import explain_crash
 from stageline.pipeline.runtime.entrance import Entrance
+from stageline.pipeline.runtime.ledger import Ledger
 from stageline.pipeline.runtime.member import Member
+from stageline.pipeline.runtime.metrics import Metrics
 from stageline.pipeline.runtime.pool import Pool
 from stageline.pipeline.runtime.request import Request
 from stageline.pipeline.runtime.scheduler import Scheduler
 from stageline.pipeline.runtime.slot import Slot
-from stageline.pipeline.runtime.ticket import Receipt
 from stageline.pipeline.signature import Signature
 from stageline.pipeline.stages.stage import MODES
+from stageline.pipeline.ticket import Receipt
 from stageline.proto.arrays import Array
-from stageline.proto.errors import InputError, PipelineFull, PipelineStopped, StageError
+from stageline.proto.errors import InputError, PipelineStopped, StageError
 from stageline.proto.result import Result
 from stageline.proto.stream import Answer
 from stageline.proto.waiting import Bell, Wait
@@ -31,20 +31,6 @@ from stageline.proto.waiting import Bell, Wait
 
 class Unsupported(StageError):
     """The stage's device can never do what the request asked, whatever its values were."""
-
-
-class _Admitting:
-    """A block that checks and submits a request. If it is turned away there, that is counted."""
-
-    def __init__(self, count: Callable[[], None]) -> None:
-        self._count = count
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if isinstance(error, (InputError, PipelineFull, PipelineStopped)):
-            self._count()
 
 
 class Engine:
@@ -60,12 +46,10 @@ class Engine:
     ) -> None:
         self.plan = plan
         self.signature = Signature(plan.inputs)
-        self.admitting = _Admitting(self.count_rejected)
         self.pool: Pool | None = None
         self.refusal: str | None = None  # why no more work is taken
         self.refusing = Bell()  # rung when that is set
         self.drain_deadline = math.inf
-        self.last_active = time.monotonic()
         self.warming = True
         self.held = False  # nobody enters, so that the pipeline runs empty
         self.samples: dict[int, list[Array]] = {}  # by stage: inputs that it ran while warming
@@ -76,21 +60,20 @@ class Engine:
         self._entrance = Entrance(self._lock)
         self._scheduler = Scheduler(plan.replica_counts, depth, len(slots), plan.remote)
         self._workers: dict[tuple[int, int], Member] = {}  # by stage and replica
-        self._requests: set[Request] = set()  # accepted and not yet answered
         self._batches: dict[int, Batch] = {}  # by slot
         self._names = tuple(spec.name for spec in plan.outputs)
         self._broken = self._ended = False
         self._unclaimed = Bell()
-        self._start_counting()
+        self.ledger = Ledger(plan, self._scheduler)
 
     def end_warm_up(self) -> None:
         """It leaves no trace in the ids and the metrics."""
         self.warming = False
-        self._start_counting()
+        self.ledger = Ledger(self.plan, self._scheduler)
 
-    def _start_counting(self) -> None:
-        self._ids = itertools.count(1)
-        self.metrics = Metrics(self.plan.stages, self._scheduler, self._requests)
+    @property
+    def metrics(self) -> Metrics:
+        return self.ledger.metrics
 
     @property
     def capacity(self) -> int:
@@ -99,18 +82,14 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._requests)
+        return bool(self.ledger.open)
 
     def touch(self) -> None:
-        self.last_active = time.monotonic()
+        self.ledger.last_active = time.monotonic()
 
     def check_open(self) -> None:
         if self.refusal:
             raise PipelineStopped(self.refusal)
-
-    def count_rejected(self) -> None:
-        with self._lock:
-            self.metrics.requests["rejected"] += 1
 
     def submit(self, request: Request, inputs: Sequence[Array], wait: Wait) -> None:
         """Wait for room, copy the inputs in and accept the request. If this raises, it did not."""
@@ -133,7 +112,7 @@ class Engine:
             if self.refusal:
                 self._unclaim(slot)
                 raise PipelineStopped(self.refusal)
-            self._accept(request, admitted)
+            self.ledger.accept(request, admitted)
             self._launch(Batch([Piece(request)]), slot)
             if not self._workers:
                 self._wake_supervisor()
@@ -293,7 +272,7 @@ class Engine:
         """After `drain`: fail what is left. From then on nobody touches a slot or the alarm."""
         with self._lock:
             self._ended = True
-            for request in self._requests.copy():
+            for request in self.ledger.open.copy():
                 error = PipelineStopped(f"request {request.id} did not finish: {self.refusal}")
                 self._answer(request, error, "error")
         wait = Wait(timeout=10)  # for callers that are in the middle of a copy
@@ -327,18 +306,11 @@ class Engine:
         self.check_open()
         if self.held or not pool.has_room:
             return None
-        self._accept(request, time.monotonic())
+        self.ledger.accept(request, time.monotonic())
         pool.add(request, inputs)
         if self._scheduler.has_room:  # or else a receipt will wake it
             self._wake_supervisor()
         return pool
-
-    def _accept(self, request: Request, admitted: float) -> None:
-        self.touch()
-        request.id, request.accepted = next(self._ids), self.last_active
-        self._requests.add(request)
-        self.metrics.admission.observe(admitted - request.arrived)
-        request.on_accept(request)
 
     def _launch(self, batch: Batch, slot: int) -> None:
         self._batches[slot] = batch
@@ -385,20 +357,11 @@ class Engine:
             self._answer(request, kind(f"{plan}: {problem}", request.id, plan.name), "error")
 
     def _answer(self, request: Request, answer: Answer, status: str) -> None:
-        """The first answer counts. Whatever else of the request is under way is withdrawn."""
-        if request not in self._requests:
-            return
-        self._requests.remove(request)
-        self.touch()
-        self.metrics.requests[status] += 1
-        for stage, spent in request.spent.items():
-            self.metrics.stages[stage].observe(spent)
-        request.answer, answer.id = answer, request.id
-        if status == "ok":
-            self.metrics.request.observe(self.last_active - request.arrived)
-        else:
-            self._withdraw(request)
-        request.on_answer(request)
+        """With an error, whatever else of the request is under way is withdrawn."""
+        if self.ledger.settle(request, answer, status):
+            if status != "ok":
+                self._withdraw(request)
+            request.on_answer(request)
 
     def _withdraw(self, request: Request) -> None:
         if self.pool:

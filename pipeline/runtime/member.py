@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from stageline.pipeline.runtime.linux import send_at_once
-from stageline.pipeline.runtime.ticket import Hello, Receipt, read_receipts
+from stageline.pipeline.ticket import Hello, Receipt, read_receipts
 
 KILL_TIMEOUT = 30.0  # a process that is stuck in a driver can outlast SIGKILL
 _READ = 1 << 16

@@ -12,7 +12,7 @@ from stageline.pipeline.interpreter import describe_exit, start_module
 from stageline.pipeline.plan import Plan
 from stageline.pipeline.runtime.member import Member
 from stageline.pipeline.runtime.slot import Slot
-from stageline.pipeline.runtime.ticket import Orders
+from stageline.pipeline.ticket import Orders
 from stageline.proto.arrays import Array
 
 

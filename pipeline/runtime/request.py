@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from stageline.pipeline.runtime.ticket import Receipt
+from stageline.pipeline.ticket import Receipt
 from stageline.proto.arrays import Array
 from stageline.proto.result import Result
 from stageline.proto.stream import Answer, result_of

@@ -65,6 +65,9 @@ class _Reserved(NamedTuple):
     views: list[Array]
 
 
+_NOTHING = _Reserved(None, [], 0, [])
+
+
 class Slot:
     """One process's view of a slot."""
 
@@ -76,7 +79,9 @@ class Slot:
         self.away: dict[int, object] = {}  # in the front process: the tensors that are not here
         self._tensors = tensors
         self._data_start = _data_start(tensors)
-        self._map_anew()
+        self._views: dict[int, tuple[bytes, Array]] = {}  # by tensor, each with its entry
+        self._reserved = _NOTHING
+        self._map = mmap.mmap(fd, 0)
 
     @classmethod
     def create(cls, tensors: int) -> Self:
@@ -196,12 +201,7 @@ class Slot:
         # A grown slot is mapped again, never resized or closed: that would pull the memory from
         # under existing views. The old mapping goes when its last view does.
         if end > len(self._map):
-            self._map_anew()
-
-    def _map_anew(self) -> None:
-        self._map = mmap.mmap(self.fd, 0)
-        self._views: dict[int, tuple[bytes, Array]] = {}  # by tensor, each with its entry
-        self._reserved = _Reserved(None, [], 0, [])
+            self._map, self._views, self._reserved = mmap.mmap(self.fd, 0), {}, _NOTHING
 
 
 def _entry(tensor: int) -> int:

@@ -30,7 +30,7 @@ from stageline.pipeline.runtime.member import Death, Member
 from stageline.pipeline.runtime.roster import Roster
 from stageline.pipeline.runtime.scheduler import depths
 from stageline.pipeline.runtime.slot import Slot
-from stageline.pipeline.runtime.ticket import MAX_SLOTS, Hello
+from stageline.pipeline.ticket import MAX_SLOTS, Hello
 from stageline.proto.errors import ConfigError
 from stageline.proto.waiting import Bell, Wait, check_timeout
 
@@ -177,7 +177,7 @@ class Supervisor:
                 engine.hold(True)
                 if engine.detach_if_idle():
                     return
-            idle_deadline = engine.last_active + idle_timeout
+            idle_deadline = engine.ledger.last_active + idle_timeout
             if time.monotonic() >= idle_deadline:
                 if self._parks_when_idle():
                     return

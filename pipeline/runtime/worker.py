@@ -20,9 +20,9 @@ from stageline.pipeline.ort import explain
 from stageline.pipeline.plan import StagePlan
 from stageline.pipeline.runtime.linux import die_with
 from stageline.pipeline.runtime.slot import Slot
-from stageline.pipeline.runtime.ticket import MAX_SLOTS, Hello, Orders, Receipt, outcome_of
 from stageline.pipeline.stages import load_stage
 from stageline.pipeline.stages.stage import Kept, Layout, Stage, Upcoming
+from stageline.pipeline.ticket import MAX_SLOTS, Hello, Orders, Receipt, outcome_of
 from stageline.proto.arrays import Array
 
 

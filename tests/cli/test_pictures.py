@@ -26,7 +26,7 @@ from stageline.pipeline.analysis.traffic import Traffic
 from stageline.pipeline.configure import configure
 from stageline.pipeline.plan import Device, Host, Part, Placement, Plan, StagePlan
 from stageline.pipeline.runtime.request import Run
-from stageline.pipeline.runtime.ticket import Receipt
+from stageline.pipeline.ticket import Receipt
 from tests.conftest import missing
 from tests.models import floats, lookup_config, parse
 from tests.serving import Lender, stageline, write_config

@@ -1,7 +1,7 @@
 import time
 from itertools import pairwise
 
-from stageline.pipeline.metrics import BOUNDS
+from stageline.pipeline.runtime.metrics import BOUNDS
 from tests.models import lookup_config
 from tests.observe import metric, paused, pids
 

@@ -10,8 +10,8 @@ import yaml
 from safetensors.numpy import load_file, save_file
 
 from stageline.pipeline import ConfigError
+from stageline.pipeline import build as builder
 from stageline.pipeline.bundle import archive
-from stageline.pipeline.bundle import build as builder
 from stageline.pipeline.configure import configure
 from stageline.pipeline.planning.planner import make_parts
 from tests.models import assert_same, floats, reference, write

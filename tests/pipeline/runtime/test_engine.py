@@ -15,7 +15,7 @@ from stageline.pipeline.runtime.engine import Engine
 from stageline.pipeline.runtime.pool import Pool
 from stageline.pipeline.runtime.request import Request
 from stageline.pipeline.runtime.slot import Slot
-from stageline.pipeline.runtime.ticket import Receipt
+from stageline.pipeline.ticket import Receipt
 from stageline.proto.waiting import Wait
 
 

@@ -13,7 +13,6 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from stageline.pipeline import trials
-from stageline.pipeline.analysis.trace import trace
 from stageline.pipeline.arrayfile import write_arrays
 from stageline.pipeline.bundle import archive
 from stageline.pipeline.bundle.manifest import KERNELS, SAMPLE, Manifest, StageRecord
@@ -26,6 +25,7 @@ from stageline.pipeline.planning.cores import any_cpu
 from stageline.pipeline.planning.placing import present_gpus
 from stageline.pipeline.planning.planner import make_parts
 from stageline.pipeline.planning.sample import ADVICE, Sampler
+from stageline.pipeline.trace import trace
 from stageline.proto.arrays import Array
 from stageline.proto.errors import ConfigError, StageError
 
