@@ -48,7 +48,7 @@ class Frame:
     @classmethod
     def of_result(cls, result: Result) -> "Frame":
         check_sendable(result.id, result)
-        frame = cls(_ID, np.frombuffer(varint(result.id), np.uint8))
+        frame = cls(_ID, np.frombuffer(varint(result.id), np.uint8))  # an array, as it varies
         outputs = zip(result.keys(), result, strict=True)
         return frame._add_tensors(pb.Result.OUTPUTS_FIELD_NUMBER, outputs)
 

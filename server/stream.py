@@ -65,7 +65,7 @@ class NativeStream(ServedStream):
     def __init__(self, engine: Engine, messages: Requests, unsent: Budget) -> None:
         super().__init__(engine, messages, self._read_inputs, unsent)
         self._shares = False
-        self._is_lone = False  # whether the last message had just one request
+        self._is_lone = False  # whether the message of the item being read has no other
         self._stencil = Stencil()
 
     def responses(self, context: Context) -> Iterator[bytes]:

@@ -57,7 +57,7 @@ def test_imports_point_one_way():
     def unit(parts):
         return tuple(parts[: 2 if parts[0] == "pipeline" else 1])
 
-    for folder in "cli", "client", "pipeline", "proto", "server":
+    for folder in PACKAGES:
         for file in set((ROOT / folder).rglob("*.py")) - {ROOT / "pipeline/__init__.py"}:
             own = unit(file.relative_to(ROOT).with_suffix("").parts)
             for module, names in re.findall(r"from stageline\.(\S+) import (.+)", file.read_text()):

@@ -1,6 +1,7 @@
 """What a pipeline needs of its machine, and what it leaves there."""
 
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -142,3 +143,13 @@ def test_names_stay_out_of_kernels_and_paths(start, tmp_path):
     assert compiled and not any(b"</zzz>" in each.read_bytes() for each in compiled)
     assert not list(tmp_path.rglob("*zzz*"))
     assert not any("zzz" in stage.part.path for stage in pipeline._engine.plan.stages)
+
+
+def test_a_default_timeout_for_sockets_does_not_reach_the_workers(start, tmp_path):
+    socket.setdefaulttimeout(5)
+    try:
+        pipeline = start(lookup_config(tmp_path))
+    finally:
+        socket.setdefaulttimeout(None)
+    assert [pipeline.infer({"i": [i]})[0] for i in range(3)] == [10, 20, 30]
+    assert metric(pipeline.metrics(), "worker_restarts_total") == 0

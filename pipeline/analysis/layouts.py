@@ -103,7 +103,7 @@ def _best_precision(
             if precision == "bf16" and not placement.device.site:
                 cpu.check_bf16()
         except ConfigError as error:
-            log.warning("planning without it: %s", str(error).partition("; remove")[0])
+            log.warning("planning without it: %s", error)
             continue
         speed = meter.speed(replace(placement, precision=precision), info)
         if all(map(math.isfinite, speed.seconds)):

@@ -16,7 +16,7 @@ from stageline.pipeline.links import transport
 from stageline.pipeline.links.link import Away, Reply
 from stageline.pipeline.ort import explain
 from stageline.pipeline.plan import Cluster, Plan
-from stageline.pipeline.runtime.member import Member
+from stageline.pipeline.runtime.member import Member, one_way
 from stageline.pipeline.runtime.slot import Slot
 from stageline.pipeline.ticket import Receipt
 from stageline.proto.arrays import Array
@@ -44,8 +44,8 @@ class Courier(Member):
         self._stay = [tensor not in needed_here for tensor in self._plan.writes]
         self._sent: deque[tuple[Slot, float, str]] = deque()  # each with the time, and any problem
         self._last_reply = 0.0
-        tickets, self._inbox = socket.socketpair()
-        link, self._theirs = socket.socketpair()
+        tickets, self._inbox = one_way()
+        link, self._theirs = one_way()
         super().__init__(stage, replica, tickets, link)
 
     def _live(self) -> str:

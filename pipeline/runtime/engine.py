@@ -212,9 +212,9 @@ class Engine:
         answers: list[tuple[Request, Answer]] = []
         failures = []
         for slot, batch, receipt in finished:
-            if receipt.error:
+            if receipt.outcome not in MODES:
                 kind = Unsupported if receipt.outcome == "unsupported" else StageError
-                failures.append((batch, receipt.error, kind))
+                failures.append((batch, receipt.error or receipt.outcome, kind))
             elif batch.requests:
                 try:
                     answers += self._read_answers(batch, self._slots[slot])
@@ -321,10 +321,10 @@ class Engine:
         self._dispatch()
 
     def _dispatch(self) -> None:
-        for stage, replica, slots in () if self._ended else self._scheduler.dispatch():
+        for post, slots in () if self._ended else self._scheduler.dispatch().items():
             for slot in slots:
                 self._slots[slot].started = False
-            self._workers[stage, replica].send(slots)
+            self._workers[post].send(slots)
         self._invite()
 
     def _invite(self) -> None:

@@ -95,3 +95,11 @@ class Member(ABC):
     def close(self) -> None:
         self._outbox.close()
         self.link.close()
+
+
+def one_way() -> tuple[socket.socket, socket.socket]:
+    """Both ends block, whatever default timeout the user's program has set for sockets."""
+    ends = socket.socketpair()
+    for end in ends:
+        end.setblocking(True)
+    return ends

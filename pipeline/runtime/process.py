@@ -3,14 +3,13 @@
 import os
 import pickle
 import signal
-import socket
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 
 from stageline.pipeline.interpreter import describe_exit, start_module
 from stageline.pipeline.plan import Plan
-from stageline.pipeline.runtime.member import Member
+from stageline.pipeline.runtime.member import Member, one_way
 from stageline.pipeline.runtime.slot import Slot
 from stageline.pipeline.ticket import Orders
 from stageline.proto.arrays import Array
@@ -22,7 +21,7 @@ class WorkerProcess(Member):
     def __init__(
         self, plan: Plan, stage: int, replica: int, slots: Sequence[Slot], trial: list[Array] | None
     ) -> None:
-        (tickets, inbox), (link, outbox) = socket.socketpair(), socket.socketpair()
+        (tickets, inbox), (link, outbox) = one_way(), one_way()
         own, fds = plan.stages[stage], [slot.fd for slot in slots]
         with inbox, outbox, tempfile.TemporaryFile() as orders:
             pickle.dump(Orders(own, replica, plan.tensors, fds, trial), orders)

@@ -32,7 +32,7 @@ _TICKETS, _REMOTE_TICKETS = 2, 3
 _QUICK_SECONDS, _QUICK_STREAK, _QUICK_TICKETS = 300e-6, 8, 32
 
 
-Tickets = tuple[int, int, list[int]]  # a stage, its replica, and slots
+Tickets = dict[tuple[int, int], list[int]]  # slots, by stage and replica
 
 
 @dataclass(eq=False, slots=True)
@@ -179,27 +179,24 @@ class Scheduler:
         self._stirred += line.before, line
         return out
 
-    def dispatch(self) -> list[Tickets]:
+    def dispatch(self) -> Tickets:
         """Start what can start. Each line that gets shorter makes room for the one before."""
-        tickets: list[Tickets] = []
+        tickets: Tickets = {}
         while self._stirred:
             if (line := self._stirred.pop()).waiting:
                 self._start(line, tickets)
         return tickets
 
-    def _start(self, line: _Line, tickets: list[Tickets]) -> None:
+    def _start(self, line: _Line, tickets: Tickets) -> None:
         window = _QUICK_TICKETS if line.lone and line.streak >= _QUICK_STREAK else line.window
         limit = min(window * len(line.sent), line.after.depth - line.after.queued)
-        slots: list[int] = []
         while line.waiting and line.tickets < limit:
             replica = 0 if line.lone else _least_busy(line)
-            if not (line.lone and slots):
-                tickets.append((line.stage, replica, slots := []))
             if not (sent := line.sent[replica]):
                 line.queued -= 1
                 self._stirred.append(line.before)
             sent.append(slot := line.waiting.popleft())
-            slots.append(slot)
+            tickets.setdefault((line.stage, replica), []).append(slot)
             line.tickets += 1
 
 

@@ -1,17 +1,26 @@
 """A segment of a CPU stage in bfloat16. The one place that imports OpenVINO.
 
+OpenVINO is not taken on trust: it miscompiles some graphs, and reads some operators in its own way.
+The first request of each shape also runs in fp32, which answers for that shape from then on unless
+the two agree. So OpenVINO never sees a request of a bad shape either.
+
 It is compiled for the first shapes that it gets. A size that is then seen to vary is left open from
 there on, so a segment is compiled at most once more for each axis of its inputs.
 """
 
+import logging
 import sys
 import time
 from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
+import numpy as np
+
+from stageline.pipeline.difference import TOLERANCE, difference, widened
+from stageline.pipeline.ort import explain
 from stageline.pipeline.plan import Part, Placement
-from stageline.pipeline.stages.stage import Mode, Outputs, Ran, Upcoming
+from stageline.pipeline.stages.stage import Kept, Mode, Outputs, Ran, Runnable, Upcoming
 from stageline.proto.arrays import Array, Shape
 from stageline.proto.errors import ConfigError
 
@@ -20,44 +29,58 @@ sys.modules |= dict.fromkeys(["openvino.tools.ovc", "openvino_telemetry"])  # ty
 openvino = import_module("openvino")
 
 _OPEN = -1
+_MAX_SHAPES = 1 << 16  # whose verdicts are kept
 _PROFILE_RUNS = 5
+
+log = logging.getLogger(__name__)
 
 
 class Bf16Segment:
-    def __init__(self, part: Part, placement: Placement) -> None:
-        self._core, self._capture = openvino.Core(), placement.capture
+    def __init__(self, part: Part, placement: Placement, exact: Runnable) -> None:
+        self._core, self._exact, self._capture = openvino.Core(), exact, placement.capture
         try:
             self._model = self._core.read_model(part.path)
         except RuntimeError as error:
             raise ConfigError(f"OpenVINO cannot read it; remove `precision` ({error})") from error
         self._inputs, self._outputs = part.inputs, part.outputs
+        self._tolerance = widened(TOLERANCE, [placement])
         self._settings = {
             "INFERENCE_PRECISION_HINT": "bf16",
             "INFERENCE_NUM_THREADS": placement.threads,
             "NUM_STREAMS": 1,
             "ENABLE_CPU_PINNING": False,  # the worker is on its cores already
+            "SNIPPETS_MODE": "DISABLE",  # its fused attention is wrong for a fixed batch of 1
         }
         self._shapes: list[Shape] = []  # that it is compiled for
         self._request: Any = None
+        self._agrees: dict[tuple[object, ...], bool] = {}
+        self._warned = False
 
     def run(
         self, inputs: Sequence[Array], outputs: Outputs, upcoming: Upcoming | None = None
     ) -> Ran:
-        given = [array.shape for array in inputs]
-        shapes = list(map(_covering, self._shapes or given, given))
-        is_new = shapes != self._shapes
-        request = self._compile(shapes) if is_new else self._request
-        self._infer(request, inputs)
-        self._shapes, self._request = shapes, request  # so a bad request leaves no trace
+        key = tuple([_what_steers(array) for array in inputs])
+        mode: Mode = "replay" if key in self._agrees else "capture"
+        if mode == "capture":
+            agrees = self._try(inputs)
+            if len(self._agrees) == _MAX_SHAPES:
+                self._agrees.clear()
+            self._agrees[key] = agrees
+        elif self._agrees[key]:
+            self._infer(self._request, inputs)
+        # A number at the end of float32's range, as in some masks, is beyond that of bfloat16.
+        results = self._results(self._request) if self._agrees[key] else []
+        if not results or not all(np.isfinite(each).all() for each in results):
+            return self._exact.run(inputs, outputs)._replace(mode="eager")
         started = time.monotonic()
-        results = [request.get_tensor(name).data for name in self._outputs]
         places = outputs.reserve([(each.dtype, each.shape) for each in results])
         for place, result in zip(places, results, strict=True):
             place[...] = result
-        mode: Mode = "capture" if is_new else "replay"
         return Ran(mode if self._capture else "eager", time.monotonic() - started)
 
     def time_nodes(self, inputs: Sequence[Array]) -> list[tuple[str, float]]:
+        if not self._agrees.get(tuple(map(_what_steers, inputs))):
+            return self._exact.time_nodes(inputs)
         request = self._compile([array.shape for array in inputs], PERF_COUNT=True)
         for _ in range(_PROFILE_RUNS):
             self._infer(request, inputs)
@@ -67,7 +90,30 @@ class Bf16Segment:
         return [(name, seconds) for name, seconds in timed if seconds]
 
     def close(self) -> None:
+        self._exact.close()
         del self._request, self._model
+
+    def _try(self, inputs: Sequence[Array]) -> bool:
+        """Run them both ways. If the two agree, the results are in `_request`."""
+        self._exact.run(inputs, right := Kept())
+        given = [array.shape for array in inputs]
+        shapes = list(map(_covering, self._shapes or given, given))
+        request = self._request if shapes == self._shapes else None
+        try:
+            request = request or self._compile(shapes)
+            self._infer(request, inputs)
+            error = max(map(difference, self._results(request), right.arrays))
+            problem = f"it is off by {error:.2g}" if error > self._tolerance else ""
+        except RuntimeError as failure:
+            problem = f"OpenVINO fails: {explain(failure):.200}"
+            if request is self._request:  # which a failure leaves in an unknown state
+                self._request = self._compile(self._shapes) if self._shapes else None
+        if not problem and request is not self._request:
+            self._shapes, self._request, self._agrees = shapes, request, {}
+        if problem and not self._warned:
+            self._warned = True
+            log.warning("part of a bf16 stage runs in fp32 for shapes %s, as %s", given, problem)
+        return not problem
 
     def _compile(self, shapes: Sequence[Shape], **more: object) -> Any:
         model = self._model.clone()
@@ -76,7 +122,17 @@ class Bf16Segment:
         return self._core.compile_model(model, "CPU", self._settings | more).create_infer_request()
 
     def _infer(self, request: Any, inputs: Sequence[Array]) -> None:
-        request.infer(dict(zip(self._inputs, inputs, strict=True)), share_outputs=True)
+        # With one thread, its plain `infer` hides a failure, and leaves the last results in place.
+        request.start_async(dict(zip(self._inputs, inputs, strict=True)))
+        request.wait()
+
+    def _results(self, request: Any) -> list[Array]:
+        return [request.get_tensor(name).data for name in self._outputs]
+
+
+def _what_steers(array: Array) -> object:
+    """The only integers here are those that follow from the request's shapes."""
+    return (array.shape, hash(array.tobytes())) if array.dtype.kind == "i" else array.shape
 
 
 def _covering(known: Shape, given: Shape) -> Shape:

@@ -36,9 +36,9 @@ def probe() -> list[DeviceInfo]:
 
 def check_bf16() -> None:
     if not re.search(r"\b(avx512|amx)_bf16\b", _CPUINFO.read_text()):
+        name = probe()[0].name
         raise ConfigError(
-            f"bf16 needs AVX512-BF16 or AMX instructions, and this {probe()[0].name} has neither; "
-            "remove `precision`"
+            f"bf16 needs AVX512-BF16 or AMX instructions, and this {name} has neither"
         )
     if not find_spec("openvino"):
         raise ConfigError(f"bf16 runs through OpenVINO; install {extra('bf16')}")

@@ -131,12 +131,13 @@ def _open(
     placement: Placement,
     file: Callable[[], AbstractContextManager[str]],
 ) -> Runnable:
+    exact = cpu.CpuStage(names, placement, file)
     if segment.engine == "onnxruntime":
-        return cpu.CpuStage(names, placement, file)
+        return exact
     from stageline.pipeline.stages.bf16 import Bf16Segment  # which is an extra
 
     with file() as path:
-        return Bf16Segment(replace(names, path=path), placement)
+        return Bf16Segment(replace(names, path=path), placement, exact)
 
 
 def _find_types(graph: Graph) -> tuple[dict[ir.Value, TensorSpec], dict[ir.Value, DType]]:

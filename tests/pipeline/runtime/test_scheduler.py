@@ -44,9 +44,8 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
         self.scheduler.release(slot)
 
     def send(self):
-        for stage, replica, slot in [
-            (i, r, s) for i, r, ss in self.scheduler.dispatch() for s in ss
-        ]:
+        tickets = self.scheduler.dispatch()
+        for stage, replica, slot in [(*post, slot) for post in tickets for slot in tickets[post]]:
             next_stage, turn = self.requests[slot]
             assert stage == next_stage and slot not in self.cancelled
             assert (stage, replica) not in self.dead and not self.is_sent(slot)
@@ -165,4 +164,4 @@ def test_only_a_quick_and_lone_worker_holds_many_tickets(replicas, seconds, held
         scheduler.release(scheduler.finish(0, 0, True, seconds)[0])
     for _ in range(9):
         scheduler.submit(scheduler.claim())
-    assert sum(len(slots) for _, replica, slots in scheduler.dispatch() if replica == 0) == held
+    assert len(scheduler.dispatch()[0, 0]) == held

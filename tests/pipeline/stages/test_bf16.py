@@ -6,6 +6,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from benchmarks.workloads import minilm
 from stageline.pipeline import ConfigError, StageError
 from stageline.pipeline.difference import difference
 from stageline.pipeline.stages import cpu
@@ -41,7 +42,7 @@ def test_floats_are_close_and_integers_exact_at_every_shape(encoder):
             (y, far), (right, exact) = stage(ids(*shape)), reference(encoder, ids(*shape))
             assert 1e-4 < difference(y, right) < 2e-2
             np.testing.assert_array_equal(far, exact, strict=True)
-    assert stage.modes[1] == stage.modes[-1] == "replay"
+    assert stage.modes[1] == "replay"
     assert not any(
         "telemetry" in name for name, loaded in sys.modules.items() if loaded and "openvino" in name
     )
@@ -72,3 +73,34 @@ def test_a_processor_without_the_instructions_is_refused(encoder, start, tmp_pat
     monkeypatch.setattr(cpu, "_CPUINFO", tmp_path / "cpuinfo")
     with pytest.raises(ConfigError, match=r"stage0.*AVX512-BF16 or AMX.*Old Faithful has neither"):
         start({"model": encoder, "stages": [{"precision": "bf16"}]})
+
+
+@needs_bf16
+def test_minilm_is_right_at_a_fixed_batch_of_one_and_around_a_bad_request():
+    (_, path, request), too_long = minilm(16), minilm(513).request
+    with closing(Loaded("cpu", path, precision="bf16")) as stage:
+        for _ in range(2):
+            assert 1e-4 < difference(stage(request)[0], reference(path, request)[0]) < 2e-2
+            with pytest.raises(Exception, match="broadcast"):
+                stage(too_long)
+
+
+@needs_bf16
+@pytest.mark.parametrize(
+    "body",
+    [
+        "h = MatMul(x, w) y = Squeeze(h)",
+        "h = MatMul(x, w) y = Slice(h, last, most, zero, last)",
+        "h = MatMul(x, w) y, rest = Split<num_outputs=2>(h)",
+        "h = MatMul(x, w) s = Shape(h) y = Mul(s, huge)",
+        "mask = Greater(x, five) h = MatMul(x, w) m = Where(mask, h, least) y = Softmax(m)",
+    ],
+)
+def test_what_openvino_reads_in_its_own_way_comes_out_as_in_fp32(body, model):
+    integers = {"last": [-1], "most": [2**63 - 1], "zero": [0], "huge": [5_000_000_000]}
+    weights = {"w": floats(16, 16), "five": np.float32(5), "least": np.finfo(np.float32).min}
+    path = model(f"g (float[N,16] x) => (y) {{ {body} }}", opset=18, **integers, **weights)
+    with closing(Loaded("cpu", path, precision="bf16")) as stage:
+        for rows, shift in (4, 9), (4, 0), (5, 0), (4, 0), (7, 0), (5, 0):
+            feeds = {"x": floats(rows, 16) + shift}
+            assert difference(stage(feeds)[0], reference(path, feeds)[0]) < 5e-2
