@@ -81,8 +81,9 @@ class RemoteStream(Stream[Inputs, None]):
         if self._queued - self._sent > room:
             self._sending.until(lambda: self._queued - self._sent <= room)
         self._queued += len(request)
-        self._owe(None)  # first, or the call could end, and say so, before its last answer is owed
+        self._owed.append(None)  # first, or the call's end could come before its last answer
         self._outgoing.put(request)
+        self._collecting.wake()
 
     def _is_due(self, pending: None) -> bool:
         return True  # the wait is gRPC's

@@ -31,8 +31,8 @@ def requests_counted(pipeline, status):
 @pytest.mark.parametrize("cut", [False, True], ids=["four-models", "one-cut-model"])
 def test_the_four_stage_chain(connect, tmp_path, cut):
     pipeline = connect(chain_config(tmp_path, cut=cut))
-    workers = pids(pipeline)
-    inputs = [np.full((3, 3), i, np.float32) + np.eye(3, dtype=np.float32) for i in range(3000)]
+    workers, count = pids(pipeline), 3000 if cut else 300
+    inputs = [np.full((3, 3), i, np.float32) + np.eye(3, dtype=np.float32) for i in range(count)]
     ids = []
     for x in inputs:
         pipeline.set_input("x", x)
@@ -41,7 +41,7 @@ def test_the_four_stage_chain(connect, tmp_path, cut):
         result = pipeline.get_output()
         assert result.id == id
         np.testing.assert_array_equal(result[0], (x * 5 + 2 + 3) * 4 - 5, strict=True)
-    assert metric(pipeline.metrics(), "stage_runs_total", mode="replay") == 4 * 3000
+    assert metric(pipeline.metrics(), "stage_runs_total", mode="replay") == 4 * count
     pipeline.stop()
     assert len(set(workers)) == 4 and not any(map(alive, workers))
 

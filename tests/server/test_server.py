@@ -1,3 +1,4 @@
+import ctypes
 import os
 import queue
 import signal
@@ -6,6 +7,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import grpc
 import numpy as np
@@ -25,7 +27,7 @@ from stageline.client import (
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.pipeline_pb2_grpc import PipelineStub
 from tests.models import lookup_config
-from tests.observe import alive, cpu_seconds, eventually, metric, paused, pids
+from tests.observe import alive, cpu_seconds, eventually, metric, paused, pids, state
 from tests.serving import Relay, code, serving, tensor
 
 
@@ -244,3 +246,11 @@ def test_an_oversized_item_fails_alone_in_a_stream(lookup):
     client = lookup(server={"max_message": "1KiB"}).client()
     answers = list(client.stream([{"i": [1] * n} for n in (1, 500, 1)], return_errors=True))
     assert [type(answer) for answer in answers] == [Result, InputError, Result]
+
+
+def test_a_signal_that_another_thread_takes_stops_the_server(serve, tmp_path):
+    server = serve(lookup_config(tmp_path))
+    eventually(lambda: state(server.process.pid) == "S")
+    threads = [int(each.name) for each in Path(f"/proc/{server.process.pid}/task").iterdir()]
+    assert ctypes.CDLL(None).tgkill(threads[0], threads[-1], signal.SIGTERM) == 0
+    assert server.process.wait(10) == 0
