@@ -84,10 +84,13 @@ class Bf16Segment:
         request = self._compile([array.shape for array in inputs], PERF_COUNT=True)
         for _ in range(_PROFILE_RUNS):
             self._infer(request, inputs)
-        timed = (
-            (each.node_name, each.real_time.total_seconds()) for each in request.profiling_info
-        )
-        return [(name, seconds) for name, seconds in timed if seconds]
+        # A fused kernel gets a new name, and keeps a list of those of its nodes.
+        kernels = request.get_compiled_model().get_runtime_model().get_ordered_ops()
+        names = {
+            k.friendly_name: k.get_rt_info()["originalLayersNames"].astype(str) for k in kernels
+        }
+        timed = (each for each in request.profiling_info if each.real_time)
+        return [(names[each.node_name], each.real_time.total_seconds()) for each in timed]
 
     def close(self) -> None:
         self._exact.close()

@@ -104,3 +104,14 @@ def test_what_openvino_reads_in_its_own_way_comes_out_as_in_fp32(body, model):
         for rows, shift in (4, 9), (4, 0), (5, 0), (4, 0), (7, 0), (5, 0):
             feeds = {"x": floats(rows, 16) + shift}
             assert difference(stage(feeds)[0], reference(path, feeds)[0]) < 5e-2
+
+
+@needs_bf16
+def test_convolutions_that_swallow_a_batch_norm_are_still_cut_evenly(model, start):
+    layer = "c{0} = Conv(x{0}, w{0}) x{1} = BatchNormalization(c{0}, one, one, one, one)"
+    body = " ".join(layer.format(i, i + 1) for i in range(6))
+    weights = {f"w{i}": floats(256, 256, 1, 1, seed=i) / 16 for i in range(6)}
+    text = f"g (float[1,256,48,48] x0) => (x6) {{ {body} }}"
+    path = model(text, one=np.ones(256, np.float32), **weights)
+    first, _ = start({"model": path, "stages": [{"precision": "bf16"}] * 2}).describe()["stages"]
+    assert 4 <= first["nodes"] <= 8
