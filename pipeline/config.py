@@ -162,6 +162,7 @@ class StageConfig(Section):
 class BatchingConfig(Section):
     max_size: Annotated[int, BeforeValidator(_not_bool), Field(ge=1, le=65_536)] = 16
     max_wait: Duration = 0.0
+    tolerance: Annotated[float, BeforeValidator(_not_bool), Field(gt=0, le=1)] | None = None
 
 
 class QueueConfig(Section):
@@ -191,6 +192,7 @@ class ServerConfig(Section):
     max_message: Annotated[Size, Field(le=2 << 30)] = ByteSize(256 << 20)
     max_buffered: Size = ByteSize(1 << 30)
     allow_stop: bool | None = None
+    anonymous: bool = False
     token_file: File | None = None
     tls: TlsConfig | None = None
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 import numpy as np
 
 from stageline.pipeline.calls import infer
+from stageline.pipeline.config import Config
 from stageline.pipeline.difference import TOLERANCE, difference, tolerance_for, widened
 from stageline.pipeline.plan import TensorSpec
 from stageline.pipeline.runtime.engine import Engine
@@ -19,12 +20,12 @@ Row = dict[str, Array]
 _REPEATS, _NOISE_MARGIN = 4, 5
 
 
-def check_rows(engine: Engine, sample: Mapping[str, Array], timeout: float) -> None:
+def check_rows(engine: Engine, sample: Mapping[str, Array], config: Config) -> None:
     """Run different rows together and each alone, and raise ConfigError if that matters."""
 
     def run(*rows: Row) -> Result:
         joined = {name: np.concatenate([row[name] for row in rows]) for name in sample}
-        return infer(engine, joined, Wait(timeout))
+        return infer(engine, joined, Wait(config.load_timeout))
 
     def valid(rows: Iterable[Row]) -> list[tuple[Row, Result]]:
         ran = []

@@ -10,7 +10,7 @@ from stageline.pipeline import config, values
 
 _DESCRIPTIONS = {
     "name": "Shown in metrics and errors. A pipeline's is also its KServe model name.",
-    "model": "An ONNX file, hf://OWNER/REPOSITORY/FILE, or at the top level a bundle.",
+    "model": "An ONNX file, hf://OWNER/REPOSITORY[@REVISION]/FILE, or at the top level a bundle.",
     "weights": "A safetensors file whose tensors replace the model's weights, by name.",
     "shapes": "Typical input shapes, to measure and warm up with. Others still run.",
     "sample": "One real request: an .npz file, or values by input.",
@@ -44,6 +44,7 @@ _DESCRIPTIONS = {
     "unread": "Results of `run` that nobody has fetched yet.",
     "max_size": "Rows in one batch.",
     "max_wait": "How long a request may wait for others to join it.",
+    "tolerance": "Accept rows that change each other's results by this share of an output's size.",
     "drain_timeout": "How long accepted requests get to finish.",
     "idle_timeout": "Act after this long without a request. Off unless given.",
     "on_idle": "Exit, or free the workers until the next request.",
@@ -52,6 +53,7 @@ _DESCRIPTIONS = {
     "max_message": "The largest request.",
     "max_buffered": "What the server holds for its clients, of each kind.",
     "allow_stop": "Let clients call Stop. Default: only on loopback or a Unix socket.",
+    "anonymous": "Let anyone call. Needed beyond loopback without `token_file` or `tls.client_ca`.",
     "token_file": "Holds the token that calls have to give.",
     "tls": "Speak only TLS.",
     "cert": "The server's certificate, as PEM.",

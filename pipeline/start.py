@@ -52,7 +52,7 @@ def start(config: Config) -> tuple[Supervisor, Path]:
         supervisor.wait_until_loaded()
         _warm_up(supervisor, sample, config)
         if batching := config.batching:
-            check_rows(supervisor.engine, sample, config.load_timeout)
+            check_rows(supervisor.engine, sample, config)
             supervisor.engine.pool = Pool(batching.max_size, batching.max_wait, config.queue.depth)
         supervisor.engine.end_warm_up()
     except BaseException:
