@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from pathlib import Path
 
 from stageline.proto.errors import ConfigError
@@ -9,6 +10,11 @@ from stageline.proto.errors import ConfigError
 HUB_SCHEME = "hf://"
 
 log = logging.getLogger(__name__)
+
+
+def is_url(source: str) -> bool:
+    """Whether the source is no path. `fetch` says which URLs it can download."""
+    return re.match(r"[a-z][a-z0-9]+://", source, re.IGNORECASE) is not None
 
 
 def fetch(source: str) -> Path:
