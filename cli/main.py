@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from stageline.proto.errors import ConfigError, InputError, StagelineError
+from stageline.proto.errors import ConfigError, InputError, StagelineError, Unavailable
 
 
 def _examples(*calls: str) -> str:
@@ -169,6 +169,12 @@ def plan(
     token_file: TokenFile = None,
     ca: Ca = None,
     html: Html = None,
+    force: Annotated[
+        bool,
+        typer.Option(
+            "--force", help="Replace a file that plan did not write, or that was edited since."
+        ),
+    ] = False,
     json: Json = False,
 ) -> None:
     """Measure a model on some devices, run the best layouts, and write the winner."""
@@ -261,6 +267,14 @@ def schema() -> None:
     print_json(schema())
 
 
+def _exit_status(error: StagelineError) -> int:
+    """2 tells a service manager that starting the command again is of no use."""
+    cause: BaseException | None = error
+    while cause and not isinstance(cause, Unavailable):
+        cause = cause.__cause__
+    return 2 if isinstance(error, ConfigError | InputError) and not cause else 1
+
+
 def main() -> None:
     for ending in signal.Signals:
         if ending.name in ("SIGTERM", "SIGHUP") and signal.getsignal(ending) == signal.SIG_DFL:
@@ -272,4 +286,4 @@ def main() -> None:
         from stageline.cli.logs import report
 
         report(error)
-        sys.exit(2 if isinstance(error, ConfigError | InputError) else 1)
+        sys.exit(_exit_status(error))

@@ -14,6 +14,10 @@ class ConfigError(StagelineError, ValueError):
     """The configuration, a model or a device is not usable as given."""
 
 
+class Unavailable(ConfigError):
+    """Something that the configuration names cannot be had now, but a later try may succeed."""
+
+
 class InputError(StagelineError, ValueError):
     """An input is missing or unknown, or has the wrong type or shape."""
 

@@ -68,6 +68,14 @@ def tensor(i, count=1):
     return pb.Tensor(name="i", dtype=pb.INT64, shape=[count], data=data)
 
 
+def check_tracebacks(log):
+    """Only a failed request's record may have one, with those of the errors that led to it."""
+    for record in re.split(r'^(?=\d{4}-\d\d-\d\d |\{"time")', log, flags=re.MULTILINE):
+        failed = "request failed" in record.partition("\n")[0]
+        allowed = 1 + record.count("above exception") if failed else 0
+        assert record.count("Traceback") <= allowed, log
+
+
 class Server:
     def __init__(self, folder, config, command=COMMAND):
         self.log = folder / "server.log"
@@ -112,7 +120,7 @@ class Server:
             self.process.send_signal(2)  # a second signal stops it at once
             self.process.wait(30)
         self.process.stdout.close()
-        assert "Traceback" not in self.log.read_text()
+        check_tracebacks(self.log.read_text())
 
 
 class Lender:
@@ -140,7 +148,7 @@ class Lender:
             self.process.terminate()
             self.process.wait(30)
             self._log.seek(0)
-            assert "Traceback" not in (log := self._log.read()), log
+            check_tracebacks(self._log.read())
 
 
 class Relay:
