@@ -3,6 +3,8 @@
 import os
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Literal
@@ -22,6 +24,20 @@ def _show_version(asked: bool) -> None:
 
         print(f"stageline {version('stageline')}")
         raise typer.Exit
+
+
+@contextmanager
+def _as_service() -> Iterator[None]:
+    """Status 2 tells systemd not to try again, so a failure that may pass has to exit with 1."""
+    try:
+        yield
+    except ConfigError as error:
+        cause: BaseException | None = error
+        while cause and not isinstance(cause, Unavailable):
+            cause = cause.__cause__
+        if cause:
+            raise StagelineError(error) from error
+        raise
 
 
 app = typer.Typer(
@@ -61,7 +77,9 @@ def _options(
 
 
 @app.command(
-    epilog=_examples("serve pipeline.yaml", "serve model.stageline --listen 0.0.0.0:50051")
+    epilog=_examples(
+        "serve pipeline.yaml", "serve model.stageline --listen 0.0.0.0:50051 --token-file token.txt"
+    )
 )
 def serve(
     config: Config,
@@ -71,6 +89,9 @@ def serve(
     metrics: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="HOST:PORT, for Prometheus.")
     ] = None,
+    token_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Holds the token that clients have to give.")
+    ] = None,
     log_json: LogJson = False,
 ) -> None:
     """Serve a pipeline over gRPC. Port 0 picks a free port."""
@@ -78,7 +99,8 @@ def serve(
     from stageline.cli.logs import log_to_stderr
 
     log_to_stderr(log_json)
-    serve.main(config, listen, metrics)
+    with _as_service():
+        serve.main(config, listen, metrics, token_file)
 
 
 @app.command(
@@ -255,7 +277,8 @@ def worker(
     from stageline.cli.logs import log_to_stderr
 
     log_to_stderr(log_json)
-    worker.main(listen, token_file, cert, key, cache_size, allow_python)
+    with _as_service():
+        worker.main(listen, token_file, cert, key, cache_size, allow_python)
 
 
 @app.command(epilog=_examples("schema > pipeline.schema.json"))
@@ -265,14 +288,6 @@ def schema() -> None:
     from stageline.pipeline.schema import schema
 
     print_json(schema())
-
-
-def _exit_status(error: StagelineError) -> int:
-    """2 tells a service manager that starting the command again is of no use."""
-    cause: BaseException | None = error
-    while cause and not isinstance(cause, Unavailable):
-        cause = cause.__cause__
-    return 2 if isinstance(error, ConfigError | InputError) and not cause else 1
 
 
 def main() -> None:
@@ -286,4 +301,4 @@ def main() -> None:
         from stageline.cli.logs import report
 
         report(error)
-        sys.exit(_exit_status(error))
+        sys.exit(2 if isinstance(error, ConfigError | InputError) else 1)

@@ -11,13 +11,15 @@ from stageline.server.server import serve
 log = logging.getLogger(__name__)
 
 
-def main(path: Path, listen: str | None, metrics: str | None) -> None:
+def main(path: Path, listen: str | None, metrics: str | None, token_file: Path | None) -> None:
     config = configure(path)
     flags: dict[str, object] = {}
     if listen is not None:
         flags["listen"] = parsed("--listen", listen, parse_address)
     if metrics is not None:
         flags["metrics"] = parsed("--metrics", metrics, parse_tcp_address)
+    if token_file is not None:
+        flags["token_file"] = token_file
     config = config.model_copy(update={"server": config.server.model_copy(update=flags)})
     try:
         serve(config, _announce)

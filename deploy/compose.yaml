@@ -1,17 +1,29 @@
+# export STAGELINE_TOKEN=$(openssl rand -hex 32)
 # docker compose -f deploy/compose.yaml up --build
-# Nothing here asks for a token or a password, so the ports are published on loopback only.
+# Prometheus and Grafana ask for no password, and nothing has TLS, so ports are on loopback only.
 name: stageline
 
 services:
   stageline:
     image: stageline:cpu
     build: {context: .., dockerfile: deploy/docker/cpu.Dockerfile}
+    command: >-
+      serve /etc/stageline/pipeline.yaml --listen 0.0.0.0:50051 --metrics 0.0.0.0:9464
+      --token-file /run/secrets/token
+    secrets: [token]
     ports: ["127.0.0.1:50051:50051"]
     volumes:
       - ./pipeline.yaml:/etc/stageline/pipeline.yaml:ro
       - cache:/home/stageline/.cache
     healthcheck:
-      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:9464/ready')"]
+      # urllib would go through a proxy that Docker has put in the environment.
+      test:
+        - CMD
+        - python
+        - -c
+        - >-
+          from http.client import HTTPConnection; probe = HTTPConnection("127.0.0.1:9464");
+          probe.request("GET", "/ready"); exit(probe.getresponse().status != 200)
       start_period: 10m
     stop_grace_period: 40s  # longer than the pipeline's drain_timeout
     restart: on-failure:3
@@ -43,6 +55,9 @@ services:
       GF_PLUGINS_PREINSTALL_DISABLED: "true"
       GF_PLUGINS_PUBLIC_KEY_RETRIEVAL_DISABLED: "true"
       GF_SECURITY_DISABLE_GRAVATAR: "true"
+
+secrets:
+  token: {environment: STAGELINE_TOKEN}
 
 volumes:
   cache:

@@ -1,5 +1,6 @@
 """Tokens and certificates. gRPC would take a bad one, and fail later without saying why."""
 
+import ipaddress
 import os
 import re
 import ssl
@@ -62,11 +63,27 @@ def open_channel(
     """It has TLS if there is any certificate."""
     if bool(cert) != bool(key):
         raise ConfigError("a client certificate needs both `cert` and `key`")
+    if _is_here(address):  # a proxy would take it for its own machine
+        options = {**options, "grpc.enable_http_proxy": 0}
     if not (ca or cert):
         return grpc.insecure_channel(address, list(options.items()))
     identity = read_identity(cert, key) if cert and key else ()
     credentials = grpc.ssl_channel_credentials(read_authorities(ca) if ca else None, *identity)
     return grpc.secure_channel(address, credentials, list(options.items()))
+
+
+def _is_here(target: str) -> bool:
+    """Whether a gRPC target names this machine. 0.0.0.0 does, and a server may print that."""
+    if target.startswith(("unix:", "unix-abstract:")):
+        return True
+    address = re.sub(r"^(dns|ipv4|ipv6):(//[^/]*/)?", "", target.lower())
+    host = re.sub(r":\d+$", "", address).strip("[]").removesuffix(".")
+    try:
+        ip = ipaddress.ip_address(host)
+    except ValueError:
+        return host.rpartition(".")[2] == "localhost"
+    ip = getattr(ip, "ipv4_mapped", None) or ip
+    return ip.is_loopback or ip.is_unspecified
 
 
 def _read(path: File) -> str:

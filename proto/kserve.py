@@ -1,7 +1,7 @@
 """KServe's messages, from a descriptor pool of their own, and the arrays in them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from importlib.resources import files
 from typing import Any
 
@@ -14,6 +14,8 @@ from stageline.proto.messages import check_sendable, check_shape, decode, encode
 from stageline.proto.result import Result
 
 Message = Any
+
+SCALAR = (1,)  # Triton has no tensors without dimensions, and gives a scalar this shape
 
 (FILE,) = descriptor_pb2.FileDescriptorSet.FromString(
     files("stageline.proto").joinpath("kserve.desc").read_bytes()
@@ -31,7 +33,8 @@ _SHARED_FIELDS = {"INT8": "int", "INT16": "int", "INT32": "int"}
 _SHARED_FIELDS |= {"UINT8": "uint", "UINT16": "uint", "UINT32": "uint"}
 
 
-def read_inputs(request: Message) -> dict[str, Array]:
+def read_inputs(request: Message, scalars: Container[str]) -> dict[str, Array]:
+    """`scalars` names the inputs that have no dimensions in the model."""
     raw, arrays = request.raw_input_contents, {}
     if raw and len(raw) != len(request.inputs):
         raise InputError(f"there are {len(request.inputs)} inputs, but {len(raw)} raw contents")
@@ -39,9 +42,11 @@ def read_inputs(request: Message) -> dict[str, Array]:
         if tensor.name in arrays:
             raise InputError(f"input {tensor.name!r} is given twice")
         try:
-            arrays[tensor.name] = _read_input(tensor, raw[i] if raw else None)
+            array = _read_input(tensor, raw[i] if raw else None)
         except (ValueError, OverflowError) as error:
             raise InputError(f"input {tensor.name!r}: {error}") from error
+        is_scalar = array.shape == SCALAR and tensor.name in scalars
+        arrays[tensor.name] = array.reshape(()) if is_scalar else array
     return arrays
 
 
@@ -61,7 +66,8 @@ def write_outputs(response: Message, result: Result, names: Sequence[str]) -> No
     arrays = [result[name] for name in names]
     check_sendable(result.id, arrays)
     for name, array in zip(names, arrays, strict=True):
-        response.outputs.add(name=name, datatype=DATATYPES[array.dtype], shape=array.shape)
+        shape = array.shape or SCALAR
+        response.outputs.add(name=name, datatype=DATATYPES[array.dtype], shape=shape)
         response.raw_output_contents.append(encode(array))
 
 

@@ -21,12 +21,17 @@ from stageline.proto import status
 from stageline.proto.errors import InputError, NotAuthenticated, PipelineFull
 from stageline.proto.messages import parse
 from stageline.proto.waiting import Bell, Wait
+from stageline.server.crowd import Crowd
 
 MAX_CALLS = 512  # of each method, so that none can crowd out another
 
 _KSERVE = "/inference.GRPCInferenceService/"
-_CHECKS = "/grpc.health.v1.Health/Check", f"{_KSERVE}ServerLive", f"{_KSERVE}ServerReady"
-_HEALTH = *_CHECKS, "/grpc.health.v1.Health/Watch"
+_HEALTH = (  # these need no token
+    "/grpc.health.v1.Health/Check",
+    "/grpc.health.v1.Health/Watch",
+    f"{_KSERVE}ServerLive",
+    f"{_KSERVE}ServerReady",
+)
 _SMALL = 16 << 10  # such a message is never refused for its size, so that results can be fetched
 
 Context = grpc.ServicerContext
@@ -77,11 +82,12 @@ class Gate(grpc.ServerInterceptor):
         self._token = token and token.encode()
         self._requests = Budget(max_buffered)
         self._calls: Counter[str] = Counter()
+        self._crowds = {method: Crowd(MAX_CALLS) for method in _HEALTH}
         self._lock = threading.Lock()
 
     @property
     def is_quiet(self) -> bool:
-        """Whether no call is open, other than to gRPC's own services."""
+        """Whether no call is open, other than for health or reflection."""
         with self._lock:
             return all(method.startswith("/grpc.") for method in +self._calls)
 
@@ -138,12 +144,13 @@ class Gate(grpc.ServerInterceptor):
     @contextmanager
     def _admitted(self, details: Any, context: Context) -> Iterator[ExitStack]:
         try:
-            self._authenticate(details)
             with until_sent(context) as held:
-                held.callback(self._count, details.method, -1)
-                if self._count(details.method, +1) > MAX_CALLS and details.method not in _CHECKS:
-                    self._on_full(details.method)
-                    raise PipelineFull(f"{MAX_CALLS} calls of this kind are open; try again later")
+                if crowd := self._crowds.get(details.method):
+                    crowd.join(context, context.cancel)
+                    held.callback(crowd.leave, context)
+                else:
+                    self._authenticate(details)
+                    self._take_place(details.method, held)
                 yield held
         except status.REPORTED as error:
             message = status.write_error(error)
@@ -154,11 +161,17 @@ class Gate(grpc.ServerInterceptor):
             context.abort(code, message.message)
 
     def _authenticate(self, details: Any) -> None:
-        if self._token and details.method not in _HEALTH:
+        if self._token:
             given = dict(details.invocation_metadata).get("authorization", "")
             scheme, _, token = given.encode(errors="replace").partition(b" ")
             if scheme.lower() != b"bearer" or not hmac.compare_digest(token.strip(), self._token):
                 raise NotAuthenticated("the token is wrong" if given else "a token is needed")
+
+    def _take_place(self, method: str, held: ExitStack) -> None:
+        held.callback(self._count, method, -1)
+        if self._count(method, +1) > MAX_CALLS:
+            self._on_full(method)
+            raise PipelineFull(f"{MAX_CALLS} calls of this kind are open; try again later")
 
     def _count(self, method: str, change: int) -> int:
         with self._lock:

@@ -1,11 +1,10 @@
-"""Liveness and readiness, over gRPC and over HTTP.
+"""Liveness and readiness, as gRPC's health service.
 
 gRPC's own servicer writes to each watcher from the thread that changes a status, under the lock
 that checks need. One client that has stopped reading would hold up both.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
+from collections.abc import Callable, Iterator
 
 import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
@@ -33,18 +32,6 @@ class Health(HealthServicer):
 
         while wait.until(has_changed, self.changed):
             yield (told := self._status(request))
-
-    def before(self, other: WSGIApplication) -> WSGIApplication:
-        """Adds /live and /ready, for probes that cannot do the gRPC port's TLS handshake."""
-
-        def answer(environment: WSGIEnvironment, start: StartResponse) -> Iterable[bytes]:
-            if (path := environment["PATH_INFO"]) not in ("/live", "/ready"):
-                return other(environment, start)
-            status = "200 OK" if path == "/live" or self.is_ready() else "503 Service Unavailable"
-            start(status, [("Content-Type", "text/plain")])
-            return [f"{status}\n".encode()]
-
-        return answer
 
     def _status(self, request: HealthCheckRequest) -> HealthCheckResponse:
         if request.service not in ("", "liveness", self.service):

@@ -15,6 +15,7 @@ from stageline.proto.arrays import Inputs
 from stageline.proto.errors import InputError, StagelineError
 from stageline.proto.kserve import (
     DATATYPES,
+    SCALAR,
     SERVICE,
     Message,
     read_inputs,
@@ -111,7 +112,7 @@ class KServeService:
             given = request.parameters["timeout"]
             timeout = (given.int64_param or given.uint64_param) / 1e6 or None
         with engine.ledger:
-            wanted, inputs = _wanted(plan, request), read_inputs(request)
+            wanted, inputs = _wanted(plan, request), _inputs(plan, request)
         result = infer(engine, inputs, wait_for_result(context, timeout))
         response = _RESPONSES["ModelInfer"](
             model_name=plan.name, model_version=_VERSION, id=request.id
@@ -130,7 +131,7 @@ class KServeService:
             if problem := _unknown(plan, request.model_name, request.model_version):
                 raise InputError(problem)
             wanted += _wanted(plan, request)
-            return read_inputs(request)
+            return _inputs(plan, request)
 
         for answer in ServedStream(served.engine, requests, unpack, served.unsent).serve(context):
             response, (id, wanted) = _RESPONSES["ModelStreamInfer"](), asked.popleft()
@@ -157,12 +158,16 @@ def _unknown(plan: Plan, name: str, version: str) -> str | None:
     return f"request for unknown model {asked}; this server has {plan.name!r} version {_VERSION}"
 
 
+def _inputs(plan: Plan, request: Message) -> Inputs:
+    return read_inputs(request, [spec.name for spec in plan.inputs if spec.shape == ()])
+
+
 def _wanted(plan: Plan, request: Message) -> Sequence[str]:
     return read_wanted(request, [spec.name for spec in plan.outputs])
 
 
 def _dims(spec: TensorSpec) -> list[int]:
     """The protocol cannot say that the rank is open, so such a tensor is shown as a row."""
-    return [size if isinstance(size, int) else -1 for size in spec.shape or ()] or (
-        [-1] if spec.shape is None else []
-    )
+    if spec.shape is None:
+        return [-1]
+    return [size if isinstance(size, int) else -1 for size in spec.shape or SCALAR]

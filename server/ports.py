@@ -1,7 +1,9 @@
 """The server's two listening sockets: gRPC, and HTTP for metrics."""
 
+import errno
 import resource
 import socket
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -12,20 +14,22 @@ import grpc
 from google.protobuf.descriptor_pool import DescriptorPool
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
-from prometheus_client import CollectorRegistry, make_wsgi_app, start_http_server
+from prometheus_client import CollectorRegistry
 
 from stageline.pipeline.config import TlsConfig
 from stageline.pipeline.values import TcpAddress, UnixAddress
 from stageline.proto.credentials import read_authorities, read_identity
-from stageline.proto.errors import ConfigError
+from stageline.proto.errors import ConfigError, Unavailable
 from stageline.server.gate import MAX_CALLS, Gate
 from stageline.server.health import Health
+from stageline.server.metrics import MetricsServer
 
 MAX_CONNECTIONS = 10_000
+MAX_METRICS_CONNECTIONS = 128
 
 # Threads are started as they are needed. There can be one for every call that the gate lets in,
 # and more, so that health checks and refusals always find one.
-_MAX_THREADS = 16 * MAX_CALLS
+_MAX_THREADS = 32 * MAX_CALLS
 _FLUSH_SECONDS = 1.0  # for the last replies to leave
 
 
@@ -48,7 +52,7 @@ def grpc_port(
     options = {
         "grpc.so_reuseport": 0,  # or two servers would silently share one port
         "grpc.max_receive_message_length": min(int(config.max_message), 2**31 - 1),
-        "grpc.max_allowed_incoming_connections": _make_room_for_connections(),
+        "grpc.max_allowed_incoming_connections": _make_room(MAX_CONNECTIONS, share=1 / 2),
         "grpc.keepalive_time_ms": 1000 * config.silence,
         "grpc.http2.ping_timeout_ms": 1000 * config.silence,
         "grpc.http2.min_ping_interval_without_data_ms": 5000,  # lets them notice us vanish
@@ -80,14 +84,15 @@ def grpc_port(
 def metrics_port(
     address: TcpAddress, registry: CollectorRegistry, checks: Health
 ) -> Iterator[TcpAddress]:
+    limit = _make_room(MAX_METRICS_CONNECTIONS, share=1 / 8)
     try:
-        server, _ = start_http_server(address.port, address.host, registry)
+        server = MetricsServer(address, registry, checks, limit)
     except OSError as error:
         raise _unusable(address, error, "`server.metrics` or --metrics") from error
-    server.set_app(checks.before(make_wsgi_app(registry)))
     with server:
+        threading.Thread(target=server.serve_forever, name="stageline-metrics", daemon=True).start()
         try:
-            yield replace(address, port=server.server_port)
+            yield replace(address, port=server.server_address[1])
         finally:
             server.shutdown()
 
@@ -107,12 +112,12 @@ def _credentials(tls: TlsConfig) -> grpc.ServerCredentials:
     return grpc.ssl_server_credentials([read_identity(tls.cert, tls.key)], clients, bool(clients))
 
 
-def _make_room_for_connections() -> int:
-    """They get half of the descriptors at most, so that workers can always be restarted."""
+def _make_room(connections: int, share: float) -> int:
+    """How many fit in that share of the descriptors. The rest is kept for restarting workers."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    soft = max(soft, min(hard, 2 * MAX_CONNECTIONS))
+    soft = max(soft, min(hard, int(connections / share)))
     resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
-    return min(MAX_CONNECTIONS, soft // 2)
+    return min(connections, int(soft * share))
 
 
 def _check_free(address: TcpAddress | UnixAddress) -> None:
@@ -128,4 +133,6 @@ def _check_free(address: TcpAddress | UnixAddress) -> None:
 
 def _unusable(address: object, error: Exception, setting: str) -> ConfigError:
     reason = str(getattr(error, "strerror", None) or error).split(" (")[0].split(";")[0]
-    return ConfigError(f"cannot listen on {address}: {reason}; choose another with {setting}")
+    network_is_late = getattr(error, "errno", None) in (errno.EADDRNOTAVAIL, socket.EAI_AGAIN)
+    kind = Unavailable if network_is_late else ConfigError
+    return kind(f"cannot listen on {address}: {reason}; choose another with {setting}")

@@ -9,12 +9,12 @@ from functools import partial
 from prometheus_client import CollectorRegistry
 
 from stageline.pipeline.budget import Budget
-from stageline.pipeline.config import Config
+from stageline.pipeline.config import Config, ServerConfig
 from stageline.pipeline.runtime.linux import wait_your_turn
 from stageline.pipeline.start import start
 from stageline.proto import kserve, pipeline_pb2
 from stageline.proto.credentials import read_token
-from stageline.proto.errors import PipelineStopped
+from stageline.proto.errors import ConfigError, PipelineStopped
 from stageline.proto.pipeline_pb2_grpc import add_PipelineServicer_to_server
 from stageline.proto.waiting import Wait
 from stageline.server.gate import Gate
@@ -26,11 +26,6 @@ from stageline.server.sessions import Sessions
 from stageline.server.signals import Signals
 from stageline.server.tuning import tune_process
 
-_EXPOSED = (
-    "%s is beyond loopback, and has neither `server.tls` nor `server.token_file`: "
-    "whoever can reach it can use the model"
-)
-
 log = logging.getLogger(__name__)
 
 
@@ -39,6 +34,7 @@ def serve(config: Config, on_ready: Callable[[str, str], None]) -> None:
 
     `on_ready` gets the addresses for gRPC and for metrics.
     """
+    _check_guarded(config.server)
     wait_your_turn()
     signals = Signals()
     settings = config.server
@@ -47,8 +43,6 @@ def serve(config: Config, on_ready: Callable[[str, str], None]) -> None:
     token = read_token(settings.token_file) if settings.token_file else None
     gate = Gate(token, settings.max_buffered, service.count_refusal)
     health, registry = Health("stageline.v1.Pipeline"), CollectorRegistry()
-    if not (settings.listen.is_local or settings.tls or settings.token_file):
-        log.warning(_EXPOSED, settings.listen)
 
     with ExitStack() as stack:
         metrics_address = stack.enter_context(metrics_port(settings.metrics, registry, health))
@@ -79,6 +73,18 @@ def serve(config: Config, on_ready: Callable[[str, str], None]) -> None:
         _deliver(service, served, gate, signals)
     if supervisor.failure:
         raise PipelineStopped(supervisor.failure)
+
+
+def _check_guarded(settings: ServerConfig) -> None:
+    """TLS without `client_ca` proves who the server is, and nothing about its callers."""
+    knows_callers = settings.token_file or (settings.tls and settings.tls.client_ca)
+    if not (settings.listen.is_local or knows_callers or settings.anonymous):
+        raise ConfigError(
+            f"{settings.listen} is beyond loopback, so anyone who can reach it could call"
+            f"{', even with TLS' if settings.tls else ''}; make a token with "
+            "`openssl rand -hex 32 > token.txt` and give it as `server.token_file` or "
+            "--token-file, or set `server.tls.client_ca`, or allow it with `server.anonymous: true`"
+        )
 
 
 def _serve(served: Served, signals: Signals) -> None:

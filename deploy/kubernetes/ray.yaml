@@ -97,3 +97,16 @@ spec:
   selector: {app: stageline-ray}
   ports:
     - {name: grpc, port: 50051, targetPort: grpc}
+---
+# Ray's own ports take no token, and whoever reaches them can run code.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {name: stageline-ray}
+spec:
+  podSelector:
+    matchLabels: {ray.io/cluster: stageline}
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {ray.io/cluster: stageline}
+    - ports: [{port: 50051}, {port: 9464}]

@@ -27,17 +27,18 @@ from stageline.pipeline.plan import Cluster, Part, Placement
 from stageline.pipeline.stages import survey_here
 from stageline.pipeline.stages.stage import Found
 from stageline.pipeline.ticket import Hello
-from stageline.proto.errors import ConfigError
+from stageline.proto.errors import ConfigError, Unavailable
 
 _PING_SECONDS = 1.0  # at which the death of an idle actor is noticed
+
+# Ray hides all GPUs from an actor that holds none. A guest is to see those that its node may use.
+_GUEST = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
 
 log = logging.getLogger(__name__)
 
 
 class StagelineActor:
-    def __init__(self, as_guest: bool) -> None:
-        if as_guest and not os.environ.get("CUDA_VISIBLE_DEVICES", True):
-            del os.environ["CUDA_VISIBLE_DEVICES"]  # Ray hides the GPUs from one that holds none
+    def __init__(self) -> None:
         self._held = ExitStack()
 
     def survey(self, kind: str) -> Found:
@@ -151,7 +152,7 @@ def _start(site: Cluster) -> Any:
     """Ray is not to restart it: a new actor has to be sent its stage again."""
     custom = dict(site.resources)
     cpus, gpus = custom.pop("CPU", 0), custom.pop("GPU", 0)
-    return _Actor.options(num_cpus=cpus, num_gpus=gpus, resources=custom).remote(False)
+    return _Actor.options(num_cpus=cpus, num_gpus=gpus, resources=custom).remote()
 
 
 def _start_guest(site: Cluster) -> Any:
@@ -160,7 +161,9 @@ def _start_guest(site: Cluster) -> Any:
         has = node["Resources"]
         if node["Alive"] and all(has.get(name, 0) >= amount for name, amount in site.resources):
             there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-            return _Actor.options(num_cpus=0, scheduling_strategy=there).remote(True)
+            return _Actor.options(
+                num_cpus=0, scheduling_strategy=there, runtime_env=_GUEST
+            ).remote()
     return None
 
 
@@ -175,8 +178,12 @@ def _join(address: str) -> None:
             host, _, port = address.rpartition(":")
             socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
         ray.init(address, log_to_driver=False, logging_level=logging.WARNING)
-    except OSError as error:
-        raise ConfigError(f"cannot join a Ray cluster at {address}: {error}") from error
+    except (OSError, RuntimeError) as error:
+        ray.shutdown()  # or the next attempt would find it half joined
+        problem = f"cannot join a Ray cluster at {address}: {' '.join(str(error).split())}"
+        if "Version mismatch" in problem:  # Ray has no class of error for this
+            raise ConfigError(f"{problem}; use the cluster's Ray and Python") from error
+        raise Unavailable(problem) from error
     finally:
         if in_main:  # Ray's own handler would end the process without draining
             with suppress(TypeError):

@@ -3,7 +3,6 @@
 import queue
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any, cast
 
 import grpc
@@ -16,7 +15,7 @@ from stageline.pipeline.stages.stage import DeviceInfo, Found
 from stageline.pipeline.ticket import Hello, Outcome
 from stageline.proto import worker_pb2 as pb
 from stageline.proto.credentials import open_channel, read_token
-from stageline.proto.errors import ConfigError
+from stageline.proto.errors import ConfigError, Unavailable
 from stageline.proto.messages import add_tensors, read_tensors
 from stageline.proto.worker_pb2_grpc import WorkerStub
 
@@ -34,11 +33,11 @@ _OPTIONS = {
 def survey(site: Host, kind: str) -> Found:
     channel, metadata = _dial(site)
     try:
-        with channel, _explained(site):
+        with channel:
             request = pb.SurveyRequest(kind=kind)
             answer = WorkerStub(channel).Survey(request, metadata=metadata, timeout=150)
-    except Broken as error:
-        raise ConfigError(str(error)) from error
+    except grpc.RpcError as failure:
+        raise _explain(site, failure) from None
     if answer.protocol != PROTOCOL:
         raise ConfigError(f"the worker at {site} has another version; install the same on both")
     devices = [DeviceInfo(d.name, d.replay, d.memory, d.driver) for d in answer.devices]
@@ -92,8 +91,11 @@ class HostLink:
                 self._channel.close()
 
     def _next(self) -> pb.FromStage:
-        with _explained(self._site):
+        try:
             message: pb.FromStage | None = next(self._call, None)
+        except grpc.RpcError as failure:
+            error = _explain(self._site, failure)
+            raise Broken(str(error)) from error
         if message is None or message.outcome == "dead":
             raise Broken(message.error if message else f"the worker at {self._site} hung up")
         return message
@@ -125,19 +127,16 @@ def _dial(site: Host) -> tuple[grpc.Channel, list[tuple[str, str]]]:
     return open_channel(site.address, _OPTIONS, site.ca), metadata
 
 
-@contextmanager
-def _explained(site: Host) -> Iterator[None]:
-    try:
-        yield
-    except grpc.RpcError as failure:
-        match failure.code():
-            case grpc.StatusCode.UNAUTHENTICATED:
-                problem = "refuses the token; give it the same as `workers.token_file`"
-            case grpc.StatusCode.UNIMPLEMENTED:
-                problem = "is something else; start `stageline worker` there"
-            case _:
-                problem = (
-                    "cannot be reached; check that it is running and, if it has TLS, "
-                    f"`workers.ca` ({failure.details()})"
-                )
-        raise Broken(f"the worker at {site} {problem}") from None
+def _explain(site: Host, failure: grpc.RpcError) -> ConfigError:
+    worker = f"the worker at {site}"
+    match failure.code():
+        case grpc.StatusCode.UNAUTHENTICATED:
+            return ConfigError(
+                f"{worker} refuses the token; give it the same as `workers.token_file`"
+            )
+        case grpc.StatusCode.UNIMPLEMENTED:
+            return ConfigError(f"{worker} is something else; start `stageline worker` there")
+    return Unavailable(
+        f"{worker} cannot be reached; check that it is running and, if it has TLS, "
+        f"`workers.ca` ({failure.details()})"
+    )

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from stageline.pipeline.lab import Lab
 from stageline.pipeline.links import transport
-from stageline.pipeline.plan import Device, Site
+from stageline.pipeline.plan import Cluster, Device, Site
 from stageline.pipeline.planning.cores import cpu_quota, usable_cores
 from stageline.pipeline.stages import survey_here
 from stageline.pipeline.stages.stage import DeviceInfo, Found
-from stageline.proto.errors import ConfigError
+from stageline.proto.errors import ConfigError, Unavailable
 
 PROBE_TIMEOUT = 120.0
 
@@ -68,4 +68,7 @@ class Machines:
             elif len(choices) > 1:
                 log.info("stage %r runs on %s, its first choice", stage, device)
             return device
-        raise ConfigError(f"stage {stage!r}: {'; and '.join(absent)}")
+        may_join = any(isinstance(device.site, Cluster) for device in choices)  # as a new node
+        raise (Unavailable if may_join else ConfigError)(
+            f"stage {stage!r}: {'; and '.join(absent)}"
+        )

@@ -1,9 +1,13 @@
 """The images and the Compose file, as far as they can be checked without a container engine."""
 
+import os
+import subprocess
+import sys
 import tomllib
 
 from stageline.pipeline.configure import configure
 from tests.deploy.shipped import DEPLOY, ROOT, check, read
+from tests.models import lookup_config
 
 COMPOSE = read("compose.yaml")
 SERVICES = COMPOSE["services"]
@@ -34,6 +38,26 @@ def test_the_compose_file_follows_its_schema_and_mounts_files_that_exist():
 def test_compose_publishes_ports_on_loopback_only():
     hosts = {port.partition(":")[0] for service in SERVICES.values() for port in service["ports"]}
     assert hosts == {"127.0.0.1"}
+
+
+def test_compose_gives_the_server_its_secret_as_the_token():
+    (secret,) = SERVICES["stageline"]["secrets"]
+    assert secret in COMPOSE["secrets"]
+    assert f"--token-file /run/secrets/{secret}" in SERVICES["stageline"]["command"]
+
+
+def test_the_health_check_of_compose_passes_by_a_proxy(serve, tmp_path):
+    def status(path):
+        script = probe.replace("127.0.0.1:9464", address).replace("/ready", path)
+        proxied = os.environ | {"http_proxy": f"http://{server.address}", "no_proxy": ""}
+        return subprocess.run([sys.executable, "-c", script], env=proxied).returncode
+
+    server = serve(lookup_config(tmp_path))
+    probe, address = (
+        SERVICES["stageline"]["healthcheck"]["test"][-1],
+        server.metrics_url.split("/")[2],
+    )
+    assert (status("/ready"), status("/absent")) == (0, 1)
 
 
 def test_compose_waits_for_the_drain():

@@ -33,7 +33,7 @@ def test_the_manifests_follow_the_schemas_of_kubernetes():
         {"apiVersion": "v1", "kind": "PodTemplate", "metadata": {"name": "ray"}, "template": pod}
         for pod in RAY_PODS
     ]
-    known = [*PLAIN.values(), RAY["ConfigMap"], RAY["Service"], *pods]
+    known = [*PLAIN.values(), RAY["ConfigMap"], RAY["Service"], RAY["NetworkPolicy"], *pods]
     shown = check("kubernetes-validate", "--strict", "-", input=yaml.safe_dump_all(known))
     assert shown.count("passed") == len(known), shown  # an unknown kind is only a warning
 
@@ -60,7 +60,15 @@ def test_the_service_and_the_probes_reach_the_server(manifest, pod):
     named = {port["name"]: port["containerPort"] for port in container["ports"]}
     probed = {container[key]["grpc"]["port"] for key in container if key.endswith("Probe")}
     assert {named[service["ports"][0]["targetPort"]]} == probed == {listen.port}
-    assert not listen.is_local
+    assert not listen.is_local and embedded(manifest).server.token_file
+
+
+def test_only_the_servers_ports_are_open_beyond_the_ray_cluster():
+    policy, server = RAY["NetworkPolicy"]["spec"], embedded(RAY).server
+    own = {"matchLabels": {"ray.io/cluster": RAY["RayCluster"]["metadata"]["name"]}}
+    ports = [{"port": server.listen.port}, {"port": server.metrics.port}]
+    assert policy["podSelector"] == own
+    assert policy["ingress"] == [{"from": [{"podSelector": own}]}, {"ports": ports}]
 
 
 def test_the_probes_need_no_token_and_only_readiness_fails_in_a_drain(serve, tmp_path):

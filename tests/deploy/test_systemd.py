@@ -1,11 +1,13 @@
 import re
 import shlex
+import socket
 import subprocess
 import sys
 
 from stageline.pipeline.configure import configure
 from tests.deploy.shipped import DEPLOY, check
-from tests.serving import COMMAND
+from tests.models import lookup_config
+from tests.serving import COMMAND, stageline, write_config
 
 UNITS = DEPLOY / "systemd"
 
@@ -27,10 +29,34 @@ def test_systemd_waits_for_the_drain():
     assert int(setting("stageline.service", "TimeoutStopSec")) > drain
 
 
+def test_each_unit_may_load_kernels_from_its_cache_and_never_gives_up():
+    for unit in UNITS.iterdir():
+        cache = f"/var/cache/{setting(unit, 'CacheDirectory')}"
+        assert setting(unit, "Environment") == f"HOME={cache}"
+        assert setting(unit, "ExecPaths") == cache
+        assert setting(unit, "StartLimitIntervalSec") == "0"
+
+
+def test_the_server_is_restarted_for_a_board_that_is_down_but_not_for_a_wrong_token(lend, tmp_path):
+    def status(config, message):
+        done = stageline("serve", write_config(tmp_path, config))
+        assert message in done.stderr
+        return done.returncode
+
+    worker, final = lend(), int(setting("stageline.service", "RestartPreventExitStatus"))
+    with socket.socket() as down:
+        down.bind(("127.0.0.1", 0))
+        config = worker.hosting(lookup_config(tmp_path), 1, f"127.0.0.1:{down.getsockname()[1]}")
+        assert status(config, "cannot be reached") == 1 != final
+    (tmp_path / "token").write_text("another")
+    assert status(worker.hosting(lookup_config(tmp_path), 1), "refuses the token") == final
+
+
 def test_the_workers_command_starts_with_its_credential_and_stops_cleanly(tmp_path):
     unit = "stageline-worker.service"
     (tmp_path / setting(unit, "LoadCredential").partition(":")[0]).write_text("secret")
-    _, *arguments = shlex.split(setting(unit, "ExecStart").replace("%d", str(tmp_path)))
+    command = setting(unit, "ExecStart").replace("${CREDENTIALS_DIRECTORY}", str(tmp_path))
+    _, *arguments = shlex.split(command)
     arguments[arguments.index("--listen") + 1] = "127.0.0.1:0"
     with subprocess.Popen([*COMMAND, *arguments], stdout=subprocess.PIPE, text=True) as worker:
         try:

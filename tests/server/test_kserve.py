@@ -83,6 +83,34 @@ def test_empty_tensors_keep_their_place(client):
     assert result.as_numpy("y").shape == (0,) and result.as_numpy("same").tolist() == [b"a"]
 
 
+def test_a_scalar_has_one_dimension_as_in_triton(serve, model):
+    path = model(
+        """g (float[N] x, float gain) => (float[N] y, float sum)
+        { y = Mul(x, gain) sum = ReduceSum<keepdims=0>(y) }"""
+    )
+
+    def request(gain):
+        arrays = {"x": np.float32([2]), "gain": np.array(gain, np.float32)}
+        return [
+            triton.InferInput(name, a.shape, "FP32").set_data_from_numpy(a)
+            for name, a in arrays.items()
+        ]
+
+    with triton.InferenceServerClient(serve({"model": str(path)}).address) as client:
+        metadata = client.get_model_metadata("model")
+        config = client.get_model_config("model").config
+        assert [x.shape for x in (*metadata.inputs, *metadata.outputs)] == [[-1], [1]] * 2
+        assert [x.dims for x in (*config.input, *config.output)] == [[-1], [1]] * 2
+        answers = queue.SimpleQueue()
+        client.start_stream(lambda result, error: answers.put(result or error))
+        for gain in [3], 3:
+            client.async_stream_infer("model", request(gain))
+            for result in client.infer("model", request(gain)), answers.get(timeout=30):
+                assert result.as_numpy("y").tolist() == result.as_numpy("sum").tolist() == [6]
+        with pytest.raises(InferenceServerException, match=r"INVALID_ARGUMENT.*'gain'"):
+            client.infer("model", request([3, 4]))
+
+
 def test_failures_have_the_statuses_that_clients_expect(server, client):
     unknown = [triton.InferRequestedOutput("z")]
     top = [triton.InferRequestedOutput("y", class_count=1)]

@@ -1,3 +1,5 @@
+import socket
+import subprocess
 from types import SimpleNamespace
 
 import grpc
@@ -10,8 +12,8 @@ from stageline.client import Client, ConfigError, PipelineStopped, StagelineErro
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.credentials import read_token
 from tests.models import lookup_config
-from tests.observe import isolated
-from tests.serving import COMMAND, code, serving, stageline
+from tests.observe import with_only_loopback
+from tests.serving import COMMAND, code, serving, stageline, write_config
 
 
 @pytest.fixture
@@ -30,7 +32,8 @@ def files(tmp_path):
 
 
 def test_every_call_but_health_needs_the_token(serve, files, tmp_path):
-    server = serve(lookup_config(tmp_path, server={"token_file": files.token}))
+    settings = {"token_file": files.token, "anonymous": True}  # which takes no check away
+    server = serve(lookup_config(tmp_path, server=settings))
     assert serving(server.address)
     services = pb.DESCRIPTOR.services_by_name, reflection_pb2.DESCRIPTOR.services_by_name
     methods = [method for own in services for each in own.values() for method in each.methods]
@@ -105,12 +108,38 @@ def test_credentials_that_cannot_work_are_refused_by_cause(files, tmp_path):
         read_token(files.token)
 
 
-@pytest.mark.parametrize("guarded", [False, True])
-def test_listening_beyond_loopback_unguarded_is_warned_of(serve, files, tmp_path, guarded):
-    settings = {"listen": "0.0.0.0:0", "metrics": "0.0.0.0:0"}
-    settings |= {"token_file": files.token} if guarded else {}
-    server = serve(lookup_config(tmp_path, server=settings), command=[*isolated(), *COMMAND])
-    assert ("beyond loopback" in server.log.read_text()) != guarded
+def test_beyond_loopback_nothing_is_loaded_until_callers_are_checked(files, tmp_path):
+    """The model is absent, so a server that gets past the check says that instead."""
+    tls = {"cert": files.server, "key": files.server_key}
+    everywhere = {"listen": "0.0.0.0:0"}
+    for settings, flags, refused in [
+        (everywhere, [], True),
+        ({"tls": tls}, ["--listen", "[::]:0"], True),
+        (everywhere, ["--listen", f"unix:{tmp_path}/socket"], False),
+        ({}, ["--listen", "0.0.0.0:0", "--token-file", files.token], False),
+        (everywhere | {"tls": tls | {"client_ca": files.ca}}, [], False),
+        (everywhere | {"anonymous": True}, [], False),
+    ]:
+        config = write_config(tmp_path, {"model": "absent.onnx", "server": settings})
+        command = [*with_only_loopback(), *COMMAND, "serve", config, *flags]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+        assert done.returncode == 2
+        assert ("`server.anonymous: true`" if refused else "absent.onnx") in done.stderr
+
+
+def test_a_proxy_is_used_for_other_machines_only(serve, lend, tmp_path, monkeypatch):
+    with socket.socket() as proxy:
+        proxy.bind(("127.0.0.1", 0))  # it does not listen, so whatever goes there fails
+        address = f"127.0.0.1:{proxy.getsockname()[1]}"
+        monkeypatch.setenv("grpc_proxy", f"http://{address}")
+        monkeypatch.setenv("no_grpc_proxy", "nothing.invalid")
+        server = serve(lend().hosting(lookup_config(tmp_path), 1))
+        port = server.address.rpartition(":")[2]
+        for host in "127.0.0.1", "localhost", "0.0.0.0", "dns:///127.0.0.1", "[::ffff:127.0.0.1]":
+            with Client(f"{host}:{port}") as client:
+                assert client.infer({"i": [1]})[0] == 20
+        with Client("localhost.invalid:1") as client, pytest.raises(PipelineStopped, match=address):
+            client.describe()
 
 
 def test_no_result_holds_anything_of_an_earlier_request(serve, model):

@@ -2,14 +2,19 @@
 
 import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from stageline.pipeline import ConfigError, StageError
+from stageline.pipeline import StageError
+from stageline.pipeline.links.cluster import _start_guest
+from stageline.pipeline.plan import Cluster
 from stageline.pipeline.runtime.slot import Slot
-from tests.cluster import local_cluster
+from stageline.proto.errors import Unavailable
+from tests.cluster import local_cluster, ray
 from tests.models import lookup_config
 from tests.observe import alive, eventually, metric, paused, pids
 from tests.serving import stageline, write_config
@@ -96,12 +101,29 @@ def test_a_cluster_that_is_not_there_is_named(tmp_path):
     config = lookup_config(tmp_path, cluster={"ray": "127.0.0.1:1"})
     done = stageline("verify", write_config(tmp_path, config))
     assert done.returncode == 2 and "cannot join a Ray cluster at 127.0.0.1:1" in done.stderr
+    assert stageline("serve", write_config(tmp_path, config)).returncode == 1  # it may come up
+
+
+def test_another_version_of_ray_is_a_wrong_configuration(config, tmp_path):
+    older = "import ray; ray.__version__ = '2.0.0'; from stageline.cli.main import main; main()"
+    command = [sys.executable, "-c", older, "serve", write_config(tmp_path, config)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 2 and "Traceback" not in done.stderr
+    assert "Ray: 2.0.0" in done.stderr and "use the cluster's Ray and Python" in done.stderr
+
+
+def test_a_guest_sees_the_gpus_that_its_node_may_use(cluster, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
+        cluster.grow(0, {"some_gpus": 1})
+    guest = _start_guest(Cluster(cluster.address, (("some_gpus", 1),)))
+    assert ray.get(guest.__ray_call__.remote(lambda _: os.getenv("CUDA_VISIBLE_DEVICES"))) == "3,5"
 
 
 def test_a_stage_goes_where_its_resource_is_and_moves_when_that_node_dies(start, cluster, config):
     """This comes last: a program that joins later may try to do so through the dead node."""
     config["stages"][1]["resources"] = {"board": 1}
-    with pytest.raises(ConfigError, match=r"'look'.*no node has CPU: 1, board: 1"):
+    with pytest.raises(Unavailable, match=r"'look'.*no node has CPU: 1, board: 1"):
         start(config)
     node = cluster.grow(1, {"board": 1})
     pipeline = start(config)
