@@ -59,9 +59,13 @@ def write(shelf: str, key: object, content: bytes) -> None:
 def cached(kind: type[Record], key: object, measure: Callable[[], Record]) -> Record:
     if stored := read("measurements", (kind.__name__, key)):
         return kind(**json.loads(stored))
-    record = measure()
-    write("measurements", (kind.__name__, key), json.dumps(asdict(record)).encode())
+    keep(key, record := measure())
     return record
+
+
+def keep(key: object, record: "DataclassInstance") -> None:
+    """Replace what `cached` has for this key."""
+    write("measurements", (type(record).__name__, key), json.dumps(asdict(record)).encode())
 
 
 def _path(shelf: str, key: object) -> Path:

@@ -43,6 +43,12 @@ def on_the_standin():
         sys.modules.update(real)
 
 
+def standin(name):
+    """A module of the stand-in, for a test to put a fault into."""
+    with on_the_standin():
+        return import_module(name)
+
+
 class Loaded:
     def __init__(self, kind, path, ops=(), **settings):
         graph = onnx.load(path, load_external_data=False).graph

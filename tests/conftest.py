@@ -1,5 +1,6 @@
 import os
 import shutil
+import subprocess
 import tempfile
 from contextlib import ExitStack, closing
 from functools import cache, partial
@@ -23,13 +24,22 @@ def missing(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
+@cache
+def compiles(text):
+    """Whether there is a g++, and it has the headers and the types that `text` uses."""
+    if not shutil.which("g++"):
+        return False
+    command = ["g++", "-fsyntax-only", "-x", "c++", "-"]
+    return not subprocess.run(command, input=text, text=True, capture_output=True).returncode
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not found("cuda").devices:
         pytest.skip("there is no NVIDIA GPU")
     if item.get_closest_marker("opencl") and not found("opencl").devices:
         missing(found("opencl").reason)
-    if item.get_closest_marker("standin") and not shutil.which("g++"):
-        missing("the stand-in for CUDA needs g++")
+    if item.get_closest_marker("standin") and not compiles("_Float16 half;"):
+        missing("the stand-in for CUDA needs a g++ that has _Float16: 12 on x86-64, 13 on Arm")
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """Watching processes and metrics from outside."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -74,13 +75,17 @@ def metric(text, name, **labels):
 def isolated():
     """The start of a command that runs in a network namespace with no way in or out."""
     command = ["unshare", "--map-root-user", "--net"]
+    if not shutil.which("unshare"):
+        pytest.skip("unshare is not installed")
     if subprocess.run([*command, "true"], capture_output=True).returncode:
         pytest.skip("network namespaces are not allowed here")
     return command
 
 
 def with_only_loopback():
-    return [*isolated(), "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    if not (ip := shutil.which("ip") or shutil.which("ip", path="/usr/sbin:/sbin")):
+        pytest.skip("ip is not installed")
+    return [*isolated(), "sh", "-c", '"$0" link set lo up && exec "$@"', ip]
 
 
 def run_tests(path, *wrapper):

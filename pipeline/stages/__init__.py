@@ -13,7 +13,7 @@ from stageline.proto.errors import ConfigError, extra
 # What to install, for each kind of device.
 KINDS = {
     "cpu": "onnxruntime",
-    "cuda": f"{extra('cuda13')}, or `cuda12` if that is what `nvidia-smi` shows",
+    "cuda": f"{extra('cuda13')}, or `cuda12` for a driver before 580 or a GPU before Turing",
     "opencl": extra("opencl"),
     "adreno": extra("opencl"),
 }

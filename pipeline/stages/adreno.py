@@ -20,13 +20,7 @@ def load(part: Part, placement: Placement) -> SegmentedStage:
 
 def _list_devices() -> list[Device]:
     devices = opencl.list_devices()
-    if adrenos := [device for device in devices if _is_adreno(device)]:
+    if adrenos := [device for device in devices if opencl.is_adreno(device)]:
         return adrenos
     found = ", ".join(device.name.strip() for device in devices)
     raise ConfigError(f"OpenCL offers no Adreno, only {found}; install Qualcomm's OpenCL driver")
-
-
-def _is_adreno(device: Device) -> bool:
-    # Drivers differ in which of these says so.
-    words = f"{device.name} {device.version} {device.vendor}".lower()
-    return "adreno" in words or "qualcomm" in words

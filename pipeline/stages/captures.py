@@ -26,6 +26,9 @@ class Captures(Generic[Capture]):
         self._captures[key] = capture
         return [self._captures.popitem(last=False)[1]] if len(self._captures) > MAX_CAPTURES else []
 
+    def drop(self, key: Hashable) -> list[Capture]:
+        return [self._captures.pop(key)] if key in self._captures else []
+
     def clear(self) -> list[Capture]:
         dropped = list(self._captures.values())
         self._captures.clear()

@@ -1,11 +1,15 @@
 // An OpenCL layer that makes the driver below it look like an Adreno, and a strict one.
 //
-// It offers cl_qcom_recordable_queues in place of command buffers, and has an Adreno's limits. It
-// checks our calls against what is publicly known of the extension, not Qualcomm's driver.
+// It offers cl_qcom_recordable_queues in place of command buffers, and has an Adreno's limits. Its
+// compiler crashes on a program with several kernels. It checks our calls against what is publicly
+// known of the extension, not Qualcomm's driver.
 //
 //   ADRENO_HIDE=1     the functions are only exported, not given by the platform
 //   ADRENO_THREADS=n  the largest work-group of any kernel
 //   ADRENO_LOSE=1     a recording silently lacks its first launch
+//   ADRENO_REJECT=s   the compiler refuses a program whose text contains s
+//   ADRENO_BATCH=1    the compiler takes several kernels at once
+//   ADRENO_DEATH=how  the context is lost, and only an "event", "finish", "read" or "write" says so
 #define CL_TARGET_OPENCL_VERSION 300
 #include <CL/cl_icd.h>
 #include <stdlib.h>
@@ -40,6 +44,32 @@ static cl_int answer(const void* value, size_t size, size_t room, void* out, siz
 
 static size_t max_threads(void) {
     return getenv("ADRENO_THREADS") ? atoi(getenv("ADRENO_THREADS")) : 1024;
+}
+
+static int reports_death_by(const char* how) {
+    return getenv("ADRENO_DEATH") && !strcmp(getenv("ADRENO_DEATH"), how);
+}
+
+// A kernel on a lost context is accepted, and does not run.
+static cl_int drop(cl_command_queue queue, cl_event* event) {
+    if (!event) return CL_SUCCESS;
+    cl_context context;
+    below->clGetCommandQueueInfo(queue, CL_QUEUE_CONTEXT, sizeof context, &context, NULL);
+    *event = below->clCreateUserEvent(context, NULL);
+    return below->clSetUserEventStatus(*event, reports_death_by("event") ? CL_OUT_OF_RESOURCES : CL_COMPLETE);
+}
+
+static cl_int finish(cl_command_queue queue) {
+    return reports_death_by("finish") ? CL_INVALID_COMMAND_QUEUE : below->clFinish(queue);
+}
+
+static cl_program create_program(cl_context context, cl_uint count, const char** texts,
+                                 const size_t* lengths, cl_int* status) {
+    const char* kernel = strstr(texts[0], "\nKERNEL(");
+    if (kernel && strstr(kernel + 1, "\nKERNEL(") && !getenv("ADRENO_BATCH")) abort();
+    if (getenv("ADRENO_REJECT") && strstr(texts[0], getenv("ADRENO_REJECT")))
+        return below->clCreateProgramWithSource(context, 1, &(const char*){"#error too large"}, NULL, status);
+    return below->clCreateProgramWithSource(context, count, texts, lengths, status);
 }
 
 // An older driver: OpenCL 2.0, with a name that says little.
@@ -83,6 +113,7 @@ static cl_int launch(cl_command_queue queue, cl_kernel kernel, cl_uint rank, con
                                     &local_bytes, NULL);
     if (arguments > MAX_ARGUMENTS || local_bytes > LOCAL_BYTES) return CL_OUT_OF_RESOURCES;
     if (rank != 1 || offset || *local > max_threads()) return CL_INVALID_WORK_GROUP_SIZE;
+    if (!recordable(queue) && getenv("ADRENO_DEATH")) return drop(queue, event);
     if (!recordable(queue))
         return below->clEnqueueNDRangeKernel(queue, kernel, 1, NULL, global, local, waits, wait_list, event);
 
@@ -114,13 +145,14 @@ cl_int clEnqueueRecordingQCOM(cl_command_queue queue, Recording* recording, size
                               size_t locals, void* d, cl_uint waits, void* e, cl_event* event) {
     if (recordable(queue) || !recording->ended || arguments || offsets || globals || locals)
         return CL_INVALID_OPERATION;
+    if (getenv("ADRENO_DEATH")) return drop(queue, event);
     cl_int status = CL_SUCCESS;
     for (int i = getenv("ADRENO_LOSE") ? 1 : 0; i < recording->count && !status; i++) {
         const Launch* each = &recording->launches[i];
         status = launch(queue, each->kernel, 1, NULL, &each->global, &each->local, 0, NULL, NULL);
     }
     replays++;
-    return status;
+    return status || !event ? status : below->clEnqueueMarkerWithWaitList(queue, 0, NULL, event);
 }
 
 cl_int clReleaseRecordingQCOM(Recording* recording) {
@@ -138,21 +170,22 @@ static void* find_function(cl_platform_id platform, const char* name) {
 }
 
 // A recordable queue takes kernels and nothing else.
-#define ONLY_ELSEWHERE(name, parameters, ...)                                        \
+#define ONLY_ELSEWHERE(name, how, parameters, ...)                                   \
     static cl_int guarded_##name parameters {                                        \
+        if (reports_death_by(how)) return CL_OUT_OF_RESOURCES;                       \
         return recordable(q) ? CL_INVALID_OPERATION : below->name(q, __VA_ARGS__);   \
     }
 #define EVENTS cl_uint n, const cl_event* list, cl_event* e
-ONLY_ELSEWHERE(clEnqueueReadBuffer,
+ONLY_ELSEWHERE(clEnqueueReadBuffer, "read",
     (cl_command_queue q, cl_mem m, cl_bool wait, size_t at, size_t size, void* p, EVENTS),
     m, wait, at, size, p, n, list, e)
-ONLY_ELSEWHERE(clEnqueueWriteBuffer,
+ONLY_ELSEWHERE(clEnqueueWriteBuffer, "write",
     (cl_command_queue q, cl_mem m, cl_bool wait, size_t at, size_t size, const void* p, EVENTS),
     m, wait, at, size, p, n, list, e)
-ONLY_ELSEWHERE(clEnqueueCopyBuffer,
+ONLY_ELSEWHERE(clEnqueueCopyBuffer, "write",
     (cl_command_queue q, cl_mem m, cl_mem to, size_t at, size_t to_at, size_t size, EVENTS),
     m, to, at, to_at, size, n, list, e)
-ONLY_ELSEWHERE(clEnqueueFillBuffer,
+ONLY_ELSEWHERE(clEnqueueFillBuffer, "write",
     (cl_command_queue q, cl_mem m, const void* p, size_t width, size_t at, size_t size, EVENTS),
     m, p, width, at, size, n, list, e)
 
@@ -166,6 +199,8 @@ cl_int clInitLayer(cl_uint count, const cl_icd_dispatch* target, cl_uint* count_
     ours.clGetDeviceInfo = device_info;
     ours.clGetKernelWorkGroupInfo = kernel_info;
     ours.clCreateCommandQueueWithProperties = create_queue;
+    ours.clCreateProgramWithSource = create_program;
+    ours.clFinish = finish;
     ours.clEnqueueNDRangeKernel = launch;
     ours.clGetExtensionFunctionAddressForPlatform = find_function;
     ours.clEnqueueReadBuffer = guarded_clEnqueueReadBuffer;

@@ -6,21 +6,25 @@ from pathlib import Path
 import pytest
 
 from stageline.pipeline import ConfigError
+from tests.conftest import compiles, missing
 from tests.models import assert_same, floats, reference
 from tests.observe import metric, run_tests
 
-pytestmark = [pytest.mark.opencl, pytest.mark.standin]
+pytestmark = pytest.mark.opencl
 
 HERE = Path(__file__).parent
+HEADERS = "#include <CL/cl_icd.h>\nint query = CL_DEVICE_EXTENSIONS_WITH_VERSION;"
 TWO = "g (float[4,4] x) => (y) { a = MatMul(x, x)  y = Softmax(a) }"
 
 
 @pytest.fixture
 def layer(tmp_path, monkeypatch):
     """For the processes that start from now on. It has the name of Qualcomm's library."""
+    if not compiles(HEADERS):
+        missing("the layer needs g++ and the headers of OpenCL 3.0 (opencl-c-headers)")
     path = tmp_path / "libOpenCL_adreno.so.1"
     options = ["-shared", "-fPIC", "-Wall", "-Werror", f"-Wl,-soname,{path.name}"]
-    subprocess.run(["gcc", *options, HERE / "layer.c", "-o", path], check=True)
+    subprocess.run(["g++", "-x", "c", *options, HERE / "layer.c", "-o", path], check=True)
     monkeypatch.setenv("OPENCL_LAYERS", str(path))
 
 

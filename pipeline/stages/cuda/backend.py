@@ -1,6 +1,7 @@
 """CUDA's devices, and its `Driver`. A command is a function that puts its work on the stream."""
 
 import logging
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -17,15 +18,16 @@ from stageline.pipeline.stages.cuda.cublas import Cublas
 from stageline.pipeline.stages.cuda.cudnn import Cudnn
 from stageline.pipeline.stages.cuda.runners import CopiesInside, CopiesOutside, Graph, Staging
 from stageline.pipeline.stages.cuda.stream import Command, Stream, address
-from stageline.pipeline.stages.gpu.driver import Job, Memory, Module, Region, Runner
+from stageline.pipeline.stages.gpu.driver import Job, Memory, Module, Region, Runner, launch_each
 from stageline.pipeline.stages.segments import SegmentedStage
 from stageline.pipeline.stages.stage import DeviceInfo
 from stageline.proto.arrays import Array
-from stageline.proto.errors import ConfigError
+from stageline.proto.errors import ConfigError, extra
 
 # Past this, an upload takes longer than the calls that a graph would save, and is worth hiding.
 _MAX_BYTES_IN_A_GRAPH = 1 << 20
 _WORKSPACE_BYTES = 32 << 20
+_OLDEST_FOR_CUDA_12 = 50
 
 log = logging.getLogger(__name__)
 
@@ -37,10 +39,15 @@ def probe() -> list[DeviceInfo]:
         raise ConfigError(
             f"CUDA finds no GPU ({error}); install NVIDIA's driver, or check CUDA_VISIBLE_DEVICES"
         ) from error
-    return devices
+    obstacles = [_obstacle(index) for index in range(len(devices))]
+    if obstacles and all(obstacles):
+        raise ConfigError(obstacles[0])
+    return devices  # a useless one beside others keeps its index, and is refused when it is loaded
 
 
 def load(part: Part, placement: Placement) -> SegmentedStage:
+    if obstacle := _obstacle(placement.device.index):
+        raise ConfigError(obstacle)
     return SegmentedStage(part, placement, CudaDriver(placement))
 
 
@@ -50,9 +57,22 @@ def _describe(index: int) -> DeviceInfo:
     return DeviceInfo(found["name"].decode(), "cuda_graph", found["totalGlobalMem"], driver)
 
 
+def _obstacle(index: int) -> str | None:
+    """Why NVRTC cannot compile for this GPU. The driver's version does not tell."""
+    architecture, known = int(cupy.cuda.Device(index).compute_capability), nvrtc.architectures()
+    if architecture in known:
+        return None
+    problem = f"{nvrtc.version()} cannot compile for {_describe(index).name} (sm_{architecture})"
+    if architecture < _OLDEST_FOR_CUDA_12:
+        return f"{problem}; use `device: opencl` for so old a GPU"
+    if architecture < min(known):
+        return f"{problem}; in a new environment, install {extra('cuda12')}"
+    return f"{problem}; in a new environment, install {extra('cuda13')}"
+
+
 class CudaDriver:
     prelude = dialects.CUDA
-    serial = False
+    serial = builds_singly = False
 
     def __init__(self, placement: Placement) -> None:
         device = cupy.cuda.Device(placement.device.index)
@@ -71,6 +91,9 @@ class CudaDriver:
                 log.warning(
                     "%s multiplies %s without its library: %s", placement.device, kind, error
                 )
+
+    def check(self) -> None:
+        self._stream.synchronize()
 
     def allocate(self, size: int) -> Memory:
         return cupy.cuda.Memory(size)
@@ -109,7 +132,8 @@ class CudaDriver:
         return self.libraries[product.library].bind(product, *map(address, (a, b, out)))
 
     def launcher(self, job: Job) -> Runner:
-        return CopiesOutside(self._staging, job, job.commands)
+        launch = partial(launch_each, job.commands, operator.call)
+        return CopiesOutside(self._staging, job, [launch])
 
     def recorders(self, job: Job) -> dict[str, Callable[[], Runner]]:
         ways: dict[str, Callable[[], Runner]] = {

@@ -9,6 +9,11 @@ def version() -> str:
     return "NVRTC {}.{}".format(*nvrtc.getVersion())
 
 
+def architectures() -> tuple[int, ...]:
+    """Those that it compiles for, such as 75 for sm_75."""
+    return tuple(nvrtc.getSupportedArchs())
+
+
 def compile_for(architecture: str, text: str) -> bytes:
     program = nvrtc.createProgram(text, "kernels.cu", [], [])
     try:

@@ -23,6 +23,14 @@ class Unsuited(Exception):
     """This device cannot do the work in this way. It may in another."""
 
 
+class LaunchError(Exception):
+    """The command at `position` in a job could not be launched."""
+
+    def __init__(self, position: int, error: Exception) -> None:
+        super().__init__(f"a launch failed: {error}")
+        self.position = position
+
+
 class Region(NamedTuple):
     memory: Memory
     offset: int
@@ -51,9 +59,13 @@ class Driver(Protocol):
     compiler: str  # with `info`, this settles what comes of a text
     prelude: str
     serial: bool  # see `Target`
+    builds_singly: bool  # its compiler is trusted with only one kernel at a time
 
     @property
     def libraries(self) -> Collection[str]: ...
+
+    def check(self) -> None:
+        """Call `abandon` if the context is lost. An error from any other call may mean that."""
 
     def allocate(self, size: int) -> Memory: ...
 
@@ -73,10 +85,21 @@ class Driver(Protocol):
     def bind_library(self, product: Product, a: Region, b: Region, out: Region) -> Command: ...
 
     def launcher(self, job: Job) -> Runner:
-        """Launches the commands one by one."""
+        """Launches the commands with `launch_each`."""
 
     def recorders(self, job: Job) -> Mapping[str, Callable[[], Runner]]:
         """The ways in which it can record the job, if any. Recording runs nothing."""
+
+
+def launch_each(commands: Sequence[Command], launch: Callable[[Command], Any]) -> list[Any]:
+    """Returns what `launch` gave for each."""
+    launched = []
+    for position, command in enumerate(commands):
+        try:
+            launched.append(launch(command))
+        except Exception as error:  # each vendor has its own
+            raise LaunchError(position, error) from error
+    return launched
 
 
 def abandon(device: DeviceInfo, error: Exception) -> NoReturn:

@@ -8,7 +8,7 @@ import numpy as np
 from stageline.pipeline.kernels.program import Launch, Program, Way, Work
 from stageline.pipeline.kernels.tensor import Buffer, Tensor
 from stageline.pipeline.plan import Placement
-from stageline.pipeline.stages.gpu.driver import Command, Driver, Job, Memory, Region, Unsuited
+from stageline.pipeline.stages.gpu.driver import Command, Driver, Job, Memory, Region
 from stageline.pipeline.stages.gpu.modules import Modules
 from stageline.proto.arrays import Array
 
@@ -24,12 +24,12 @@ class Loaded(NamedTuple):
         return [np.empty(tensor.shape, tensor.dtype) for tensor in self.program.outputs]
 
 
-class Refused(Unsuited):
-    """Has the reason for each launch of a program that the device refuses."""
+class Refused(Exception):
+    """Some launches of a program, each with the error that it met on the device."""
 
-    def __init__(self, reasons: dict[Way, str]) -> None:
-        super().__init__("; ".join(dict.fromkeys(reasons.values())))
-        self.reasons = reasons
+    def __init__(self, errors: dict[Way, Exception]) -> None:
+        super().__init__("; ".join(dict.fromkeys(map(str, errors.values()))))
+        self.errors = errors
 
 
 class Tenant(Protocol):
@@ -46,7 +46,7 @@ class Gpu:
         self._arena: Region | None = None
 
     def load(self, program: Program) -> Loaded:
-        """Raises Refused if the device refuses any launches."""
+        """Raises Refused if any launches cannot be built or bound."""
         self.modules.provide(each for each in program.launches if isinstance(each, Launch))
         arena = self._arena_for(program.arena_size)
 
@@ -60,16 +60,18 @@ class Gpu:
             if not isinstance(work, Launch):
                 return self.driver.bind_library(work.product, *map(locate, work.arguments))
             arguments = [locate(x) if isinstance(x, Tensor) else x for x in work.arguments]
-            return self.driver.bind(self.modules[work.kernel], work, arguments)
+            return self.driver.bind(self.modules.module_for(work), work, arguments)
 
-        commands, reasons = [], {}
+        commands, errors = [], {}
         for each in program.launches:
             try:
                 commands.append(bind(each))
-            except Unsuited as error:
-                reasons[each.way] = str(error)
-        if reasons:
-            raise Refused(reasons)
+            except MemoryError:
+                raise
+            except Exception as error:  # each vendor has its own
+                errors[each.way] = error
+        if errors:
+            raise Refused(errors)
         job = Job(commands, [*map(locate, program.inputs)], [*map(locate, program.outputs)])
         return Loaded(program, Region(arena, 0, program.arena_size), job)
 

@@ -1,11 +1,12 @@
 """Compiled kernels, in memory and on disk.
 
 Starting a compiler costs more than a kernel does, so all that a program lacks are built as one
-module. The cache keeps each module, and for each kernel the name of a module that has it.
+module where that works. The cache keeps each module, and for each kernel the name of a module that
+has it.
 """
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from stageline.pipeline import cache
@@ -24,15 +25,29 @@ class Modules:
         self._by_kernel: dict[str, Module] = {}
         self._by_name: dict[str, Module] = {}
 
-    def __getitem__(self, kernel: Kernel) -> Module:
+    def provide(self, launches: Iterable[Launch]) -> None:
+        """Build ahead. If that fails, `module_for` finds out which kernels are to blame."""
+        kernels = dict.fromkeys(each.kernel for each in launches)
+        lacking = [kernel for kernel in kernels if not self._has(kernel)]
+        if len(lacking) > 1 and not self._driver.builds_singly:
+            with suppress(Exception):
+                self._keep(lacking, self._driver.compile(self._text(lacking)))
+
+    def module_for(self, launch: Launch) -> Module:
+        if not self._has(kernel := launch.kernel):
+            try:
+                binary = self._driver.compile(self._text([kernel]))
+            except Exception as error:  # each vendor has its own
+                info = self._driver.info
+                raise ConfigError(
+                    f"the kernel for node {', '.join(map(repr, launch.nodes))} does not build "
+                    f"on {info.name} (driver {info.driver}): {error}"
+                ) from error
+            self._keep([kernel], binary)
         return self._by_kernel[kernel.name]
 
-    def provide(self, launches: Iterable[Launch]) -> None:
-        lacking = {
-            each.kernel: each for each in launches if each.kernel.name not in self._by_kernel
-        }
-        if new := {kernel: each for kernel, each in lacking.items() if not self._recall(kernel)}:
-            self._build(new)
+    def _has(self, kernel: Kernel) -> bool:
+        return kernel.name in self._by_kernel or self._recall(kernel)
 
     def _recall(self, kernel: Kernel) -> bool:
         name = (cache.read(_SHELF, (self._key, kernel.name)) or b"").decode()
@@ -43,23 +58,10 @@ class Modules:
             self._by_kernel[kernel.name] = self._by_name[name]
         return name in self._by_name
 
-    def _build(self, launches: Mapping[Kernel, Launch]) -> None:
-        text = self._text([*launches])
-        try:
-            binary = self._driver.compile(text)
-        except Exception as error:  # each vendor has its own
-            if len(launches) > 1:
-                for kernel, launch in launches.items():  # to find the one to blame
-                    self._build({kernel: launch})
-                return
-            (launch,), info = launches.values(), self._driver.info
-            raise ConfigError(
-                f"the kernel for node {', '.join(map(repr, launch.nodes))} does not build "
-                f"on {info.name} (driver {info.driver}): {error}"
-            ) from error
-        module, name = self._driver.load(binary), _digest(text)
+    def _keep(self, kernels: Sequence[Kernel], binary: bytes) -> None:
+        module, name = self._driver.load(binary), _digest(self._text(kernels))
         cache.write(_SHELF, (self._key, name), binary)
-        for kernel in launches:
+        for kernel in kernels:
             self._by_kernel[kernel.name] = module
             cache.write(_SHELF, (self._key, kernel.name), name.encode())
 

@@ -6,25 +6,27 @@ recording. Later runs copy the inputs to the same addresses and replay it.
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from stageline.pipeline.kernels.lowering import Lowering
 from stageline.pipeline.kernels.program import Target, Way
 from stageline.pipeline.stages.captures import Captures
-from stageline.pipeline.stages.gpu.driver import Job, Runner
+from stageline.pipeline.stages.gpu.driver import Job, LaunchError, Runner
 from stageline.pipeline.stages.gpu.gpu import Gpu, Loaded, Refused
-from stageline.pipeline.stages.gpu.tuner import Tuner
+from stageline.pipeline.stages.gpu.tuner import Refusals, Tuner
 from stageline.pipeline.stages.stage import Mode, Outputs, Ran, Upcoming
 from stageline.proto.arrays import Array
 
 log = logging.getLogger(__name__)
 
 _REPEATS = 3
+
+T = TypeVar("T")
 
 
 class Capture(NamedTuple):
@@ -39,27 +41,13 @@ class GpuSegment:
         self._target = Target(driver.serial, half, driver.libraries)
         self._captures: Captures[Capture] = Captures()
         self._warned = False
-        self._refusals: set[str] = set()  # the reasons that have been logged
+        self._logged: set[str] = set()  # reasons for refusals
         gpu.tenants.add(self)
 
     def run(
         self, inputs: Sequence[Array], outputs: Outputs, upcoming: Upcoming | None = None
     ) -> Ran:
-        key, captures = self._lowering.key(inputs), self._gpu.placement.capture
-        known = self._captures.get(key)
-        loaded, runner = known or self.prepare(inputs)
-        tensors, faults = loaded.program.outputs, loaded.program.faults
-        fault = [np.zeros((), np.int32)] if faults else []
-        arrays = outputs.reserve([(x.dtype, x.shape) for x in tensors[: len(tensors) - len(fault)]])
-        copy_seconds = runner.run(inputs, [*arrays, *fault], upcoming)
-        if fault and fault[0]:
-            raise IndexError(faults[int(fault[0]) - 1])
-        if not known:
-            # Only launches that have run are recorded: some drivers crash on recording a bad one.
-            recorded = self._record(loaded, inputs, [*arrays, *fault]) if captures else None
-            _release(self._captures.add(key, Capture(loaded, recorded or runner)))
-        mode: Mode = "replay" if known else "capture"
-        return Ran(mode if captures else "eager", copy_seconds)
+        return self._in_any_way(partial(self._run, inputs, outputs, upcoming))
 
     def time_nodes(self, inputs: Sequence[Array]) -> list[tuple[str, float]]:
         """Launches are repeated, to dilute the cost of waiting."""
@@ -78,30 +66,68 @@ class GpuSegment:
 
     def prepare(self, inputs: Sequence[Array]) -> Capture:
         """The launches for inputs like these, not recorded."""
+        return self._in_any_way(partial(self._prepare, inputs))
+
+    def _in_any_way(self, attempt: Callable[[Refusals], T]) -> T:
+        """What won for a similar product may fail for one of these, which then goes another way."""
+        refused: dict[Way, Exception] = {}
+        while True:
+            try:
+                result = attempt(refused)
+                break
+            except Exception as error:
+                self._gpu.driver.check()
+                if not isinstance(error, Refused):
+                    raise
+                errors = error.errors
+            if errors.keys() <= refused.keys():  # those launches have no other way
+                raise next(iter(errors.values()))
+            refused |= errors
+        for (nodes, _), reason in refused.items():
+            if str(reason) not in self._logged:
+                self._logged.add(str(reason))
+                device = self._gpu.placement.device
+                log.warning("%s takes another way for node %r: %s", device, nodes[0], reason)
+        return result
+
+    def _run(
+        self,
+        inputs: Sequence[Array],
+        outputs: Outputs,
+        upcoming: Upcoming | None,
+        refused: Refusals,
+    ) -> Ran:
+        key, captures = self._lowering.key(inputs), self._gpu.placement.capture
+        known = self._captures.get(key)
+        loaded, runner = known or self._prepare(inputs, refused)
+        tensors, faults = loaded.program.outputs, loaded.program.faults
+        fault = [np.zeros((), np.int32)] if faults else []
+        arrays = outputs.reserve([(x.dtype, x.shape) for x in tensors[: len(tensors) - len(fault)]])
         try:
-            loaded = self._load_tuned(inputs)
+            copy_seconds = runner.run(inputs, [*arrays, *fault], upcoming)
+        except Exception as error:
+            _release(self._captures.drop(key))  # or this shape might fail for good
+            if isinstance(error, LaunchError):
+                raise Refused({loaded.program.launches[error.position].way: error}) from error
+            raise
+        if fault and fault[0]:
+            raise IndexError(faults[int(fault[0]) - 1])
+        if not known:
+            # Only launches that have run are recorded: some drivers crash on recording a bad one.
+            recorded = self._record(loaded, inputs, [*arrays, *fault]) if captures else None
+            _release(self._captures.add(key, Capture(loaded, recorded or runner)))
+        mode: Mode = "replay" if known else "capture"
+        return Ran(mode if captures else "eager", copy_seconds)
+
+    def _prepare(self, inputs: Sequence[Array], refused: Refusals) -> Capture:
+        tuned = replace(self._target, choose=partial(self._tuner.choose, refused=refused))
+        try:
+            loaded = self._gpu.load(self._lowering.lower(inputs, tuned))
         except MemoryError:
             self._gpu.make_room()
             loaded = None  # the second try is not tuned, since tuning takes memory too
         loaded = loaded or self._gpu.load(self._lowering.lower(inputs, self._target))
         return Capture(loaded, self._gpu.driver.launcher(loaded.job))
-
-    def _load_tuned(self, inputs: Sequence[Array]) -> Loaded:
-        """What won for a similar product may not suit one of these, which then goes another way."""
-        refused: dict[Way, str] = {}
-        target = replace(self._target, choose=partial(self._tuner.choose, refused=refused))
-        while True:
-            try:
-                return self._gpu.load(self._lowering.lower(inputs, target))
-            except Refused as error:
-                if error.reasons.keys() <= refused.keys():
-                    raise
-                refused |= error.reasons
-            for (nodes, _), reason in refused.items():
-                if reason not in self._refusals:
-                    self._refusals.add(reason)
-                    device = self._gpu.placement.device
-                    log.warning("%s tries another way for node %r: %s", device, nodes[0], reason)
 
     def _record(
         self, loaded: Loaded, inputs: Sequence[Array], expected: Sequence[Array]
@@ -117,6 +143,7 @@ class GpuSegment:
                 if any(a.tobytes() != b.tobytes() for a, b in zip(replayed, expected, strict=True)):
                     raise ValueError("a replay did not give what the launches gave")
         except Exception as error:
+            self._gpu.driver.check()
             if runner:
                 runner.close()
             if not self._warned:

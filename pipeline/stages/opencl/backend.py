@@ -2,8 +2,8 @@
 
 import time
 import warnings
-from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import numpy as np
@@ -13,9 +13,23 @@ from stageline.pipeline.kernels.codegen import dialects
 from stageline.pipeline.kernels.program import Launch
 from stageline.pipeline.kernels.steps import Product
 from stageline.pipeline.plan import Part, Placement
-from stageline.pipeline.stages.gpu.driver import Job, Memory, Module, Region, Unsuited, abandon
+from stageline.pipeline.stages.gpu.driver import (
+    Job,
+    Memory,
+    Module,
+    Region,
+    Unsuited,
+    abandon,
+    launch_each,
+)
 from stageline.pipeline.stages.opencl.command_buffer import CommandBuffers
-from stageline.pipeline.stages.opencl.extension import BoundKernel, Device, Recorder, Recording
+from stageline.pipeline.stages.opencl.extension import (
+    BoundKernel,
+    Device,
+    Event,
+    Recorder,
+    Recording,
+)
 from stageline.pipeline.stages.opencl.recordable_queue import RecordableQueues
 from stageline.pipeline.stages.segments import SegmentedStage
 from stageline.pipeline.stages.stage import DeviceInfo, Upcoming
@@ -43,7 +57,16 @@ def list_devices() -> list[Device]:
             "no OpenCL driver offers a device; install your GPU's OpenCL driver, "
             "or one for the CPU, such as Debian's pocl-opencl-icd"
         )
+    if recording := [each for each in devices if is_adreno(each) and RecordableQueues.of(each)]:
+        # A board has one Adreno. Any other is the same GPU under Mesa, which cannot record.
+        devices = [each for each in devices if each in recording or not is_adreno(each)]
     return sorted(devices, key=lambda device: not device.type & cl.device_type.GPU)
+
+
+def is_adreno(device: Device) -> bool:
+    # Drivers differ in which of these says so. Qualcomm is also the vendor of a board's CPU.
+    words = f"{device.name} {device.version} {device.vendor}".lower()
+    return bool(device.type & cl.device_type.GPU) and ("adreno" in words or "qualcomm" in words)
 
 
 def describe(device: Device) -> DeviceInfo:
@@ -62,6 +85,7 @@ class OpenClDriver:
         self.info = describe(device)
         self.serial = device.type & ~cl.device_type.DEFAULT == cl.device_type.CPU
         self.prelude = dialects.OPENCL_SERIAL if self.serial else dialects.OPENCL
+        self.builds_singly = is_adreno(device)  # some of its compilers crash on a large module
         exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         self._options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(exact)]
         self.compiler = " ".join([device.platform.version, *self._options])
@@ -69,6 +93,25 @@ class OpenClDriver:
         self._recorder = _find_recorder(device)
         required = self._recorder.queue_properties if self._recorder else 0
         self.queue = cl.CommandQueue(self._context, device, properties=required)
+        self._canary = Region(self.allocate(1), 0, 1)
+
+    def check(self) -> None:
+        with self.fatal():
+            self.queue.finish()
+            self.fill(self._canary, 0)
+            cl.enqueue_copy(self.queue, np.empty(1, np.uint8), self._canary.memory)
+
+    @contextmanager
+    def fatal(self) -> Iterator[None]:
+        """For calls that a working context does not refuse: waits, and copies of its buffers.
+
+        Each driver reports a lost context in its own way: through `clFinish`, through the event of
+        the command that died, or only through the next copy.
+        """
+        try:
+            yield
+        except cl.Error as error:
+            abandon(self.info, error)
 
     def allocate(self, size: int) -> Memory:
         memory = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, size)
@@ -81,7 +124,8 @@ class OpenClDriver:
             cl.enqueue_fill_buffer(self.queue, memory, np.uint8(byte), offset, size).wait()
 
     def upload(self, region: Region, array: Array) -> None:
-        cl.enqueue_copy(self.queue, region.memory, array, dst_offset=region.offset)
+        with self.fatal():
+            cl.enqueue_copy(self.queue, region.memory, array, dst_offset=region.offset)
 
     def compile(self, text: str) -> bytes:
         program = self._build(cl.Program(self._context, text))
@@ -112,11 +156,12 @@ class OpenClDriver:
         raise Unsuited("OpenCL stages use no library")
 
     def launcher(self, job: Job) -> "OpenClRunner":
-        def launch() -> None:
-            for kernel, size, threads in job.commands:
-                cl.enqueue_nd_range_kernel(self.queue, kernel, (size,), (threads,))
+        def launch(bound: BoundKernel) -> Event:
+            kernel, size, threads = bound
+            return cl.enqueue_nd_range_kernel(self.queue, kernel, (size,), (threads,))
 
-        return OpenClRunner(self, job, Recording(launch, close=lambda: None))
+        loop = partial(launch_each, job.commands, launch)
+        return OpenClRunner(self, job, Recording(loop, close=lambda: None))
 
     def recorders(self, job: Job) -> dict[str, Callable[[], "OpenClRunner"]]:
         return (
@@ -146,16 +191,18 @@ class OpenClRunner:
                 driver.upload(region, array)
         uploaded = time.monotonic()
         try:
-            self._recording.replay()
-        finally:
-            try:
-                driver.queue.finish()
-            except cl.Error as error:
-                abandon(driver.info, error)
-        computed = time.monotonic()
-        for region, array in zip(self._job.outputs, outputs, strict=True):
-            if region.size:
-                cl.enqueue_copy(driver.queue, array, region.memory, src_offset=region.offset)
+            events = self._recording.replay()
+        except Exception:
+            driver.check()  # which also waits for what was launched
+            raise
+        with driver.fatal():
+            driver.queue.finish()
+            if events:  # after a kernel has died, its outputs hold an earlier request's values
+                cl.wait_for_events(events)
+            computed = time.monotonic()
+            for region, array in zip(self._job.outputs, outputs, strict=True):
+                if region.size:
+                    cl.enqueue_copy(driver.queue, array, region.memory, src_offset=region.offset)
         return (uploaded - started) + (time.monotonic() - computed)
 
     def close(self) -> None:

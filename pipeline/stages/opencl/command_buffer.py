@@ -62,7 +62,7 @@ class CommandBuffers:
                     "clCommandNDRangeKernelKHR", buffer, None, None, *launch.arguments, *order, None
                 )
             call("clFinalizeCommandBufferKHR", buffer)
-            replay = partial(call, "clEnqueueCommandBufferKHR", 0, None, buffer, 0, None, None)
+            replay = partial(self._functions.enqueue, "clEnqueueCommandBufferKHR", 0, None, buffer)
             return Recording(replay, stack.pop_all().close)
 
 

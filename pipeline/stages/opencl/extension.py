@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol, Self
 import pyopencl as cl
 
 Device = Any
+Event = Any
 
 _LOADER = ctypes.CDLL(cl._cl.__file__)  # this finds the ICD loader that PyOpenCL itself uses
 
@@ -27,7 +28,7 @@ class BoundKernel(NamedTuple):
 
 
 class Recording(NamedTuple):
-    replay: Callable[[], None]
+    replay: Callable[[], Sequence[Event]]  # only the events say whether the kernels ran
     close: Callable[[], None]
 
 
@@ -65,6 +66,12 @@ class Functions:
 
     def call(self, name: str, *arguments: object) -> None:
         _check(name, self._functions[name](*arguments))
+
+    def enqueue(self, name: str, *arguments: object) -> list[Event]:
+        """Call a function that ends with a wait list and an event. Returns the event, if any."""
+        event = c_void_p()
+        self.call(name, *arguments, 0, None, byref(event))
+        return [cl.Event.from_int_ptr(event.value, retain=False)] if event else []
 
     def create(self, name: str, *arguments: object) -> int:
         """Call a function that returns a handle, and puts its status in a last argument."""

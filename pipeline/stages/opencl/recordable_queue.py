@@ -7,6 +7,7 @@ command and gives no event. An ordinary queue replays the recording.
 from collections.abc import Sequence
 from contextlib import ExitStack
 from ctypes import CFUNCTYPE, c_int32, c_size_t, c_uint32, c_void_p
+from functools import partial
 from typing import Any, Self
 
 import pyopencl as cl
@@ -14,6 +15,7 @@ import pyopencl as cl
 from stageline.pipeline.stages.opencl.extension import (
     BoundKernel,
     Device,
+    Event,
     Functions,
     Recording,
     query,
@@ -57,9 +59,9 @@ class RecordableQueues:
         call, recordable = self._functions.call, self._queue.int_ptr
         recordings: list[int] = []
 
-        def replay() -> None:
-            for each in recordings:
-                call("clEnqueueRecordingQCOM", queue.int_ptr, each, *_NO_UPDATES, *_NO_EVENTS)
+        def replay() -> list[Event]:
+            enqueue = partial(self._functions.enqueue, "clEnqueueRecordingQCOM", queue.int_ptr)
+            return [event for each in recordings for event in enqueue(each, *_NO_UPDATES)]
 
         with ExitStack() as stack:
             for start in range(0, len(launches), self._limit):

@@ -1,8 +1,12 @@
 // The part of cuBLASLt that Stageline calls, from its documented meaning, in plain loops.
+//
+//   STANDIN_FAILING_ROWS=n  the algorithm for a product of n rows is offered, and fails when run
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 
-enum { INVALID = 7, HALF = 2, TRANSA = 3, TRANSB = 4, BATCHES = 5, APART = 6, ALIGNMENT = 5 };
+enum { INVALID = 7, EXECUTION_FAILED = 13 };
+enum { HALF = 2, TRANSA = 3, TRANSB = 4, BATCHES = 5, APART = 6, ALIGNMENT = 5 };
 
 struct Object { int64_t type, rows, columns, pitch, attributes[16]; };
 
@@ -64,6 +68,8 @@ int cublasLtMatmul(void*, Object* operation, float* alpha, char* a, Object* a_la
                    Object* b_layout, float* beta, char* c, Object* c_layout, char* d,
                    Object* d_layout, int64_t* algorithm, void* workspace, size_t room,
                    void (*stream)(void (*)(Product*), Product*)) {
+    const char* failing = getenv("STANDIN_FAILING_ROWS");
+    if (failing && atoi(failing) == d_layout->columns) return EXECUTION_FAILED;
     Product* p = new Product{{*a_layout, a, operation->attributes[TRANSA] != 0},
                              {*b_layout, b, operation->attributes[TRANSB] != 0},
                              {*d_layout, d, false}, *alpha};

@@ -49,5 +49,9 @@ def destroyProgram(program):
     pass
 
 
+def getSupportedArchs():
+    return 75, 80, 90  # like NVRTC 13, it has none before Turing
+
+
 def getVersion():
     return 0, 0
