@@ -1,6 +1,7 @@
 """The Plan: everything that the runtime knows about a pipeline, as frozen data."""
 
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -180,3 +181,11 @@ class Plan:
     @property
     def tensors(self) -> int:
         return len(self.inputs) + sum(len(stage.writes) for stage in self.stages)
+
+    def wires(self, stage: StagePlan) -> dict[str, str]:
+        """Where each of a stage's inputs comes from, as `inputs` in a configuration would say."""
+        sources = [spec.name for spec in self.inputs]
+        for each in self.stages:
+            # An output that is also an input or a constant is copied, into a tensor NAME@POSITION.
+            sources += (re.sub(r"@\d+$", "", f"{each.name}.{name}") for name in each.part.outputs)
+        return {name: sources[t] for name, t in zip(stage.part.inputs, stage.reads, strict=True)}

@@ -126,7 +126,8 @@ def read_description(message: pb.Description) -> dict[str, Any]:
         "inputs": [_read_spec(spec) for spec in message.inputs],
         "outputs": [_read_spec(spec) for spec in message.outputs],
         "stages": [
-            {field: getattr(stage, field) for field in fields} | {"pids": list(stage.pids)}
+            {field: getattr(stage, field) for field in fields}
+            | {"pids": list(stage.pids), "inputs": dict(stage.inputs)}
             for stage in message.stages
         ],
     }

@@ -233,7 +233,14 @@ class Dimension(_message.Message):
     def __init__(self, size: _Optional[int] = ..., name: _Optional[str] = ...) -> None: ...
 
 class Stage(_message.Message):
-    __slots__ = ("name", "device", "device_name", "pids", "nodes", "cpu_nodes", "replay")
+    __slots__ = ("name", "device", "device_name", "pids", "nodes", "cpu_nodes", "replay", "inputs")
+    class InputsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     NAME_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_NAME_FIELD_NUMBER: _ClassVar[int]
@@ -241,6 +248,7 @@ class Stage(_message.Message):
     NODES_FIELD_NUMBER: _ClassVar[int]
     CPU_NODES_FIELD_NUMBER: _ClassVar[int]
     REPLAY_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
     name: str
     device: str
     device_name: str
@@ -248,4 +256,5 @@ class Stage(_message.Message):
     nodes: int
     cpu_nodes: int
     replay: str
-    def __init__(self, name: _Optional[str] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., pids: _Optional[_Iterable[int]] = ..., nodes: _Optional[int] = ..., cpu_nodes: _Optional[int] = ..., replay: _Optional[str] = ...) -> None: ...
+    inputs: _containers.ScalarMap[str, str]
+    def __init__(self, name: _Optional[str] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., pids: _Optional[_Iterable[int]] = ..., nodes: _Optional[int] = ..., cpu_nodes: _Optional[int] = ..., replay: _Optional[str] = ..., inputs: _Optional[_Mapping[str, str]] = ...) -> None: ...

@@ -313,6 +313,7 @@ def test_describe(connect, model):
     assert alive(*stage.pop("pids")) and stage.pop("device_name")
     assert stage == {
         "name": "stage0",
+        "inputs": {"x": "x"},
         "device": "cpu",
         "nodes": 1,
         "cpu_nodes": 0,

@@ -21,6 +21,15 @@ class Offer(NamedTuple):
     source: Source
 
 
+class _Guess(NamedTuple):
+    """An input that takes the previous stage's output, though it has another name."""
+
+    stage: str
+    name: str
+    wire: str  # as `inputs` would say it
+    source: Source
+
+
 class Wiring:
     """Grows by one model or function at a time: `connect` its inputs, then `add` its parts."""
 
@@ -29,6 +38,8 @@ class Wiring:
         self.parts: list[Part] = []
         self.feeds: list[list[Source]] = []  # for each part, the source of each of its inputs
         self._offers: dict[str, dict[str, Offer]] = {}  # the outputs so far, by stage
+        self._guesses: list[_Guess] = []
+        self._named: set[Source] = set()  # the tensors that something asks for by name
 
     def find(self, stage: StageConfig, name: str, only_input: bool) -> Offer | None:
         """What feeds an input, or None if it is to be a new input of the pipeline."""
@@ -36,6 +47,8 @@ class Wiring:
         latest_first = list(self._offers.values())[::-1]
         if wire is not None:
             offers = [self._named_output(wire, f"stage {stage.name!r}")]
+            if not offers[0] and wire not in self.inputs:
+                self._check_not_misspelt(wire, stage)
         else:
             offers = [offered.get(name) for offered in latest_first]
             if only_input and latest_first and len(latest_first[0]) == 1:
@@ -64,6 +77,11 @@ class Wiring:
                     f"{offer.spec.name!r}, which is {offer.spec}; change that, or wire it to "
                     "another tensor with `inputs`"
                 )
+            if spec.name in stage.inputs or spec.name == offer.spec.name:
+                self._named.add(offer.source)
+            else:
+                wire = f"{[*self._offers][-1]}.{offer.spec.name}"
+                self._guesses.append(_Guess(stage.name, spec.name, wire, offer.source))
             feed[spec.name] = offer.source
         return feed
 
@@ -94,11 +112,13 @@ class Wiring:
                 raise ConfigError(
                     f"outputs.{name}: {wire!r} is not STAGE.OUTPUT; {suggest(wire, known)}"
                 )
+            self._named.add(offer.source)
             results.append(Offer(replace(offer.spec, name=name), offer.source))
         return results
 
     def plan(self, name: str, stages: Sequence[str], results: Sequence[Offer]) -> Plan:
         """With no replicas yet. The inputs are numbered first, then each stage's outputs."""
+        self._check_guesses()
         sources = [Source(None, each) for each in self.inputs]
         sources += [Source(i, each) for i, part in enumerate(self.parts) for each in part.outputs]
         number = {source: i for i, source in enumerate(sources)}
@@ -117,6 +137,24 @@ class Wiring:
             results=tuple(number[offer.source] for offer in results),
             stages=tuple(plans),
         )
+
+    def _check_guesses(self) -> None:
+        """An output that has another use may end a branch, and the next stage may start one."""
+        for stage, name, wire, source in self._guesses:
+            if name in self.inputs and source in self._named:
+                raise ConfigError(
+                    f"stage {stage!r}: input {name!r} could mean the pipeline's input or {wire!r}; "
+                    f"give the stage `inputs: {{{name}: {name}}}` or `inputs: {{{name}: {wire}}}`"
+                )
+
+    def _check_not_misspelt(self, wire: str, user: StageConfig) -> None:
+        """An input's name may have a dot, but one that ends in an output's name is a mistake."""
+        stage, _, name = wire.partition(".")
+        if meant := [f"{each}.{name}" for each, own in self._offers.items() if name in own]:
+            raise ConfigError(
+                f"stage {user.name!r}: `inputs` has {wire!r}, but {stage!r} is no earlier stage; "
+                f"{suggest(wire, meant)}"
+            )
 
     def _named_output(self, wire: str, user: str) -> Offer | None:
         stage, dot, name = wire.partition(".")

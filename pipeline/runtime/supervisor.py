@@ -119,6 +119,7 @@ class Supervisor:
             "stages": [
                 {
                     "name": stage.name,
+                    "inputs": self._plan.wires(stage),
                     "device": ", ".join(stage.devices),
                     "device_name": _distinct(hello.device_name for hello in hellos),
                     "pids": self._roster.pids(i),

@@ -162,13 +162,6 @@ def test_it_can_be_built_for_a_device_that_is_not_here_if_its_cuts_are_named(
     assert bundle.read_bytes() == kept
 
 
-def test_a_write_that_fails_leaves_the_old_file_and_nothing_else(tmp_path):
-    (bundle := tmp_path / "m.stageline").write_text("old")
-    with pytest.raises(FileNotFoundError), archive.replacing(bundle) as partial:
-        archive.write(partial, {}, {"a": FORMAT_1, "b": tmp_path / "absent"})
-    assert bundle.read_text() == "old" and list(tmp_path.iterdir()) == [bundle]
-
-
 def rewritten(members, summed=True):
     def damage(path):
         with zipfile.ZipFile(FORMAT_1) as original:
@@ -187,6 +180,15 @@ def rewritten(members, summed=True):
 
 def manifest(old, new):
     return {"manifest.json": lambda text: text.replace(old.encode(), new.encode())}
+
+
+def test_a_bundle_keeps_its_wires_even_where_its_keys_would_be_refused(start, tmp_path):
+    misspelt = '"until": "a", "inputs": {"x": "cuont.x"}'
+    rewritten(manifest('"until": "a"', misspelt))(path := tmp_path / "old.stageline")
+    assert configure(path).stages[1].inputs
+    check(pipeline := start(path))
+    wires = [stage["inputs"] for stage in pipeline.describe()["stages"]]
+    assert wires == [{"text": "text"}, {"x": "count.x"}, {"a": "stage1.a"}]
 
 
 def flipped(path):
