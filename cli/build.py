@@ -1,21 +1,23 @@
 """`stageline build`."""
 
-import os
 from pathlib import Path
 
+from stageline.cli.outfile import check_outputs
 from stageline.cli.terminal import out, print_json, working
 from stageline.pipeline.build import build
+from stageline.pipeline.bundle.manifest import weights_beside
 from stageline.pipeline.configure import BUNDLE_SUFFIX, configure
 from stageline.pipeline.planning.cutting import show_bytes
+from stageline.pipeline.sources import config_files
 from stageline.proto.errors import ConfigError
 
 
 def main(path: Path, output: Path, with_weights: bool, as_json: bool) -> None:
-    if output.suffix != BUNDLE_SUFFIX or output.is_dir() or not os.access(output.parent, os.W_OK):
-        raise ConfigError(
-            f"cannot write {output}; give -o a {BUNDLE_SUFFIX} file in a folder that exists"
-        )
+    if output.suffix != BUNDLE_SUFFIX:
+        raise ConfigError(f"cannot write {output}; give -o a {BUNDLE_SUFFIX} file")
     config = configure(path)
+    weights = None if with_weights else weights_beside(output)
+    check_outputs([("-o", output), ("--no-weights", weights)], config_files(config))
     with working("building"):
         files, compiled = build(config, output, with_weights)
     if as_json:

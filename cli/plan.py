@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from pydantic import TypeAdapter
 
 from stageline.cli.outfile import check_outputs, write_output
 from stageline.cli.page import Standings, render_page
+from stageline.cli.stamp import HTML, YAML, check_unedited, stamped
 from stageline.cli.target import started
 from stageline.cli.terminal import duration, out, parsed, print_json, table, working
 from stageline.pipeline.analysis.layouts import Allowance, find_layouts
@@ -18,12 +20,13 @@ from stageline.pipeline.analysis.profile import take_profile
 from stageline.pipeline.analysis.race import Entry, Race
 from stageline.pipeline.config import Size
 from stageline.pipeline.configure import configure
-from stageline.pipeline.hub import HUB_SCHEME
+from stageline.pipeline.hub import is_url
 from stageline.pipeline.partition.search import Goal
 from stageline.pipeline.plan import Device, Host, Precision
 from stageline.pipeline.planning.cutting import show_bytes
 from stageline.pipeline.planning.model import load_model
 from stageline.pipeline.planning.sample import Sampler
+from stageline.pipeline.sources import model_files
 from stageline.pipeline.values import parse_device, parse_named_shape, parse_tcp_address
 from stageline.proto.errors import ConfigError
 
@@ -41,12 +44,23 @@ def main(
     output: Path,
     html: Path | None,
     as_json: bool,
+    force: bool = False,
 ) -> None:
     given = dict(parsed("--shape", each, parse_named_shape) for each in shapes)
-    writable = os.access(output if output.exists() else output.parent, os.W_OK)
-    if output.suffix not in (".yaml", ".yml") or output.is_dir() or not writable:
-        raise ConfigError(f"cannot write {output}; give -o a .yaml file in a folder that exists")
-    check_outputs({"--html": html}, others=[output, Path(source), sample_file])
+    if output.suffix not in (".yaml", ".yml"):
+        raise ConfigError(f"cannot write {output}; give -o a .yaml file")
+    hosts = [each.device.site for each in workers if isinstance(each.device.site, Host)]
+    access = [file for host in hosts for file in (host.token_file, host.ca)]
+    read = chain([sample_file, *access], model_files(source))
+    check_outputs([("-o", output), ("--html", html)], read)
+    for path, comment in (output, YAML), (html, HTML):
+        if path and not force:
+            check_unedited(path, comment)
+
+    def write(path: Path, text: str, comment: str) -> None:
+        if not force:  # the race takes long enough for someone to edit the file
+            check_unedited(path, comment)
+        write_output(path, stamped(text, comment))
 
     with working("reading the model"):
         model = load_model(source)
@@ -60,12 +74,12 @@ def main(
         entries = Race(model, sample, common, goal, layouts).run()
 
     report = _Report(entries, goal, layouts.lower_bound)
-    write_output(output, report.as_yaml(output.parent))
+    write(output, report.as_yaml(output.parent), YAML)
     if html:
         config = configure(output)
         with started(config) as pipeline, working("profiling the winner"):
             profile = take_profile(pipeline, config, sample, _PROFILE_SECONDS)
-        write_output(html, render_page(profile, report.standings()))
+        write(html, render_page(profile, report.standings()), HTML)
     if as_json:
         print_json(report.as_json() | {"written": str(output)})
     else:
@@ -150,7 +164,7 @@ class _Report:
         """Paths become relative to `folder`, as the file will be read."""
         keys = dict(self._winner.keys)
         for key in {"model", "sample"} & keys.keys():
-            if not keys[key].startswith(HUB_SCHEME):
+            if not is_url(keys[key]):
                 keys[key] = os.path.relpath(keys[key], folder.resolve())
         if access := keys.get("workers"):
             keys["workers"] = {k: os.path.relpath(v, folder.resolve()) for k, v in access.items()}

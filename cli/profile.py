@@ -1,6 +1,7 @@
 """`stageline profile`."""
 
 from dataclasses import asdict
+from itertools import chain
 from pathlib import Path
 
 from stageline.cli.bench import show_stages
@@ -12,6 +13,7 @@ from stageline.cli.terminal import duration, out, print_json, table, working
 from stageline.pipeline.analysis.load import bottleneck
 from stageline.pipeline.analysis.profile import Profile, take_profile
 from stageline.pipeline.configure import configure
+from stageline.pipeline.sources import config_files
 
 _SHOWN = 8  # nodes of each stage
 
@@ -24,8 +26,9 @@ def main(
     html: Path | None,
     as_json: bool,
 ) -> None:
-    check_outputs({"--trace": trace, "--html": html}, others=[path, sample_file])
     config = configure(path)
+    read = chain([sample_file], config_files(config))
+    check_outputs([("--trace", trace), ("--html", html)], read)
     with started(config) as pipeline:
         sample = sample_for(pipeline, config, sample_file)
         with working("measuring throughput"):

@@ -2,8 +2,10 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 
+from stageline.cli.outfile import check_outputs
 from stageline.cli.target import Target, opened
 from stageline.cli.terminal import counter, duration, err, out, print_json
 from stageline.pipeline.arrayfile import read_arrays, write_arrays
@@ -16,7 +18,7 @@ from stageline.proto.stream import Answer
 
 def main(target: Target, inputs: Sequence[Path], folder: Path, as_json: bool) -> int:
     """Returns the exit status. A file that fails does not keep the others from running."""
-    outputs = _prepare_outputs(inputs, folder)
+    outputs = _prepare_outputs(target, inputs, folder)
     written: list[str] = []
     failed: dict[Path, StagelineError] = {}
     with opened(target) as (pipeline, _), counter() as progress:
@@ -42,24 +44,18 @@ def main(target: Target, inputs: Sequence[Path], folder: Path, as_json: bool) ->
     return max((2 if isinstance(error, InputError) else 1 for error in failed.values()), default=0)
 
 
-def _prepare_outputs(inputs: Sequence[Path], folder: Path) -> dict[Path, Path]:
+def _prepare_outputs(target: Target, inputs: Sequence[Path], folder: Path) -> dict[Path, Path]:
     """Where each result goes. Refuses, before anything starts, a call that would lose a file."""
-    originals = {path.resolve() for path in inputs}
-    sources: dict[Path, Path] = {}
     for path in inputs:
-        output = folder / f"{path.stem}.npz"
         if not path.is_file():
             raise InputError(f"{path} is not a file; give .npy or .npz files")
-        if output in sources:
-            raise InputError(f"{sources[output]} and {path} would both give {output}; rename one")
-        if output.resolve() in originals:
-            raise InputError(f"the result for {path} would overwrite {output}; give another -o")
-        sources[output] = path
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"cannot make the folder {folder}: {error.strerror}") from error
-    return {path: output for output, path in sources.items()}
+    outputs = {path: folder / f"{path.stem}.npz" for path in inputs}
+    check_outputs([(str(path), outputs[path]) for path in inputs], chain(inputs, target.files()))
+    return outputs
 
 
 def _answers(pipeline: Calls, paths: Sequence[Path]) -> Iterator[tuple[Path, Answer]]:

@@ -28,6 +28,14 @@ class Target(NamedTuple):
     cert: Path | None
     key: Path | None
 
+    def files(self) -> Iterator[Path | None]:
+        """Those that opening it reads."""
+        yield from (self.token_file, self.ca, self.cert, self.key)
+        if not self.where.startswith(SCHEME):
+            from stageline.pipeline.sources import config_files
+
+            yield from config_files(configure(self.where))
+
 
 @contextmanager
 def opened(target: Target) -> Iterator[tuple[Calls, Config | None]]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from stageline.pipeline.atomic import replacing
 from stageline.proto.arrays import STRING, Array
 from stageline.proto.errors import InputError
 
@@ -36,9 +37,7 @@ def read_arrays(path: Path, inputs: Sequence[str]) -> dict[str, Array]:
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     """Write an `.npz` file. `numpy.savez` cannot: it takes an output named `file` for its own."""
-    partial = path.with_name(f"{path.name}.partial")
-    with zipfile.ZipFile(partial, "w") as archive:
+    with replacing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array.astype(str) if array.dtype == STRING else array)
-    partial.replace(path)

@@ -14,8 +14,15 @@ from safetensors.numpy import save_file
 
 from stageline.pipeline import trials
 from stageline.pipeline.arrayfile import write_arrays
+from stageline.pipeline.atomic import replacing
 from stageline.pipeline.bundle import archive
-from stageline.pipeline.bundle.manifest import KERNELS, SAMPLE, Manifest, StageRecord
+from stageline.pipeline.bundle.manifest import (
+    KERNELS,
+    SAMPLE,
+    Manifest,
+    StageRecord,
+    weights_beside,
+)
 from stageline.pipeline.config import Config, stages_of
 from stageline.pipeline.lab import Lab
 from stageline.pipeline.params import take_out_weights
@@ -42,7 +49,7 @@ class Built(NamedTuple):
 def build(config: Config, output: Path, with_weights: bool) -> Built:
     try:
         if not with_weights:
-            _check_replaceable(output.with_suffix(".safetensors"))
+            _check_replaceable(weights_beside(output))
         with tempfile.TemporaryDirectory(prefix="stageline-") as folder:
             return _build(config, output, with_weights, Path(folder))
     except (OSError, SafetensorError) as error:
@@ -79,9 +86,9 @@ def _build(config: Config, output: Path, with_weights: bool, work: Path) -> Buil
         }
     )
     log.info("writing %s", output)
-    written = [output] if with_weights else [output, output.with_suffix(".safetensors")]
+    written = [output] if with_weights else [output, weights_beside(output)]
     with ExitStack() as stack:  # neither file is replaced until both are written
-        partials = [stack.enter_context(archive.replacing(path)) for path in written]
+        partials = [stack.enter_context(replacing(path)) for path in written]
         archive.write(partials[0], manifest.model_dump(exclude={"format"}), files)
         if not with_weights:
             save_file(weights, partials[1], _OURS)

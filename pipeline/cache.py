@@ -6,7 +6,6 @@ An entry starts with the digest of its content. One that is damaged counts as ab
 import hashlib
 import json
 import logging
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
@@ -15,6 +14,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 import platformdirs
+
+from stageline.pipeline.atomic import replacing
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
@@ -49,9 +50,8 @@ def write(shelf: str, key: object, content: bytes) -> None:
     path = _path(shelf, key)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(hashlib.sha256(content).digest() + content)
-        Path(file.name).replace(path)
+        with replacing(path) as partial:
+            partial.write_bytes(hashlib.sha256(content).digest() + content)
     except OSError as error:
         _warn_once(path.parent, error.strerror)
 

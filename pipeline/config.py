@@ -22,7 +22,7 @@ from pydantic import (
 from pydantic_core import PydanticCustomError
 
 from stageline.pipeline import values
-from stageline.pipeline.hub import HUB_SCHEME
+from stageline.pipeline.hub import is_url
 from stageline.pipeline.plan import Device, Precision
 from stageline.pipeline.values import TcpAddress, UnixAddress
 from stageline.proto.errors import suggest
@@ -54,7 +54,7 @@ def _path(value: object, info: ValidationInfo) -> Path:
 
 
 def _model(value: object, info: ValidationInfo) -> str:
-    return str(value if str(value).startswith(HUB_SCHEME) else _path(value, info))
+    return str(value if is_url(str(value)) else _path(value, info))
 
 
 def parse_sample(value: object, info: ValidationInfo) -> Path | dict[str, Any]:
@@ -228,6 +228,7 @@ class Config(Section):
     server: ServerConfig = Field(default_factory=ServerConfig)
 
     _given: dict[str, Any] = PrivateAttr({})
+    _file: Path | None = PrivateAttr(None)
     _bundle: Path | None = PrivateAttr(None)
 
     @property
@@ -236,9 +237,19 @@ class Config(Section):
         return self._given
 
     @property
+    def file(self) -> Path | None:
+        """The YAML file, if the keys came from one."""
+        return self._file
+
+    @property
     def bundle(self) -> Path | None:
         """If there is one, it has the stages' files, and those that the keys name are not read."""
         return self._bundle
+
+    @property
+    def scripts(self) -> list[Path]:
+        """The Python files of its operators and stages."""
+        return [*self.ops, *(stage.python.path for stage in self.stages if stage.python)]
 
     @property
     def secrets(self) -> list[Path]:

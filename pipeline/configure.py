@@ -29,7 +29,9 @@ def configure(source: Source) -> Config:
     if path.suffix == BUNDLE_SUFFIX:
         return _validate({"model": path.absolute()}, path.absolute().parent, lambda _: str(path))
     file = YamlFile(path)
-    return _validate(file.data, path.absolute().parent, file.locate)
+    config = _validate(file.data, path.absolute().parent, file.locate)
+    config._file = path.absolute()
+    return config
 
 
 def _over_bundle(bundled: dict[str, Any], given: dict[str, Any], where: Locate) -> dict[str, Any]:

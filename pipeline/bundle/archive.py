@@ -3,10 +3,8 @@
 import hashlib
 import io
 import json
-import os
 import shutil
 import stat
-import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -118,16 +116,6 @@ def write(path: Path, manifest: Mapping[str, Any], files: Mapping[str, Path]) ->
             with source.open("rb") as file, archive.open(member, "w") as target:
                 sums[name] = _copy(file, target)
         archive.writestr(_member(SUMS), "".join(f"{sums[name]}  {name}\n" for name in sums))
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Where to write a file that is to take the place of `path` whole, or not at all."""
-    with tempfile.TemporaryDirectory(prefix=".stageline-", dir=path.parent) as folder:
-        yield (partial := Path(folder, path.name))
-        with partial.open("rb") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
 
 
 def _member(name: str, size: int = 0) -> zipfile.ZipInfo:

@@ -48,6 +48,11 @@ class Manifest(Record):
             raise ValueError(f"{place} in its manifest is wrong: {error['msg']}") from None
 
 
+def weights_beside(bundle: Path) -> Path:
+    """Where the weights are that a bundle leaves out."""
+    return bundle.with_suffix(".safetensors")
+
+
 def read_config(path: Path) -> dict[str, Any]:
     """The keys that the bundle was built with."""
     with opened(path) as archive:
@@ -56,7 +61,7 @@ def read_config(path: Path) -> dict[str, Any]:
         if SAMPLE in archive.names:
             keys["sample"] = dict(np.load(io.BytesIO(archive.read(SAMPLE)), allow_pickle=False))
     if not manifest.has_weights:
-        keys["weights"] = str(path.absolute().with_suffix(".safetensors"))
+        keys["weights"] = str(weights_beside(path.absolute()))
     return keys
 
 

@@ -47,9 +47,8 @@ def make_parts(config: Config, folder: Path) -> Plan:
 
 def _check_secrets_stay(config: Config) -> None:
     """Python that leaves this machine takes the data of its packages along."""
-    scripts = [*config.ops, *(stage.python.path for stage in config.line if stage.python)]
     secrets = {path.resolve() for path in config.secrets}
-    for script in () if config.bundle else filter(Path.is_file, scripts):
+    for script in () if config.bundle else filter(Path.is_file, config.scripts):
         if taken := secrets & {path.resolve() for path in with_imports(script)}:
             raise ConfigError(
                 f"{min(taken)} is secret, but lies in a package that travels with {script.name}; "

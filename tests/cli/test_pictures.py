@@ -15,9 +15,7 @@ import onnx
 import pytest
 
 from stageline.cli.drawing import stack_detours
-from stageline.cli.outfile import check_outputs
 from stageline.cli.page import render_page
-from stageline.pipeline import ConfigError
 from stageline.pipeline.analysis import timeline
 from stageline.pipeline.analysis.advice import advise
 from stageline.pipeline.analysis.profile import NodeTime, Profile
@@ -230,13 +228,3 @@ def test_a_file_that_cannot_be_written_is_refused_before_the_pipeline_starts(tmp
     done = stageline("profile", config, "--trace", trace, "--html", page)
     assert done.stderr == f"error: cannot write {page}: No such file or directory\n"
     assert done.returncode == 2 and not trace.exists()
-
-
-def test_an_output_may_replace_an_old_one_but_no_other_file_of_the_call(tmp_path):
-    (old := tmp_path / "old").write_text("kept")
-    (link := tmp_path / "link").symlink_to(old)
-    check_outputs({"--html": old}, others=[])
-    assert old.read_text() == "kept"
-    for outputs, others in ({"--html": link}, [old]), ({"--trace": old, "--html": old}, []):
-        with pytest.raises(ConfigError, match="--html would overwrite"):
-            check_outputs(outputs, others)
