@@ -204,7 +204,7 @@ def plan(
 
     workers = plan.parse_workers(devices, memory, token_file, ca)
     lower: list[Literal["bf16", "fp16", "tf32"]] = [each.value for each in allow or ()]
-    plan.main(model, workers, shape or [], sample, goal.value, lower, output, html, json)
+    plan.main(model, workers, shape or [], sample, goal.value, lower, output, html, json, force)
 
 
 @app.command(epilog=_examples("verify pipeline.yaml --sample a.npz"))
