@@ -18,6 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from rich.console import Console
 from rich.progress import track
 from rich.table import Table
+from vocabulary import REPOSITORY
 
 from stageline.client import Client
 
@@ -72,7 +73,7 @@ def show_matches(vectors: np.ndarray) -> None:
 
 
 def show_agreement(batches: list[dict[str, list[str]]], outputs: list[np.ndarray]) -> None:
-    whole = onnxruntime.InferenceSession(hf_hub_download(steps.REPOSITORY, "onnx/model.onnx"))
+    whole = onnxruntime.InferenceSession(hf_hub_download(REPOSITORY, "onnx/model.onnx"))
 
     def embed(batch: dict[str, list[str]]) -> np.ndarray:
         tokens = steps.tokenize(np.array(batch["text"], object))

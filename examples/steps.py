@@ -1,16 +1,10 @@
 """The Python stages around MiniLM: text in, one vector for each sentence out."""
 
-import os
-
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-
 import numpy as np
-from huggingface_hub import hf_hub_download
 from tokenizers import Padding, Tokenizer
+from vocabulary import TOKENIZER
 
-REPOSITORY = "Xenova/all-MiniLM-L6-v2"
-
-_tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
+_tokenizer = Tokenizer.from_file(str(TOKENIZER)).compile()
 
 
 def tokenize(text: np.ndarray) -> dict[str, np.ndarray]:

@@ -3,7 +3,7 @@
 import logging
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -25,6 +25,7 @@ from stageline.pipeline.bundle.manifest import (
 )
 from stageline.pipeline.config import Config, stages_of
 from stageline.pipeline.lab import Lab
+from stageline.pipeline.offline import go_offline
 from stageline.pipeline.params import take_out_weights
 from stageline.pipeline.parcel import pack
 from stageline.pipeline.plan import Plan, StagePlan
@@ -32,7 +33,8 @@ from stageline.pipeline.planning.cores import any_cpu
 from stageline.pipeline.planning.placing import present_gpus
 from stageline.pipeline.planning.planner import make_parts
 from stageline.pipeline.planning.sample import ADVICE, Sampler
-from stageline.pipeline.trace import trace
+from stageline.pipeline.stages import python
+from stageline.pipeline.trace import Step, trace
 from stageline.proto.arrays import Array
 from stageline.proto.errors import ConfigError, StageError
 
@@ -60,7 +62,9 @@ def _build(config: Config, output: Path, with_weights: bool, work: Path) -> Buil
     (scratch := work / "scratch").mkdir()
     plan = make_parts(config, scratch)
     sample = Sampler(config.shapes, config.sample).whole(plan.inputs)
-    compiled = _compile(_gathered(plan, work / "trial"), config, sample, work / KERNELS)
+    steps = _run_sample(_gathered(plan, work / "trial"), config, sample)
+    _check_offline(plan, config, steps, work / "offline")
+    compiled = _compile(plan, config, steps, work / KERNELS)
 
     files = {str(p.relative_to(work)): p for p in sorted(work.glob(f"{KERNELS}/*/*"))}
     if config.sample:
@@ -123,34 +127,56 @@ def _gathered(plan: Plan, folder: Path) -> Plan:
     return replace(plan, stages=tuple(gather(*each) for each in enumerate(plan.stages)))
 
 
-def _compile(
-    plan: Plan, config: Config, sample: Mapping[str, Array], cache: Path
-) -> dict[str, list[str]]:
-    """Run the sample on the CPU, and then through each stage on each of its GPUs that is here."""
+def _run_sample(plan: Plan, config: Config, sample: Mapping[str, Array]) -> list[Step]:
+    """There are no steps if a guessed sample fails and nothing needs it."""
     log.info("running the sample")
-    targets = present_gpus(config)
     try:
-        steps = trace(plan, list(sample.values()))
+        return trace(plan, list(sample.values()))
     except StageError as error:
         in_python = any(each.name == error.stage and each.part.function for each in plan.stages)
         advice = "keep the files that it opens in a package beside it" if in_python else ADVICE
         problem = f"the sample fails on what the bundle would hold; {advice} ({error})"
-        if config.shapes or config.sample or any(targets):
+        if config.shapes or config.sample or any(present_gpus(config)):
             raise ConfigError(problem) from error
         log.warning("%s", problem)  # the inputs were only our guess
-        return {stage.name: [] for stage in plan.stages}
+        return []
+
+
+def _check_offline(plan: Plan, config: Config, steps: Sequence[Step], folder: Path) -> None:
+    """Fresh copies of the Python files have to start without a network or this machine's caches."""
+    for i, stage in enumerate(_gathered(plan, folder).stages):
+        if not ((part := stage.part).function or part.ops):
+            continue
+        with Lab(config.load_timeout) as lab:
+            lab.call(go_offline, Path(tempfile.mkdtemp(dir=folder)))
+            try:
+                if part.function:
+                    lab.call(python.call, part.path, part.function, steps[i].inputs)
+                else:
+                    lab.call(trials.list_operators, [op.path for op in part.ops])
+            except ConfigError as error:
+                raise ConfigError(
+                    f"stage {stage.name!r} would not start on a machine without a network; keep "
+                    f"what its Python downloads or opens in a package beside it ({error})"
+                ) from error
+
+
+def _compile(
+    plan: Plan, config: Config, steps: Sequence[Step], cache: Path
+) -> dict[str, list[str]]:
+    """Run the sample through each stage on each of its GPUs that is here."""
     for earlier in {stage.part.cache for stage in plan.stages}:
         if earlier and Path(earlier).is_dir():  # it is a bundle already, built on another machine
             shutil.copytree(earlier, cache)
     compiled: dict[str, list[str]] = {}
-    for stage, step, placements in zip(plan.stages, steps, targets, strict=True):
+    for i, (stage, placements) in enumerate(zip(plan.stages, present_gpus(config), strict=True)):
         compiled[stage.name] = [str(placement.device) for placement in placements]
         for placement in placements:
             log.info("compiling stage %r for %s", stage.name, placement.device)
             with Lab(config.load_timeout) as lab:
                 lab.call(trials.keep_cache_in, cache)
                 try:
-                    lab.attempt(trials.run, stage.part, placement, step.inputs)
+                    lab.attempt(trials.run, stage.part, placement, steps[i].inputs)
                 except ConfigError as error:
                     raise ConfigError(f"{replace(stage, replicas=[placement])}: {error}") from error
     return compiled

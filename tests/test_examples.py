@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.serving import build, write_config
+
 MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
 
 
@@ -29,6 +31,17 @@ def test_the_demo_matches_each_sentence_and_stops_its_server(hub, run):
     for pair in ("password", "login"), ("rain", "Showers"), ("puppy", "dogs"), ("back", "12 of 12"):
         assert any(all(word in line for word in pair) for line in shown), shown
     assert "The server stopped with status 0." in shown
+
+
+def test_the_demos_bundle_brings_its_tokenizer(hub, start, tmp_path, monkeypatch):
+    hub(MINILM)
+    examples = Path(__file__).parents[1] / "examples"
+    fresh = shutil.copytree(examples, tmp_path / "fresh", ignore=shutil.ignore_patterns("*.json"))
+    keys = {"stages": [{"python": "steps.py:tokenize"}], "sample": {"text": ["a"]}}
+    bundle = build(write_config(fresh, keys), tmp_path / "m.stageline")
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "empty"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert start(bundle).infer({"text": ["hello world"]})[0].tolist() == [[101, 7592, 2088, 102]]
 
 
 def test_a_portrait_of_an_admiral_shows_a_uniform(hub, run):
