@@ -95,7 +95,10 @@ Choices = Annotated[
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True)
+    # The string under each key is its description in the JSON Schema, which editors show.
+    model_config = ConfigDict(
+        frozen=True, coerce_numbers_to_str=True, use_attribute_docstrings=True
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -110,26 +113,42 @@ class Section(BaseModel):
                 if not homes or get_close_matches(str(key), cls.model_fields, cutoff=0.8):
                     hints.append(suggest(str(key), cls.model_fields))
                 raise refuse(f"unknown key; {'; or '.join(hints)}", key)
-        return given
+        return without_empty(given)
 
 
 class StageConfig(Section):
     name: Annotated[Name, AfterValidator(_stage_name)] = ""
+    """Shown in metrics and errors, and used in STAGE.OUTPUT. Default: stage0, stage1, ..."""
     device: Choices = Field(default=[Device("cpu")])
+    """Where the stage runs. Of a list, the first that is present."""
     until: Annotated[list[Name], BeforeValidator(listed), Field(min_length=1)] = []
+    """The tensors or nodes with which the stage ends. Left out: measured."""
     capture: bool = True
+    """Capture the stage once for each shape, and replay it."""
     precision: Annotated[Precision, BeforeValidator(lambda v: str(v).lower())] = "fp32"
+    """bf16 is for cpu, fp16 for GPUs and tf32 for cuda."""
     strict: bool = False
+    """Refuse a node that the GPU cannot run, instead of running it on the CPU."""
     cores: Annotated[tuple[int, ...], PlainValidator(values.parse_cores)] | None = None
+    """Core numbers, such as 2-3. A lone number is that core, and not a count."""
     threads: Count | None = None
+    """For each CPU worker. Default: its number of cores."""
     replicas: Annotated[int | list[Device], PlainValidator(values.parse_replicas)] = 1
+    """A number of workers on the stage's device, or a list with a device for each."""
     memory: Size | None = None
+    """What each replica may use. Measured cuts fit this first."""
     timeout: Period = 300.0
+    """For one run. Past it, the worker counts as hung and is replaced."""
     host: Annotated[TcpAddress, PlainValidator(values.parse_tcp_address)] | None = None
+    """HOST:PORT of the `stageline worker` that is to run the stage."""
     resources: dict[Name, Annotated[float, Field(ge=0, allow_inf_nan=False)]] = {}
+    """What each of the stage's Ray actors needs, beside its CPUs or GPU."""
     model: Model | None = None
+    """An ONNX file of its own, or hf://OWNER/REPOSITORY[@REVISION]/FILE."""
     python: Annotated[Function, PlainValidator(_function)] | None = None
+    """FILE.py:FUNCTION, which takes arrays by keyword and returns a dict of them."""
     inputs: dict[Name, Name] = {}
+    """What feeds each input: STAGE.OUTPUT, or an input of the pipeline."""
 
     @property
     def workers(self) -> int:
@@ -161,71 +180,110 @@ class StageConfig(Section):
 
 class BatchingConfig(Section):
     max_size: Annotated[int, BeforeValidator(_not_bool), Field(ge=1, le=65_536)] = 16
+    """Rows in one batch."""
     max_wait: Duration = 0.0
+    """How long a request may wait for others to join it."""
     tolerance: Annotated[float, BeforeValidator(_not_bool), Field(gt=0, le=1)] | None = None
+    """Accept rows that change each other's results by this share of an output's size."""
 
 
 class QueueConfig(Section):
     depth: Count = 4
+    """Requests or batches that may wait before each stage."""
     unread: Size = ByteSize(1 << 30)
+    """Results of `run` that nobody has fetched yet."""
 
 
 class ShutdownConfig(Section):
     drain_timeout: Duration = 30.0
+    """How long accepted requests get to finish."""
     idle_timeout: Period | None = None
+    """Act after this long without a request. Off unless given."""
     on_idle: Annotated[Literal["exit", "park"], BeforeValidator(lambda v: str(v).lower())] = "exit"
+    """Exit, or free the workers until the next request."""
 
 
 class TlsConfig(Section):
     cert: File
+    """The server's certificate, as PEM."""
     key: File
+    """Its private key, as PEM."""
     client_ca: File | None = None
+    """Clients need a certificate that this authority has signed."""
 
 
 class ServerConfig(Section):
     listen: Annotated[TcpAddress | UnixAddress, PlainValidator(values.parse_address)] = TcpAddress(
         "127.0.0.1", 50051
     )
+    """HOST:PORT or unix:PATH, for gRPC. Port 0 picks a free one."""
     metrics: Annotated[TcpAddress, PlainValidator(values.parse_tcp_address)] = TcpAddress(
         "127.0.0.1", 9464
     )
+    """HOST:PORT, for Prometheus."""
     max_message: Annotated[Size, Field(le=2 << 30)] = ByteSize(256 << 20)
+    """The largest request."""
     max_buffered: Size = ByteSize(1 << 30)
+    """What the server holds for its clients, of each kind."""
     allow_stop: bool | None = None
+    """Let clients call Stop. Default: only on loopback or a Unix socket."""
     anonymous: bool = False
+    """Let anyone call. Needed beyond loopback without `token_file` or `tls.client_ca`."""
     token_file: File | None = None
+    """Holds the token that calls have to give."""
     tls: TlsConfig | None = None
+    """Speak only TLS."""
 
 
 class WorkersConfig(Section):
     token_file: File
+    """Holds the token that the workers ask for."""
     ca: File | None = None
+    """Turns TLS on: the authority that signed the workers' certificates."""
 
 
 class ClusterConfig(Section):
     ray: Annotated[str, PlainValidator(values.parse_ray_address)]
+    """`auto`, or HOST:PORT of the cluster's head."""
 
 
 class Config(Section):
     name: Name | None = None
+    """Shown in metrics and errors, and the KServe model name. Default: the model file's stem."""
     model: Model | None = None
+    """An ONNX file, hf://OWNER/REPOSITORY[@REVISION]/FILE, or a bundle."""
     shapes: dict[Name, Sizes] = {}
+    """Typical input shapes, to measure and warm up with. Others still run."""
     sample: Annotated[Path | dict[str, Any], PlainValidator(parse_sample)] | None = None
+    """One real request: an .npz file, or values by input."""
     devices: Annotated[
         list[Choices], BeforeValidator(listed), Field(min_length=1, max_length=MAX_STAGES)
     ] = []
+    """One stage on each, in this order. The cuts are measured."""
     stages: Annotated[list[StageConfig], Field(min_length=1, max_length=MAX_STAGES)] = []
+    """The stages in order, in place of `devices`."""
     outputs: dict[Name, Name] = {}
+    """The results by name, each as STAGE.OUTPUT. Default: the last stage's."""
     ops: Annotated[list[File], BeforeValidator(listed)] = []
+    """Python files that define operators."""
     weights: File | None = None
+    """A safetensors file whose tensors replace the model's weights, by name."""
     workers: WorkersConfig | None = None
+    """How to reach the stages that have a `host`."""
     cluster: ClusterConfig | None = None
+    """Run the stages as Ray actors."""
     queue: QueueConfig = Field(default_factory=QueueConfig)
+    """Bounds on what waits."""
     batching: BatchingConfig | None = None
+    """Join requests along their first axis. Off unless given."""
     load_timeout: Period = 600.0
+    """For loading, for the warm-up, and for a stage to come back."""
     crash_dir: File | None = None
+    """Gets the inputs of requests that kill a worker twice."""
     shutdown: ShutdownConfig = Field(default_factory=ShutdownConfig)
+    """Draining, and what to do when idle."""
     server: ServerConfig = Field(default_factory=ServerConfig)
+    """Settings of `stageline serve`."""
 
     _given: dict[str, Any] = PrivateAttr({})
     _file: Path | None = PrivateAttr(None)
@@ -328,6 +386,19 @@ _HOMES: dict[str, type[Section]] = {
     "under `workers`": WorkersConfig,
     "under `cluster`": ClusterConfig,
 }
+
+# An empty `stages` stays a mistake: one CPU stage is not what its writer meant.
+_DEFAULTED = {
+    key
+    for section in _HOMES.values()
+    for key, field in section.model_fields.items()
+    if not field.is_required() and field.default is not None
+} - {"stages"}
+
+
+def without_empty(given: Mapping[str, Any]) -> dict[str, Any]:
+    """A key with no value counts as left out. Where the default is None, it says the same."""
+    return {k: v for k, v in given.items() if v is not None or k not in _DEFAULTED}
 
 
 def stages_of(given: Mapping[str, Any]) -> list[Any]:

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from stageline.pipeline.bundle.manifest import read_config
-from stageline.pipeline.config import Config, stages_of
+from stageline.pipeline.config import Config, stages_of, without_empty
 from stageline.pipeline.yamlfile import Place, YamlFile
 from stageline.proto.errors import ConfigError, suggest
 
@@ -37,12 +37,13 @@ def configure(source: Source) -> Config:
 def _over_bundle(bundled: dict[str, Any], given: dict[str, Any], where: Locate) -> dict[str, Any]:
     """The given keys take the place of the bundle's, within sections and stages too."""
     keys = dict(bundled)
-    for key, value in given.items():
+    for key, value in without_empty(given).items():
         if key in ("outputs", "ops"):
             raise ConfigError(f"{where((key,))}: {key}: {_SETTLED}")
         if key not in ("model", "devices", "stages"):
             both = isinstance(value, dict) and isinstance(keys.get(key), dict)
-            keys[key] = keys[key] | value if both and key not in ("sample", "shapes") else value
+            is_section = both and key not in ("sample", "shapes")
+            keys[key] = keys[key] | without_empty(value) if is_section else value
     if bundled.get("weights") and not keys["weights"]:
         raise ConfigError(f"{where(('weights',))}: weights: the bundle has none; name their file")
     stages = keys["stages"] = [
@@ -53,6 +54,7 @@ def _over_bundle(bundled: dict[str, Any], given: dict[str, Any], where: Locate) 
         here = f"{where(('stages', i))}: stages[{i}]"
         if not isinstance(changes, dict):
             raise ConfigError(f"{here}: expected keys, but found {changes!r}")
+        changes = without_empty(changes)
         if (name := changes.get("name", names[i] if i < len(names) else "")) not in names:
             raise ConfigError(f"{here}: the bundle has no such stage; {suggest(str(name), names)}")
         if settled := changes.keys() & {"until", "model", "python", "inputs"}:

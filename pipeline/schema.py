@@ -8,61 +8,6 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
 from stageline.pipeline import config, values
 
-_DESCRIPTIONS = {
-    "name": "Shown in metrics and errors. A pipeline's is also its KServe model name.",
-    "model": "An ONNX file, hf://OWNER/REPOSITORY[@REVISION]/FILE, or at the top level a bundle.",
-    "weights": "A safetensors file whose tensors replace the model's weights, by name.",
-    "shapes": "Typical input shapes, to measure and warm up with. Others still run.",
-    "sample": "One real request: an .npz file, or values by input.",
-    "devices": "One stage on each, in this order. The cuts are measured.",
-    "stages": "The stages in order, in place of `devices`.",
-    "outputs": "The results by name, each as STAGE.OUTPUT. Default: the last stage's.",
-    "ops": "Python files that define operators.",
-    "workers": "How to reach the stages that have a `host`.",
-    "cluster": "Run the stages as Ray actors.",
-    "queue": "Bounds on what waits.",
-    "batching": "Join requests along their first axis. Off unless given.",
-    "load_timeout": "For loading, for the warm-up, and for a stage to come back.",
-    "crash_dir": "Gets the inputs of requests that kill a worker twice.",
-    "shutdown": "Draining, and what to do when idle.",
-    "server": "Settings of `stageline serve`.",
-    "device": "Where the stage runs. Of a list, the first that is present.",
-    "until": "The tensors or nodes with which the stage ends. Left out: measured.",
-    "capture": "Capture the stage once for each shape, and replay it.",
-    "precision": "bf16 is for cpu, fp16 for GPUs and tf32 for cuda.",
-    "strict": "Refuse a node that the GPU cannot run, instead of running it on the CPU.",
-    "cores": "Core numbers, such as 2-3. A lone number is that core, and not a count.",
-    "threads": "For each CPU worker. Default: its number of cores.",
-    "replicas": "A number of workers on the stage's device, or a list with a device for each.",
-    "memory": "What each replica may use. Measured cuts fit this first.",
-    "timeout": "For one run. Past it, the worker counts as hung and is replaced.",
-    "host": "HOST:PORT of the `stageline worker` that is to run the stage.",
-    "resources": "What each of the stage's Ray actors needs, beside its CPUs or GPU.",
-    "python": "FILE.py:FUNCTION, which takes arrays by keyword and returns a dict of them.",
-    "inputs": "What feeds each input: STAGE.OUTPUT, or an input of the pipeline.",
-    "depth": "Requests or batches that may wait before each stage.",
-    "unread": "Results of `run` that nobody has fetched yet.",
-    "max_size": "Rows in one batch.",
-    "max_wait": "How long a request may wait for others to join it.",
-    "tolerance": "Accept rows that change each other's results by this share of an output's size.",
-    "drain_timeout": "How long accepted requests get to finish.",
-    "idle_timeout": "Act after this long without a request. Off unless given.",
-    "on_idle": "Exit, or free the workers until the next request.",
-    "listen": "HOST:PORT or unix:PATH, for gRPC. Port 0 picks a free one.",
-    "metrics": "HOST:PORT, for Prometheus.",
-    "max_message": "The largest request.",
-    "max_buffered": "What the server holds for its clients, of each kind.",
-    "allow_stop": "Let clients call Stop. Default: only on loopback or a Unix socket.",
-    "anonymous": "Let anyone call. Needed beyond loopback without `token_file` or `tls.client_ca`.",
-    "token_file": "Holds the token that calls have to give.",
-    "tls": "Speak only TLS.",
-    "cert": "The server's certificate, as PEM.",
-    "key": "Its private key, as PEM.",
-    "client_ca": "Clients need a certificate that this authority has signed.",
-    "ca": "Turns TLS on: the authority that signed the workers' certificates.",
-    "ray": "`auto`, or HOST:PORT of the cluster's head.",
-}
-
 
 def _text(*examples: str, numbers: bool = False) -> JsonSchemaValue:
     kind = ["string", "number"] if numbers else "string"
@@ -113,7 +58,8 @@ class _Generator(GenerateJsonSchema):
         return _or_list(inner["items"]) if is_listed else inner
 
     def default_schema(self, schema: Any) -> JsonSchemaValue:
-        return self.generate_inner(schema["schema"])
+        """A key that has a default may be left empty."""
+        return self.nullable_schema(schema)
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
@@ -124,6 +70,4 @@ def schema() -> JsonSchemaValue:
     for section in whole, *whole["$defs"].values():
         section["additionalProperties"] = False
         del section["title"]
-        for key, value in section["properties"].items():
-            value["description"] = _DESCRIPTIONS[key]
     return {"$schema": _Generator.schema_dialect, "title": "Stageline pipeline", **whole}

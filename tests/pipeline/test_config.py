@@ -3,13 +3,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jsonschema
 import pytest
+import yaml
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from stageline.pipeline import ConfigError
 from stageline.pipeline.config import _HOMES
 from stageline.pipeline.configure import configure
+from stageline.pipeline.schema import schema
 
 
 @pytest.fixture
@@ -76,6 +79,32 @@ def test_a_space_may_be_left_out_before_a_bracket(read):
     assert read("model: m\nshapes: {data:[1,3]}").shapes == {"data": (1, 3)}
 
 
+@pytest.mark.parametrize(
+    ("home", "place"),
+    [
+        ("at the top level", "%s"),
+        ("in an entry of `stages`", "stages: [{%s}]"),
+        *(
+            (f"under `{key}`", key + ": {%s}")
+            for key in ("queue", "batching", "shutdown", "server")
+        ),
+    ],
+)
+def test_an_empty_key_counts_as_left_out(read, home, place):
+    without = read("model: m\n" + place % "")
+    editor = jsonschema.Draft202012Validator(schema())
+    for key in _HOMES[home].model_fields.keys() - {"model", "stages"}:
+        text = "model: m\n" + place % f"{key}: "
+        config = read(text)
+        assert dict(config) == dict(without) and editor.is_valid(yaml.safe_load(text))
+
+
+def test_every_key_is_described_for_editors():
+    assert all(
+        field.description for each in _HOMES.values() for field in each.model_fields.values()
+    )
+
+
 def test_anchors_and_merges_work(read):
     line = read("model: m\nstages:\n - &a {threads: 3, name: a}\n - {name: b, <<: *a}").line
     assert [(stage.name, stage.threads) for stage in line] == [("a", 3), ("b", 3)]
@@ -102,6 +131,8 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" fo
             "p.yaml:4: 'depth' is already given on line 3",
         ),
         ("model: m\nstages:\n- devcie: cpu", r":3: stages\[0\].devcie: .*did you mean 'device'"),
+        ("model: m\nqeueu:", ":2: qeueu: unknown key; did you mean 'queue'"),
+        ("model: m\nworkers: {token_file: }", "token_file: expected the path of a file"),
         ("model: m\ndepth: 2", ":2: depth: unknown key; it belongs under `queue`"),
         ("model: m\ndevice: cpu", ":2: device: unknown key; .*`stages`.*'devices'"),
         ("model: m\nqueue: {depth: 0}", ":2: queue.depth: .*greater than or equal to 1"),

@@ -1,7 +1,10 @@
 import json
 import shutil
+import threading
 import zipfile
+from functools import partial
 from hashlib import sha256
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
 
 import numpy as np
@@ -86,10 +89,55 @@ def test_keys_beside_it_change_its_settings_but_not_its_cuts(start):
         ({"devices": ["cpu"] * 4}, "no such stage"),
         ({"queue": {"depht": 1}}, "did you mean 'depth'"),
         ({"name": {"a": "b"}}, "name: should be a valid string"),
-        ({"stages": [{"name": None}]}, "no such stage"),
     ]:
         with pytest.raises(ConfigError, match=message):
             start({"model": FORMAT_1} | keys)
+
+
+def test_an_empty_key_beside_it_leaves_the_bundles_value():
+    empty = {"name": None, "outputs": None, "server": None, "queue": {"depth": None}}
+    config = configure({"model": FORMAT_1, "stages": [{"name": None}, {"until": None}]} | empty)
+    assert dict(config) == dict(configure({"model": FORMAT_1}))
+
+
+@pytest.fixture
+def download(tmp_path):
+    """The URL of a file that holds 3."""
+    (tmp_path / "factor").write_text("3")
+    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as web:
+        threading.Thread(target=web.serve_forever, args=[0.01]).start()
+        yield f"http://127.0.0.1:{web.server_port}/factor"
+        web.shutdown()
+
+
+DOWNLOADING = """
+import os
+from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
+
+def factor(kept):
+    if not kept.exists():
+        kept.write_bytes(build_opener(ProxyHandler({})).open(os.environ["URL"]).read())
+    return int(kept.read_text())
+"""
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "N = factor(Path(__file__).with_name('kept'))\ndef scale(x): return {'y': N * x}",
+        "def scale(x): return {'y': factor(Path.home() / 'kept') * x}",
+    ],
+    ids=["at import", "into a cache, when called"],
+)
+def test_python_that_downloads_is_refused(tmp_path, monkeypatch, download, code):
+    monkeypatch.setenv("URL", download)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "steps.py").write_text(DOWNLOADING + code)
+    keys = {"stages": [{"python": f"{tmp_path}/steps.py:scale"}], "sample": {"x": [1]}}
+    with pytest.raises(ConfigError, match=r"'stage0' would not start .* reach 127\.0\.0\.1"):
+        builder.build(configure(keys), bundle := tmp_path / "m.stageline", with_weights=True)
+    assert (tmp_path / "kept").exists() and not bundle.exists()
 
 
 def test_without_weights_it_needs_their_file(start, tmp_path):
