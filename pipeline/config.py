@@ -95,10 +95,9 @@ Choices = Annotated[
 
 
 class Section(BaseModel):
-    # The string under each key is its description in the JSON Schema, which editors show.
-    model_config = ConfigDict(
-        frozen=True, coerce_numbers_to_str=True, use_attribute_docstrings=True
-    )
+    """Keys that belong together. The string under each is its description in the JSON Schema."""
+
+    model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True)
 
     @model_validator(mode="before")
     @classmethod

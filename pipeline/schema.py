@@ -1,7 +1,10 @@
 """The JSON Schema of `pipeline.yaml`, for editors. It errs on the side of accepting."""
 
+import ast
+import inspect
 import re
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
@@ -65,9 +68,21 @@ class _Generator(GenerateJsonSchema):
         return False
 
 
+def _descriptions(section: type[config.Section]) -> dict[str, object]:
+    """pydantic's `use_attribute_docstrings` does the same, but slows every start by doing so."""
+    (definition,) = ast.parse(inspect.getsource(section)).body
+    return {
+        ast.unparse(key.target): ast.literal_eval(text.value)
+        for key, text in pairwise(ast.iter_child_nodes(definition))
+        if isinstance(key, ast.AnnAssign) and isinstance(text, ast.Expr)
+    }
+
+
 def schema() -> JsonSchemaValue:
     whole = config.Config.model_json_schema(schema_generator=_Generator)
     for section in whole, *whole["$defs"].values():
         section["additionalProperties"] = False
-        del section["title"]
+        descriptions = _descriptions(getattr(config, section.pop("title")))
+        for key, value in section["properties"].items():
+            value["description"] = descriptions[key]
     return {"$schema": _Generator.schema_dialect, "title": "Stageline pipeline", **whole}

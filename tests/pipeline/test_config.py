@@ -99,12 +99,6 @@ def test_an_empty_key_counts_as_left_out(read, home, place):
         assert dict(config) == dict(without) and editor.is_valid(yaml.safe_load(text))
 
 
-def test_every_key_is_described_for_editors():
-    assert all(
-        field.description for each in _HOMES.values() for field in each.model_fields.values()
-    )
-
-
 def test_anchors_and_merges_work(read):
     line = read("model: m\nstages:\n - &a {threads: 3, name: a}\n - {name: b, <<: *a}").line
     assert [(stage.name, stage.threads) for stage in line] == [("a", 3), ("b", 3)]
