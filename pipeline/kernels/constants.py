@@ -8,20 +8,35 @@ import onnx_ir as ir
 
 from stageline.pipeline.kernels.tensor import FLOAT, Buffer, Tensor
 from stageline.pipeline.ort import open_session
+from stageline.pipeline.partition.extract import extract
 from stageline.pipeline.partition.graph import Graph, name_of, needed_for, reads
-from stageline.pipeline.partition.split import extract
 from stageline.pipeline.partition.types import is_large
 from stageline.proto.arrays import Array
+
+_WIDENING = ir.DataType.FLOAT16, ir.DataType.FLOAT
 
 
 def evaluate_constants(graph: Graph, nodes: Iterable[ir.Node]) -> dict[ir.Value, Tensor]:
     """Those that the nodes read."""
     values = dict.fromkeys(v for node in nodes for v in reads(node) if graph.is_constant(v))
-    given = {value: ir.convenience.get_const_tensor(value) for value in values}
-    arrays = {value: tensor.numpy() for value, tensor in given.items() if tensor is not None}
-    if computed := [value for value in values if value not in arrays]:
-        arrays |= zip(computed, _fold(graph, computed), strict=True)
-    return {value: Tensor.constant(array) for value, array in arrays.items()}
+    tensors = {value: tensor for value in values if (tensor := _stored(value))}
+    if computed := [value for value in values if value not in tensors]:
+        tensors |= zip(computed, map(Tensor.constant, _fold(graph, computed)), strict=True)
+    return tensors
+
+
+def _stored(value: ir.Value) -> Tensor | None:
+    """A weight. One that is cast from float16 stays in its file until it is uploaded."""
+    if (tensor := ir.convenience.get_const_tensor(value)) is not None:
+        return Tensor.constant(tensor.numpy())
+    cast = value.producer()
+    if cast is None or cast.op_identifier() != ("", "Cast", ""):
+        return None
+    source = reads(cast)[0].const_value
+    if source is None or (source.dtype, cast.attributes.get_int("to")) != _WIDENING:
+        return None
+    array = source.numpy()
+    return Tensor.whole(Buffer(FLOAT, array.size, partial(array.astype, FLOAT)), array.shape)
 
 
 def _fold(graph: Graph, values: Sequence[ir.Value]) -> list[Array]:

@@ -1,12 +1,13 @@
 """A model as the partitioner sees it: nodes in running order, and the tensors between them."""
 
-from collections.abc import Collection, Container, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from stageline.pipeline.partition.quantized import dequantize_at_each_reader
-from stageline.pipeline.plan import UserOperator
+from stageline.pipeline.plan import Dimension, TensorSpec, UserOperator
+from stageline.proto.arrays import CODES, DTYPES
 from stageline.proto.errors import ConfigError
 
 MEASURING = "Shape", "Size"  # these read their input's shape, not its values
@@ -32,6 +33,7 @@ class Graph:
     inputs: tuple[ir.Value, ...]
     outputs: tuple[tuple[str, ir.Value], ...]  # each is written by one of `nodes`
     ops: Collection[UserOperator]
+    annotations: Mapping[ir.Value, TensorSpec]  # as the exporter left them, which may be stale
 
     @property
     def opset(self) -> int:
@@ -49,20 +51,29 @@ class Graph:
         return found
 
     def weights_of(self, nodes: Iterable[ir.Node]) -> dict[object, int]:
-        """The bytes of each weight that the nodes read, directly or through constant nodes."""
+        """The bytes of each weight that the nodes read, directly or through constant nodes.
+
+        One in float16 is held in float32, unless it is only looked up.
+        """
         own = list(nodes)
         own += needed_for(v for node in own for v in reads(node) if self.is_constant(v))
         tensors: dict[object, ir.TensorProtocol | None] = {
             value: value.const_value for node in own for value in reads(node)
         }
         tensors |= {n: n.attributes.get_tensor("value") for n in own if n.op_type == "Constant"}
-        return {key: tensor.nbytes for key, tensor in tensors.items() if tensor is not None}
+        computed = {value for node in own if node.op_type != "Gather" for value in reads(node)}
+        return {
+            key: tensor.nbytes
+            * (2 if tensor.dtype == ir.DataType.FLOAT16 and key in computed else 1)
+            for key, tensor in tensors.items()
+            if tensor is not None
+        }
 
 
 def analyse(
     model: ir.Model, shape_inputs: Container[str] = (), ops: Collection[UserOperator] = ()
 ) -> Graph:
-    """Take the model over: sort it, drop its annotations and give every output a node."""
+    """Take the model over: sort it, set its annotations aside and give every output a node."""
     graph = model.graph
     try:
         graph.sort()
@@ -99,21 +110,50 @@ def analyse(
         outputs.append((name, value))
 
     # Exporters leave stale shapes behind. Types are found again from the inputs alone.
+    annotations = {}
     for node in graph.all_nodes():
         for value in node.outputs:
+            if value.name and value.shape is not None and (spec := spec_of(value)):
+                annotations[value] = spec
             value.shape = None
             if node.graph is graph:
                 value.type = None
 
     inputs = tuple(value for value in graph.inputs if not value.is_initializer())
     return Graph(
-        model, tuple(nodes), frozenset(constants), frozenset(shapes), inputs, tuple(outputs), ops
+        model,
+        tuple(nodes),
+        frozenset(constants),
+        frozenset(shapes),
+        inputs,
+        tuple(outputs),
+        ops,
+        annotations,
     )
 
 
 def name_of(value: ir.Value) -> str:
     assert value.name, "an omitted input or output is not a tensor"
     return value.name
+
+
+def spec_of(value: ir.Value) -> TensorSpec | None:
+    """What the model says of it, if that is a plain tensor."""
+    if not isinstance(value.type, ir.TensorType) or value.type.dtype not in DTYPES:
+        return None
+    shape = None
+    if value.shape is not None:
+        shape = dimensions(s if isinstance(s, int) else s.value for s in value.shape)
+    return TensorSpec(name_of(value), DTYPES[value.type.dtype], shape)
+
+
+def declare(value: ir.Value, spec: TensorSpec) -> None:
+    value.type = ir.TensorType(ir.DataType(CODES[spec.dtype]))
+    value.shape = None if spec.shape is None else ir.Shape(spec.shape)
+
+
+def dimensions(sizes: Iterable[Dimension]) -> tuple[Dimension, ...]:
+    return tuple(None if isinstance(size, int) and size < 0 else size for size in sizes)
 
 
 def display_name(node: ir.Node) -> str:
@@ -130,7 +170,7 @@ def find_operator(node: ir.Node, ops: Iterable[UserOperator]) -> UserOperator | 
 
 def _check_users(node: ir.Node, ops: Collection[UserOperator]) -> bool:
     """Whether the node is of a user's operator."""
-    for inner in (inner for body in _bodies(node) for inner in body) if ops else ():
+    for inner in (inner for body in bodies(node) for inner in body) if ops else ():
         if _check_users(inner, ops):
             raise ConfigError(f"an operator from `ops` cannot stand inside the {label(node)}")
     own = find_operator(node, ops) is not None
@@ -142,7 +182,7 @@ def _check_users(node: ir.Node, ops: Collection[UserOperator]) -> bool:
 def reads(node: ir.Node) -> list[ir.Value]:
     """The node's inputs, and whatever its bodies read from the graph around it."""
     found = dict.fromkeys(value for value in node.inputs if value is not None)
-    for body in _bodies(node):
+    for body in bodies(node):
         used = [*body.outputs, *(value for inner in body for value in reads(inner))]
         found |= dict.fromkeys(value for value in used if _home(value) is not body)
     return list(found)
@@ -169,7 +209,7 @@ def _home(value: ir.Value) -> object:
     return value.graph if producer is None else producer.graph
 
 
-def _bodies(node: ir.Node) -> Iterator[ir.Graph]:
+def bodies(node: ir.Node) -> Iterator[ir.Graph]:
     for attribute in node.attributes.values():
         if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
             yield attribute.as_graph()
@@ -179,5 +219,5 @@ def _is_random(node: ir.Node, model: ir.Model) -> bool:
     if node.op_type == "Dropout" and node.inputs[2:] and (training := node.inputs[2]) is not None:
         fixed = ir.convenience.get_const_tensor(training)
         return fixed is None or bool(fixed.numpy())
-    inner = [*model.functions.get(node.op_identifier(), ()), *(n for b in _bodies(node) for n in b)]
+    inner = [*model.functions.get(node.op_identifier(), ()), *(n for b in bodies(node) for n in b)]
     return node.op_type in _RANDOM or any(_is_random(each, model) for each in inner)

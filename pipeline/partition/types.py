@@ -6,18 +6,21 @@ the model. It does not need the weights' values for that.
 
 import hashlib
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 import onnx_ir as ir
 
 from stageline.pipeline.ort import explain, open_session
-from stageline.pipeline.partition.graph import Graph, find_operator, name_of
-from stageline.pipeline.partition.split import extract
+from stageline.pipeline.partition.extract import extract
+from stageline.pipeline.partition.graph import Graph, declare, dimensions, find_operator, name_of
 from stageline.pipeline.partition.weights import SMALL_BYTES
-from stageline.pipeline.plan import Dimension, TensorSpec, UserOperator
+from stageline.pipeline.plan import TensorSpec, UserOperator
 from stageline.proto.arrays import CODES, DTYPES
 from stageline.proto.errors import ConfigError
 
 _ORT_TYPES = {f"tensor({ir.DataType(code).name.lower()})": dtype for code, dtype in DTYPES.items()}
+# What arithmetic on single sizes is made of. Each writes a tensor, and never a sequence.
+_ON_SIZES = {"Add", "Cast", "Ceil", "Div", "Floor", "Gather", "Mul", "Size", "Squeeze", "Sub"}
 
 
 def is_large(value: ir.Value) -> bool:
@@ -28,12 +31,44 @@ def is_large(value: ir.Value) -> bool:
 
 
 def infer(graph: Graph, values: Sequence[ir.Value]) -> tuple[str, dict[ir.Value, TensorSpec]]:
-    """A digest of all but the large weights, and the specs of those `values` that are plain."""
+    """A digest of all but the large weights, and the specs of those `values` that are plain.
+
+    A model that does not load without its annotations gets them back: first only the lengths of
+    its vectors, as Resize needs that of its `sizes`.
+    """
+    vectors = {
+        value: spec for value, spec in graph.annotations.items() if len(spec.shape or ()) == 1
+    }
+    for more in filter(None, [vectors, graph.annotations]):
+        with suppress(ConfigError):
+            return infer_part(graph, graph.nodes, values)
+        for value, spec in more.items():
+            declare(value, spec)
+    return infer_part(graph, graph.nodes, values)
+
+
+def infer_part(
+    graph: Graph,
+    nodes: Sequence[ir.Node],
+    values: Sequence[ir.Value],
+    inputs: Iterable[TensorSpec] = (),
+) -> tuple[str, dict[ir.Value, TensorSpec]]:
+    """Like `infer`, for a model of just `nodes`, whose computed `inputs` are declared so."""
     large = set(filter(is_large, graph.model.graph.initializers.values()))
-    model = extract(graph, graph.nodes, values, as_inputs=large)
+    model = extract(graph, nodes, values, as_inputs=large, declared=inputs)
     for node in list(model.graph):
         if operator := find_operator(node, graph.ops):
             _stand_in(node, operator)
+    # An empty shape is how it reports both a scalar and an unknown rank. Shape tells them apart,
+    # which matters where scalars are joined into the sizes of another tensor.
+    copies = dict(zip(values, model.graph.outputs, strict=True))
+    doubtful = [
+        v for v in values if v in graph.shapes and (n := v.producer()) and n.op_type in _ON_SIZES
+    ]
+    for value in doubtful:
+        rank = ir.Value(name=f"{name_of(value)}@shape")
+        model.graph.append(ir.node("Shape", [copies[value]], outputs=[rank]))
+        model.graph.outputs.append(rank)
     skeleton = ir.to_proto(model).SerializeToString()
     try:
         session = open_session(skeleton, optimize=False)
@@ -43,16 +78,15 @@ def infer(graph: Graph, values: Sequence[ir.Value]) -> tuple[str, dict[ir.Value,
         raise ConfigError(
             f"ONNX Runtime cannot load it: {explain(error)} ({remedy}, or upgrade onnxruntime)"
         ) from error
+    found = session.get_outputs()
+    shapes = {v: dimensions(each.shape) or None for v, each in zip(values, found, strict=False)}
+    for value, rank in zip(doubtful, found[len(values) :], strict=True):
+        shapes[value] = () if rank.shape == [0] else shapes[value]
     return hashlib.sha256(skeleton).hexdigest(), {
-        # An empty shape is how it reports both a scalar and an unknown rank.
-        value: TensorSpec(found.name, _ORT_TYPES[found.type], dimensions(found.shape) or None)
-        for value, found in zip(values, session.get_outputs(), strict=True)
-        if found.type in _ORT_TYPES
+        value: TensorSpec(each.name, _ORT_TYPES[each.type], shapes[value])
+        for value, each in zip(values, found, strict=False)
+        if each.type in _ORT_TYPES
     }
-
-
-def dimensions(sizes: Iterable[Dimension]) -> tuple[Dimension, ...]:
-    return tuple(None if isinstance(size, int) and size < 0 else size for size in sizes)
 
 
 def _stand_in(node: ir.Node, operator: UserOperator) -> None:

@@ -26,6 +26,8 @@ def cut_model(
     model: Model, stages: Sequence[Placed], sample: Callable[[], Mapping[str, Array]], folder: Path
 ) -> list[Part]:
     """Write the parts into `folder`, which this creates. `sample` is called only to measure."""
+    if len(stages) > 1:  # whole, it is left to ONNX Runtime, or to the GPU stage that loads it
+        model = model.widened()
     meter = cache(lambda: Meter(model, sample(), min(stage.memory for stage in stages)))
     cuts = [Cut(stage.config.name, stage.config.until) for stage in stages]
     rows = assign(model.graph, cuts, model.specs, partial(_share, model, stages, meter))

@@ -10,11 +10,11 @@ import onnx_ir as ir
 
 from stageline.pipeline.hub import fetch, fetch_beside
 from stageline.pipeline.partition.functions import inline_functions
-from stageline.pipeline.partition.graph import Graph, analyse, name_of, writes
+from stageline.pipeline.partition.graph import Graph, analyse, name_of, spec_of, writes
 from stageline.pipeline.partition.reader import read_model
-from stageline.pipeline.partition.types import dimensions, infer
+from stageline.pipeline.partition.types import infer
+from stageline.pipeline.partition.widening import widen
 from stageline.pipeline.plan import TensorSpec, UserOperator
-from stageline.proto.arrays import DTYPES
 from stageline.proto.errors import ConfigError
 
 
@@ -28,6 +28,14 @@ class Model:
     inputs: list[TensorSpec]
     outputs: list[tuple[TensorSpec, str]]  # each with the name of the tensor behind it
 
+    def widened(self) -> "Model":
+        """The model to cut, with float32 between its nodes. This one's graph is used up."""
+        with about(self.source):
+            if (graph := widen(self.graph)) is self.graph:
+                return self
+            digest, specs = infer(graph, [value for node in graph.nodes for value in writes(node)])
+        return replace(self, graph=graph, digest=digest, specs=specs)
+
 
 def load_model(
     source: str, shapes: Container[str] = (), ops: Collection[UserOperator] = ()
@@ -35,12 +43,12 @@ def load_model(
     """For a stage's file, `shapes` names the inputs that are arithmetic on shapes."""
     path = fetch(source)
     model = read_model(path, partial(fetch_beside, source))
-    declared = [_declared(value) for value in model.graph.outputs]
+    declared = [spec_of(value) for value in model.graph.outputs]
     with about(source):
         if ops:
             inline_functions(model, ops)
         graph = analyse(model, shapes, ops)
-        inputs = [_plain("input", name_of(value), _declared(value)) for value in graph.inputs]
+        inputs = [_plain("input", name_of(value), spec_of(value)) for value in graph.inputs]
         digest, specs = infer(graph, [value for node in graph.nodes for value in writes(node)])
         outputs = []
         for (name, value), told in zip(graph.outputs, declared, strict=True):
@@ -56,15 +64,6 @@ def about(source: str) -> Iterator[None]:
         yield
     except ConfigError as error:
         raise ConfigError(f"model {source}: {error}") from error
-
-
-def _declared(value: ir.Value) -> TensorSpec | None:
-    if not isinstance(value.type, ir.TensorType) or value.type.dtype not in DTYPES:
-        return None
-    shape = None
-    if value.shape is not None:
-        shape = dimensions(s if isinstance(s, int) else s.value for s in value.shape)
-    return TensorSpec(name_of(value), DTYPES[value.type.dtype], shape)
 
 
 def _agree(declared: TensorSpec, inferred: TensorSpec) -> bool:

@@ -21,6 +21,7 @@ from stageline.pipeline.partition.graph import Graph, analyse, find_operator, na
 from stageline.pipeline.partition.reader import read_model
 from stageline.pipeline.partition.split import cut_out, save
 from stageline.pipeline.partition.types import infer
+from stageline.pipeline.partition.widening import widen
 from stageline.pipeline.plan import Part, Placement, TensorSpec
 from stageline.pipeline.stages import cpu
 from stageline.pipeline.stages.division import Segment, divide
@@ -46,7 +47,7 @@ class SegmentedStage:
     def __init__(self, part: Part, placement: Placement, driver: Driver | None) -> None:
         model = read_model(Path(part.path))
         inline_functions(model, part.ops)
-        graph = analyse(model, part.shapes, part.ops)
+        graph = widen(analyse(model, part.shapes, part.ops))
         specs, types = _find_types(graph)
         division = divide(graph, types, gpu=driver is not None)
         if placement.strict and division.on_cpu:

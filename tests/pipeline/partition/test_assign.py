@@ -66,6 +66,24 @@ def test_what_cannot_cross_moves_a_measured_cut_and_refuses_a_named_one(model):
         cut(model(SEQUENCE), "s", "")
 
 
+@pytest.mark.parametrize("until", ["s", "more", "x"])
+def test_the_advice_is_a_cut_that_no_sequence_crosses(model, until):
+    path = model(
+        """g (float[4] x) => (y) <int64 i = {0}> {
+        s = SequenceConstruct(x)  more = SequenceInsert(s, x)  first = SequenceAt(s, i)
+        all = ConcatFromSequence<axis=0>(more)  y = Concat<axis=0>(first, all) }"""
+    )
+    with pytest.raises(ConfigError, match=r"\['first', 'all'\]"):
+        cut(path, until, "")
+    assert cut(path, "first all", "") == ["s more first all", "y"]
+
+
+def test_no_cut_is_advised_where_a_sequence_lasts_to_the_end(model):
+    path = model("g (float[4] x) => (y) { s = SplitToSequence(x) y = SequenceLength(s) }")
+    with pytest.raises(ConfigError, match="cut before it, or use fewer stages"):
+        cut(path, "s", "")
+
+
 @pytest.mark.parametrize(
     ("untils", "message"),
     [

@@ -1,0 +1,67 @@
+"""What a part of a model says of its tensors' shapes.
+
+ONNX Runtime believes what it is told: it folds shapes into constants, and refuses an input of
+another size. But an exporter's annotations go stale, and inference can be wrong. So a part is told
+as little as it takes to load, and to be optimized as the whole model would be.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from stageline.pipeline.partition.extract import inputs_of
+from stageline.pipeline.partition.graph import Graph, spec_of, writes
+from stageline.pipeline.partition.types import infer_part
+from stageline.pipeline.plan import Dimension, TensorSpec
+from stageline.proto.errors import ConfigError
+
+Specs = Mapping[ir.Value, TensorSpec]
+
+
+def declarations(graph: Graph, nodes: Sequence[ir.Node], specs: Specs) -> list[TensorSpec]:
+    """For a model of `nodes`. `specs` are as inferred for the whole graph."""
+    crossing = [specs[value] for value in inputs_of(graph, nodes) if value.producer()]
+    inner = [value for node in nodes for value in writes(node) if value in specs]
+    ranks = [replace(spec, shape=spec.shape and (None,) * len(spec.shape)) for spec in crossing]
+    if crossing and _goes_astray(graph, nodes, ranks, {value: specs[value] for value in inner}):
+        return [*crossing, *(specs[value] for value in inner)]
+    return [*ranks, *_named(graph, inner, specs)]
+
+
+def _goes_astray(
+    graph: Graph, nodes: Sequence[ir.Node], inputs: Sequence[TensorSpec], whole: Specs
+) -> bool:
+    """Inference takes an unknown size for 0 in places, such as the length of Resize's `sizes`."""
+    try:
+        _, found = infer_part(graph, nodes, [*whole], inputs)
+    except ConfigError:
+        return True
+    return not all(found[value].fits(spec.shape) for value, spec in whole.items())
+
+
+def _named(graph: Graph, values: Sequence[ir.Value], specs: Specs) -> Iterator[TensorSpec]:
+    """The exporter's names for sizes that vary. Some fusions need to know that two are equal.
+
+    A name's first use claims nothing, and inference carries it on from there. A later use is
+    believed only where inference is blind: after a Reshape or Expand by arithmetic on shapes.
+    """
+    seen = {size for spec in map(spec_of, graph.inputs) if spec for size in spec.shape or ()}
+    for value in values:
+        spec, told = specs[value], graph.annotations.get(value)
+        if not (told and told.shape and spec.shape and len(told.shape) == len(spec.shape)):
+            continue
+        blind = _is_shaped_by_arithmetic(graph, value)
+        names: list[Dimension] = []
+        for size, found in zip(told.shape, spec.shape, strict=True):
+            name = size if isinstance(size, str) and found is None else None
+            names.append(name if blind or name not in seen else None)
+            seen.add(name)
+        if any(names):
+            yield replace(spec, shape=tuple(names))
+
+
+def _is_shaped_by_arithmetic(graph: Graph, value: ir.Value) -> bool:
+    node = value.producer()
+    assert node
+    return node.op_type in ("Expand", "Reshape") and node.inputs[-1] in graph.shapes
