@@ -64,13 +64,13 @@ def _analyse_again(graph: Graph, wide: Container[ir.Value] = ()) -> Graph:
         value: replace(spec, dtype=DTYPES[_FLOAT]) if value in wide else spec
         for value, spec in graph.annotations.items()
     }
-    again = analyse(graph.model, {value.name for value in graph.shapes}, graph.ops)
+    again = analyse(graph.model, {*map(name_of, graph.shapes)}, graph.ops)
     return replace(again, annotations={**again.annotations, **annotations})
 
 
 def _mentioned_types(model: ir.Model) -> Iterator[int | None]:
     yield from (value.dtype for value in [*model.graph.inputs, *model.graph.initializers.values()])
-    for body in [model.graph, *model.functions.values()]:
+    for body in [model.graph, *(function.graph for function in model.functions.values())]:
         for attribute in (a for node in body.all_nodes() for a in node.attributes.values()):
             if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
                 yield attribute.as_tensor().dtype
