@@ -1,5 +1,6 @@
 """Requests and results as NumPy's `.npy` and `.npz` files."""
 
+import errno
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
@@ -37,6 +38,10 @@ def read_arrays(path: Path, inputs: Sequence[str]) -> dict[str, Array]:
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     """Write an `.npz` file. `numpy.savez` cannot: it takes an output named `file` for its own."""
+    for name, array in arrays.items():
+        if array.dtype == STRING and any(text.endswith("\0") for text in array.flat):
+            problem = f"{name!r} has a string that ends in NUL, which NumPy's files cannot hold"
+            raise OSError(errno.EILSEQ, problem)
     with replacing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

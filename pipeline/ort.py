@@ -7,8 +7,11 @@ import statistics
 import tempfile
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from stageline.pipeline.hazards import FUSES_INTO_HAZARD, RULES
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read once, when the library starts
 
@@ -21,11 +24,47 @@ VERSION: str = onnxruntime.__version__
 _PROFILE_RUNS, _PROFILE_SECONDS = 9, 0.5
 _MAX_MESSAGE = 4000
 _FATAL_ONLY = 4  # failures reach us as exceptions, and need not be printed as well
+_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+_SAVED_WEIGHTS = "session.optimized_model_external_initializers_file_name"
 
 
 def open_session(
     model: str | bytes, *, threads: int = 1, optimize: bool = True, profile: str | None = None
 ) -> Session:
+    """ONNX Runtime as it comes. A session that serves requests is opened with `open_guarded`."""
+    options = _options(threads, optimize)
+    if profile:
+        options.enable_profiling = True
+        options.profile_file_prefix = profile
+    return _open(model, options)
+
+
+def open_guarded(model: str | bytes, *, threads: int = 1, optimize: bool = True) -> Session:
+    """A session that fails where it would leave a tensor partly unwritten. See `hazards.py`.
+
+    A check reads tensors that a fusion may want to remove. So the checks go into the graph that
+    ONNX Runtime has already optimized, whose kernels and results stay as they are.
+    """
+    guarded = _with_guards(model)
+    if optimize and (guarded or FUSES_INTO_HAZARD.encode() in _read(model)):
+        # ONNX Runtime cannot read back every graph that it writes. Then the original is guarded.
+        with suppress(Exception), tempfile.TemporaryDirectory() as folder:
+            _save_optimized(model, path := f"{folder}/optimized.onnx", threads)
+            if optimized := _with_guards(path):
+                return _open_in_order(optimized, path, _options(threads, optimize=False))
+            guarded = None  # what needed them has been optimized away
+    if guarded:
+        return _open_in_order(guarded, model, _options(threads, optimize))
+    return open_session(model, threads=threads, optimize=optimize)
+
+
+def refusal(error: Exception) -> str | None:
+    """What is wrong with the inputs, if it was a guard that failed."""
+    found = re.search(r"Name:'@guard\d+<<(.*?)>>'", str(error))
+    return found[1] if found else None
+
+
+def _options(threads: int, optimize: bool) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     options.intra_op_num_threads = threads  # giving a count also stops it from pinning threads
@@ -33,13 +72,43 @@ def open_session(
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    if profile:
-        options.enable_profiling = True
-        options.profile_file_prefix = profile
+    return options
+
+
+def _open(model: str | bytes, options: Any) -> Session:
     # With its fallback on, a failure is printed to stdout and tried again.
     return onnxruntime.InferenceSession(
         model, options, providers=["CPUExecutionProvider"], enable_fallback=False
     )
+
+
+def _open_in_order(guarded: bytes, source: str | bytes, options: Any) -> Session:
+    """Among nodes of the same priority, this order is the one in which they are listed."""
+    options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+    if isinstance(source, str):
+        options.add_session_config_entry(_WEIGHTS_FOLDER, str(Path(source).absolute().parent))
+    return _open(guarded, options)
+
+
+def _save_optimized(model: str | bytes, path: str, threads: int) -> None:
+    options = _options(threads, optimize=True)
+    options.optimized_model_filepath = path
+    options.add_session_config_entry(_SAVED_WEIGHTS, "optimized.data")
+    options.add_session_config_entry("session.disable_prepacking", "1")  # it never runs
+    _open(model, options)
+
+
+def _with_guards(model: str | bytes) -> bytes | None:
+    data = _read(model)
+    if not any(op_type.encode() in data for op_type in RULES):
+        return None
+    from stageline.pipeline.guards import add_guards  # it brings ONNX in
+
+    return add_guards(data)
+
+
+def _read(model: str | bytes) -> bytes:
+    return Path(model).read_bytes() if isinstance(model, str) else model
 
 
 def shrinking() -> Any:
@@ -90,5 +159,7 @@ def profile_kernels(
 
 def explain(error: Exception) -> str:
     """An error's message on one line, without ONNX Runtime's status codes and C++ locations."""
+    if problem := refusal(error):
+        return problem
     noise = r"\[ONNXRuntimeError\] : \d+ : \w+ : |(?<!\S)\S+\.(?:cc|h):\d+ (?:.*?\) (?:const )?)?"
     return " ".join(re.sub(noise, "", str(error)[:_MAX_MESSAGE]).split()) or type(error).__name__

@@ -1,17 +1,30 @@
 """Checks a caller's arrays against the model's inputs, and casts them where that is safe."""
 
-from collections.abc import Collection, Iterable
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from stageline.pipeline.plan import TensorSpec
+from stageline.pipeline.plan import StagePlan, TensorSpec
 from stageline.proto.arrays import Array, Inputs, as_arrays, type_name
 from stageline.proto.errors import InputError, suggest
 
+if TYPE_CHECKING:
+    from stageline.pipeline.ties import Tie
+
 
 class Signature:
-    def __init__(self, specs: Iterable[TensorSpec]) -> None:
-        self._specs = {spec.name: spec for spec in specs}
+    def __init__(self, specs: Iterable[TensorSpec], stages: Sequence[StagePlan] = ()) -> None:
+        """The models of the `stages` tell which inputs have to agree with each other."""
+        self._specs, self._stages = {spec.name: spec for spec in specs}, stages
+        named = defaultdict(list)
+        for i, spec in enumerate(self._specs.values()):
+            for axis, size in enumerate(spec.shape or ()):
+                if isinstance(size, str):
+                    named[size].append((i, axis))
+        self._namesakes = [(*first, *other) for first, *rest in named.values() for other in rest]
 
     def spec(self, name: str) -> TensorSpec:
         if name not in self._specs:
@@ -30,10 +43,42 @@ class Signature:
         if missing := self.missing(checked):
             wanted = ", ".join(f"{spec.name!r} ({spec})" for spec in missing)
             raise InputError(f"the request has no value for input {wanted}")
-        return [checked[name] for name in self._specs]
+        arrays = [checked[name] for name in self._specs]
+        for i, axis, j, other_axis in self._namesakes:
+            if arrays[i].shape[axis] != arrays[j].shape[other_axis]:
+                self._refuse_contradictions(arrays)
+                break
+        return arrays
 
     def missing(self, given: Collection[str]) -> list[TensorSpec]:
         return [spec for name, spec in self._specs.items() if name not in given]
+
+    def _refuse_contradictions(self, arrays: Sequence[Array]) -> None:
+        specs = list(self._specs.values())
+        for broadcasts, (i, axis), (j, other_axis), op_type in self._ties:
+            sizes = {arrays[i].shape[axis], arrays[j].shape[other_axis]}
+            if len(sizes) == 1:
+                continue
+            if broadcasts and 1 in sizes:
+                return  # the later ties assume that these are equal
+            first, second = (
+                f"input {specs[k].name!r} ({specs[k]}) has shape {list(arrays[k].shape)}"
+                for k in (i, j)
+            )
+            raise InputError(
+                f"{first} and {second}, but the model's {op_type} needs one size for "
+                f"{(specs[i].shape or ())[axis]!r} in both"
+            )
+
+    @cached_property
+    def _ties(self) -> "list[Tie]":
+        """Most pipelines never get a request in which one name has two sizes, so this waits."""
+        from stageline.pipeline.ties import find_ties  # it brings ONNX in
+
+        try:
+            return find_ties(list(self._specs.values()), self._stages)
+        except OSError:  # the stages' files are gone, but the stages refuse such a request too
+            return []
 
 
 def conform(spec: TensorSpec, array: Array, role: str = "input") -> Array:

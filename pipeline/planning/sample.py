@@ -108,7 +108,8 @@ def _typed(spec: TensorSpec, value: Any) -> Array:
     except ValidationError as error:
         found = error.errors()[0]["input"]
         raise InputError(f"input {spec.name!r} must be {spec}, but holds {found!r}") from error
-    return np.array(typed, None if typed else spec.dtype).reshape(cells.shape)
+    is_numbers = typed and spec.dtype != STRING  # the signature checks that those fit their type
+    return np.array(typed, None if is_numbers else spec.dtype).reshape(cells.shape)
 
 
 def _named_sizes(signature: Signature, shapes: Mapping[str, Shape]) -> dict[str, int]:

@@ -2,7 +2,8 @@
 
 OpenVINO is not taken on trust: it miscompiles some graphs, and reads some operators in its own way.
 The first request of each shape also runs in fp32, which answers for that shape from then on unless
-the two agree. So OpenVINO never sees a request of a bad shape either.
+the two agree. So OpenVINO never sees a request of a bad shape either. Nor does it see an empty
+input: a kernel that then writes nothing could agree by luck, and later return old values.
 
 It is compiled for the first shapes that it gets. A size that is then seen to vary is left open from
 there on, so a segment is compiled at most once more for each axis of its inputs.
@@ -59,6 +60,8 @@ class Bf16Segment:
     def run(
         self, inputs: Sequence[Array], outputs: Outputs, upcoming: Upcoming | None = None
     ) -> Ran:
+        if not all(array.size for array in inputs):
+            return self._exact.run(inputs, outputs)._replace(mode="eager")
         key = tuple([_what_steers(array) for array in inputs])
         mode: Mode = "replay" if key in self._agrees else "capture"
         if mode == "capture":

@@ -16,12 +16,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from stageline.pipeline.ort import VERSION, open_session, profile_kernels, shrinking
+from stageline.pipeline.ort import VERSION, open_guarded, profile_kernels, refusal, shrinking
 from stageline.pipeline.plan import Part, Placement
 from stageline.pipeline.stages.captures import Captures
 from stageline.pipeline.stages.stage import DeviceInfo, Layout, Mode, Outputs, Ran, Stage, Upcoming
 from stageline.proto.arrays import CODES, Array
-from stageline.proto.errors import ConfigError, extra
+from stageline.proto.errors import ConfigError, InputError, extra
 
 _CPUINFO = Path("/proc/cpuinfo")
 _SMALL_RUNS = 64  # in a row, after which the memory of a far larger one is given back
@@ -69,7 +69,7 @@ class CpuStage:
         """`file` gives the model's path, for as long as its context lasts."""
         self._file, self._threads = file, placement.threads
         with file() as path:
-            self._session = open_session(path, threads=placement.threads)
+            self._session = open_guarded(path, threads=placement.threads)
         self._bound: WeakKeyDictionary[Outputs, _Bound] = WeakKeyDictionary()
         self._inputs, self._outputs = part.inputs, part.outputs
         ends = [*self._session.get_inputs(), *self._session.get_outputs()]
@@ -91,8 +91,7 @@ class CpuStage:
             return _REPLAYED
 
         # If the bound run failed on a bad request rather than on a new shape, so will this.
-        feeds = dict(zip(self._inputs, inputs, strict=True))
-        arrays = self._session.run(self._outputs, feeds, options)
+        arrays = self._run_unbound(inputs, options)
         started = time.monotonic()
         outputs.write(arrays)
         copy_seconds = time.monotonic() - started
@@ -128,6 +127,16 @@ class CpuStage:
         except RuntimeError:
             return False
         return True
+
+    def _run_unbound(self, inputs: Sequence[Array], options: object) -> list[Array]:
+        feeds = dict(zip(self._inputs, inputs, strict=True))
+        try:
+            arrays: list[Array] = self._session.run(self._outputs, feeds, options)
+        except Exception as error:  # ONNX Runtime's errors share no narrower base
+            if problem := refusal(error):
+                raise InputError(problem) from error
+            raise
+        return arrays
 
     def time_nodes(self, inputs: Sequence[Array]) -> list[tuple[str, float]]:
         feeds = dict(zip(self._inputs, inputs, strict=True))
