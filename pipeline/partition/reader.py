@@ -1,18 +1,19 @@
 """Reads an ONNX file, or says what the file is instead."""
 
-from collections.abc import Callable, Iterator
-from functools import cache
+from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError, Message
 
+from stageline.pipeline.partition.external import locate
+from stageline.pipeline.partition.tensors import check_size, to_dense
 from stageline.pipeline.partition.weights import SMALL_BYTES, load_lean
+from stageline.pipeline.partition.zipmap import has_map, unzip
 from stageline.proto.errors import ConfigError
-
-Locate = Callable[[ir.ExternalTensor], ir.ExternalTensor]
 
 
 def read_model(path: Path, fetch_beside: Callable[[str], object] = str) -> ir.Model:
@@ -25,22 +26,26 @@ def read_model(path: Path, fetch_beside: Callable[[str], object] = str) -> ir.Mo
         raise _not_a_model(path) from error
     if not proto.graph.output or not proto.opset_import:
         raise _not_a_model(path)
-    locate = _locator(path, fetch_beside)
-    for opset in proto.opset_import:
-        opset.domain = "" if opset.domain == "ai.onnx" else opset.domain
     try:
-        _embed_data(proto, locate)
-        _make_dense(proto.graph)
-        model = ir.from_proto(proto)
-    except ir.serde.SerdeError as error:
+        return _convert(proto, path, fetch_beside)
+    except ConfigError:
+        raise
+    except (ir.serde.SerdeError, TypeError, ValueError) as error:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
-        raise ConfigError(f"{path} is not a valid model: {str(cause).splitlines()[0]}") from error
-    for weight in model.graph.initializers.values():
-        if isinstance(weight.const_value, ir.ExternalTensor):
-            weight.const_value = locate(weight.const_value)
-    return model
+        problem = str(cause).splitlines()[0]
+        raise ConfigError(f"{path} is not a valid model: {problem}; export it again") from error
+
+
+def runs_as_read(path: Path) -> bool:
+    """Whether ONNX Runtime, given the file itself, would run the model that `read_model` gives."""
+    proto = load_lean(path)
+    tensors = _messages(proto)[onnx.TensorProto]
+    files = {e.value for tensor in tensors for e in tensor.external_data if e.key == "location"}
+    # It refuses the links of Hugging Face's shared store.
+    linked = any((path.parent / file).is_symlink() for file in files - {path.name})
+    return not (linked or unzip(proto.graph))
 
 
 def _not_a_model(path: Path) -> ConfigError:
@@ -50,78 +55,79 @@ def _not_a_model(path: Path) -> ConfigError:
         return ConfigError(f"{path} is empty; export or download the model again")
     if start.startswith(b"version https://git-lfs"):
         return ConfigError(f"{path} is a Git LFS pointer, not the model; run `git lfs pull`")
+    if start[4:8] == b"ORTM":
+        return ConfigError(
+            f"{path} is in ONNX Runtime's own format, which Stageline cannot read; "
+            "give the .onnx file that it was converted from"
+        )
     if start.startswith(b"\x08"):  # the tag of ir_version, with which a model begins
         return ConfigError(f"{path} is truncated or damaged; export or download it again")
     return ConfigError(f"{path} is not an ONNX model; export the model to ONNX first")
 
 
-def _make_dense(graph: onnx.GraphProto) -> None:
-    """ONNX Runtime does the same with sparse tensors, and onnx-ir has none."""
-    graph.initializer.extend(map(_dense, graph.sparse_initializer))
-    graph.ClearField("sparse_initializer")
-    for attribute in (attribute for node in graph.node for attribute in node.attribute):
-        if attribute.HasField("g"):
-            _make_dense(attribute.g)
-        elif attribute.name == "sparse_value":
-            attribute.CopyFrom(onnx.helper.make_attribute("value", _dense(attribute.sparse_tensor)))
+def _convert(proto: onnx.ModelProto, path: Path, fetch_beside: Callable[[str], object]) -> ir.Model:
+    for opset in proto.opset_import:
+        opset.domain = "" if opset.domain == "ai.onnx" else opset.domain
+    unzip(proto.graph)
+    messages = _messages(proto)
+    on_disk = _load_tensors(proto, messages[onnx.TensorProto], path, fetch_beside)
+
+    # onnx-ir has no sparse tensors, and ONNX Runtime makes them dense too.
+    for graph in messages[onnx.GraphProto]:
+        graph.initializer.extend(map(to_dense, graph.sparse_initializer))
+        graph.ClearField("sparse_initializer")
+    for attribute in messages[onnx.AttributeProto]:
+        if attribute.name == "sparse_value" and attribute.HasField("sparse_tensor"):
+            dense = to_dense(attribute.sparse_tensor)
+            attribute.CopyFrom(onnx.helper.make_attribute("value", dense))
+    # It has no maps either. Without their types, planning refuses them by name.
+    for value in messages[onnx.ValueInfoProto]:
+        if has_map(value.type):
+            value.ClearField("type")
+
+    model = ir.from_proto(proto)
+    for name, weight in model.graph.initializers.items():
+        if isinstance(weight.const_value, ir.ExternalTensor):
+            weight.const_value = on_disk[name]
+    return model
 
 
-def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
-    values, indices = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
-    dense = np.zeros(sparse.dims, values.dtype)
-    flat = indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, dense.shape)
-    dense.flat[flat] = values
-    return onnx.numpy_helper.from_array(dense, sparse.values.name)
+def _load_tensors(
+    model: onnx.ModelProto,
+    tensors: list[onnx.TensorProto],
+    path: Path,
+    fetch_beside: Callable[[str], object],
+) -> dict[str, ir.ExternalTensor]:
+    """Check each tensor. The large weights are returned, and all else is copied into the model.
 
-
-def _locator(path: Path, fetch_beside: Callable[[str], object]) -> Locate:
-    """It points external tensors at their files, which have to be in the model's folder.
-
-    In a cache such as Hugging Face's, the model and its data are links into one other folder,
-    which counts as the model's too. onnx-ir's own check would refuse that, and hard links.
+    Type inference gets the model without those weights, and has to see everything else.
     """
-    folders = path.parent.resolve(), path.resolve().parent
-
-    @cache
-    def find(location: str) -> Path:
-        if location != path.name:
-            fetch_beside(location)
-        data = (path.parent / location).resolve()
-        if not any(map(data.is_relative_to, folders)):
-            raise ConfigError(f"{path} keeps weights in {data}, outside its folder; move them in")
-        return data
-
-    def locate(tensor: ir.ExternalTensor) -> ir.ExternalTensor:
-        data, start = find(str(tensor.location)), tensor.offset or 0
-        if not data.is_file() or data.stat().st_size < start + tensor.nbytes:
-            raise ConfigError(
-                f"{path} keeps its weights in {data}, which is missing or truncated; "
-                "copy that file too"
-            )
-        name = tensor.name or ""
-        return ir.ExternalTensor(
-            data, start, tensor.nbytes, tensor.dtype, shape=tensor.shape, name=name
-        )
-
-    return locate
-
-
-def _embed_data(model: onnx.ModelProto, locate: Locate) -> None:
-    """Type inference gets the model without its large weights, and all else has to be in that."""
-    weights = {id(tensor): tensor for tensor in model.graph.initializer}
-    for tensor in _tensors(model):
+    external = []
+    for tensor in tensors:
         if tensor.data_location == tensor.EXTERNAL:
-            external = ir.serde.deserialize_tensor(tensor)
-            assert isinstance(external, ir.ExternalTensor)
-            if id(tensor) not in weights or external.nbytes <= SMALL_BYTES:
-                tensor.raw_data = locate(external).tobytes()
-                tensor.ClearField("data_location")
-                tensor.ClearField("external_data")
+            external.append(tensor)
+        else:
+            check_size(tensor)
+    weights = {id(tensor): tensor for tensor in model.graph.initializer}
+    on_disk = {}
+    for tensor, data in locate(path, external, fetch_beside):
+        if id(tensor) in weights and data.nbytes > SMALL_BYTES:
+            on_disk[tensor.name] = data
+        else:
+            tensor.raw_data = data.tobytes()
+            tensor.ClearField("data_location")
+            tensor.ClearField("external_data")
+    return on_disk
 
 
-def _tensors(message: Message) -> Iterator[onnx.TensorProto]:
-    """Every one, wherever ONNX allows it: none may name a file that we have not checked."""
-    for field, value in message.ListFields():
-        if field.message_type and field.message_type.name != "ValueInfoProto":
-            for each in [value] if isinstance(value, Message) else value:
-                yield from [each] if isinstance(each, onnx.TensorProto) else _tensors(each)
+def _messages(model: onnx.ModelProto) -> dict[type[Message], list[Any]]:
+    """All of them by type, wherever ONNX allows one, so that no tensor escapes the checks."""
+    found = defaultdict(list)
+    pending: list[Message] = [model]
+    for message in pending:
+        found[type(message)].append(message)
+        if not isinstance(message, onnx.TensorProto | onnx.ValueInfoProto):
+            for field, value in message.ListFields():
+                if field.message_type:
+                    pending += [value] if isinstance(value, Message) else value
+    return found
