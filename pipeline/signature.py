@@ -28,7 +28,10 @@ class Signature:
 
     def spec(self, name: str) -> TensorSpec:
         if name not in self._specs:
-            raise InputError(f"the model has no input {name!r}; {suggest(name, self._specs)}")
+            raise InputError(
+                f"the pipeline takes no input {name!r}; {suggest(name, self._specs)} "
+                "(an input with a default is a weight, which `weights` or `load_params` sets)"
+            )
         return self._specs[name]
 
     def check(self, inputs: Inputs) -> dict[str, Array]:

@@ -1,5 +1,6 @@
 """Reads an ONNX file, or says what the file is instead."""
 
+import tempfile
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +11,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError, Message
 
 from stageline.pipeline.partition.external import locate
+from stageline.pipeline.partition.split import save
 from stageline.pipeline.partition.tensors import check_size, to_dense
 from stageline.pipeline.partition.weights import SMALL_BYTES, load_lean
 from stageline.pipeline.partition.zipmap import has_map, unzip
@@ -38,14 +40,19 @@ def read_model(path: Path, fetch_beside: Callable[[str], object] = str) -> ir.Mo
         raise ConfigError(f"{path} is not a valid model: {problem}; export it again") from error
 
 
-def runs_as_read(path: Path) -> bool:
-    """Whether ONNX Runtime, given the file itself, would run the model that `read_model` gives."""
+def runnable(path: Path, folder: Path) -> Path:
+    """A file in which ONNX Runtime finds the model as we read it: `path`, or a copy in `folder`.
+
+    It takes a copy to drop a ZipMap, and for links to data, which some of its versions refuse.
+    """
     proto = load_lean(path)
     tensors = _messages(proto)[onnx.TensorProto]
     files = {e.value for tensor in tensors for e in tensor.external_data if e.key == "location"}
-    # It refuses the links of Hugging Face's shared store.
     linked = any((path.parent / file).is_symlink() for file in files - {path.name})
-    return not (linked or unzip(proto.graph))
+    if not linked and not unzip(proto.graph):
+        return path
+    save(read_model(path), copy := Path(tempfile.mkdtemp(dir=folder), path.name))
+    return copy
 
 
 def _not_a_model(path: Path) -> ConfigError:

@@ -8,17 +8,20 @@ import onnx
 
 
 def unzip(graph: onnx.GraphProto) -> bool:
-    """Turn each ZipMap that only outputs read into an Identity, and say whether there was one."""
-    found = False
+    """Turn each ZipMap that no node reads into an Identity, and say whether there was one."""
+    read = {name for node in graph.node for name in node.input}
+    types: dict[str, onnx.TypeProto] = {}
     for node in graph.node:
-        if (node.domain, node.op_type) == ("ai.onnx.ml", "ZipMap") and _only_leaves(graph, node):
-            node.domain, node.op_type, found = "", "Identity", True
+        if (node.domain, node.op_type) == ("ai.onnx.ml", "ZipMap") and read.isdisjoint(node.output):
+            classes = sum(len(labels.ints) + len(labels.strings) for labels in node.attribute)
+            rows = onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, [None, classes])
+            types |= dict.fromkeys(node.output, rows)
+            node.domain, node.op_type = "", "Identity"
             node.ClearField("attribute")
-    if found:
-        for value in [*graph.output, *graph.value_info]:
-            if has_map(value.type):
-                value.ClearField("type")
-    return found
+    for value in [*graph.output, *graph.value_info]:
+        if value.name in types:
+            value.type.CopyFrom(types[value.name])
+    return bool(types)
 
 
 def has_map(kind: onnx.TypeProto) -> bool:
@@ -26,8 +29,3 @@ def has_map(kind: onnx.TypeProto) -> bool:
     if which in ("sequence_type", "optional_type"):
         return has_map(getattr(kind, which).elem_type)
     return bool(which == "map_type")
-
-
-def _only_leaves(graph: onnx.GraphProto, node: onnx.NodeProto) -> bool:
-    readers = (each for each in graph.node if set(each.input) & set(node.output))
-    return all(each.op_type == "Identity" and _only_leaves(graph, each) for each in readers)
