@@ -10,8 +10,6 @@ from urllib.parse import unquote
 
 from stageline.proto.errors import ConfigError, Unavailable
 
-HUB_SCHEME = "hf://"
-
 # A revision has no slash unless it is quoted, or is one of the hub's own such as refs/pr/1.
 _REVISION = r"(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+)"
 _NAME = re.compile(rf"hf://(?P<repository>[^/@]+/[^/@]+)(?:@{_REVISION})?/(?P<file>.+)")
