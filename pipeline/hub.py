@@ -86,13 +86,13 @@ def _download(wanted: HubFile) -> Path:
         raise _explain(wanted, error, constants.HF_HUB_OFFLINE) from error
 
 
-def _explain(wanted: HubFile, error: Exception, offline: bool) -> ConfigError:
+def _explain(wanted: HubFile, error: BaseException, offline: bool) -> ConfigError:
     """A failure may pass unless the name is invalid or the hub has refused it."""
-    from huggingface_hub.errors import HFValidationError
+    from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError
 
-    # The library reports some answers as a miss in its cache, with the answer as the cause.
-    answers = (getattr(each, "response", None) for each in (error, error.__cause__))
-    status = next((answer.status_code for answer in answers if answer is not None), 0)
+    if isinstance(error, LocalEntryNotFoundError):  # it blames the network, whatever the cause
+        error = error.__cause__ or error
+    status = getattr(getattr(error, "response", None), "status_code", 0)
     kind = ConfigError
     if isinstance(error, HFValidationError):
         remedy = "check the name"
