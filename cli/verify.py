@@ -7,8 +7,10 @@ from typing import Any
 
 from stageline.cli.target import sample_for, started
 from stageline.cli.terminal import out, print_json, table, working
-from stageline.pipeline.analysis.verify import Comparison, verify
+from stageline.pipeline.analysis.verify import Comparison, Verdict, verify
 from stageline.pipeline.configure import configure
+
+_STYLES = {True: None, False: "red", None: "yellow"}
 
 
 def main(path: Path, sample_file: Path | None, tolerance: float, as_json: bool) -> int:
@@ -17,34 +19,58 @@ def main(path: Path, sample_file: Path | None, tolerance: float, as_json: bool) 
     with started(config) as pipeline, working("comparing"):
         sample = sample_for(pipeline, config, sample_file)
         verdict = verify(config, pipeline._engine, sample, tolerance)
-    wrong, tolerance = verdict.first_wrong, verdict.tolerance
 
     if as_json:
-        tensors = list(map(_as_json, verdict.comparisons))
-        first = wrong and _as_json(wrong)
-        print_json({"tolerance": tolerance, "first_wrong": first, "tensors": tensors})
-        return bool(wrong)
-    rows = table("Stage", "Device", "Tensor", numbers=("Difference",))
+        print_json(
+            {
+                "passed": verdict.passed,
+                "tolerance": max(each.tolerance for each in verdict.comparisons),
+                "first_wrong": verdict.first_wrong and _as_json(verdict.first_wrong),
+                "tensors": list(map(_as_json, verdict.comparisons)),
+            }
+        )
+        return not verdict.passed
+    rows = table("Stage", "Device", "Tensor", numbers=("Difference", "Tolerance"))
     for each in verdict.comparisons:
-        row = each.stage or "(result)", each.device, each.tensor, _show(each)
-        rows.add_row(*row, style=None if each.agrees else "red")
+        allowed = "" if each.agrees is None else f"{each.tolerance:.3g}"
+        row = each.stage or "(result)", each.device, each.tensor, _show(each), allowed
+        rows.add_row(*row, style=_STYLES[each.agrees])
     out.print(rows)
-    if wrong:
+    reference = "the bundle's stages on the CPU" if config.bundle else "the unsplit model"
+    style = None if verdict.passed else "red"
+    out.print(_conclusion(verdict, reference), style=style, soft_wrap=True)
+    return not verdict.passed
+
+
+def _conclusion(verdict: Verdict, reference: str) -> str:
+    if wrong := verdict.first_wrong:
         where = f"stage {wrong.stage!r} ({wrong.device})" if wrong.stage else "the result"
-        message = f"The first tensor to differ is {wrong.tensor!r}, in {where}: {_show(wrong)}"
-        out.print(f"{message}, against a tolerance of {tolerance:g}.", style="red", soft_wrap=True)
-    else:
-        reference = "the bundle's stages on the CPU" if config.bundle else "the unsplit model"
-        out.print(f"All agree with {reference}, within {tolerance:g} of their largest values.")
-    return bool(wrong)
+        return (
+            f"The first tensor to differ is {wrong.tensor!r}, in {where}: {_show(wrong)}, "
+            f"against a tolerance of {wrong.tolerance:.3g}."
+        )
+    gaps = [each for each in verdict.comparisons if each.agrees is None]
+    if blank := next((each for each in gaps if each.difference != "random"), None):
+        return (
+            f"Not verified: {blank.tensor!r} is {blank.difference} for this sample, so there was "
+            "nothing to compare. Give real inputs with --sample."
+        )
+    if not verdict.passed:
+        return "Not verified: every tensor is a random draw, so there was nothing to compare."
+    widest = max(each.tolerance for each in verdict.comparisons if each.agrees)
+    agree = f"agree with {reference}, within {widest:.3g} of their largest values."
+    if gaps:
+        return f"Random draws were not compared. Given the same draws, the other tensors {agree}"
+    return f"All {agree}"
 
 
 def _show(comparison: Comparison) -> str:
-    if comparison.difference is None:
-        return "random"
+    if isinstance(comparison.difference, str):
+        return comparison.difference
     return "unequal" if math.isinf(comparison.difference) else f"{comparison.difference:.1e}"
 
 
 def _as_json(comparison: Comparison) -> dict[str, Any]:
-    finite = comparison.difference is not None and math.isfinite(comparison.difference)
-    return asdict(comparison) | ({} if finite else {"difference": _show(comparison)})
+    error = comparison.difference
+    shown = error if not isinstance(error, str) and math.isfinite(error) else _show(comparison)
+    return asdict(comparison) | {"difference": shown, "agrees": comparison.agrees}

@@ -36,9 +36,16 @@ def difference(actual: Array, expected: Array) -> float:
 
 
 def tolerance_for(array: Array, tolerance: float = TOLERANCE) -> float:
-    return tolerance * (_ROOM["fp16"] if array.dtype == np.float16 else 1)
+    """`tolerance` may have been widened already, and float16 must not get its room twice."""
+    return max(tolerance, TOLERANCE * _ROOM["fp16"]) if array.dtype == np.float16 else tolerance
 
 
-def widened(tolerance: float, placements: Iterable[Placement]) -> float:
-    """For what comes out of these workers."""
-    return tolerance * max(_ROOM[each.precision] for each in placements)
+def widened(tolerance: float, placements: Iterable[Placement], float16: bool = False) -> float:
+    """For what comes out of these workers, running a model that may have `float16` tensors."""
+    rooms = [_ROOM[each.precision] for each in placements]
+    return tolerance * max(*rooms, _ROOM["fp16" if float16 else "fp32"])
+
+
+def is_comparable(array: Array) -> bool:
+    """Whether it has any value that a wrong computation would be unlikely to give as well."""
+    return bool(np.isfinite(array).any() if array.dtype.kind == "f" else array.size)

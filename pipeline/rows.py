@@ -1,5 +1,10 @@
-"""Checks that a pipeline's rows are independent, without which batching would mix up requests."""
+"""Checks that a pipeline's rows are independent, without which batching would mix up requests.
 
+The graph is read first, since a run misses coupling that its values do not set off. The run then
+covers what the graph cannot show, such as Python stages.
+"""
+
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
@@ -7,21 +12,36 @@ import numpy as np
 
 from stageline.pipeline.calls import infer
 from stageline.pipeline.config import Config
-from stageline.pipeline.difference import TOLERANCE, difference, tolerance_for, widened
+from stageline.pipeline.coupling.tensor import Rows
+from stageline.pipeline.coupling.verdict import judge_plan
+from stageline.pipeline.difference import (
+    TOLERANCE,
+    difference,
+    is_comparable,
+    tolerance_for,
+    widened,
+)
 from stageline.pipeline.plan import TensorSpec
 from stageline.pipeline.runtime.engine import Engine
 from stageline.proto.arrays import STRING, Array
-from stageline.proto.errors import ConfigError, StageError
+from stageline.proto.errors import ConfigError, InputError, StageError
 from stageline.proto.result import Result
 from stageline.proto.waiting import Wait
 
 Row = dict[str, Array]
 
 _REPEATS, _NOISE_MARGIN = 4, 5
+_REMEDY = "remove `batching`, or accept small effects with `batching.tolerance`"
 
 
 def check_rows(engine: Engine, sample: Mapping[str, Array], config: Config) -> None:
-    """Run different rows together and each alone, and raise ConfigError if that matters."""
+    """Raise ConfigError unless each row's result is the same whatever shares its batch."""
+    assert config.batching
+    accepted = config.batching.tolerance
+    given = _sample_rows(engine.plan.inputs, sample)
+    found = judge_plan(engine.plan, sample, config.batching.max_size)
+    if found.rows == Rows.COUPLED and not accepted:
+        raise _dependent(f"{found.reason}, so a row changes with the other rows", _REMEDY)
 
     def run(*rows: Row) -> Result:
         joined = {name: np.concatenate([row[name] for row in rows]) for name in sample}
@@ -30,35 +50,56 @@ def check_rows(engine: Engine, sample: Mapping[str, Array], config: Config) -> N
     def valid(rows: Iterable[Row]) -> list[tuple[Row, Result]]:
         ran = []
         for row in rows:
-            with suppress(StageError):  # the model has rules for its inputs that we cannot know
+            with suppress(InputError, StageError):  # the model has rules that we cannot know
                 ran.append((row, run(row)))
         return ran
 
     try:
-        given = _sample_rows(engine.plan.inputs, sample)
-        typical = [(row, run(row)) for row in given] + valid(_variants(given[0]))
-        outliers = [row for row, _ in valid(_outliers(given[0]))]
+        try:
+            typical = [(row, run(row)) for row in given]
+        except (InputError, StageError) as error:
+            raise _unchecked(f"a row of the sample fails ({error})") from error
+        typical += valid(_variants(given[0]))
+        # A tolerance is for typical rows: an outlier makes any effect as large as one likes.
+        outliers = [] if accepted else [row for row, _ in valid(_outliers(given[0]))]
         # Outliers stand on both sides, only to disturb. Their own outputs are not compared.
         rows = [*outliers[:1], *(row for row, _ in typical), *outliers[1:]]
         if all(np.array_equal(row[name], rows[0][name]) for row in rows for name in sample):
-            raise ValueError("that cannot be checked on one row; give a `sample` with two")
+            raise _unchecked("that takes two rows that differ")
         together = [run(*rows) for _ in range(_REPEATS)]
-        alone = [result for _, result in typical]
-        tolerance = widened(TOLERANCE, engine.plan.placements)
-        _compare(alone, together, len(rows), len(outliers[:1]), tolerance)
-    except (StageError, TimeoutError, ValueError) as error:
-        raise ConfigError(
-            f"`batching` needs rows that are independent, but {error}; remove `batching`"
-        ) from error
+    except (InputError, StageError) as error:
+        raise _dependent(f"rows that run alone fail together ({error})") from error
+    except TimeoutError as error:
+        raise ConfigError(f"the check for `batching`: {error}; raise `load_timeout`") from error
+
+    tolerance = max(widened(TOLERANCE, engine.plan.placements), accepted or 0)
+    first = len(outliers[:1])
+    for spec in engine.plan.outputs:
+        alone = [result[spec.name] for _, result in typical]
+        batches = [result[spec.name] for result in together]
+        _check_shapes(spec.name, alone, batches[0], len(rows))
+        joined = [batch[first : first + len(alone)] for batch in batches]
+        _compare(spec.name, np.concatenate(alone), joined, tolerance, found.rows)
+
+
+def _dependent(reason: str, remedy: str = "remove `batching`") -> ConfigError:
+    return ConfigError(f"`batching` needs rows that are independent, but {reason}; {remedy}")
+
+
+def _unchecked(reason: str) -> ConfigError:
+    return ConfigError(
+        f"cannot check that rows are independent, as `batching` needs: {reason}; "
+        "give a `sample` with real rows"
+    )
 
 
 def _sample_rows(specs: Sequence[TensorSpec], sample: Mapping[str, Array]) -> list[Row]:
     for spec in specs:
         if not spec.has_rows(sample[spec.name]):
-            raise ValueError(f"input {spec.name!r} is {spec}, with no first axis that can vary")
+            raise _dependent(f"input {spec.name!r} is {spec}, with no first axis that can vary")
     counts = {len(array) for array in sample.values()}
     if len(counts) != 1 or 0 in counts:
-        raise ValueError("the sample's inputs do not all have one number of rows")
+        raise _unchecked("the sample's inputs do not all have one number of rows")
     return [{n: a[i : i + 1] for n, a in sample.items()} for i in range(min(*counts, 3))]
 
 
@@ -78,38 +119,57 @@ def _variants(row: Row) -> list[Row]:
         moved = np.maximum(array.astype(np.int64) + step, 0).astype(array.dtype)
         return np.where(changed, moved, array)
 
-    return [{name: vary(array, step) for name, array in row.items()} for step in (-1, 1, -2)]
+    def positive(array: Array) -> Array:
+        """Between 0 and 1, where logarithms and roots have values."""
+        is_float = array.dtype.kind == "f"
+        return random.uniform(0.1, 0.9, array.shape).astype(array.dtype) if is_float else array
+
+    varied = [{name: vary(array, step) for name, array in row.items()} for step in (-1, 1, -2)]
+    if any(array.dtype.kind == "f" for array in row.values()):
+        varied += [{name: positive(array) for name, array in row.items()} for _ in range(2)]
+    return varied
 
 
 def _outliers(row: Row) -> list[Row]:
     """Rows so far from this one that even a coarse output, such as a class, would feel them."""
     random = np.random.default_rng(1)
 
-    def stray(array: Array, step: int) -> Array:
+    def stray(array: Array, step: int, times: float) -> Array:
         if array.dtype.kind == "f":
-            scale = min(100 * (np.abs(array).max(initial=0) or 1), np.finfo(array.dtype).max / 10)
+            largest = float(np.abs(array[np.isfinite(array)]).max(initial=0)) or 1
+            scale = min(times * largest, float(np.finfo(array.dtype).max) / 10)
             return np.asarray(random.standard_normal(array.shape) * scale, array.dtype)
         if array.dtype.kind in "iu":
             return np.asarray(array.astype(np.int64) + step, array.dtype)
         return array
 
-    return [{name: stray(array, step) for name, array in row.items()} for step in (-1, 1, 50)]
+    distances = (-1, 1e2), (1, 1e2), (50, 1e6)
+    return [{name: stray(array, *far) for name, array in row.items()} for far in distances]
 
 
-def _compare(
-    alone: Sequence[Result], together: Sequence[Result], rows: int, first: int, tolerance: float
-) -> None:
-    """`together` are runs of one batch of `rows`, in which those run `alone` start at `first`."""
-    for name in alone[0].keys():  # noqa: SIM118 (a Result iterates over its arrays)
-        singles, shape = [result[name] for result in alone], together[0][name].shape
-        for single in singles:
-            if single.shape != (1, *shape[1:]) or shape[:1] != (rows,):
-                raise ValueError(
-                    f"output {name!r} is {list(single.shape)} for one row, and "
-                    f"{list(shape)} for {rows}"
-                )
-        joined, *again = (result[name][first : first + len(alone)] for result in together)
-        noise = max(difference(each, joined) for each in again)  # of a model that is random
-        error = difference(joined, np.concatenate(singles))
-        if error > tolerance_for(joined, tolerance) + _NOISE_MARGIN * noise:
-            raise ValueError(f"a row of output {name!r} changes with the other rows in its batch")
+def _check_shapes(name: str, alone: Sequence[Array], batch: Array, rows: int) -> None:
+    for single in alone:
+        if single.shape != (1, *batch.shape[1:]) or batch.shape[:1] != (rows,):
+            raise _dependent(
+                f"output {name!r} is {list(single.shape)} for one row, and "
+                f"{list(batch.shape)} for {rows}"
+            )
+
+
+def _compare(name: str, alone: Array, runs: Sequence[Array], tolerance: float, graph: Rows) -> None:
+    """`runs` hold the same rows as `alone`, from runs of one batch."""
+    joined, *again = runs
+    noise = max(difference(each, joined) for each in again)  # of a model that is random
+    error, allowed = difference(joined, alone), tolerance_for(joined, tolerance)
+    if error > allowed + _NOISE_MARGIN * noise:
+        changes = f"a row of output {name!r} changes with the other rows in its batch"
+        if math.isinf(error):
+            raise _dependent(changes)
+        raise _dependent(f"{changes}, by {error:.2g} where {allowed:g} is allowed", _REMEDY)
+    if graph == Rows.INDEPENDENT and (is_comparable(alone) or not alone.size):
+        return
+    # Now only the run speaks for the rows, so NaN must not hide any part of them.
+    if not is_comparable(alone) or (alone.dtype.kind == "f" and np.isnan(alone).all(axis=0).any()):
+        raise _unchecked(f"output {name!r} lacks finite values to compare")
+    if math.isinf(noise):
+        raise _dependent(f"output {name!r} is too random to tell")

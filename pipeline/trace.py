@@ -5,10 +5,12 @@ the same Plan is left alone.
 """
 
 import tempfile
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
+
+import onnx_ir as ir
 
 from stageline.pipeline import trials
 from stageline.pipeline.lab import Lab
@@ -16,11 +18,13 @@ from stageline.pipeline.partition.functions import inline_functions
 from stageline.pipeline.partition.graph import name_of, writes
 from stageline.pipeline.partition.reader import read_model
 from stageline.pipeline.partition.split import save
-from stageline.pipeline.plan import Part, Plan
+from stageline.pipeline.plan import Part, Placement, Plan, StagePlan
 from stageline.pipeline.planning.model import load_model
 from stageline.pipeline.trials import Arrays
 from stageline.proto.arrays import Array
 from stageline.proto.errors import ConfigError, InputError, StageError, suggest
+
+Trial = Callable[[Part, Placement, Mapping[str, Array]], tuple[Arrays, Arrays]]
 
 
 class Step(NamedTuple):
@@ -43,15 +47,28 @@ def trace(
     for i, stage in enumerate(plan.stages[: max(inner) + 1] if inner else plan.stages):
         feeds = {name: slot[t] for name, t in zip(stage.part.inputs, stage.reads, strict=True)}
         placement = stage.replicas[replica % len(stage.replicas)]
-        with Lab() as lab, tempfile.TemporaryDirectory() as folder:
-            part = _expose(stage.part, (inner or {}).get(i, ()), Path(folder))
-            try:
-                first, outputs = lab.attempt(trials.run, part, placement, feeds)
-            except ConfigError as error:
-                raise StageError(f"{stage}: {error}", stage=stage.name) from error
-        slot |= zip(stage.writes, outputs.values(), strict=False)
-        steps.append(Step(feeds, outputs, first))
+        steps.append(run_stage(stage, placement, feeds, (inner or {}).get(i, ())))
+        slot |= zip(stage.writes, steps[-1].outputs.values(), strict=False)
     return steps
+
+
+def run_stage(
+    stage: StagePlan,
+    placement: Placement,
+    feeds: Arrays,
+    inner: Collection[str] = (),
+    given: Arrays | None = None,
+    trial: Trial = trials.run,
+) -> Step:
+    """The tensors in `given` take the place of those that the stage would compute."""
+    given = given or {}
+    with Lab() as lab, tempfile.TemporaryDirectory() as folder:
+        part = _rewritten(stage.part, inner, given, Path(folder))
+        try:
+            first, outputs = lab.attempt(trial, part, placement, feeds)
+        except ConfigError as error:
+            raise StageError(f"{stage}: {error}", stage=stage.name) from error
+    return Step(feeds, outputs | given if part.function else outputs, first)
 
 
 def inner_tensors(part: Part) -> list[str]:
@@ -79,16 +96,21 @@ def inspect(plan: Plan, inputs: Sequence[Array], names: Sequence[str]) -> dict[s
     return {name: steps[homes[name][0]].outputs[homes[name][1]] for name in names}
 
 
-def _expose(part: Part, names: Collection[str], folder: Path) -> Part:
-    """A copy of the part that has these tensors as further outputs."""
-    wanted = set(names) - set(part.outputs)
-    if not wanted:
+def _rewritten(part: Part, inner: Collection[str], given: Arrays, folder: Path) -> Part:
+    """A copy of the part that has `inner` as further outputs, and `given` as constants."""
+    wanted = set(inner) - set(part.outputs)
+    if part.function or not (wanted or given):
         return part
     model = read_model(Path(part.path))
     if part.ops:
         inline_functions(model, part.ops)
+    for node in list(model.graph):
+        if (old := writes(node)) and all(value.name in given for value in old):
+            new = [ir.node("Constant", [], {"value": ir.tensor(given[name_of(v)])}) for v in old]
+            values = [constant.outputs[0] for constant in new]
+            ir.convenience.replace_nodes_and_values(model.graph, node, [node], new, old, values)
     more = [value for node in model.graph for value in writes(node) if value.name in wanted]
     model.graph.outputs.extend(more)
-    save(model, folder / "exposed.onnx")
+    save(model, folder / "rewritten.onnx")
     outputs = [*part.outputs, *map(name_of, more)]
-    return replace(part, path=str(folder / "exposed.onnx"), outputs=outputs)
+    return replace(part, path=str(folder / "rewritten.onnx"), outputs=outputs)

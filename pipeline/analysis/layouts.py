@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from stageline.pipeline.analysis.host import measure_host
+from stageline.pipeline.coupling.tensor import Rows
+from stageline.pipeline.coupling.verdict import judge_model
 from stageline.pipeline.partition.costs import Costs, Speed
 from stageline.pipeline.partition.search import Fleet, Goal, Host, Layout, Search, Setting
 from stageline.pipeline.plan import Device, Placement, Precision, Site
@@ -76,8 +78,7 @@ def find_layouts(
     meter = Meter(model, sample, min(memory for _, memory, _ in alike))
     on_cpu = listed.count(Device("cpu"))
     threads = sorted({1, *(max(1, host.cores // count) for count in range(1, on_cpu + 1))})
-    have_rows = (spec.has_rows(sample[spec.name]) for spec in model.inputs)
-    can_batch = goal == "throughput" and bool(sample) and all(have_rows)
+    can_batch = goal == "throughput" and _can_batch(model, sample)
     fleets, precisions = [], dict[Device, Precision]()
     for (info, memory, _), devices in alike.items():
         precision = _best_precision(meter, placement(devices[0], 1), info, lower)
@@ -92,6 +93,16 @@ def find_layouts(
     if best_first := search.best_first():
         return Layouts(best_first, search.plain(), search.lower_bound(), precisions)
     raise _impossible(costs, fleets, host)
+
+
+def _can_batch(model: Model, sample: Arrays) -> bool:
+    """Nobody asked for batching here, so only a graph that leaves no doubt gets it."""
+    if not sample or not all(spec.has_rows(sample[spec.name]) for spec in model.inputs):
+        return False
+    found = judge_model(model.path, sample, BATCHES[-1] * max(map(len, sample.values())))
+    if found.rows != Rows.INDEPENDENT:
+        log.warning("planning without batching, since %s", found.reason)
+    return found.rows == Rows.INDEPENDENT
 
 
 def _best_precision(

@@ -72,6 +72,7 @@ def _fill(
     known = {**shapes, **{name: array.shape for name, array in arrays.items()}}
     with _about("shapes"):
         sizes = _named_sizes(signature, known)
+    _guess_named_sizes(specs, sizes)
     random = np.random.default_rng(0)
     for spec in signature.missing(arrays):
         shape = known[spec.name] if spec.name in known else _guess_shape(spec, sizes)
@@ -124,14 +125,37 @@ def _named_sizes(signature: Signature, shapes: Mapping[str, Shape]) -> dict[str,
     return sizes
 
 
-def _guess_shape(spec: TensorSpec, sizes: dict[str, int]) -> Shape:
-    shape = []
-    for axis, size in enumerate((None,) if spec.shape is None else spec.shape):
-        guess = GUESSED_SIZE if axis else 1
-        if isinstance(size, str):
-            size = sizes.setdefault(size, guess)
-        shape.append(guess if size is None else size)
-    return tuple(shape)
+def _guess_named_sizes(specs: Sequence[TensorSpec], sizes: dict[str, int]) -> None:
+    """Add the names that `sizes` lacks. One such as `past + new` stays the sum of its terms."""
+    guesses: dict[str, int] = {}
+    for spec in specs:
+        for axis, name in enumerate(spec.shape or ()):
+            if isinstance(name, str):
+                guesses.setdefault(name, _guess(axis))
+
+    def size_of(term: str) -> int:
+        guess = guesses.get(term, GUESSED_SIZE)
+        return int(term) if term.isdecimal() else sizes.setdefault(term, guess)
+
+    sums = {name: [term.strip() for term in name.split("+")] for name in guesses if "+" in name}
+    for name, terms in sums.items():
+        unknown = [term for term in terms if term not in sizes and not term.isdecimal()]
+        if name in sizes and unknown:  # each later term gets 1, and the first one the rest
+            sizes |= dict.fromkeys(unknown[1:], 1) | {unknown[0]: 0}
+            sizes[unknown[0]] = max(0, sizes[name] - sum(map(size_of, terms)))
+    for name in guesses:
+        sizes.setdefault(name, sum(map(size_of, sums.get(name, [name]))))
+
+
+def _guess(axis: int) -> int:
+    return GUESSED_SIZE if axis else 1
+
+
+def _guess_shape(spec: TensorSpec, sizes: Mapping[str, int]) -> Shape:
+    return tuple(
+        _guess(axis) if size is None else sizes[size] if isinstance(size, str) else size
+        for axis, size in enumerate((None,) if spec.shape is None else spec.shape)
+    )
 
 
 def _make_up(spec: TensorSpec, shape: Shape, random: np.random.Generator) -> Array:

@@ -3,6 +3,7 @@
 import html
 import json
 
+import ml_dtypes
 import numpy as np
 import pytest
 import yaml
@@ -56,12 +57,12 @@ def test_plan_splits_for_memory_and_otherwise_says_that_it_does_not_pay(model, l
     assert "Splitting does not pay" in plan(tiny).stdout
 
 
-def test_plan_does_not_batch_rows_that_depend_on_each_other(model, tmp_path):
-    body = "a = MatMul(x, w) y = Softmax<axis=0>(a)"
+def test_plan_does_not_batch_where_the_graph_leaves_doubt(model, tmp_path):
+    body = "a = MatMul(x, w) two = Concat<axis=0>(a, a) y, z = Split(two)"
     path = model(f"g (float[N,1024] x) => (y) {{ {body} }}", w=floats(1024, 1024))
     done = stageline("plan", path, "--devices", "cpu", "-o", tmp_path / "p.yaml", "--json")
-    winner, *others = json.loads(done.stdout)["layouts"]
-    assert "batching" not in winner["config"] and "other rows" in others[-1]["failure"]
+    assert not any("batching" in each["config"] for each in json.loads(done.stdout)["layouts"])
+    assert "without batching, since the Concat node 'two'" in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -100,6 +101,73 @@ def test_verify_allows_for_random_operators_and_checks_the_rest(model, tmp_path)
     done = stageline("verify", config, "--json")
     tensors = {each["tensor"]: each["difference"] for each in json.loads(done.stdout)["tensors"]}
     assert (done.returncode, tensors) == (0, {"r": "random", "rare": "random", "b": 0, "x": 0})
+
+
+@pytest.mark.opencl
+@pytest.mark.parametrize(
+    "body",
+    [
+        "r = RandomNormalLike(x) a = Add(x, r) y = com.example.Twice(a)",
+        "a = Neg(x) b = com.example.Twice(a) y = Multinomial(b)",
+    ],
+)
+def test_verify_finds_a_wrong_kernel_beside_a_random_operator(model, tmp_path, body):
+    (tmp_path / "ops.py").write_text(
+        "from stageline.pipeline import elementwise\n"
+        "twice = elementwise('com.example.Twice', 'x * 3.0f')(lambda x: x * 2)"
+    )
+    path = model(f"g (float[1,8] x) => (y) {{ {body} }}")
+    config = {"model": str(path), "ops": ["ops.py"], "devices": ["opencl"]}
+    done = stageline("verify", write_config(tmp_path, config), "--json")
+    wrong = json.loads(done.stdout)["first_wrong"]
+    assert (done.returncode, wrong["device"]) == (1, "opencl:0")
+    assert wrong["difference"] == pytest.approx(0.5) and f"{wrong['tensor']} = com." in body
+
+
+def test_verify_gives_the_reference_the_draws_of_a_function(model, tmp_path):
+    (tmp_path / "f.py").write_text("import random\ndef f(x): return {'a': x + random.random()}")
+    path = model("g (float[N] a) => (y) { y = Neg(a) }")
+    config = {"stages": [{"python": "f.py:f"}, {"model": str(path)}], "sample": {"x": [1.0]}}
+    done = stageline("verify", write_config(tmp_path, config), "--json")
+    differences = [each["difference"] for each in json.loads(done.stdout)["tensors"]]
+    assert (done.returncode, differences) == (0, ["random", 0, 0, "random"])
+
+
+@pytest.mark.parametrize(
+    ("body", "why"),
+    [
+        ("a = Sub(x, far) y = Log(a)", "'y' is not finite"),
+        ("a = Greater(x, far) y = NonZero(a)", "'y' is empty"),
+        ("y = RandomNormalLike(x)", "every tensor is a random draw"),
+    ],
+)
+def test_verify_does_not_pass_what_it_could_not_compare(model, tmp_path, body, why):
+    path = model(f"g (float[4] x) => (y) <float far = {{99}}> {{ {body} }}")
+    done = stageline("verify", write_config(tmp_path, {"model": str(path)}))
+    assert done.returncode == 1 and f"Not verified: {why}" in done.stdout
+
+
+@pytest.mark.opencl
+def test_verify_does_not_blame_a_stage_that_is_more_exact_than_onnx_runtime(model, tmp_path):
+    body = "w = DequantizeLinear<axis=0, block_size=32>(q, s) y = MatMul(x, w)"
+    body += " a = Sub(x, far) z = Sigmoid(a)"
+    path = model(
+        f"g (float[2,64] x) => (y, z) <float far = {{15}}> {{ {body} }}",
+        opset=21,
+        q=np.clip(floats(64, 64) * 3, -8, 7).astype(ml_dtypes.int4),
+        s=floats(2, 64, seed=1),
+    )
+    done = stageline("verify", write_config(tmp_path, {"model": str(path), "devices": ["opencl"]}))
+    assert done.returncode == 0 and "within 0.0001 of" in done.stdout
+
+
+@pytest.mark.opencl
+def test_verify_gives_each_stage_the_tolerance_of_its_own_precision(model, tmp_path):
+    path = model("g (float[4] x) => (y) { a = Neg(x) y = Cast<to=10>(a) }")
+    stages = [{"until": "a"}, {"device": "opencl", "precision": "fp16"}]
+    config = write_config(tmp_path, {"model": str(path), "stages": stages})
+    report = json.loads(stageline("verify", config, "--json").stdout)
+    assert [each["tolerance"] for each in report["tensors"]] == [1e-4, 1e-2, 1e-2]
 
 
 @pytest.mark.opencl

@@ -7,6 +7,7 @@ import pytest
 from stageline.pipeline import ConfigError, PipelineFull, StageError
 from tests.models import assert_same, floats, lookup_config, reference
 from tests.observe import eventually, metric, paused, pids
+from tests.serving import stageline, write_config
 
 
 @pytest.fixture
@@ -110,35 +111,95 @@ def test_mixed_shapes_failures_and_timeouts_from_many_threads_never_mix_rows(sta
 @pytest.mark.parametrize(
     ("text", "reason"),
     [
-        ("(float[N,4] x) => (y) { y = Softmax<axis=0>(x) }", "'y' changes with the other rows"),
+        ("(float[N,4] x) => (y) { y = Softmax<axis=0>(x) }", "Softmax node 'y' works along"),
         (
             "(int64[N,9] x) => (y) { m = ReduceMax<axes=[0]>(x) y = Sub(x, m) }",
-            "'y' changes with the other rows",
-        ),
-        *(
-            (
-                f"(float[N,8] x) => (y) {{ m = ReduceMean<axes=[0]>(x) a = Add(x, m) {end} }}",
-                "changes",
-            )
-            for end in (
-                "y = ArgMax<axis=1>(a)",
-                "k = Constant<value_floats=[0., 0., 0., 0., 0., 0., 0., -1e9]>() y = Add(a, k)",
-                "r = RandomNormalLike<scale=0.01>(x) y = Add(a, r)",
-            )
+            "ReduceMax node 'm' makes one result out of all rows",
         ),
         (
-            "(int64[N,3] x) => (y) <int64 first = {0}>"
-            "{ a = Gather<axis=1>(x, first) m = ReduceMax(a) y = Add(a, m) }",
-            "changes",
+            "(float[N,4] x) => (y) <float far = {1e30}>"
+            "{ m = ReduceMax(x) big = Greater(m, far) n = Neg(x) y = Where(big, n, x) }",
+            "ReduceMax",
         ),
         ("(float[N,4] x) => (y) { y = Transpose(x) }", r"'y' is \[4, 1\] for one row"),
-        ("(float[N,4] x) => (y) { y = ReduceSum(x) }", r"\[1, 1\] for one row, and \[1, 1\] for 7"),
         ("(float[1,4] x) => (y) { y = Neg(x) }", "no first axis that can vary"),
     ],
 )
 def test_a_model_whose_rows_depend_on_each_other_is_refused(start, model, text, reason):
     with pytest.raises(ConfigError, match=f"`batching` needs rows that are independent.*{reason}"):
         start({"model": model(f"g {text}"), "batching": {"max_size": 4}})
+
+
+def function(folder, body, name="f"):
+    (folder / f"{name}.py").write_text(f"import numpy as np\ndef f(x): return {{'y': {body}}}")
+    return {"python": f"{folder}/{name}.py:f"}
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        ("(x + x.mean(0)).argmax(1)", "'y' changes with the other rows"),
+        ("x + x.mean(0) + [0, 0, 0, -1e9]", "'y' changes with the other rows"),
+        ("x + x.mean(0) + np.random.normal(0, 0.01, x.shape)", "'y' changes with the other rows"),
+        ("np.log(x) - np.log(x).mean()", "'y' changes with the other rows"),
+        ("x / max(1, abs(x).max() / 1e4)", "'y' changes with the other rows"),
+        ("np.c_[x, np.log(-abs(x) - 1) + x.mean()]", "'y' lacks finite values.*`sample`"),
+    ],
+)
+def test_the_run_decides_for_a_python_stage(start, tmp_path, body, reason):
+    sample = {"x": [[-1.0, 0.5, 0.4, 0.2]]}
+    with pytest.raises(ConfigError, match=reason):
+        start({"stages": [function(tmp_path, body)], "sample": sample, "batching": {}})
+
+
+def test_a_model_after_a_python_stage_is_read_along_the_axis_that_it_gets(start, model, tmp_path):
+    def config(axis):
+        body = f"m = ReduceMax<axes=[{axis}]>(y) c = Max(m, far) a = Add(y, c) z = Transpose(a)"
+        path = model(f"g (float[A,B] y) => (z) <float far = {{1e30}}> {{ {body} }}")
+        stages = [function(tmp_path, "x.T"), {"model": path}]
+        return {"stages": stages, "sample": {"x": [[1.0, 2.0]]}, "batching": {}}
+
+    assert start(config(0)).infer({"x": floats(5, 2)})[0].shape == (5, 2)
+    with pytest.raises(ConfigError, match="ReduceMax"):
+        start(config(1))
+
+
+def test_a_sample_that_gives_nan_is_helped_out_or_asked_for(start, model):
+    path = model("g (float[N,64] x) => (y) { a = Log(x) y = ReduceMean<axes=[1]>(a) }")
+    pipeline = start({"model": path, "batching": {}})
+    assert pipeline.infer({"x": np.ones((2, 64))})[0].tolist() == [[0], [0]]
+    path = model("g (float[N,4] x) => (y) { a = Sub(x, far) y = Log(a) }", far=np.float32(1e3))
+    with pytest.raises(ConfigError, match=r"'y' lacks finite values.*`sample`"):
+        start({"model": path, "batching": {}})
+
+
+def test_a_guess_that_the_model_refuses_is_blamed_on_the_sample(start, model):
+    path = model("g (int64[N] i) => (y) { y = Gather(w, i) }", w=floats(1, 3))
+    with pytest.raises(ConfigError, match=r"a row of the sample fails.*give a `sample`"):
+        start({"model": path, "batching": {}})
+
+
+def test_a_tolerance_accepts_effects_up_to_its_size(start, model):
+    body = "q, s, z = DynamicQuantizeLinear(x) y = DequantizeLinear(q, s, z)"
+    path = model(f"g (float[N,64] x) => (y) {{ {body} }}")
+    with pytest.raises(ConfigError, match=r"DynamicQuantizeLinear.*`batching.tolerance`"):
+        start({"model": path, "batching": {}})
+    with pytest.raises(ConfigError, match=r"where 0\.001 is allowed"):
+        start({"model": path, "batching": {"tolerance": 0.001}})
+    pipeline = start({"model": path, "batching": {"tolerance": 0.05}})
+    assert_same(pipeline.infer({"x": floats(3, 64)}), [floats(3, 64)], 0.05)
+
+
+def test_coupling_is_found_across_a_cut_in_a_bundle_and_on_a_worker(start, model, tmp_path, lend):
+    body = "t = Transpose(x) m = ReduceMax<axes=[1]>(t) c = Max(m, far) a = Add(t, c)"
+    path = model(f"g (float[N,4] x) => (y) {{ {body} y = Transpose(a) }}", far=np.float32(1e30))
+    config = {"model": str(path), "stages": [{"until": "t"}, {}]}
+    bundle = tmp_path / "p.stageline"
+    assert stageline("build", write_config(tmp_path, config), "-o", bundle).returncode == 0
+    with pytest.raises(ConfigError, match="ReduceMax"):
+        start({"bundle": bundle, "batching": {}})
+    with pytest.raises(ConfigError, match="ReduceMax"):
+        start(lend().hosting(config, 1) | {"batching": {}})
 
 
 def test_a_random_model_may_be_batched(start, model):

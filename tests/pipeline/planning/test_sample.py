@@ -49,3 +49,18 @@ def test_a_wrong_guess_stops_measuring_but_not_a_pipeline_with_named_cuts(model,
     pipeline = start({"model": path, "stages": [{"until": "a"}, {}]})
     assert "`shapes`" in caplog.text
     assert pipeline.infer({"x": floats(3, 5)})[0].shape == (3, 2)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "lengths"),
+    [
+        ({}, [64, 33, 32, 32]),
+        ({"ids": (1, 3), "cache": (1, 0)}, [3, 1, 3, 0]),
+        ({"mask": (1, 10), "ids": (1, 3)}, [10, 8, 3, 7]),
+        ({"mask": (1, 10)}, [10, 10, 1, 9]),
+    ],
+)
+def test_a_dimension_that_is_named_as_a_sum_is_that_sum(shapes, lengths):
+    names = {"mask": "past + new", "step": "past+1", "ids": "new", "cache": "past"}
+    specs = [TensorSpec(name, np.dtype("int64"), ("batch", size)) for name, size in names.items()]
+    assert [array.shape[1] for array in make_sample(specs, shapes).values()] == lengths
