@@ -31,6 +31,7 @@ from stageline.proto.waiting import Wait
 Row = dict[str, Array]
 
 _REPEATS, _NOISE_MARGIN = 4, 5
+_FAR, _PAST_THRESHOLDS = 1e2, 1e6  # how many times larger than the sample an outlier's floats are
 _REMEDY = "remove `batching`, or accept small effects with `batching.tolerance`"
 
 
@@ -45,7 +46,10 @@ def check_rows(engine: Engine, sample: Mapping[str, Array], config: Config) -> N
 
     def run(*rows: Row) -> Result:
         joined = {name: np.concatenate([row[name] for row in rows]) for name in sample}
-        return infer(engine, joined, Wait(config.load_timeout))
+        try:
+            return infer(engine, joined, Wait(config.load_timeout))
+        except TimeoutError as error:
+            raise ConfigError(f"the check for `batching`: {error}; raise `load_timeout`") from error
 
     def valid(rows: Iterable[Row]) -> list[tuple[Row, Result]]:
         ran = []
@@ -54,32 +58,35 @@ def check_rows(engine: Engine, sample: Mapping[str, Array], config: Config) -> N
                 ran.append((row, run(row)))
         return ran
 
-    try:
-        try:
-            typical = [(row, run(row)) for row in given]
-        except (InputError, StageError) as error:
-            raise _unchecked(f"a row of the sample fails ({error})") from error
-        typical += valid(_variants(given[0]))
-        # A tolerance is for typical rows: an outlier makes any effect as large as one likes.
-        outliers = [] if accepted else [row for row, _ in valid(_outliers(given[0]))]
-        # Outliers stand on both sides, only to disturb. Their own outputs are not compared.
-        rows = [*outliers[:1], *(row for row, _ in typical), *outliers[1:]]
+    def check_beside(outliers: Sequence[Row]) -> None:
+        """Outliers stand on both sides, only to disturb. Their own outputs are not compared."""
+        rows, first = (
+            [*outliers[:1], *(row for row, _ in typical), *outliers[1:]],
+            len(outliers[:1]),
+        )
         if all(np.array_equal(row[name], rows[0][name]) for row in rows for name in sample):
             raise _unchecked("that takes two rows that differ")
-        together = [run(*rows) for _ in range(_REPEATS)]
-    except (InputError, StageError) as error:
-        raise _dependent(f"rows that run alone fail together ({error})") from error
-    except TimeoutError as error:
-        raise ConfigError(f"the check for `batching`: {error}; raise `load_timeout`") from error
+        try:
+            together = [run(*rows) for _ in range(_REPEATS)]
+        except (InputError, StageError) as error:
+            raise _dependent(f"rows that run alone fail together ({error})") from error
+        for spec in engine.plan.outputs:
+            alone = [result[spec.name] for _, result in typical]
+            _check_shapes(spec.name, alone, together[0][spec.name], len(rows))
+            joined = [result[spec.name][first : first + len(alone)] for result in together]
+            _compare(spec.name, np.concatenate(alone), joined, tolerance, found.rows)
 
+    try:
+        typical = [(row, run(row)) for row in given]
+    except (InputError, StageError) as error:
+        raise _unchecked(f"a row of the sample fails ({error})") from error
+    typical += valid(_variants(given[0]))
     tolerance = max(widened(TOLERANCE, engine.plan.placements), accepted or 0)
-    first = len(outliers[:1])
-    for spec in engine.plan.outputs:
-        alone = [result[spec.name] for _, result in typical]
-        batches = [result[spec.name] for result in together]
-        _check_shapes(spec.name, alone, batches[0], len(rows))
-        joined = [batch[first : first + len(alone)] for batch in batches]
-        _compare(spec.name, np.concatenate(alone), joined, tolerance, found.rows)
+    if accepted:  # for typical rows, since an outlier makes any effect as large as one likes
+        check_beside([])
+        return
+    for times in (_FAR, _PAST_THRESHOLDS) if found.rows == Rows.IN_DOUBT else (_FAR,):
+        check_beside([row for row, _ in valid(_outliers(given[0], times))])
 
 
 def _dependent(reason: str, remedy: str = "remove `batching`") -> ConfigError:
@@ -130,11 +137,11 @@ def _variants(row: Row) -> list[Row]:
     return varied
 
 
-def _outliers(row: Row) -> list[Row]:
+def _outliers(row: Row, times: float) -> list[Row]:
     """Rows so far from this one that even a coarse output, such as a class, would feel them."""
     random = np.random.default_rng(1)
 
-    def stray(array: Array, step: int, times: float) -> Array:
+    def stray(array: Array, step: int) -> Array:
         if array.dtype.kind == "f":
             largest = float(np.abs(array[np.isfinite(array)]).max(initial=0)) or 1
             scale = min(times * largest, float(np.finfo(array.dtype).max) / 10)
@@ -143,8 +150,7 @@ def _outliers(row: Row) -> list[Row]:
             return np.asarray(array.astype(np.int64) + step, array.dtype)
         return array
 
-    distances = (-1, 1e2), (1, 1e2), (50, 1e6)
-    return [{name: stray(array, *far) for name, array in row.items()} for far in distances]
+    return [{name: stray(array, step) for name, array in row.items()} for step in (-1, 1, 50)]
 
 
 def _check_shapes(name: str, alone: Sequence[Array], batch: Array, rows: int) -> None:

@@ -47,12 +47,14 @@ def trace(
     for i, stage in enumerate(plan.stages[: max(inner) + 1] if inner else plan.stages):
         feeds = {name: slot[t] for name, t in zip(stage.part.inputs, stage.reads, strict=True)}
         placement = stage.replicas[replica % len(stage.replicas)]
-        steps.append(run_stage(stage, placement, feeds, (inner or {}).get(i, ())))
+        with Lab() as lab:
+            steps.append(run_stage(lab, stage, placement, feeds, (inner or {}).get(i, ())))
         slot |= zip(stage.writes, steps[-1].outputs.values(), strict=False)
     return steps
 
 
 def run_stage(
+    lab: Lab,
     stage: StagePlan,
     placement: Placement,
     feeds: Arrays,
@@ -62,7 +64,7 @@ def run_stage(
 ) -> Step:
     """The tensors in `given` take the place of those that the stage would compute."""
     given = given or {}
-    with Lab() as lab, tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder:
         part = _rewritten(stage.part, inner, given, Path(folder))
         try:
             first, outputs = lab.attempt(trial, part, placement, feeds)

@@ -6,6 +6,7 @@ compared too.
 
 import logging
 import math
+import re
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -26,6 +27,7 @@ from stageline.pipeline.difference import (
     tolerance_for,
     widened,
 )
+from stageline.pipeline.lab import Lab
 from stageline.pipeline.partition.graph import name_of, reads, writes
 from stageline.pipeline.plan import Part, Plan
 from stageline.pipeline.planning.cores import any_cpu
@@ -75,7 +77,12 @@ def verify(
 ) -> Verdict:
     plan = engine.plan
     results = list(infer(engine, sample, Wait(config.load_timeout)))
-    check = _Check(plan, [sample[spec.name] for spec in plan.inputs], tolerance)
+    with Lab() as lab:
+        check = _Check(lab, plan, [sample[spec.name] for spec in plan.inputs], tolerance)
+        return _judge_all(check, config, plan, results)
+
+
+def _judge_all(check: "_Check", config: Config, plan: Plan, results: Sequence[Array]) -> Verdict:
     comparisons, first_wrong = [], None
     traces = {replica: check.trace(replica) for replica in _unlike_replicas(plan)}
     for replica, steps in traces.items():
@@ -129,8 +136,9 @@ class _Contents:
 
 
 class _Check:
-    def __init__(self, plan: Plan, inputs: Sequence[Array], tolerance: float) -> None:
-        self._plan, self._inputs, self._tolerance = plan, inputs, tolerance
+    def __init__(self, lab: Lab, plan: Plan, inputs: Sequence[Array], tolerance: float) -> None:
+        """The reference runs in `lab`."""
+        self._lab, self._plan, self._inputs, self._tolerance = lab, plan, inputs, tolerance
         self._contents = [_Contents(stage.part) for stage in plan.stages]
         # The sample's shapes settle these, so none of them is empty for want of better values.
         self._shapes = {name for stage in plan.stages for name in stage.part.shapes}
@@ -151,7 +159,8 @@ class _Check:
 
         @cache
         def reference(trial: Trial) -> Arrays:
-            return run_stage(stage, any_cpu(), step.inputs, step.outputs, draws, trial).outputs
+            ran = run_stage(self._lab, stage, any_cpu(), step.inputs, step.outputs, draws, trial)
+            return ran.outputs
 
         comparisons = []
         for name in names or dict.fromkeys([*contents.around_draws, *step.outputs]):
@@ -161,7 +170,8 @@ class _Check:
                 ("random", tolerance) if name in draws else _judge(runs, reference, name, tolerance)
             )
             if judged[0] != "empty" or name not in self._shapes:
-                comparisons.append(Comparison(stage.name, str(placement.device), name, *judged))
+                shown = re.sub(r"@\d+$", "", name)  # a copy that cutting made goes by its original
+                comparisons.append(Comparison(stage.name, str(placement.device), shown, *judged))
         return comparisons
 
     def first_wrong_inside(self, index: int, replica: int, step: Step) -> Comparison | None:
@@ -169,7 +179,9 @@ class _Check:
         if stage.part.function:
             return None
         log.info("looking inside %s", stage)
-        step = run_stage(stage, stage.replicas[replica % len(stage.replicas)], step.inputs, names)
+        placement = stage.replicas[replica % len(stage.replicas)]
+        with Lab() as lab:
+            step = run_stage(lab, stage, placement, step.inputs, names)
         return _first_wrong(
             self.stage(index, replica, step, [n for n in names if n in step.outputs])
         )
@@ -186,7 +198,7 @@ class _Check:
                 draws[home][name] = array.astype(contents[home].types.get(name, array.dtype))
         has_float16 = any(each.has_float16 for each in contents)
         tolerance = widened(self._tolerance, plan.placements, has_float16)
-        reference = cache(partial(_run_whole, whole, self._inputs, draws))
+        reference = cache(partial(_run_whole, self._lab, whole, self._inputs, draws))
         random = _random_tensors(whole, contents, draws)
         traced = {
             tensor: array
@@ -220,12 +232,12 @@ class _Check:
 
 
 def _run_whole(
-    whole: Plan, inputs: Sequence[Array], draws: Sequence[Arrays], trial: Trial
+    lab: Lab, whole: Plan, inputs: Sequence[Array], draws: Sequence[Arrays], trial: Trial
 ) -> Arrays:
     slot = dict(enumerate(inputs))
     for stage, given in zip(whole.stages, draws, strict=True):
         feeds = {name: slot[t] for name, t in zip(stage.part.inputs, stage.reads, strict=True)}
-        outputs = run_stage(stage, any_cpu(), feeds, (), given, trial).outputs
+        outputs = run_stage(lab, stage, any_cpu(), feeds, (), given, trial).outputs
         slot.update(zip(stage.writes, map(outputs.__getitem__, stage.part.outputs), strict=True))
     return {spec.name: slot[t] for spec, t in zip(whole.outputs, whole.results, strict=True)}
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 import onnx_ir as ir
 
 from stageline.pipeline.coupling.shapes import Known
+from stageline.pipeline.partition.graph import writes
 
 
 def _names(text: str) -> frozenset[str]:
@@ -77,6 +78,8 @@ def mixes(
         return True
     if op in _ALL_BUT_THE_FIRST:
         return axis > 0
+    if op == "MaxPool" and len(writes(node)) > 1:  # its indices count through the whole batch
+        return axis > 1 or None
     if op in _SPATIAL:
         return axis > 1
     if op in ("Hardmax", "LogSoftmax", "Softmax") and opset < 13:

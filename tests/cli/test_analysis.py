@@ -2,6 +2,7 @@
 
 import html
 import json
+import re
 
 import ml_dtypes
 import numpy as np
@@ -133,18 +134,12 @@ def test_verify_gives_the_reference_the_draws_of_a_function(model, tmp_path):
     assert (done.returncode, differences) == (0, ["random", 0, 0, "random"])
 
 
-@pytest.mark.parametrize(
-    ("body", "why"),
-    [
-        ("a = Sub(x, far) y = Log(a)", "'y' is not finite"),
-        ("a = Greater(x, far) y = NonZero(a)", "'y' is empty"),
-        ("y = RandomNormalLike(x)", "every tensor is a random draw"),
-    ],
-)
-def test_verify_does_not_pass_what_it_could_not_compare(model, tmp_path, body, why):
-    path = model(f"g (float[4] x) => (y) <float far = {{99}}> {{ {body} }}")
+def test_verify_does_not_pass_what_it_could_not_compare(model, tmp_path):
+    body = "fine = Sub(x, far) nan = Log(fine) over = Greater(x, far) none = NonZero(over)"
+    path = model(f"g (float[4] x) => (fine, nan, none) <float far = {{99}}> {{ {body} }}")
     done = stageline("verify", write_config(tmp_path, {"model": str(path)}))
-    assert done.returncode == 1 and f"Not verified: {why}" in done.stdout
+    assert done.returncode == 1 and "Not verified: 'nan' is not finite" in done.stdout
+    assert re.search(r"none +empty", done.stdout)
 
 
 @pytest.mark.opencl

@@ -197,7 +197,7 @@ def test_coupling_is_found_across_a_cut_in_a_bundle_and_on_a_worker(start, model
     bundle = tmp_path / "p.stageline"
     assert stageline("build", write_config(tmp_path, config), "-o", bundle).returncode == 0
     with pytest.raises(ConfigError, match="ReduceMax"):
-        start({"bundle": bundle, "batching": {}})
+        start({"model": bundle, "batching": {}})
     with pytest.raises(ConfigError, match="ReduceMax"):
         start(lend().hosting(config, 1) | {"batching": {}})
 

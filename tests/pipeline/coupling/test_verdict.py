@@ -84,6 +84,7 @@ IN_DOUBT = [
     " y = Add(b, r)",
     f"{COUNT} c = Greater(n, eight)" + branch("Neg"),
     "y = Scan <num_scan_inputs = 1, body = b (float[4,6] r) => (float[4,6] o) { o = Neg(r) }> (x)",
+    "a, y = MaxPool<kernel_shape=[2]>(x)",
     "a = NonZero(x) y = Transpose(a)",
     "y = Transpose(x)",
 ]
