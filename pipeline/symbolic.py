@@ -1,6 +1,6 @@
 """What ONNX can prove of a model's shapes, with none of its annotations taken on trust."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
 import onnx
@@ -11,24 +11,26 @@ Shapes = dict[str, tuple[Dimension, ...]]
 
 
 def infer_shapes(
-    model: onnx.ModelProto, given: Mapping[str, tuple[Dimension, ...]], follow_values: bool = False
+    model: onnx.ModelProto, given: Mapping[str, Sequence[str | None]], follow_values: bool = False
 ) -> onnx.ModelProto:
     """A copy that is annotated afresh, in which sizes of the same name are equal.
 
-    Each open size of an input gets a name of its own, unless `given` has its size or name.
+    `given` names some sizes of any tensors. Each other open size of an input gets its own name.
     `follow_values` also follows sizes through the arithmetic on shapes.
     """
     fresh = onnx.ModelProto()
     fresh.CopyFrom(model)
     _forget(fresh.graph)
     for value in fresh.graph.input:
+        names = dict(enumerate(given.get(value.name, ())))
         for axis, dim in enumerate(value.type.tensor_type.shape.dim):
             if not dim.HasField("dim_value") or dim.dim_value < 0:
-                size = dict(enumerate(given.get(value.name, ()))).get(axis)
-                if isinstance(size, int):
-                    dim.dim_value = size
-                else:
-                    dim.dim_param = size or f"{value.name}[{axis}]"
+                dim.dim_param = names.get(axis) or f"{value.name}[{axis}]"
+    made = (name for node in fresh.graph.node for name in node.output if name in given)
+    fresh.graph.value_info.extend(
+        onnx.helper.make_tensor_value_info(name, onnx.TensorProto.UNDEFINED, given[name])
+        for name in made
+    )
     with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
         return onnx.shape_inference.infer_shapes(fresh, data_prop=follow_values)
     return fresh

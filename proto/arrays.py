@@ -56,7 +56,7 @@ def as_array(name: str, value: ArrayLike, role: str = "input") -> Array:
     if array.ndim > MAX_RANK:
         raise InputError(f"{role} {name!r} has {array.ndim} dimensions; the limit is {MAX_RANK}")
     if array.dtype.kind in "OUT":
-        return _as_strings(name, value, role)
+        return _as_strings(name, value, array, role)
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
     if array.dtype not in CODES:
@@ -64,10 +64,11 @@ def as_array(name: str, value: ArrayLike, role: str = "input") -> Array:
     return array
 
 
-def _as_strings(name: str, value: ArrayLike, role: str) -> Array:
-    # The way through NumPy's own type for text would drop the NULs at the end of each string.
-    strings = np.array(value, STRING)
+def _as_strings(name: str, value: ArrayLike, array: Array, role: str) -> Array:
     try:
+        if array.dtype.kind == "U":  # which has dropped the NULs at the end of each string
+            array = np.asarray(value, np.dtypes.StringDType())
+        strings = array.astype(STRING)
         "".join(strings.flat).encode()
     except (TypeError, UnicodeError) as error:
         raise InputError(f"{role} {name!r} holds neither numbers nor text: {error}") from error

@@ -13,8 +13,8 @@ from tests.models import floats, write
 def door(model, start):
     """Gives a function that sends arrays of some shapes through the pipeline's signature."""
 
-    def opened(text, **keys):
-        plan = start({"model": model(text), **keys})._engine.plan
+    def opened(text, opset=17, **keys):
+        plan = start({"model": model(text, opset=opset), **keys})._engine.plan
         signature, names = Signature(plan.inputs, plan.stages), [s.name for s in plan.inputs]
         return lambda *shapes: signature.check_all(
             {name: floats(*shape) for name, shape in zip(names, shapes, strict=True)}
@@ -70,3 +70,18 @@ def test_a_file_that_would_lose_a_nul_is_not_written(tmp_path):
     with pytest.raises(OSError, match="'y' has a string that ends in NUL"):
         write_arrays(tmp_path / "out.npz", {"y": np.array(["z\0"], object)})
     assert not (tmp_path / "out.npz").exists()
+
+
+def test_a_mask_of_another_length_is_refused_in_an_old_export(door):
+    """The positions hide the length from inference, and so does a Reshape of this opset."""
+    send = door(
+        "g (float[b,t] x, float[b,t] mask) => (float[b,t] y) <int64[1] one = {1}, int64[1] two ="
+        " {2}, int64[1] zero = {0}, float[4] positions = {1, 2, 3, 4}>"
+        "{ s = Shape(x) n = Slice(s, one, two) p = Slice(positions, zero, n) h = Add(x, p)"
+        "  z = Shape(h) r = Reshape(h, z) y = Mul(r, mask) }",
+        opset=11,
+        shapes={"x": [1, 3]},
+    )
+    send((2, 3), (1, 3))
+    with pytest.raises(InputError, match="Mul needs one size for 't'"):
+        send((2, 3), (2, 4))
