@@ -66,7 +66,8 @@ def as_array(name: str, value: ArrayLike, role: str = "input") -> Array:
 
 def _as_strings(name: str, value: ArrayLike, array: Array, role: str) -> Array:
     try:
-        if array.dtype.kind == "U":  # which has dropped the NULs at the end of each string
+        # The conversion to NumPy's text of fixed width has dropped the NULs at the strings' ends.
+        if array.dtype.kind == "U" and not isinstance(value, np.ndarray):
             array = np.asarray(value, np.dtypes.StringDType())
         strings = array.astype(STRING)
         "".join(strings.flat).encode()
