@@ -44,7 +44,7 @@ def main(
     output: Path,
     html: Path | None,
     as_json: bool,
-    force: bool = False,
+    force: bool,
 ) -> None:
     given = dict(parsed("--shape", each, parse_named_shape) for each in shapes)
     if output.suffix not in (".yaml", ".yml"):

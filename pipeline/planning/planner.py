@@ -11,6 +11,7 @@ from stageline.pipeline.config import Config, StageConfig
 from stageline.pipeline.lab import Lab
 from stageline.pipeline.params import replace_weights
 from stageline.pipeline.parcel import with_imports
+from stageline.pipeline.partition.reader import runnable
 from stageline.pipeline.partition.split import used_operators
 from stageline.pipeline.plan import (
     Part,
@@ -73,7 +74,7 @@ def _plan(config: Config, line: Sequence[Placed], folder: Path) -> Plan:
 
 
 def make_reference(config: Config, folder: Path) -> Plan:
-    """The same computation on the CPU, with every model whole, in its original file.
+    """The same computation on the CPU, with every model whole, if possible in its original file.
 
     A bundle has no such file, so there the stages stay as they are.
     """
@@ -82,7 +83,7 @@ def make_reference(config: Config, folder: Path) -> Plan:
         outputs = dict.fromkeys(spec.name for spec, _ in model.outputs)
         return [
             Part(
-                str(model.path),
+                str(runnable(model.path, folder)),
                 [spec.name for spec in model.inputs],
                 list(outputs),
                 ops=used_operators(model.graph, model.graph.nodes),
