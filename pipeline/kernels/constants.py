@@ -60,9 +60,7 @@ def fold_batch_norms(nodes: Collection[ir.Node], constants: dict[ir.Value, Tenso
         if conv is None or conv not in nodes or not _can_fold(conv, norm, constants):
             continue
         weights, *bias = (constants[value] for value in conv.inputs[1:] if value)
-        scale, shift, mean, variance = (
-            constants[v].values().astype(FLOAT) for v in norm.inputs[1:] if v
-        )
+        scale, shift, mean, variance = (constants[v].values() for v in norm.inputs[1:] if v)
         factor = scale / np.sqrt(variance + norm.attributes.get_float("epsilon", 1e-5))
         shift = shift + factor * ((bias[0].values() if bias else 0) - mean)
         scaled = Buffer(weights.dtype, weights.size, partial(_scale, weights, factor))
@@ -80,8 +78,7 @@ def _can_fold(conv: ir.Node, norm: ir.Node, constants: dict[ir.Value, Tensor]) -
         return False
     weights, *vectors = (constants[value] for value in operands)
     alone = len(between.uses()) == 1 and not between.is_graph_output()
-    roomy = weights.dtype == FLOAT  # in float16, scaled weights may overflow
-    return alone and roomy and all(vector.shape == weights.shape[:1] for vector in vectors)
+    return alone and all(vector.shape == weights.shape[:1] for vector in vectors)
 
 
 def _scale(weights: Tensor, factor: Array) -> Array:

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from stageline.pipeline.partition.extract import inputs_of
 from stageline.pipeline.partition.graph import Graph, spec_of, writes
 from stageline.pipeline.partition.types import infer_part
-from stageline.pipeline.plan import Dimension, TensorSpec
+from stageline.pipeline.plan import TensorSpec
 from stageline.proto.errors import ConfigError
 
 Specs = Mapping[ir.Value, TensorSpec]
@@ -24,9 +24,10 @@ def declarations(graph: Graph, nodes: Sequence[ir.Node], specs: Specs) -> list[T
     crossing = [specs[value] for value in inputs_of(graph, nodes) if value.producer()]
     inner = [value for node in nodes for value in writes(node) if value in specs]
     ranks = [replace(spec, shape=spec.shape and (None,) * len(spec.shape)) for spec in crossing]
+    named = dict(_named(graph, inner, specs))
     if crossing and _goes_astray(graph, nodes, ranks, {value: specs[value] for value in inner}):
-        return [*crossing, *(specs[value] for value in inner)]
-    return [*ranks, *_named(graph, inner, specs)]
+        return [*crossing, *(named.get(value, specs[value]) for value in inner)]
+    return [*ranks, *named.values()]
 
 
 def _goes_astray(
@@ -40,8 +41,10 @@ def _goes_astray(
     return not all(found[value].fits(spec.shape) for value, spec in whole.items())
 
 
-def _named(graph: Graph, values: Sequence[ir.Value], specs: Specs) -> Iterator[TensorSpec]:
-    """The exporter's names for sizes that vary. Some fusions need to know that two are equal.
+def _named(
+    graph: Graph, values: Sequence[ir.Value], specs: Specs
+) -> Iterator[tuple[ir.Value, TensorSpec]]:
+    """Specs with the exporter's names for unknown sizes, as some fusions need equal sizes.
 
     A name's first use claims nothing, and inference carries it on from there. A later use is
     believed only where inference is blind: after a Reshape or Expand by arithmetic on shapes.
@@ -52,13 +55,13 @@ def _named(graph: Graph, values: Sequence[ir.Value], specs: Specs) -> Iterator[T
         if not (told and told.shape and spec.shape and len(told.shape) == len(spec.shape)):
             continue
         blind = _is_shaped_by_arithmetic(graph, value)
-        names: list[Dimension] = []
-        for size, found in zip(told.shape, spec.shape, strict=True):
-            name = size if isinstance(size, str) and found is None else None
-            names.append(name if blind or name not in seen else None)
+        shape = list(spec.shape)
+        for axis, name in enumerate(told.shape):
+            if isinstance(name, str) and shape[axis] is None and (blind or name not in seen):
+                shape[axis] = name
             seen.add(name)
-        if any(names):
-            yield replace(spec, shape=tuple(names))
+        if tuple(shape) != spec.shape:
+            yield value, replace(spec, shape=tuple(shape))
 
 
 def _is_shaped_by_arithmetic(graph: Graph, value: ir.Value) -> bool:
