@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from stageline.pipeline.kernels.tensor import FLOAT, Buffer, Tensor
-from stageline.pipeline.ort import open_session
+from stageline.pipeline.ort import open_guarded
 from stageline.pipeline.partition.extract import extract
 from stageline.pipeline.partition.graph import Graph, name_of, needed_for, reads
 from stageline.pipeline.partition.types import is_large
@@ -42,7 +42,7 @@ def _stored(value: ir.Value) -> Tensor | None:
 def _fold(graph: Graph, values: Sequence[ir.Value]) -> list[Array]:
     large = {weight for node in needed_for(values) for weight in reads(node) if is_large(weight)}
     model = extract(graph, [], values, as_inputs=large)
-    session = open_session(ir.to_proto(model).SerializeToString(), optimize=False)
+    session = open_guarded(ir.to_proto(model).SerializeToString(), optimize=False)
     feeds = {name_of(weight): weight.const_value.numpy() for weight in large if weight.const_value}
     arrays: list[Array] = session.run(None, feeds)
     return arrays

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from stageline.pipeline.kernels.operators import OPERATORS, Site
 from stageline.pipeline.kernels.tensor import Tensor
-from stageline.pipeline.ort import Session, open_session
+from stageline.pipeline.ort import Session, explain, open_guarded, refusal
 from stageline.pipeline.partition.graph import MEASURING, reads, writes
 from stageline.proto.arrays import CODES, Array
 
@@ -37,10 +37,13 @@ class Host:
         if node not in self._sessions:
             alone = self._isolate(site)
             if alone not in self._alike:
-                self._alike[alone] = open_session(alone, optimize=False)
+                self._alike[alone] = open_guarded(alone, optimize=False)
             self._sessions[node] = self._alike[alone]
         feeds = {f"@x{i}": tensors[value].values() for i, value in enumerate(reads(node))}
-        arrays: list[Array] = self._sessions[node].run(None, feeds)
+        try:
+            arrays: list[Array] = self._sessions[node].run(None, feeds)
+        except Exception as error:  # ONNX Runtime's errors share no narrower base
+            raise ValueError(refusal(error) or explain(error)) from error
         return arrays
 
     def _isolate(self, site: Site) -> bytes:

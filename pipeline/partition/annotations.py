@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from stageline.pipeline.partition.extract import inputs_of
 from stageline.pipeline.partition.graph import Graph, spec_of, writes
-from stageline.pipeline.partition.types import infer_part
+from stageline.pipeline.partition.types import infer_part, is_vector
 from stageline.pipeline.plan import TensorSpec
 from stageline.proto.errors import ConfigError
 
@@ -20,25 +20,34 @@ Specs = Mapping[ir.Value, TensorSpec]
 
 
 def declarations(graph: Graph, nodes: Sequence[ir.Node], specs: Specs) -> list[TensorSpec]:
-    """For a model of `nodes`. `specs` are as inferred for the whole graph."""
-    crossing = [specs[value] for value in inputs_of(graph, nodes) if value.producer()]
+    """For a model of `nodes`. `specs` are as inferred for the whole graph.
+
+    A tensor that crosses the cut is declared with its rank. If that is not enough, the lengths of
+    vectors are added, and then every size.
+    """
+    crossing = [value for value in inputs_of(graph, nodes) if value.producer()]
     inner = [value for node in nodes for value in writes(node) if value in specs]
-    ranks = [replace(spec, shape=spec.shape and (None,) * len(spec.shape)) for spec in crossing]
     named = dict(_named(graph, inner, specs))
-    if crossing and _goes_astray(graph, nodes, ranks, {value: specs[value] for value in inner}):
-        return [*crossing, *(named.get(value, specs[value]) for value in inner)]
-    return [*ranks, *named.values()]
+    whole = {value: specs[value] for value in [*crossing, *inner]}
+    ranks = {value: _without_sizes(specs[value]) for value in crossing}
+    vectors = {value: spec for value, spec in whole.items() if is_vector(spec)}
+    for told in ranks, ranks | vectors:
+        if not crossing or _is_enough(graph, nodes, told, {v: specs[v] for v in inner}):
+            return [*(told | named).values()]
+    return [*(whole | named).values()]
 
 
-def _goes_astray(
-    graph: Graph, nodes: Sequence[ir.Node], inputs: Sequence[TensorSpec], whole: Specs
-) -> bool:
+def _without_sizes(spec: TensorSpec) -> TensorSpec:
+    return replace(spec, shape=spec.shape and (None,) * len(spec.shape))
+
+
+def _is_enough(graph: Graph, nodes: Sequence[ir.Node], told: Specs, whole: Specs) -> bool:
     """Inference takes an unknown size for 0 in places, such as the length of Resize's `sizes`."""
     try:
-        _, found = infer_part(graph, nodes, [*whole], inputs)
+        _, found = infer_part(graph, nodes, [*whole], told.values())
     except ConfigError:
-        return True
-    return not all(found[value].fits(spec.shape) for value, spec in whole.items())
+        return False
+    return all(found[value].fits(spec.shape) for value, spec in whole.items())
 
 
 def _named(

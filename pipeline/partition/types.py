@@ -30,14 +30,20 @@ def is_large(value: ir.Value) -> bool:
     )
 
 
+def is_vector(spec: TensorSpec) -> bool:
+    return len(spec.shape or ()) == 1
+
+
 def infer(graph: Graph, values: Sequence[ir.Value]) -> tuple[str, dict[ir.Value, TensorSpec]]:
     """A digest of all but the large weights, and the specs of those `values` that are plain.
 
-    A model that does not load without its annotations gets them back: first only the lengths of
-    its vectors, as Resize needs that of its `sizes`.
+    A model that does not load without its annotations gets them back: first only those of the
+    vectors that Resize reads, as it has to know the length of its `sizes`.
     """
     vectors = {
-        value: spec for value, spec in graph.annotations.items() if len(spec.shape or ()) == 1
+        value: spec
+        for value, spec in graph.annotations.items()
+        if is_vector(spec) and any(node.op_type == "Resize" for node in value.consumers())
     }
     for more in filter(None, [vectors, graph.annotations]):
         with suppress(ConfigError):
@@ -51,11 +57,11 @@ def infer_part(
     graph: Graph,
     nodes: Sequence[ir.Node],
     values: Sequence[ir.Value],
-    inputs: Iterable[TensorSpec] = (),
+    declared: Iterable[TensorSpec] = (),
 ) -> tuple[str, dict[ir.Value, TensorSpec]]:
-    """Like `infer`, for a model of just `nodes`, whose computed `inputs` are declared so."""
+    """Like `infer`, for a model of just `nodes`, with the annotations in `declared`."""
     large = set(filter(is_large, graph.model.graph.initializers.values()))
-    model = extract(graph, nodes, values, as_inputs=large, declared=inputs)
+    model = extract(graph, nodes, values, as_inputs=large, declared=declared)
     for node in list(model.graph):
         if operator := find_operator(node, graph.ops):
             _stand_in(node, operator)

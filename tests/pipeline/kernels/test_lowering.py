@@ -69,3 +69,14 @@ def test_a_reshape_is_a_view_wherever_numpys_is():
         assert (view is not None) == np.shares_memory(expected, array)
         if view:
             np.testing.assert_array_equal(view.values(), expected)
+
+
+def test_arithmetic_on_shapes_refuses_tensors_that_do_not_fit(tmp_path):
+    each = case(
+        """a = Shape(x)  b = Shape(z)  c = ConstantOfShape(a)  d = ConstantOfShape(b)
+        joined = Concat<axis=1>(c, d)  total = ReduceSum(z)  y = Add(joined, total)""",
+        x=(0, 5),
+        z=(2, 2),
+    )
+    with pytest.raises(ValueError, match="Concat node 'joined'"):
+        lower(each, tmp_path)

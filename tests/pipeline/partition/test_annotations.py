@@ -62,7 +62,11 @@ def test_a_contrib_operator_that_computes_with_sizes_loads_at_every_cut(model):
 
 def test_a_size_that_is_inferred_wrongly_refuses_nothing(model):
     pool = "MaxPool<kernel_shape=[2], strides=[2], pads=[1,1], ceil_mode=1>"  # 3 long, and not 4
-    path = model(f"g (float[1,1,5] x) => (y) {{ a = {pool}(x)  y = Neg(a) }}")
+    path = model(
+        f"""g (float[1,1,5] x) => (y) {{ a = {pool}(x)  s = Shape(x)  sizes = Min(s, most)
+        b = Neg(a)  y = Resize(b, "", "", sizes) }}""",
+        most=[3],
+    )
     for outputs in at_every_cut(path, {"x": np.float32([[[1, 2, 3, 4, 5]]])}):
         assert_same(outputs, [np.float32([[[-1, -3, -5]]])])
 
