@@ -21,6 +21,10 @@ def unzip(graph: onnx.GraphProto) -> bool:
     for value in [*graph.output, *graph.value_info]:
         if value.name in types:
             value.type.CopyFrom(types[value.name])
+    for output in graph.output if types else ():
+        # LightGBM's exporter declares one label, however many rows there are.
+        if [size.dim_value for size in output.type.tensor_type.shape.dim] == [1]:
+            output.type.tensor_type.shape.dim[0].Clear()
     return bool(types)
 
 

@@ -4,8 +4,10 @@ import pytest
 from onnx import TensorProto, helper
 
 from stageline.pipeline import ConfigError
+from stageline.pipeline.configure import configure
 from stageline.pipeline.partition.reader import runnable
 from stageline.pipeline.planning.model import load_model
+from stageline.pipeline.planning.planner import make_reference
 from tests.models import assert_same, floats, reference
 
 ML = "ai.onnx.ml"
@@ -39,7 +41,7 @@ def classifier(folder, *more):
         helper.make_node("ZipMap", ["scores"], ["chances"], domain=ML, classlabels_strings=CLASSES),
         *more,
     ]
-    label = helper.make_tensor_value_info("label", TensorProto.STRING, [None])
+    label = helper.make_tensor_value_info("label", TensorProto.STRING, [1])  # as LightGBM has it
     outputs = [label, helper.make_value_info("chances", MAPS)]
     return write(folder / "model.onnx", nodes, [ROWS], outputs, value_info=outputs)
 
@@ -53,13 +55,13 @@ def expected(path):
 def test_the_probabilities_come_as_a_column_for_each_class(start, tmp_path, stages):
     pipeline = start({"model": (path := classifier(tmp_path)), "stages": stages})
     assert_same(pipeline.infer(REQUEST), expected(path))
-    chances = {"name": "chances", "dtype": "float32", "shape": [None, 3]}
-    assert pipeline.describe()["outputs"][1] == chances
+    assert [output["shape"] for output in pipeline.describe()["outputs"]] == [[None], [None, 3]]
 
 
 def test_the_reference_gives_the_same_tensor(model, tmp_path):
     path = classifier(tmp_path)
-    assert_same(reference(runnable(path, tmp_path), REQUEST), expected(path))
+    [stage] = make_reference(configure({"model": path}), tmp_path).stages
+    assert_same(reference(stage.part.path, REQUEST), expected(path))
     plain = model("g (float[N] x) => (y) { y = Neg(x) }")
     assert runnable(plain, tmp_path) == plain
 
