@@ -88,6 +88,7 @@ class _Widening:
         # rounded: a model casts there and back for no other reason.
         self._cast: set[ir.Value] = set()
         self._copies: dict[ir.Value, ir.Value] = {}  # in the other one of the two types
+        self._names = {value.name for value in types}
 
     def rewrite(self, node: ir.Node) -> None:
         halves = [value for value in reads(node) if self._types.get(value) == _HALF]
@@ -110,7 +111,7 @@ class _Widening:
         main = self._graph.model.graph
         for value in self.wide.intersection(main.outputs):
             copy = self._copy(value)
-            copy.name, value.name = value.name, f"{value.name}@float32"
+            copy.name, value.name = value.name, self._new_name(value, "float32")
             for i in [i for i, output in enumerate(main.outputs) if output is value]:
                 main.outputs[i] = copy
 
@@ -148,10 +149,18 @@ class _Widening:
     def _copy(self, value: ir.Value, before: ir.Node | None = None) -> ir.Value:
         if value not in self._copies:
             to, suffix = (_HALF, "float16") if value in self.wide else (_FLOAT, "float32")
-            self._copies[value] = copy = ir.Value(name=f"{name_of(value)}@{suffix}")
+            self._copies[value] = copy = ir.Value(name=self._new_name(value, suffix))
             cast = ir.node("Cast", [value], {"to": int(to)}, outputs=[copy])
             if before:
                 self._graph.model.graph.insert_before(before, cast)
             elif writer := value.producer():
                 self._graph.model.graph.insert_after(writer, cast)
         return self._copies[value]
+
+    def _new_name(self, value: ir.Value, suffix: str) -> str:
+        """The plain one may be taken, as a GPU stage widens a part that was widened to be cut."""
+        name = f"{name_of(value)}@{suffix}"
+        while name in self._names:
+            name += "'"
+        self._names.add(name)
+        return name

@@ -8,7 +8,7 @@ from stageline.pipeline.planning.model import load_model
 from tests.models import reference
 
 
-def at_every_cut(path, request):
+def at_every_cut(path, request, run=reference):
     """The outputs with each single cut, and then with all of them at once."""
     model = load_model(str(path)).widened()
     graph = model.graph
@@ -19,6 +19,6 @@ def at_every_cut(path, request):
         for start, end in pairwise(bounds):
             nodes = graph.nodes[start:end]
             part = save_part(graph, cut_out(graph, nodes, model.specs), path.with_name("part"))
-            outputs = reference(part.path, {name: values[name] for name in part.inputs})
+            outputs = run(part.path, {name: values[name] for name in part.inputs})
             values |= zip(part.outputs, outputs, strict=True)
         yield [values[name] for _, name in model.outputs]

@@ -6,7 +6,11 @@ import numpy as np
 import onnx
 import pytest
 
+from stageline.pipeline.plan import Part
+from stageline.pipeline.planning.cores import any_cpu
 from stageline.pipeline.planning.model import load_model
+from stageline.pipeline.stages.segments import SegmentedStage
+from stageline.pipeline.stages.stage import Kept
 from tests.backends import GPU_KINDS, Loaded
 from tests.models import assert_same, reference
 from tests.pipeline.partition.parts import at_every_cut
@@ -70,6 +74,19 @@ def test_no_cut_changes_the_result(model, name):
     text, expected = CASES[name]
     path = model(HALF + text, **WEIGHTS)
     for outputs in [reference(path, {"x": X}), *at_every_cut(path, {"x": X})]:
+        assert_same(outputs, expected, 0)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_part_may_be_widened_again_when_it_loads(model, name):
+    def in_segments(path, feeds):
+        part = Part(path, [*feeds], [value.name for value in onnx.load(path).graph.output])
+        with closing(SegmentedStage(part, any_cpu(), driver=None)) as stage:
+            stage.run([*feeds.values()], kept := Kept())
+        return kept.arrays
+
+    text, expected = CASES[name]
+    for outputs in at_every_cut(model(HALF + text, **WEIGHTS), {"x": X}, in_segments):
         assert_same(outputs, expected, 0)
 
 
