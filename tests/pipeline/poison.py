@@ -70,13 +70,21 @@ def _try_node_test(case):
     for value in (*case.model.graph.input, *case.model.graph.output):
         value.type.tensor_type.ClearField("shape")
     session = without_arena(ort.open_guarded, case.model)
-    for variant in variants(arrays):
-        if not os.fork():  # some kernels crash, and some never return
+    tried = list(variants(arrays))
+    if not _survives(case.name, session, tried):
+        for variant in tried:
+            _survives(case.name, session, [variant])
+
+
+def _survives(name, session, tried):
+    """Prints those that leak. It takes a process, since some kernels crash or never return."""
+    if not os.fork():
+        for variant in tried:
             signal.alarm(3)
             if leaks(session, variant):
-                print(case.name, [array.shape for array in variant], flush=True)
-            os._exit(0)
-        os.wait()
+                print(name, [array.shape for array in variant], flush=True)
+        os._exit(0)
+    return not os.wait()[1]
 
 
 if __name__ == "__main__":
