@@ -104,6 +104,11 @@ def _first_wrong(comparisons: Sequence[Comparison]) -> Comparison | None:
     return next((each for each in comparisons if each.agrees is False), None)
 
 
+def _original(name: str) -> str:
+    """The model's own name for a copy that cutting made, such as `y@float32`."""
+    return re.sub(r"@\w+$", "", name)
+
+
 def _unlike_replicas(plan: Plan) -> list[int]:
     """Enough replicas' numbers to have every stage run on each of its devices."""
     devices = [[replica.device for replica in stage.replicas] for stage in plan.stages]
@@ -170,8 +175,8 @@ class _Check:
                 ("random", tolerance) if name in draws else _judge(runs, reference, name, tolerance)
             )
             if judged[0] != "empty" or name not in self._shapes:
-                shown = re.sub(r"@\d+$", "", name)  # a copy that cutting made goes by its original
-                comparisons.append(Comparison(stage.name, str(placement.device), shown, *judged))
+                where = stage.name, str(placement.device), _original(name)
+                comparisons.append(Comparison(*where, *judged))
         return comparisons
 
     def first_wrong_inside(self, index: int, replica: int, step: Step) -> Comparison | None:
@@ -195,6 +200,7 @@ class _Check:
         draws: list[Arrays] = [{} for _ in whole.stages]
         for index, (home, step) in enumerate(zip(homes, steps, strict=True)):
             for name, array in self._draws(index, step).items():
+                name = name if name in contents[home].types else _original(name)
                 draws[home][name] = array.astype(contents[home].types.get(name, array.dtype))
         has_float16 = any(each.has_float16 for each in contents)
         tolerance = widened(self._tolerance, plan.placements, has_float16)

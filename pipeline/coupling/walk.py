@@ -14,6 +14,7 @@ from stageline.pipeline.coupling.tensor import Finding, Rows, Tensor, worst
 from stageline.pipeline.partition.functions import inline_functions
 from stageline.pipeline.partition.graph import (
     MEASURING,
+    bodies,
     find_operator,
     label,
     name_of,
@@ -142,7 +143,7 @@ class Walk:
             return Finding()  # arithmetic on shapes is judged where it meets the rows
         if not output.is_sized:
             return _doubt(node, "gives a shape that only a run can tell")
-        if any(each.type == ir.AttributeType.GRAPH for each in node.attributes.values()):
+        if [*bodies(node)]:
             return _doubt(node, "may carry values from one row to the next")
         counting = {i for i, each in enumerate(self._inputs(node)) if each.counts_rows}
         if counting - {SIZE_INPUT.get(node.op_type)}:
