@@ -42,6 +42,8 @@ from stageline.proto.waiting import Wait
 
 log = logging.getLogger(__name__)
 
+_RANKING = "ArgMax", "ArgMin", "TopK"  # these give plausible indices even if all scores are NaN
+
 Gap = Literal["random", "empty", "not finite"]  # why a tensor's values were not compared
 Reference = Callable[[Trial], Arrays]
 
@@ -121,7 +123,7 @@ class _Contents:
     def __init__(self, part: Part) -> None:
         self.types: dict[str, DType] = {}  # of all that it computes, in running order
         self.draws: list[str] = []  # what its random operators write
-        self.around_draws: list[str] = []  # and, before each, what they read
+        self.watched: list[str] = []  # those, and the inner tensors that its outputs would hide
         self.random: set[str] = set()  # all that depends on a draw
         if part.function:
             return
@@ -130,10 +132,10 @@ class _Contents:
         self.types = {spec.name: spec.dtype for spec in model.specs.values()}
         self.random = set(map(name_of, graph.random_values()))
         for node in graph.nodes:
-            if replace(graph, nodes=(node,)).random_values():
-                self.draws += [name_of(value) for value in writes(node) if value in model.specs]
-                near = filter(model.specs.__contains__, [*reads(node), *writes(node)])
-                self.around_draws += map(name_of, near)
+            drawn = writes(node) if replace(graph, nodes=(node,)).random_values() else []
+            hidden = reads(node) if drawn else node.inputs[:1] if node.op_type in _RANKING else []
+            self.draws += [name_of(value) for value in drawn if value in model.specs]
+            self.watched += [name_of(v) for v in [*hidden, *drawn] if v and v in model.specs]
 
     @property
     def has_float16(self) -> bool:
@@ -150,7 +152,7 @@ class _Check:
 
     def trace(self, replica: int) -> list[Step]:
         log.info("running each stage")
-        inner = {i: contents.around_draws for i, contents in enumerate(self._contents)}
+        inner = {i: contents.watched for i, contents in enumerate(self._contents)}
         return trace(self._plan, self._inputs, inner, replica)
 
     def stage(
@@ -168,7 +170,7 @@ class _Check:
             return ran.outputs
 
         comparisons = []
-        for name in names or dict.fromkeys([*contents.around_draws, *step.outputs]):
+        for name in names or dict.fromkeys([*contents.watched, *step.outputs]):
             # The first run, which captures, counts too, unless it made other draws.
             runs = [step.outputs[name]] if draws else [step.outputs[name], step.first[name]]
             judged = (

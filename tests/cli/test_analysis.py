@@ -135,8 +135,9 @@ def test_verify_gives_the_reference_the_draws_of_a_function(model, tmp_path):
 
 
 def test_verify_does_not_pass_what_it_could_not_compare(model, tmp_path):
-    body = "fine = Sub(x, far) nan = Log(fine) over = Greater(x, far) none = NonZero(over)"
-    path = model(f"g (float[4] x) => (fine, nan, none) <float far = {{99}}> {{ {body} }}")
+    body = "fine = Sub(x, far) nan = Log(fine) best = ArgMax(nan)"
+    body += " over = Greater(x, far) none = NonZero(over)"
+    path = model(f"g (float[4] x) => (fine, best, none) <float far = {{99}}> {{ {body} }}")
     done = stageline("verify", write_config(tmp_path, {"model": str(path)}))
     assert done.returncode == 1 and "Not verified: 'nan' is not finite" in done.stdout
     assert re.search(r"none +empty", done.stdout)
