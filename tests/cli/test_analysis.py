@@ -159,7 +159,7 @@ def test_verify_does_not_blame_a_stage_that_is_more_exact_than_onnx_runtime(mode
 
 @pytest.mark.opencl
 def test_verify_gives_each_stage_the_tolerance_of_its_own_precision(model, tmp_path):
-    path = model("g (float[4] x) => (y) { a = Neg(x) y = Cast<to=10>(a) }")
+    path = model("g (float[4] x) => (y) { a = Neg(x) y = Abs(a) }")
     stages = [{"until": "a"}, {"device": "opencl", "precision": "fp16"}]
     config = write_config(tmp_path, {"model": str(path), "stages": stages})
     report = json.loads(stageline("verify", config, "--json").stdout)
