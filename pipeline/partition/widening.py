@@ -7,7 +7,7 @@ result is still right. Stored as float16 at a cut or between two launches, it wo
     x:16 ─► Cast ─► x@float32 ─► Mul ─► a:32 ─► Sqrt ─► y@float32 ─► Cast ─► y:16
 """
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -40,7 +40,8 @@ _MOVING = {
 
 def widen(graph: Graph) -> Graph:
     """This takes the graph's model over. A graph without float16 comes back as it is."""
-    if _HALF not in _mentioned_types(graph.model):
+    graphs = [graph.model.graph, *(each.graph for each in graph.model.functions.values())]
+    if not (any(v.dtype == _HALF for v in graph.inputs) or any(map(_makes_float16, graphs))):
         return graph
     if graph.model.functions:
         inline_functions(graph.model, graph.ops)
@@ -56,26 +57,33 @@ def widen(graph: Graph) -> Graph:
     for node in nodes:
         widening.rewrite(node)
     widening.narrow_outputs()
-    return _analyse_again(graph, widening.wide)
+    for value in widening.wide:
+        value.dtype = _FLOAT
+    return _analyse_again(graph)
 
 
-def _analyse_again(graph: Graph, wide: Container[ir.Value] = ()) -> Graph:
+def _analyse_again(graph: Graph) -> Graph:
     annotations = {
-        value: replace(spec, dtype=DTYPES[_FLOAT]) if value in wide else spec
+        value: replace(spec, dtype=DTYPES[_FLOAT]) if value.dtype == _FLOAT else spec
         for value, spec in graph.annotations.items()
     }
     again = analyse(graph.model, {*map(name_of, graph.shapes)}, graph.ops)
     return replace(again, annotations={**again.annotations, **annotations})
 
 
-def _mentioned_types(model: ir.Model) -> Iterator[int | None]:
-    yield from (value.dtype for value in [*model.graph.inputs, *model.graph.initializers.values()])
-    for body in [model.graph, *(function.graph for function in model.functions.values())]:
-        for attribute in (a for node in body.all_nodes() for a in node.attributes.values()):
-            if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
-                yield attribute.as_tensor().dtype
-            elif attribute.name in _TYPE_ATTRIBUTES:
-                yield attribute.value
+def _makes_float16(graph: ir.Graph) -> bool:
+    """Whether it has weights, constants or casts of that type, at any depth."""
+    types: list[object] = [
+        weight.dtype
+        for each in [graph, *graph.subgraphs()]
+        for weight in each.initializers.values()
+    ]
+    for attribute in (each for node in graph.all_nodes() for each in node.attributes.values()):
+        if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
+            types.append(attribute.as_tensor().dtype)
+        elif attribute.name in _TYPE_ATTRIBUTES:
+            types.append(attribute.value)
+    return _HALF in types
 
 
 class _Widening:
@@ -101,6 +109,9 @@ class _Widening:
         elif not self._takes_float32(node):
             self._read_copies(node, wide)
         elif wide or (halves and op_type not in _MOVING):
+            for value in (v for body in bodies(node) for inner in body for v in inner.outputs):
+                if value.dtype == _HALF:
+                    value.dtype = _FLOAT
             self._read_copies(node, [value for value in halves if value not in wide])
             self.wide.update(results)
             if op_type in _MOVING and self._cast.issuperset(wide):
@@ -133,12 +144,20 @@ class _Widening:
         """Whether float32 inputs would change just its float16 outputs, and those to float32."""
         own = find_operator(node, self._graph.ops)
         return not (
-            any(bodies(node))
+            (any(bodies(node)) and not self._is_inlined(node))
             or any(value not in self._types for value in [*reads(node), *writes(node)])
             or any(name in node.attributes for name in _TYPE_ATTRIBUTES)
             or node.op_identifier() in self._graph.model.functions
             or (own and own.returns and CODES[own.returns] == _HALF)
         )
+
+    def _is_inlined(self, node: ir.Node) -> bool:
+        """ONNX Runtime rounds around control flow, but not at an If that it can settle early."""
+        condition = reads(node)[0]
+        settled = self._graph.is_constant(condition) or condition in self._graph.shapes
+        nested = any(any(bodies(inner)) for body in bodies(node) for inner in body)
+        plain = not nested and not any(map(_makes_float16, bodies(node)))
+        return node.op_type == "If" and settled and plain
 
     def _read_copies(self, node: ir.Node, values: list[ir.Value]) -> None:
         for reader in [node, *(inner for body in bodies(node) for inner in body.all_nodes())]:

@@ -59,10 +59,18 @@ CASES = {
         one = Constant<value = float16 {15360}>() u = Mul(v, one) w = Mul(u, v) }""",
         [X],
     ),
-    "a branch and a sequence, which stay in float16": (
+    "a branch that ONNX Runtime inlines": (
+        """(y) <bool c = {1}> { s = Mul(x, x)
+        b = If(c) <then_branch = t () => (float16[N,2] p) { p = Identity(s) },
+                   else_branch = e () => (float16[N,2] q) { q = Neg(s) }>
+        y = Sqrt(b) }""",
+        [X],
+    ),
+    "a branch with a constant and a sequence, which stay in float16": (
         """(y) { s = Mul(x, x) r = Sqrt(s) n = Size(x) c = Cast<to=9>(n)
         b = If(c) <then_branch = t () => (float16[N,2] p) { p = Neg(r) },
-                   else_branch = e () => (float16[N,2] q) { q = Abs(r) }>
+                   else_branch = e () => (float16[N,2] q) {
+                       k = Constant<value = float16 {0}>()  q = Add(r, k) }>
         l = SequenceConstruct(b) j = ConcatFromSequence<axis=0>(l) y = Add(j, j) }""",
         [-2 * X],
     ),
