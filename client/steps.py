@@ -119,7 +119,7 @@ class Steps:
             except Unreachable as error:  # it went sooner, and each loss is reported
                 kept += [error] * (self._accepted - self._received)
                 break
-            except (StageError, PipelineStopped) as error:
+            except (StageError, InputError, PipelineStopped) as error:
                 kept.append(error)
 
     def describe(self) -> Call[dict[str, Any]]:
@@ -132,7 +132,8 @@ class Steps:
     def leave(self) -> Call[None]:
         if self._session:
             with suppress(StagelineError, TimeoutError):
-                yield Rpc("SetInput", pb.SetInputRequest(session=self._session, clear=True), 1)
+                request = pb.SetInputRequest(session=self._session, close=True)
+                yield Rpc("SetInput", request, 1)
 
     def _fetch(self, timeout: float | None) -> Call[Result]:
         request = pb.GetOutputRequest(
@@ -140,7 +141,7 @@ class Steps:
         )
         try:
             result = yield from self._in_session("GetOutput", request, timeout)
-        except (StageError, PipelineStopped) as error:
+        except (StageError, InputError, PipelineStopped) as error:
             self._received += bool(error.id)
             raise
         self._received += 1

@@ -20,7 +20,7 @@ class Budget:
         self.freed: Bell = whole.freed if whole else Bell()
         self._limit = limit
         self._whole = whole
-        self._lock: threading.Lock = whole._lock if whole else threading.Lock()
+        self._lock: threading.RLock = whole._lock if whole else threading.RLock()
 
     def share(self) -> "Budget":
         """A quarter, so that one caller cannot hold up the others."""

@@ -1,4 +1,4 @@
-"""The calls that carry whole requests, `infer` and `stream`. They keep no state between calls."""
+"""The calls that wait for the engine: `enter`, `infer` and `stream`."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -9,27 +9,54 @@ from stageline.pipeline.runtime.request import Request
 from stageline.proto.arrays import Inputs
 from stageline.proto.errors import PipelineStopped
 from stageline.proto.result import Result
-from stageline.proto.stream import Answer, End, Stream
+from stageline.proto.stream import Answer, End, Stream, result_of
 from stageline.proto.waiting import Wait
 
 Item = TypeVar("Item")
 
 
+def enter(engine: Engine, request: Request, wait: Wait) -> None:
+    """Submit a request whose `on_accept` wakes `wait`. Return once it is accepted, or raise."""
+    request.on_refusal = lambda _: wait.wake()
+    engine.submit(request)
+    if not request.id and not wait.until(lambda: request.id or request.refusal):
+        engine.withdraw(request)
+        wait.past_the_end(lambda: request.id or request.refusal)
+    if request.refusal:
+        raise request.refusal
+
+
 def infer(engine: Engine, inputs: Inputs, wait: Wait) -> Result:
-    request = Request(on_answer=lambda _: wait.wake(), deadline=wait.deadline)
-    try:
-        with engine.ledger:
-            engine.submit(request, engine.signature.check_all(inputs), wait)
-        if not wait.until(lambda: request.answer is not None):
-            raise TimeoutError(f"request {request.id} had no result in time, and is cancelled")
-    except BaseException:
-        engine.cancel(request)
-        raise
-    return request.result()
+    def wake(_: Request) -> None:
+        wait.wake()
+
+    def is_over() -> bool:
+        return request.answer is not None or request.refusal is not None
+
+    with engine.refusals:
+        checked = engine.signature.check_all(inputs)
+        request = Request(checked, on_answer=wake, on_refusal=wake, deadline=wait.deadline)
+        try:
+            engine.submit(request)
+            in_time = wait.until(is_over)
+        finally:
+            if not is_over():
+                engine.cancel(request)
+        if not in_time:
+            wait.past_the_end(is_over)
+        if request.refusal:
+            raise request.refusal
+    if not in_time and isinstance(request.answer, PipelineStopped):
+        raise TimeoutError(f"request {request.id} had no result in time, and is cancelled")
+    assert request.answer is not None
+    return result_of(request.answer)
 
 
 class EngineStream(Stream[Item, Request]):
-    """`unpack` turns an item into inputs. Its InputError is that item's answer."""
+    """A stream of requests to an engine.
+
+    `unpack` turns an item into inputs. Its InputError is that item's answer.
+    """
 
     def __init__(
         self,
@@ -46,7 +73,7 @@ class EngineStream(Stream[Item, Request]):
         self._unanswered: set[Request] = set()
 
     def abandon(self) -> None:
-        """Cancel every request and end the stream. Any thread may call this."""
+        """Cancel every request and end the stream. Any thread may call this, at any moment."""
         self._entering.abandon()
         self._owe(End())
         for request in self._unanswered.copy():
@@ -66,16 +93,18 @@ class EngineStream(Stream[Item, Request]):
             self._owe(End(PipelineStopped(self._engine.refusal)))
 
     def _submit(self, item: Item) -> None:
-        request = Request(self._on_answer, self._on_accept)
-        with self._engine.ledger:
+        with self._engine.refusals:
             inputs = self._engine.signature.check_all(self._unpack(item))
-            self._engine.submit(request, inputs, self._entering)
+            request = Request(inputs, self._on_answer, self._on_accept)
+            request.cancelled = self._entering.abandoned
+            enter(self._engine, request, self._entering)
         if self._entering.abandoned:
             self._engine.cancel(request)
 
     def _on_accept(self, request: Request) -> None:
         self._unanswered.add(request)
         self._owed.append(request)
+        self._entering.wake()
 
     def _on_answer(self, request: Request) -> None:
         self._unanswered.remove(request)

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from stageline.pipeline.bundle.manifest import read_config
 from stageline.pipeline.config import Config, stages_of, without_empty
+from stageline.pipeline.hub import is_url
 from stageline.pipeline.yamlfile import Place, YamlFile
 from stageline.proto.errors import ConfigError, suggest
 
@@ -24,8 +25,8 @@ def configure(source: Source) -> Config:
     if isinstance(source, Mapping):
         return _validate(dict(source), Path.cwd(), lambda _: "configuration")
     path = Path(os.path.expanduser(source))
-    if path.suffix == ".onnx":
-        raise ConfigError(f"{path} is a model; give a YAML file with the line `model: {path}`")
+    if path.suffix in (".onnx", ".ort") or is_url(str(source)):
+        raise ConfigError(f"{source} is a model; give a YAML file with the line `model: {source}`")
     if path.suffix == BUNDLE_SUFFIX:
         return _validate({"model": path.absolute()}, path.absolute().parent, lambda _: str(path))
     file = YamlFile(path)

@@ -17,7 +17,7 @@ from typing import Any, ParamSpec, Self, TypeVar, cast
 from stageline.pipeline.interpreter import describe_exit, start_module
 from stageline.pipeline.ort import explain
 from stageline.pipeline.plan import Part, Placement
-from stageline.pipeline.runtime.linux import die_with
+from stageline.pipeline.worker.linux import die_with
 from stageline.proto.arrays import Array
 from stageline.proto.errors import ConfigError
 

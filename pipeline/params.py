@@ -86,14 +86,6 @@ def take_out_weights(plan: Plan, config: Config, folder: Path) -> tuple[Plan, di
     return _save(plan, files, folder), arrays
 
 
-def remove_files(plans: Sequence[Plan], but: Plan) -> None:
-    """The stage models of `plans` that another has replaced."""
-    paths = {stage.part.path for plan in plans for stage in plan.stages}
-    for path in paths - {stage.part.path for stage in but.stages}:
-        for file in path, f"{path}.data":
-            Path(file).unlink(missing_ok=True)
-
-
 def _read(plan: Plan, config: Config) -> Iterator[_File]:
     owners = {stage.name: group[0].name for group in config.groups for stage in group}
     for i, stage in enumerate(plan.stages):

@@ -1,24 +1,24 @@
 """`Pipeline`: a model running in stages, for the program that started it."""
 
-import _thread
 import os
-import sys
 import tempfile
 import threading
 import weakref
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from numpy.typing import ArrayLike
 
-from stageline.pipeline.budget import Budget
 from stageline.pipeline.calls import EngineStream, infer
 from stageline.pipeline.config import Config
 from stageline.pipeline.configure import Source, configure
-from stageline.pipeline.params import Params, remove_files, replace_weights
-from stageline.pipeline.repeats import Repeats
+from stageline.pipeline.params import Params, replace_weights
+from stageline.pipeline.plan import Plan
 from stageline.pipeline.runtime.engine import Engine
+from stageline.pipeline.runtime.memory import fits_twice
 from stageline.pipeline.session import Session
 from stageline.pipeline.start import start
 from stageline.pipeline.trace import inspect
@@ -27,7 +27,7 @@ from stageline.proto.calls import Calls
 from stageline.proto.errors import ConfigError, PipelineStopped
 from stageline.proto.result import Result
 from stageline.proto.stream import Stream
-from stageline.proto.waiting import RUN_TIMEOUT, Wait
+from stageline.proto.waiting import RUN_TIMEOUT, Wait, uninterrupted
 
 
 class Pipeline(Calls):
@@ -39,12 +39,9 @@ class Pipeline(Calls):
     def __init__(self, config: Config) -> None:
         self._owner = os.getpid()
         self._config = config
-        self._supervisor, self._folder = start(config)
-        self._swapping = threading.Lock()
-        self._engine = self._supervisor.engine
-        self._session = Session(
-            self._engine, Budget(config.queue.unread), Budget(sys.maxsize), Repeats(0)
-        )
+        self._engine = start(config)
+        self._session = Session(self._engine, config.queue.unread)
+        self._switching = threading.Lock()
         weakref.finalize(self, _let_go, self._engine, self._owner).atexit = False
 
     @classmethod
@@ -76,6 +73,7 @@ class Pipeline(Calls):
         self._check_owner()
         self._engine.check_open()
         self._engine.touch()
+        self._engine.files.restore()
         names = [tensors] if isinstance(tensors, str) else list(tensors)
         return inspect(self._engine.plan, self._engine.signature.check_all(inputs), names)
 
@@ -86,28 +84,14 @@ class Pipeline(Calls):
         but an interrupt does not take the new weights back.
         """
         self._check_owner()
-        with self._swapping:
-            self._supervisor.settle()
-            self._engine.check_open()
-            plans = [self._engine.plan]
-            try:
-                folder = Path(tempfile.mkdtemp(dir=self._folder))
-                plans.append(replace_weights(plans[0], self._config, source, folder))
-                self._supervisor.swap(plans[1])
-            except OSError as error:
-                self._engine.check_open()
-                raise ConfigError(f"cannot write the new weights: {error}") from error
-            except ConfigError:
-                remove_files(plans, but=self._engine.plan)
-                raise
-            remove_files(plans, but=self._engine.plan)
+        uninterrupted(partial(self._load_params, source))
 
     def stop(self, *, timeout: float | None = None) -> None:
         self._check_owner()
-        self._supervisor.stop(timeout)
+        self._engine.stop(timeout)
 
     def describe(self) -> dict[str, Any]:
-        return self._supervisor.describe()
+        return self._engine.describe()
 
     def metrics(self) -> str:
         return self._engine.metrics.text()
@@ -116,6 +100,37 @@ class Pipeline(Calls):
         """Stop the pipeline."""
         if os.getpid() == self._owner:
             self.stop()
+
+    def _load_params(self, source: Params) -> None:
+        engine, files = self._engine, self._engine.files
+        with self._switching:
+            engine.check_open()
+            plans = [engine.plan]
+            try:
+                files.restore()
+                folder = Path(tempfile.mkdtemp(dir=files.folder))
+                plans.append(replace_weights(plans[0], self._config, source, folder))
+                files.hold()
+                self._switch(plans[1])
+            except OSError as error:
+                engine.check_open()
+                raise ConfigError(f"cannot write the new weights: {error}") from error
+            finally:
+                parts = [stage.part for plan in plans for stage in plan.stages]
+                kept = [stage.part for stage in engine.plan.stages]
+                for path in [path for part in parts if part not in kept for path in part.files]:
+                    files.remove(path)
+
+    def _switch(self, plan: Plan) -> None:
+        stages = zip(plan.stages, self._engine.describe()["stages"], strict=True)
+        pids = (pid for stage, described in stages if not stage.site for pid in described["pids"])
+        beside = fits_twice(plan, pids)
+        # Only an attempt shows how much is free on a GPU or on another machine.
+        if beside and any(stage.site or stage.devices != ["cpu"] for stage in plan.stages):
+            with suppress(ConfigError):
+                return self._engine.switch(plan, beside)
+            beside = False
+        return self._engine.switch(plan, beside)
 
     def _stream(self, source: Iterable[Inputs], max_in_flight: int | None) -> Stream[Inputs, Any]:
         self._check_owner()
@@ -134,6 +149,5 @@ class Pipeline(Calls):
 
 
 def _let_go(engine: Engine, owner: int) -> None:
-    # The collector can run in a thread that holds the engine's lock, or one of `threading`'s.
     if os.getpid() == owner:
-        _thread.start_new_thread(engine.drain, (0,))
+        engine.drain(0)

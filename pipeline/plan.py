@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -61,6 +61,7 @@ class Host:
     address: str
     token_file: Path
     ca: Path | None = None
+    timeout: float = field(default=600, compare=False, repr=False)  # for trying a stage out there
 
     def __str__(self) -> str:
         return self.address
@@ -72,6 +73,7 @@ class Cluster:
 
     address: str
     resources: tuple[tuple[str, float], ...]
+    timeout: float = field(default=600, compare=False, repr=False)  # for trying a stage out there
 
     def __str__(self) -> str:
         return "the Ray cluster"
@@ -119,6 +121,12 @@ class Part:
     ops: tuple[UserOperator, ...] = ()  # those that its nodes use
     cache: str = ""  # a folder of kernels that were compiled beforehand
 
+    @property
+    def files(self) -> list[Path]:
+        """Its model, and the file of that model's weights if there is one."""
+        named = [] if self.function else [Path(self.path), Path(f"{self.path}.data")]
+        return list(filter(Path.exists, named))
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -143,6 +151,7 @@ class StagePlan:
     writes: list[int]
     keep: list[int]  # the earlier tensors that the outputs must not overwrite
     timeout: float = math.inf  # for one run
+    memory: float = math.inf  # that each replica may use
 
     @property
     def devices(self) -> list[str]:

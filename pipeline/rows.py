@@ -5,12 +5,11 @@ covers what the graph cannot show, such as Python stages.
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
 
-from stageline.pipeline.calls import infer
 from stageline.pipeline.config import Config
 from stageline.pipeline.coupling.tensor import Rows
 from stageline.pipeline.coupling.verdict import judge_plan
@@ -21,12 +20,10 @@ from stageline.pipeline.difference import (
     tolerance_for,
     widened,
 )
-from stageline.pipeline.plan import TensorSpec
-from stageline.pipeline.runtime.engine import Engine
+from stageline.pipeline.plan import Plan, TensorSpec
 from stageline.proto.arrays import STRING, Array
 from stageline.proto.errors import ConfigError, InputError, StageError
 from stageline.proto.result import Result
-from stageline.proto.waiting import Wait
 
 Row = dict[str, Array]
 
@@ -35,21 +32,19 @@ _FAR, _PAST_THRESHOLDS = 1e2, 1e6  # how many times larger than the sample an ou
 _REMEDY = "remove `batching`, or accept small effects with `batching.tolerance`"
 
 
-def check_rows(engine: Engine, sample: Mapping[str, Array], config: Config) -> None:
+def check_rows(
+    plan: Plan, infer: Callable[[Row], Result], sample: Mapping[str, Array], config: Config
+) -> None:
     """Raise ConfigError unless each row's result is the same whatever shares its batch."""
     assert config.batching
     accepted = config.batching.tolerance
-    given = _sample_rows(engine.plan.inputs, sample)
-    found = judge_plan(engine.plan, sample, config.batching.max_size)
+    given = _sample_rows(plan.inputs, sample)
+    found = judge_plan(plan, sample, config.batching.max_size)
     if found.rows == Rows.COUPLED and not accepted:
         raise _dependent(f"{found.reason}, so a row changes with the other rows", _REMEDY)
 
     def run(*rows: Row) -> Result:
-        joined = {name: np.concatenate([row[name] for row in rows]) for name in sample}
-        try:
-            return infer(engine, joined, Wait(config.load_timeout))
-        except TimeoutError as error:
-            raise ConfigError(f"the check for `batching`: {error}; raise `load_timeout`") from error
+        return infer({name: np.concatenate([row[name] for row in rows]) for name in sample})
 
     def valid(rows: Iterable[Row]) -> list[tuple[Row, Result]]:
         ran = []
@@ -70,7 +65,7 @@ def check_rows(engine: Engine, sample: Mapping[str, Array], config: Config) -> N
             together = [run(*rows) for _ in range(_REPEATS)]
         except (InputError, StageError) as error:
             raise _dependent(f"rows that run alone fail together ({error})") from error
-        for spec in engine.plan.outputs:
+        for spec in plan.outputs:
             alone = [result[spec.name] for _, result in typical]
             _check_shapes(spec.name, alone, together[0][spec.name], len(rows))
             joined = [result[spec.name][first : first + len(alone)] for result in together]
@@ -81,7 +76,7 @@ def check_rows(engine: Engine, sample: Mapping[str, Array], config: Config) -> N
     except (InputError, StageError) as error:
         raise _unchecked(f"a row of the sample fails ({error})") from error
     typical += valid(_variants(given[0]))
-    tolerance = max(widened(TOLERANCE, engine.plan.placements), accepted or 0)
+    tolerance = max(widened(TOLERANCE, plan.placements), accepted or 0)
     if accepted:  # for typical rows, since an outlier makes any effect as large as one likes
         check_beside([])
         return

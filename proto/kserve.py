@@ -66,8 +66,7 @@ def write_outputs(response: Message, result: Result, names: Sequence[str]) -> No
     arrays = [result[name] for name in names]
     check_sendable(result.id, arrays)
     for name, array in zip(names, arrays, strict=True):
-        shape = array.shape or SCALAR
-        response.outputs.add(name=name, datatype=DATATYPES[array.dtype], shape=shape)
+        response.outputs.add(name=name, datatype=DATATYPES[array.dtype], shape=array.shape)
         response.raw_output_contents.append(encode(array))
 
 

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1estageline/proto/pipeline.proto\x12\x0cstageline.v1\"Z\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x05\x64type\x18\x02 \x01(\x0e\x32\x16.stageline.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\";\n\x06Result\x12\n\n\x02id\x18\x01 \x01(\x04\x12%\n\x07outputs\x18\x02 \x03(\x0b\x32\x14.stageline.v1.Tensor\"\x81\x02\n\x05\x45rror\x12&\n\x04kind\x18\x01 \x01(\x0e\x32\x18.stageline.v1.Error.Kind\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\n\n\x02id\x18\x03 \x01(\x04\x12\r\n\x05stage\x18\x04 \x01(\t\"\xa3\x01\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\t\n\x05INPUT\x10\x01\x12\x08\n\x04\x46ULL\x10\x02\x12\t\n\x05STAGE\x10\x03\x12\x0b\n\x07STOPPED\x10\x04\x12\x13\n\x0fNOTHING_PENDING\x10\x05\x12\x0b\n\x07TIMEOUT\x10\x06\x12\x0e\n\nNO_SESSION\x10\x07\x12\x0f\n\x0bNOT_ALLOWED\x10\x08\x12\x15\n\x11NOT_AUTHENTICATED\x10\t\"W\n\x0fSetInputRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12$\n\x06inputs\x18\x02 \x03(\x0b\x32\x14.stageline.v1.Tensor\x12\r\n\x05\x63lear\x18\x03 \x01(\x08\"#\n\x10SetInputResponse\x12\x0f\n\x07session\x18\x01 \x01(\t\"\\\n\nRunRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x1c\n\x0ftimeout_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x0b\n\x03tag\x18\x03 \x01(\x04\x42\x12\n\x10_timeout_seconds\"\x19\n\x0bRunResponse\x12\n\n\x02id\x18\x01 \x01(\x04\"\xa0\x01\n\x10GetOutputRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x1c\n\x0ftimeout_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x15\n\x08received\x18\x03 \x01(\x04H\x01\x88\x01\x01\x12%\n\tlost_runs\x18\x04 \x03(\x0b\x32\x12.stageline.v1.TagsB\x12\n\x10_timeout_secondsB\x0b\n\t_received\"#\n\x04Tags\x12\r\n\x05\x66irst\x18\x01 \x01(\x04\x12\x0c\n\x04last\x18\x02 \x01(\x04\"P\n\x0bStopRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x1c\n\x0ftimeout_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x12\n\x10_timeout_seconds\"\x0e\n\x0cStopResponse\"f\n\x0cInferRequest\x12$\n\x06inputs\x18\x01 \x03(\x0b\x32\x14.stageline.v1.Tensor\x12\x1c\n\x0ftimeout_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x12\n\x10_timeout_seconds\"[\n\rStreamRequest\x12$\n\x06inputs\x18\x01 \x03(\x0b\x32\x14.stageline.v1.Tensor\x12$\n\x06shared\x18\x02 \x03(\x0b\x32\x14.stageline.v1.Inputs\".\n\x06Inputs\x12$\n\x06inputs\x18\x01 \x03(\x0b\x32\x14.stageline.v1.Tensor\"\x96\x01\n\x0eStreamResponse\x12&\n\x06result\x18\x01 \x01(\x0b\x32\x14.stageline.v1.ResultH\x00\x12$\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x13.stageline.v1.ErrorH\x00\x12,\n\x06shared\x18\x03 \x03(\x0b\x32\x1c.stageline.v1.StreamResponseB\x08\n\x06\x61nswer\"\"\n\x0f\x44\x65scribeRequest\x12\x0f\n\x07metrics\x18\x01 \x01(\x08\"\xcf\x01\n\x0b\x44\x65scription\x12\x0c\n\x04name\x18\x01 \x01(\t\x12(\n\x06inputs\x18\x02 \x03(\x0b\x32\x18.stageline.v1.TensorSpec\x12)\n\x07outputs\x18\x03 \x03(\x0b\x32\x18.stageline.v1.TensorSpec\x12#\n\x06stages\x18\x04 \x03(\x0b\x32\x13.stageline.v1.Stage\x12\x0f\n\x07metrics\x18\x05 \x01(\t\x12\x13\n\x0bmax_message\x18\x06 \x01(\x04\x12\x12\n\nmax_shared\x18\x07 \x01(\x04\"{\n\nTensorSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x05\x64type\x18\x02 \x01(\x0e\x32\x16.stageline.v1.DataType\x12&\n\x05shape\x18\x03 \x03(\x0b\x32\x17.stageline.v1.Dimension\x12\x10\n\x08\x61ny_rank\x18\x04 \x01(\x08\"4\n\tDimension\x12\x0e\n\x04size\x18\x01 \x01(\x03H\x00\x12\x0e\n\x04name\x18\x02 \x01(\tH\x00\x42\x07\n\x05value\"\xda\x01\n\x05Stage\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65vice_name\x18\x03 \x01(\t\x12\x0c\n\x04pids\x18\x04 \x03(\x05\x12\r\n\x05nodes\x18\x05 \x01(\x05\x12\x11\n\tcpu_nodes\x18\x06 \x01(\x05\x12\x0e\n\x06replay\x18\x07 \x01(\t\x12/\n\x06inputs\x18\x08 \x03(\x0b\x32\x1f.stageline.v1.Stage.InputsEntry\x1a-\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01*\xbc\x01\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x0b\n\x07\x46LOAT32\x10\x01\x12\t\n\x05UINT8\x10\x02\x12\x08\n\x04INT8\x10\x03\x12\n\n\x06UINT16\x10\x04\x12\t\n\x05INT16\x10\x05\x12\t\n\x05INT32\x10\x06\x12\t\n\x05INT64\x10\x07\x12\n\n\x06STRING\x10\x08\x12\x08\n\x04\x42OOL\x10\t\x12\x0b\n\x07\x46LOAT16\x10\n\x12\x0b\n\x07\x46LOAT64\x10\x0b\x12\n\n\x06UINT32\x10\x0c\x12\n\n\x06UINT64\x10\r2\xdd\x03\n\x08Pipeline\x12I\n\x08SetInput\x12\x1d.stageline.v1.SetInputRequest\x1a\x1e.stageline.v1.SetInputResponse\x12:\n\x03Run\x12\x18.stageline.v1.RunRequest\x1a\x19.stageline.v1.RunResponse\x12\x41\n\tGetOutput\x12\x1e.stageline.v1.GetOutputRequest\x1a\x14.stageline.v1.Result\x12=\n\x04Stop\x12\x19.stageline.v1.StopRequest\x1a\x1a.stageline.v1.StopResponse\x12\x39\n\x05Infer\x12\x1a.stageline.v1.InferRequest\x1a\x14.stageline.v1.Result\x12G\n\x06Stream\x12\x1b.stageline.v1.StreamRequest\x1a\x1c.stageline.v1.StreamResponse(\x01\x30\x01\x12\x44\n\x08\x44\x65scribe\x12\x1d.stageline.v1.DescribeRequest\x1a\x19.stageline.v1.Descriptionb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1estageline/proto/pipeline.proto\x12\x0cstageline.v1\"Z\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x05\x64type\x18\x02 \x01(\x0e\x32\x16.stageline.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\";\n\x06Result\x12\n\n\x02id\x18\x01 \x01(\x04\x12%\n\x07outputs\x18\x02 \x03(\x0b\x32\x14.stageline.v1.Tensor\"\x81\x02\n\x05\x45rror\x12&\n\x04kind\x18\x01 \x01(\x0e\x32\x18.stageline.v1.Error.Kind\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\n\n\x02id\x18\x03 \x01(\x04\x12\r\n\x05stage\x18\x04 \x01(\t\"\xa3\x01\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\t\n\x05INPUT\x10\x01\x12\x08\n\x04\x46ULL\x10\x02\x12\t\n\x05STAGE\x10\x03\x12\x0b\n\x07STOPPED\x10\x04\x12\x13\n\x0fNOTHING_PENDING\x10\x05\x12\x0b\n\x07TIMEOUT\x10\x06\x12\x0e\n\nNO_SESSION\x10\x07\x12\x0f\n\x0bNOT_ALLOWED\x10\x08\x12\x15\n\x11NOT_AUTHENTICATED\x10\t\"f\n\x0fSetInputRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12$\n\x06inputs\x18\x02 \x03(\x0b\x32\x14.stageline.v1.Tensor\x12\r\n\x05\x63lear\x18\x03 \x01(\x08\x12\r\n\x05\x63lose\x18\x04 \x01(\x08\"#\n\x10SetInputResponse\x12\x0f\n\x07session\x18\x01 \x01(\t\"\\\n\nRunRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x1c\n\x0ftimeout_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x0b\n\x03tag\x18\x03 \x01(\x04\x42\x12\n\x10_timeout_seconds\"\x19\n\x0bRunResponse\x12\n\n\x02id\x18\x01 \x01(\x04\"\xa0\x01\n\x10GetOutputRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x1c\n\x0ftimeout_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x15\n\x08received\x18\x03 \x01(\x04H\x01\x88\x01\x01\x12%\n\tlost_runs\x18\x04 \x03(\x0b\x32\x12.stageline.v1.TagsB\x12\n\x10_timeout_secondsB\x0b\n\t_received\"#\n\x04Tags\x12\r\n\x05\x66irst\x18\x01 \x01(\x04\x12\x0c\n\x04last\x18\x02 \x01(\x04\"P\n\x0bStopRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x1c\n\x0ftimeout_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x12\n\x10_timeout_seconds\"\x0e\n\x0cStopResponse\"f\n\x0cInferRequest\x12$\n\x06inputs\x18\x01 \x03(\x0b\x32\x14.stageline.v1.Tensor\x12\x1c\n\x0ftimeout_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x12\n\x10_timeout_seconds\"[\n\rStreamRequest\x12$\n\x06inputs\x18\x01 \x03(\x0b\x32\x14.stageline.v1.Tensor\x12$\n\x06shared\x18\x02 \x03(\x0b\x32\x14.stageline.v1.Inputs\".\n\x06Inputs\x12$\n\x06inputs\x18\x01 \x03(\x0b\x32\x14.stageline.v1.Tensor\"\x96\x01\n\x0eStreamResponse\x12&\n\x06result\x18\x01 \x01(\x0b\x32\x14.stageline.v1.ResultH\x00\x12$\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x13.stageline.v1.ErrorH\x00\x12,\n\x06shared\x18\x03 \x03(\x0b\x32\x1c.stageline.v1.StreamResponseB\x08\n\x06\x61nswer\"\"\n\x0f\x44\x65scribeRequest\x12\x0f\n\x07metrics\x18\x01 \x01(\x08\"\xcf\x01\n\x0b\x44\x65scription\x12\x0c\n\x04name\x18\x01 \x01(\t\x12(\n\x06inputs\x18\x02 \x03(\x0b\x32\x18.stageline.v1.TensorSpec\x12)\n\x07outputs\x18\x03 \x03(\x0b\x32\x18.stageline.v1.TensorSpec\x12#\n\x06stages\x18\x04 \x03(\x0b\x32\x13.stageline.v1.Stage\x12\x0f\n\x07metrics\x18\x05 \x01(\t\x12\x13\n\x0bmax_message\x18\x06 \x01(\x04\x12\x12\n\nmax_shared\x18\x07 \x01(\x04\"{\n\nTensorSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x05\x64type\x18\x02 \x01(\x0e\x32\x16.stageline.v1.DataType\x12&\n\x05shape\x18\x03 \x03(\x0b\x32\x17.stageline.v1.Dimension\x12\x10\n\x08\x61ny_rank\x18\x04 \x01(\x08\"4\n\tDimension\x12\x0e\n\x04size\x18\x01 \x01(\x03H\x00\x12\x0e\n\x04name\x18\x02 \x01(\tH\x00\x42\x07\n\x05value\"\xda\x01\n\x05Stage\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65vice_name\x18\x03 \x01(\t\x12\x0c\n\x04pids\x18\x04 \x03(\x05\x12\r\n\x05nodes\x18\x05 \x01(\x05\x12\x11\n\tcpu_nodes\x18\x06 \x01(\x05\x12\x0e\n\x06replay\x18\x07 \x01(\t\x12/\n\x06inputs\x18\x08 \x03(\x0b\x32\x1f.stageline.v1.Stage.InputsEntry\x1a-\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01*\xbc\x01\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x0b\n\x07\x46LOAT32\x10\x01\x12\t\n\x05UINT8\x10\x02\x12\x08\n\x04INT8\x10\x03\x12\n\n\x06UINT16\x10\x04\x12\t\n\x05INT16\x10\x05\x12\t\n\x05INT32\x10\x06\x12\t\n\x05INT64\x10\x07\x12\n\n\x06STRING\x10\x08\x12\x08\n\x04\x42OOL\x10\t\x12\x0b\n\x07\x46LOAT16\x10\n\x12\x0b\n\x07\x46LOAT64\x10\x0b\x12\n\n\x06UINT32\x10\x0c\x12\n\n\x06UINT64\x10\r2\xdd\x03\n\x08Pipeline\x12I\n\x08SetInput\x12\x1d.stageline.v1.SetInputRequest\x1a\x1e.stageline.v1.SetInputResponse\x12:\n\x03Run\x12\x18.stageline.v1.RunRequest\x1a\x19.stageline.v1.RunResponse\x12\x41\n\tGetOutput\x12\x1e.stageline.v1.GetOutputRequest\x1a\x14.stageline.v1.Result\x12=\n\x04Stop\x12\x19.stageline.v1.StopRequest\x1a\x1a.stageline.v1.StopResponse\x12\x39\n\x05Infer\x12\x1a.stageline.v1.InferRequest\x1a\x14.stageline.v1.Result\x12G\n\x06Stream\x12\x1b.stageline.v1.StreamRequest\x1a\x1c.stageline.v1.StreamResponse(\x01\x30\x01\x12\x44\n\x08\x44\x65scribe\x12\x1d.stageline.v1.DescribeRequest\x1a\x19.stageline.v1.Descriptionb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,8 +33,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_STAGE_INPUTSENTRY']._loaded_options = None
   _globals['_STAGE_INPUTSENTRY']._serialized_options = b'8\001'
-  _globals['_DATATYPE']._serialized_start=2051
-  _globals['_DATATYPE']._serialized_end=2239
+  _globals['_DATATYPE']._serialized_start=2066
+  _globals['_DATATYPE']._serialized_end=2254
   _globals['_TENSOR']._serialized_start=48
   _globals['_TENSOR']._serialized_end=138
   _globals['_RESULT']._serialized_start=140
@@ -44,41 +44,41 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ERROR_KIND']._serialized_start=296
   _globals['_ERROR_KIND']._serialized_end=459
   _globals['_SETINPUTREQUEST']._serialized_start=461
-  _globals['_SETINPUTREQUEST']._serialized_end=548
-  _globals['_SETINPUTRESPONSE']._serialized_start=550
-  _globals['_SETINPUTRESPONSE']._serialized_end=585
-  _globals['_RUNREQUEST']._serialized_start=587
-  _globals['_RUNREQUEST']._serialized_end=679
-  _globals['_RUNRESPONSE']._serialized_start=681
-  _globals['_RUNRESPONSE']._serialized_end=706
-  _globals['_GETOUTPUTREQUEST']._serialized_start=709
-  _globals['_GETOUTPUTREQUEST']._serialized_end=869
-  _globals['_TAGS']._serialized_start=871
-  _globals['_TAGS']._serialized_end=906
-  _globals['_STOPREQUEST']._serialized_start=908
-  _globals['_STOPREQUEST']._serialized_end=988
-  _globals['_STOPRESPONSE']._serialized_start=990
-  _globals['_STOPRESPONSE']._serialized_end=1004
-  _globals['_INFERREQUEST']._serialized_start=1006
-  _globals['_INFERREQUEST']._serialized_end=1108
-  _globals['_STREAMREQUEST']._serialized_start=1110
-  _globals['_STREAMREQUEST']._serialized_end=1201
-  _globals['_INPUTS']._serialized_start=1203
-  _globals['_INPUTS']._serialized_end=1249
-  _globals['_STREAMRESPONSE']._serialized_start=1252
-  _globals['_STREAMRESPONSE']._serialized_end=1402
-  _globals['_DESCRIBEREQUEST']._serialized_start=1404
-  _globals['_DESCRIBEREQUEST']._serialized_end=1438
-  _globals['_DESCRIPTION']._serialized_start=1441
-  _globals['_DESCRIPTION']._serialized_end=1648
-  _globals['_TENSORSPEC']._serialized_start=1650
-  _globals['_TENSORSPEC']._serialized_end=1773
-  _globals['_DIMENSION']._serialized_start=1775
-  _globals['_DIMENSION']._serialized_end=1827
-  _globals['_STAGE']._serialized_start=1830
-  _globals['_STAGE']._serialized_end=2048
-  _globals['_STAGE_INPUTSENTRY']._serialized_start=2003
-  _globals['_STAGE_INPUTSENTRY']._serialized_end=2048
-  _globals['_PIPELINE']._serialized_start=2242
-  _globals['_PIPELINE']._serialized_end=2719
+  _globals['_SETINPUTREQUEST']._serialized_end=563
+  _globals['_SETINPUTRESPONSE']._serialized_start=565
+  _globals['_SETINPUTRESPONSE']._serialized_end=600
+  _globals['_RUNREQUEST']._serialized_start=602
+  _globals['_RUNREQUEST']._serialized_end=694
+  _globals['_RUNRESPONSE']._serialized_start=696
+  _globals['_RUNRESPONSE']._serialized_end=721
+  _globals['_GETOUTPUTREQUEST']._serialized_start=724
+  _globals['_GETOUTPUTREQUEST']._serialized_end=884
+  _globals['_TAGS']._serialized_start=886
+  _globals['_TAGS']._serialized_end=921
+  _globals['_STOPREQUEST']._serialized_start=923
+  _globals['_STOPREQUEST']._serialized_end=1003
+  _globals['_STOPRESPONSE']._serialized_start=1005
+  _globals['_STOPRESPONSE']._serialized_end=1019
+  _globals['_INFERREQUEST']._serialized_start=1021
+  _globals['_INFERREQUEST']._serialized_end=1123
+  _globals['_STREAMREQUEST']._serialized_start=1125
+  _globals['_STREAMREQUEST']._serialized_end=1216
+  _globals['_INPUTS']._serialized_start=1218
+  _globals['_INPUTS']._serialized_end=1264
+  _globals['_STREAMRESPONSE']._serialized_start=1267
+  _globals['_STREAMRESPONSE']._serialized_end=1417
+  _globals['_DESCRIBEREQUEST']._serialized_start=1419
+  _globals['_DESCRIBEREQUEST']._serialized_end=1453
+  _globals['_DESCRIPTION']._serialized_start=1456
+  _globals['_DESCRIPTION']._serialized_end=1663
+  _globals['_TENSORSPEC']._serialized_start=1665
+  _globals['_TENSORSPEC']._serialized_end=1788
+  _globals['_DIMENSION']._serialized_start=1790
+  _globals['_DIMENSION']._serialized_end=1842
+  _globals['_STAGE']._serialized_start=1845
+  _globals['_STAGE']._serialized_end=2063
+  _globals['_STAGE_INPUTSENTRY']._serialized_start=2018
+  _globals['_STAGE_INPUTSENTRY']._serialized_end=2063
+  _globals['_PIPELINE']._serialized_start=2257
+  _globals['_PIPELINE']._serialized_end=2734
 # @@protoc_insertion_point(module_scope)

@@ -93,14 +93,16 @@ class Error(_message.Message):
     def __init__(self, kind: _Optional[_Union[Error.Kind, str]] = ..., message: _Optional[str] = ..., id: _Optional[int] = ..., stage: _Optional[str] = ...) -> None: ...
 
 class SetInputRequest(_message.Message):
-    __slots__ = ("session", "inputs", "clear")
+    __slots__ = ("session", "inputs", "clear", "close")
     SESSION_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     CLEAR_FIELD_NUMBER: _ClassVar[int]
+    CLOSE_FIELD_NUMBER: _ClassVar[int]
     session: str
     inputs: _containers.RepeatedCompositeFieldContainer[Tensor]
     clear: bool
-    def __init__(self, session: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., clear: bool = ...) -> None: ...
+    close: bool
+    def __init__(self, session: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., clear: bool = ..., close: bool = ...) -> None: ...
 
 class SetInputResponse(_message.Message):
     __slots__ = ("session",)

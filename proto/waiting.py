@@ -1,13 +1,17 @@
 """Blocking waits that a deadline, another thread or a signal handler can end."""
 
+import _thread
 import math
 import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 from stageline.proto.errors import InputError
+
+Value = TypeVar("Value")
 
 RUN_TIMEOUT = 30.0  # how long `run` waits for room unless told otherwise
 
@@ -77,3 +81,24 @@ class Wait:
         finally:
             for bell in bells:
                 bell.listeners.discard(self.wake)
+
+    def past_the_end(self, ready: Callable[[], object]) -> None:
+        """Go on without a deadline, for something that is sure to come soon and to wake us."""
+        while not ready():
+            self._wakes.get()
+
+
+def uninterrupted(job: Callable[[], Value]) -> Value:
+    """Do the job on a thread that gets no signals. If the caller is interrupted, it goes on."""
+    outcome: queue.SimpleQueue[list[Value] | BaseException] = queue.SimpleQueue()
+
+    def work() -> None:
+        try:
+            outcome.put([job()])
+        except BaseException as error:
+            outcome.put(error)
+
+    _thread.start_new_thread(work, ())  # in one step, which `threading` would not take
+    if isinstance(found := outcome.get(), BaseException):
+        raise found
+    return found[0]

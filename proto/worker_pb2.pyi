@@ -51,9 +51,9 @@ class ToStage(_message.Message):
         __slots__ = ("task", "inputs")
         TASK_FIELD_NUMBER: _ClassVar[int]
         INPUTS_FIELD_NUMBER: _ClassVar[int]
-        task: str
+        task: int
         inputs: _containers.RepeatedCompositeFieldContainer[_pipeline_pb2.Tensor]
-        def __init__(self, task: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[_pipeline_pb2.Tensor, _Mapping]]] = ...) -> None: ...
+        def __init__(self, task: _Optional[int] = ..., inputs: _Optional[_Iterable[_Union[_pipeline_pb2.Tensor, _Mapping]]] = ...) -> None: ...
     ORDER_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
@@ -63,41 +63,13 @@ class ToStage(_message.Message):
     def __init__(self, order: _Optional[bytes] = ..., chunk: _Optional[_Union[ToStage.Chunk, _Mapping]] = ..., job: _Optional[_Union[ToStage.Job, _Mapping]] = ...) -> None: ...
 
 class FromStage(_message.Message):
-    __slots__ = ("missing", "hello", "outcome", "error", "compute_seconds", "copy_seconds", "outputs", "kernels")
-    class Hello(_message.Message):
-        __slots__ = ("device_name", "replay", "cpu_nodes", "why_cpu", "pid")
-        DEVICE_NAME_FIELD_NUMBER: _ClassVar[int]
-        REPLAY_FIELD_NUMBER: _ClassVar[int]
-        CPU_NODES_FIELD_NUMBER: _ClassVar[int]
-        WHY_CPU_FIELD_NUMBER: _ClassVar[int]
-        PID_FIELD_NUMBER: _ClassVar[int]
-        device_name: str
-        replay: str
-        cpu_nodes: int
-        why_cpu: str
-        pid: int
-        def __init__(self, device_name: _Optional[str] = ..., replay: _Optional[str] = ..., cpu_nodes: _Optional[int] = ..., why_cpu: _Optional[str] = ..., pid: _Optional[int] = ...) -> None: ...
-    class Kernel(_message.Message):
-        __slots__ = ("name", "seconds")
-        NAME_FIELD_NUMBER: _ClassVar[int]
-        SECONDS_FIELD_NUMBER: _ClassVar[int]
-        name: str
-        seconds: float
-        def __init__(self, name: _Optional[str] = ..., seconds: _Optional[float] = ...) -> None: ...
+    __slots__ = ("missing", "report", "outputs", "broken")
     MISSING_FIELD_NUMBER: _ClassVar[int]
-    HELLO_FIELD_NUMBER: _ClassVar[int]
-    OUTCOME_FIELD_NUMBER: _ClassVar[int]
-    ERROR_FIELD_NUMBER: _ClassVar[int]
-    COMPUTE_SECONDS_FIELD_NUMBER: _ClassVar[int]
-    COPY_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    REPORT_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
-    KERNELS_FIELD_NUMBER: _ClassVar[int]
+    BROKEN_FIELD_NUMBER: _ClassVar[int]
     missing: _containers.RepeatedScalarFieldContainer[str]
-    hello: FromStage.Hello
-    outcome: str
-    error: str
-    compute_seconds: float
-    copy_seconds: float
+    report: bytes
     outputs: _containers.RepeatedCompositeFieldContainer[_pipeline_pb2.Tensor]
-    kernels: _containers.RepeatedCompositeFieldContainer[FromStage.Kernel]
-    def __init__(self, missing: _Optional[_Iterable[str]] = ..., hello: _Optional[_Union[FromStage.Hello, _Mapping]] = ..., outcome: _Optional[str] = ..., error: _Optional[str] = ..., compute_seconds: _Optional[float] = ..., copy_seconds: _Optional[float] = ..., outputs: _Optional[_Iterable[_Union[_pipeline_pb2.Tensor, _Mapping]]] = ..., kernels: _Optional[_Iterable[_Union[FromStage.Kernel, _Mapping]]] = ...) -> None: ...
+    broken: str
+    def __init__(self, missing: _Optional[_Iterable[str]] = ..., report: _Optional[bytes] = ..., outputs: _Optional[_Iterable[_Union[_pipeline_pb2.Tensor, _Mapping]]] = ..., broken: _Optional[str] = ...) -> None: ...

@@ -64,10 +64,10 @@ class WorkerServicer(object):
         """Runs one stage for as long as the call lasts.
 
         pipeline: order          worker: missing
-        pipeline: chunk ...      worker: a reply with `hello`, or with an error
-        pipeline: job ...        worker: a reply for each, in order
+        pipeline: chunk ...      worker: the report on loading
+        pipeline: job ...        worker: a report for each, in order
 
-        Jobs are sent without waiting for replies. The outcome "dead" can come at any time, and is last.
+        Jobs are sent without waiting for reports. `broken` can come at any time, and is last.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -52,12 +52,12 @@ class KServeService:
 
     def ServerReady(self, request: Message, context: Context) -> Message:
         served = self._native.served
-        return _RESPONSES["ServerReady"](ready=bool(served and served.supervisor.ready))
+        return _RESPONSES["ServerReady"](ready=bool(served and served.engine.ready))
 
     def ModelReady(self, request: Message, context: Context) -> Message:
         served = self._native.served
         known = served and not _unknown(served.engine.plan, request.name, request.version)
-        return _RESPONSES["ModelReady"](ready=bool(served and known and served.supervisor.ready))
+        return _RESPONSES["ModelReady"](ready=bool(served and known and served.engine.ready))
 
     def ServerMetadata(self, request: Message, context: Context) -> Message:
         return _RESPONSES["ServerMetadata"](
@@ -69,7 +69,10 @@ class KServeService:
     def ModelMetadata(self, request: Message, context: Context) -> Message:
         plan = self._find(request.name, request.version, context)
         inputs, outputs = (
-            [{"name": x.name, "datatype": DATATYPES[x.dtype], "shape": _dims(x)} for x in specs]
+            [
+                {"name": x.name, "datatype": DATATYPES[x.dtype], "shape": _dims(x, plan)}
+                for x in specs
+            ]
             for specs in (plan.inputs, plan.outputs)
         )
         return _RESPONSES["ModelMetadata"](
@@ -82,7 +85,7 @@ class KServeService:
         for key, specs in ("input", plan.inputs), ("output", plan.outputs):
             types = (f"TYPE_{DATATYPES[x.dtype]}".replace("BYTES", "STRING") for x in specs)
             config[key] = [
-                {"name": x.name, "data_type": kind, "dims": _dims(x)}
+                {"name": x.name, "data_type": kind, "dims": _dims(x, plan)}
                 for x, kind in zip(specs, types, strict=True)
             ]
         return _RESPONSES["ModelConfig"](config=config)
@@ -111,7 +114,7 @@ class KServeService:
         if "timeout" in request.parameters:
             given = request.parameters["timeout"]
             timeout = (given.int64_param or given.uint64_param) / 1e6 or None
-        with engine.ledger:
+        with engine.refusals:
             wanted, inputs = _wanted(plan, request), _inputs(plan, request)
         result = infer(engine, inputs, wait_for_result(context, timeout))
         response = _RESPONSES["ModelInfer"](
@@ -166,8 +169,9 @@ def _wanted(plan: Plan, request: Message) -> Sequence[str]:
     return read_wanted(request, [spec.name for spec in plan.outputs])
 
 
-def _dims(spec: TensorSpec) -> list[int]:
+def _dims(spec: TensorSpec, plan: Plan) -> list[int]:
     """The protocol cannot say that the rank is open, so such a tensor is shown as a row."""
     if spec.shape is None:
         return [-1]
-    return [size if isinstance(size, int) else -1 for size in spec.shape or SCALAR]
+    shape = spec.shape or (SCALAR if any(spec is each for each in plan.inputs) else ())
+    return [size if isinstance(size, int) else -1 for size in shape]

@@ -10,8 +10,8 @@ from prometheus_client import CollectorRegistry
 
 from stageline.pipeline.budget import Budget
 from stageline.pipeline.config import Config, ServerConfig
-from stageline.pipeline.runtime.linux import wait_your_turn
 from stageline.pipeline.start import start
+from stageline.pipeline.worker.linux import wait_your_turn
 from stageline.proto import kserve, pipeline_pb2
 from stageline.proto.credentials import read_token
 from stageline.proto.errors import ConfigError, PipelineStopped
@@ -51,17 +51,16 @@ def serve(config: Config, on_ready: Callable[[str, str], None]) -> None:
         files = pipeline_pb2.DESCRIPTOR, kserve.SERVICE.file
         address = stack.enter_context(grpc_port(port, gate, health, services, files))
         log.info("listening on %s", address)
-        supervisor, _ = start(config)
-        stack.callback(supervisor.stop, 0)
+        engine = start(config)
+        stack.callback(engine.stop, 0)
         signals.loading = False
 
-        engine = supervisor.engine
         sessions = Sessions(engine, config.queue.unread, settings.max_buffered)
-        served = service.served = Served(supervisor, sessions, Budget(settings.max_buffered))
-        supervisor.delays_idle_exit = sessions.owe_results
+        served = service.served = Served(engine, sessions, Budget(settings.max_buffered))
+        engine.delays_idle_exit = sessions.owe_results
         registry.register(engine.metrics)
-        health.is_ready = lambda: supervisor.ready
-        for bell in engine.refusing, supervisor.changed:
+        health.is_ready = lambda: engine.ready
+        for bell in engine.refusing, engine.changed:
             stack.enter_context(bell.heard_by(health.changed.ring))
         tune_process()
         on_ready(str(address), str(metrics_address))
@@ -69,10 +68,11 @@ def serve(config: Config, on_ready: Callable[[str, str], None]) -> None:
         _serve(served, signals)
         if not engine.refusal:  # a Stop brings its own timeout
             engine.drain(config.shutdown.drain_timeout, "the server is shutting down")
+            Wait().until(lambda: engine.refusal, engine.refusing)
         log.info("%s; delivering what clients are owed", engine.refusal)
         _deliver(service, served, gate, signals)
-    if supervisor.failure:
-        raise PipelineStopped(supervisor.failure)
+    if engine.failure:
+        raise PipelineStopped(engine.failure)
 
 
 def _check_guarded(settings: ServerConfig) -> None:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from stageline.pipeline.budget import Budget
 from stageline.pipeline.calls import infer
 from stageline.pipeline.runtime.engine import Engine
-from stageline.pipeline.runtime.supervisor import Supervisor
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto import pipeline_pb2_grpc
 from stageline.proto.errors import NotAllowed, PipelineStopped
@@ -26,13 +25,11 @@ Timed = pb.RunRequest | pb.GetOutputRequest | pb.InferRequest | pb.StopRequest
 
 @dataclass(frozen=True)
 class Served:
-    supervisor: Supervisor
+    """A pipeline that has loaded, and what the server holds for its clients."""
+
+    engine: Engine
     sessions: Sessions
     unsent: Budget  # the results that wait in streams
-
-    @property
-    def engine(self) -> Engine:
-        return self.supervisor.engine
 
 
 class PipelineService(pipeline_pb2_grpc.PipelineServicer):
@@ -44,7 +41,7 @@ class PipelineService(pipeline_pb2_grpc.PipelineServicer):
 
     def count_refusal(self, method: str) -> None:
         if self.served and method.endswith(("/Infer", "/Run", "/ModelInfer")):
-            self.served.engine.ledger.count_refusal()
+            self.served.engine.refusals.count()
 
     def deadline(self) -> float:
         """When to give up on the clients of a stopping pipeline."""
@@ -59,7 +56,7 @@ class PipelineService(pipeline_pb2_grpc.PipelineServicer):
         sessions, inputs = self.loaded().sessions, read_tensors(request.inputs)
         if not request.session:
             return pb.SetInputResponse(session=sessions.open(inputs))
-        with sessions.use(request.session) as session:
+        with sessions.use(request.session, request.close) as session:
             if request.clear:
                 session.clear()
             else:
@@ -82,7 +79,7 @@ class PipelineService(pipeline_pb2_grpc.PipelineServicer):
 
     def Infer(self, request: pb.InferRequest, context: Context) -> bytes:
         engine, wait = self.loaded().engine, wait_for_result(context, _timeout(request))
-        with engine.ledger:
+        with engine.refusals:
             inputs = read_tensors(request.inputs)
         return Frame.of_result(infer(engine, inputs, wait)).join()
 
@@ -91,18 +88,18 @@ class PipelineService(pipeline_pb2_grpc.PipelineServicer):
         return NativeStream(served.engine, requests, served.unsent).responses(context)
 
     def Stop(self, request: pb.StopRequest, context: Context) -> pb.StopResponse:
-        supervisor = self.loaded().supervisor
+        engine = self.loaded().engine
         if not self._allow_stop:
             raise NotAllowed("this server refuses Stop; signal it, or set `server.allow_stop`")
         timeout = check_timeout(_timeout(request))
         self._stoppers[request.session] = math.inf
-        supervisor.stop(timeout)
+        engine.stop(timeout)
         self._stoppers[request.session] = time.monotonic() if request.session else 0
         return pb.StopResponse()
 
     def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.Description:
         served = self.loaded()
-        description = write_description(served.supervisor.describe())
+        description = write_description(served.engine.describe())
         description.metrics = served.engine.metrics.text() if request.metrics else ""
         description.max_message = self._max_message
         description.max_shared = min(MAX_SHARED, self._max_message)

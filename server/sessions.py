@@ -3,29 +3,112 @@
 import secrets
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
-from stageline.pipeline.budget import Budget
+from stageline.pipeline.budget import Budget, size_of
 from stageline.pipeline.repeats import Repeats
 from stageline.pipeline.runtime.engine import Engine
 from stageline.pipeline.session import Session
-from stageline.proto.arrays import Inputs
-from stageline.proto.errors import NoSession, PipelineFull
+from stageline.proto.arrays import Array, Inputs
+from stageline.proto.errors import InputError, NoSession, PipelineFull
+from stageline.proto.result import Result
+from stageline.proto.stream import Answer
+from stageline.proto.waiting import Wait
 
 LIFETIME = 600.0  # without a call
 MAX_SESSIONS = 10_000
+_SMALL = 16 << 10  # a session may always have inputs of this size
+
+
+class ServedSession(Session):
+    """A session that shares its limits with others, and whose replies can get lost."""
+
+    def __init__(self, engine: Engine, unread: Budget, inputs: Budget, replies: Repeats) -> None:
+        super().__init__(engine, max_unread=0)
+        self._unread, self._room, self._replies, self._freed = unread, inputs, replies, unread.freed
+        self._given = self._last = 0  # how many answers, and the id of the last
+        self._lock = threading.Lock()
+
+    @property
+    def pending(self) -> int:
+        """How many results `get_output` has yet to return."""
+        return len(self._pending)
+
+    def get_output(
+        self, wait: Wait, received: int | None = None, lost_runs: Sequence[range] = ()
+    ) -> Result:
+        """The client says what it has heard of.
+
+        If it has `received` one answer fewer than it was given, it gets the last one again. Runs
+        with a tag in `lost_runs`, which it takes to have failed, are skipped.
+        """
+
+        return self._wait_for(partial(self._give, received, lost_runs), wait)
+
+    def _give(self, received: int | None, lost_runs: Sequence[range]) -> Answer | None:
+        with self._lock:
+            if received == self._given - 1:
+                return self._replies.recall(self._last)
+            if received not in (None, self._given):
+                raise InputError(f"{self._given} answers were given; only the last can be repeated")
+            self._replies.forget(self._last)
+            if (answer := self._take(lost_runs)) is not None:
+                self._given, self._last = self._given + 1, answer.id
+                if received is not None:
+                    self._replies.keep(answer)
+            return answer
+
+    def clear(self) -> None:
+        """Let go of everything but the unread results."""
+        with self._lock:
+            self._room.remove(size_of(self._inputs.values()))
+            self._inputs = {}
+            self._replies.forget(self._last)
+
+    def close(self) -> None:
+        """Cancel what is running and drop what is unread. No call may be in progress."""
+        self.clear()
+        self._unread.close()
+        while self._pending:
+            self._engine.cancel(self._pending.pop())
+
+    def _set(self, inputs: Mapping[str, Array]) -> None:
+        with self._lock:
+            before = size_of(self._inputs.values())
+            after = size_of({**self._inputs, **inputs}.values())
+            if after <= max(before, _SMALL):
+                self._room.add(after - before)
+            elif not self._room.take(after - before):
+                raise PipelineFull(
+                    "the server holds too many inputs for its clients; "
+                    "close those that are done, use infer() or raise `server.max_buffered`"
+                )
+            super()._set(inputs)
+
+    def _has_room(self) -> bool:
+        return self._unread.has_room()
+
+    def _hold(self, size: int) -> None:
+        self._unread.add(size)
+
+    def _release(self, size: int) -> None:
+        self._unread.remove(size)
 
 
 @dataclass
 class _Entry:
-    session: Session
+    session: ServedSession
     calls: int = 0
     last_used: float = field(default_factory=time.monotonic)
+    closing: bool = False  # it expires as soon as no call uses it
 
 
 class Sessions:
+    """The open sessions, by their keys."""
+
     def __init__(self, engine: Engine, max_unread: int, max_kept: int) -> None:
         self._engine = engine
         self._unread, self._inputs = Budget(max_unread), Budget(max_kept)
@@ -35,7 +118,7 @@ class Sessions:
 
     def open(self, inputs: Inputs) -> str:
         """Returns the session's key, which cannot be guessed."""
-        session = Session(self._engine, self._unread.share(), self._inputs, self._repeats)
+        session = ServedSession(self._engine, self._unread.share(), self._inputs, self._repeats)
         session.set_inputs(inputs)
         key = secrets.token_urlsafe(16)
         with self._lock:
@@ -48,7 +131,7 @@ class Sessions:
         )
 
     @contextmanager
-    def use(self, key: str) -> Iterator[Session]:
+    def use(self, key: str, and_close: bool = False) -> Iterator[ServedSession]:
         with self._lock:
             entry = self._entries.get(key)
             if entry is None:
@@ -57,12 +140,16 @@ class Sessions:
                     "with the server; set the inputs again to open a new one"
                 )
             entry.calls += 1
+            entry.closing |= and_close
         try:
             yield entry.session
         finally:
             with self._lock:
                 entry.calls -= 1
                 entry.last_used = time.monotonic()
+                over = entry.closing and not entry.calls and self._entries.pop(key)
+            if over:
+                entry.session.close()
 
     def owe_results(self) -> bool:
         with self._lock:

@@ -12,9 +12,9 @@ from stageline.proto.errors import ConfigError
 from stageline.proto.waiting import Wait
 from stageline.server.gate import Gate
 from stageline.server.health import Health
-from stageline.server.lender import Lender
 from stageline.server.ports import Port, grpc_port
 from stageline.server.signals import Signals
+from stageline.server.worker_service import WorkerService
 
 SILENCE = 10  # seconds; after twice this, a pipeline that has vanished loses its stages
 
@@ -37,7 +37,7 @@ def lend(
     except OSError as error:
         raise ConfigError(f"cannot keep uploads: {error}; set XDG_CACHE_HOME") from error
     health = Health(_SERVICE, is_ready=lambda: True)
-    add = partial(worker_pb2_grpc.add_WorkerServicer_to_server, Lender(store, allow_python))
+    add = partial(worker_pb2_grpc.add_WorkerServicer_to_server, WorkerService(store, allow_python))
     gate = Gate(token, max_buffered=8 << 30, on_full=lambda method: None)
     port = Port(listen, tls, max_message=2 << 30, silence=SILENCE)
     with grpc_port(port, gate, health, [add], [worker_pb2.DESCRIPTOR]) as address:

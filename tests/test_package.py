@@ -31,7 +31,7 @@ def test_the_client_loads_neither_onnx_nor_a_device_library():
 
 
 def test_a_cpu_worker_loads_no_front_end():
-    loaded = loaded_by("import stageline.pipeline.runtime.worker, stageline.pipeline.stages.cpu")
+    loaded = loaded_by("import stageline.pipeline.worker.main, stageline.pipeline.stages.cpu")
     assert not loaded & {"onnx", "grpc", "pydantic", "cupy", "pyopencl"}
 
 

@@ -58,16 +58,16 @@ class _WatchedStream(EngineStream[Inputs]):
 
 
 def lay_out(runs: Sequence[Run]) -> list[Slice]:
-    """In the order of `runs`, which is that of their receipts. A worker's slices never overlap.
+    """In the order of `runs`, which is that of their reports. A worker's slices never overlap.
 
     A remote run is dated by the arrival of its reply, so one that follows a late reply would seem
     to begin before that one ends.
     """
-    origin = min(run.receipt.started for run in runs)
+    origin = min(run.report.started for run in runs)
     free_at: dict[tuple[int, int], float] = {}
     batches: dict[tuple[int, int], int] = {}
     slices = []
-    for stage, replica, (started, compute, copy, mode, _), first, last, piece in runs:
+    for stage, replica, (_, mode, started, compute, copy, _, _), first, last, piece in runs:
         start = max(started - origin, free_at.get((stage, replica), 0))
         end = free_at[stage, replica] = max(start, started - origin + compute + copy)
         batch, requests = batches.setdefault((first, piece), len(batches)), range(first, last + 1)

@@ -9,6 +9,7 @@ import socket
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import zip_longest
 from typing import Any
 
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
@@ -18,26 +19,29 @@ from ray.exceptions import ObjectLostError, RayActorError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from stageline.pipeline import cache
-from stageline.pipeline.links import guest
-from stageline.pipeline.links.link import Away, Broken, Link, Reply, Task
+from stageline.pipeline.links.executor import Executor
+from stageline.pipeline.links.link import Away, Broken, Link, Reply
 from stageline.pipeline.links.order import Order
 from stageline.pipeline.links.store import Store
 from stageline.pipeline.parcel import pack
 from stageline.pipeline.plan import Cluster, Part, Placement
 from stageline.pipeline.stages import survey_here
 from stageline.pipeline.stages.stage import Found
-from stageline.pipeline.ticket import Hello
+from stageline.pipeline.worker.protocol import Report, Task
 from stageline.proto.errors import ConfigError, Unavailable
 
+_LOST = "its input was lost with the actor that computed it"
 _PING_SECONDS = 1.0  # at which the death of an idle actor is noticed
 
-# Ray hides all GPUs from an actor that holds none. A guest is to see those that its node may use.
-_GUEST = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
+# Ray hides all GPUs from an actor that holds none. A probe is to see those that its node may use.
+_PROBE = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
 
 log = logging.getLogger(__name__)
 
 
 class StagelineActor:
+    """An `Executor` on a node of the cluster, and the upload of its files."""
+
     def __init__(self) -> None:
         self._held = ExitStack()
 
@@ -54,17 +58,21 @@ class StagelineActor:
     def write(self, name: str, data: bytes) -> None:
         self._delivery.write(name, data)
 
-    def load(self) -> Reply:
+    def load(self) -> Report:
         self._delivery.finish()
-        return guest.load(self._order.part.within(self._delivery.folder), self._order.placement)
+        part = self._order.part.within(self._delivery.folder)
+        self._executor = Executor(part, self._order.placement)
+        return self._executor.open()
 
     def do(self, task: Task, stay: Sequence[bool], *inputs: Any) -> Reply:
         """An output that is returned goes to the front process. One that is `put` stays here."""
-        reply = guest.do(task, inputs)
-        outputs = list(reply.outputs)
-        for i, stays in enumerate(stay if outputs else ()):
-            outputs[i] = Away(ray.put(outputs[i])) if stays else outputs[i]
-        return reply._replace(outputs=outputs)
+        self._executor.send(task, inputs)
+        report, outputs = self._executor.receive()
+        marked = zip_longest(outputs, stay if outputs else ())
+        return Reply(report, [Away(ray.put(each)) if stays else each for each, stays in marked])
+
+    def check(self) -> None:
+        self._executor.check()
 
 
 _Actor: Any = ray.remote(StagelineActor)
@@ -72,7 +80,7 @@ _Actor: Any = ray.remote(StagelineActor)
 
 def survey(site: Cluster, kind: str) -> Found:
     _join(site.address)
-    if (actor := _start_guest(site)) is None:
+    if (actor := _start_probe(site)) is None:
         needs = ", ".join(f"{name}: {amount:g}" for name, amount in site.resources)
         return Found([], f"no node has {needs}")
     try:
@@ -85,24 +93,27 @@ def survey(site: Cluster, kind: str) -> Found:
     return found
 
 
-def connect(site: Cluster, part: Part, placement: Placement, guest: bool = False) -> Link:
-    return ActorLink(site, part, placement, guest)
+def connect(site: Cluster, part: Part, placement: Placement, probe: bool = False) -> Link:
+    return ActorLink(site, part, placement, probe)
 
 
 class ActorLink:
-    def __init__(self, site: Cluster, part: Part, placement: Placement, as_guest: bool) -> None:
-        self._site, self._part, self._placement, self._as_guest = site, part, placement, as_guest
+    """A `Link` to an actor of its own."""
+
+    def __init__(self, site: Cluster, part: Part, placement: Placement, as_probe: bool) -> None:
+        self._site, self._part, self._placement, self._as_probe = site, part, placement, as_probe
         self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._actor: Any = None
+        self._received = 0
         self._closed = False
         self._lock = threading.Lock()
 
-    def open(self) -> Hello:
+    def open(self) -> Report:
         parcel = pack(self._part)
         order = Order.of(parcel, self._placement)
         with self._lock:
             if not self._closed:
-                self._actor = (_start_guest if self._as_guest else _start)(self._site)
+                self._actor = (_start_probe if self._as_probe else _start)(self._site)
         if (actor := self._actor) is None:
             raise Broken("it has no actor")
         with _explained():
@@ -111,8 +122,8 @@ class ActorLink:
                 log.warning("waiting for Ray to find room for %s", dict(self._site.resources))
             for name, data in parcel.chunks(ray.get(missing)):
                 ray.get(actor.write.remote(name, data))
-            hello: Hello = ray.get(actor.load.remote()).checked().hello
-        return hello
+            report: Report = ray.get(actor.load.remote())
+        return report
 
     def send(self, task: Task, inputs: Sequence[Any], stay: Sequence[bool] = ()) -> None:
         given = (each.reference if isinstance(each, Away) else each for each in inputs)
@@ -124,10 +135,13 @@ class ActorLink:
                 try:
                     pending = self._replies.get(timeout=_PING_SECONDS)
                 except queue.Empty:
-                    ray.get(self._actor.do.remote("skip", ()))
+                    ray.get(self._actor.check.remote())
                     continue
                 if pending is not None:
-                    return _outcome(pending)
+                    # Ray does not call the actor for a lost input, so its worker's count is off.
+                    self._received += 1
+                    report, outputs = _outcome(pending)
+                    return Reply(report._replace(serial=self._received), outputs)
         raise Broken("the link was closed")
 
     def close(self) -> None:
@@ -143,7 +157,7 @@ def _outcome(pending: Any) -> Reply:
         reply: Reply = ray.get(pending)
     except RayError as error:
         if isinstance(getattr(error, "cause", error), ObjectLostError):
-            return Reply("lost", "its input was lost with the actor that computed it")
+            return Reply(Report(0, "lost", error=_LOST))
         raise
     return reply
 
@@ -155,14 +169,14 @@ def _start(site: Cluster) -> Any:
     return _Actor.options(num_cpus=cpus, num_gpus=gpus, resources=custom).remote()
 
 
-def _start_guest(site: Cluster) -> Any:
+def _start_probe(site: Cluster) -> Any:
     """On a node that has the resources, without taking them. None if there is no such node."""
     for node in ray.nodes():
         has = node["Resources"]
         if node["Alive"] and all(has.get(name, 0) >= amount for name, amount in site.resources):
             there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
             return _Actor.options(
-                num_cpus=0, scheduling_strategy=there, runtime_env=_GUEST
+                num_cpus=0, scheduling_strategy=there, runtime_env=_PROBE
             ).remote()
     return None
 

@@ -3,16 +3,16 @@
 import queue
 import threading
 from collections.abc import Iterator, Sequence
-from typing import Any, cast
+from typing import Any
 
 import grpc
 
-from stageline.pipeline.links.link import Broken, Link, Reply, Task
+from stageline.pipeline.links.link import Broken, Link, Reply
 from stageline.pipeline.links.order import PROTOCOL, Order
 from stageline.pipeline.parcel import Parcel, pack
 from stageline.pipeline.plan import Host, Part, Placement
 from stageline.pipeline.stages.stage import DeviceInfo, Found
-from stageline.pipeline.ticket import Hello, Outcome
+from stageline.pipeline.worker.protocol import Report, Task, read_reports
 from stageline.proto import worker_pb2 as pb
 from stageline.proto.credentials import open_channel, read_token
 from stageline.proto.errors import ConfigError, Unavailable
@@ -44,11 +44,13 @@ def survey(site: Host, kind: str) -> Found:
     return Found(devices, answer.reason, list(answer.cores), answer.quota)
 
 
-def connect(site: Host, part: Part, placement: Placement, guest: bool = False) -> Link:
+def connect(site: Host, part: Part, placement: Placement, probe: bool = False) -> Link:
     return HostLink(site, part, placement)
 
 
 class HostLink:
+    """A `Link` that is one gRPC call."""
+
     def __init__(self, site: Host, part: Part, placement: Placement) -> None:
         self._site, self._part, self._placement = site, part, placement
         self._outgoing: queue.SimpleQueue[Iterator[pb.ToStage] | None] = queue.SimpleQueue()
@@ -57,7 +59,7 @@ class HostLink:
         self._closed = False
         self._lock = threading.Lock()
 
-    def open(self) -> Hello:
+    def open(self) -> Report:
         parcel = pack(self._part)
         order = Order.of(parcel, self._placement).model_dump_json().encode()
         self._outgoing.put(iter([pb.ToStage(order=order)]))
@@ -67,12 +69,8 @@ class HostLink:
             self._channel, metadata = _dial(self._site)
             messages = (each for some in iter(self._outgoing.get, None) for each in some)
             self._call = WorkerStub(self._channel).Host(messages, metadata=metadata)
-        first = self._next()
-        _read(first).checked()
-        self._outgoing.put(_chunks(parcel, first.missing))
-        hello = self.receive().checked().hello
-        assert hello
-        return hello
+        self._outgoing.put(_chunks(parcel, self._next().missing))
+        return self.receive().report
 
     def send(self, task: Task, inputs: Sequence[Any], stay: Sequence[bool] = ()) -> None:
         message = pb.ToStage()
@@ -81,7 +79,9 @@ class HostLink:
         self._outgoing.put(iter([message]))
 
     def receive(self) -> Reply:
-        return _read(self._next())
+        message = self._next()
+        (report,), _ = read_reports(message.report)
+        return Reply(report, list(read_tensors(message.outputs).values()))
 
     def close(self) -> None:
         with self._lock:
@@ -96,8 +96,8 @@ class HostLink:
         except grpc.RpcError as failure:
             error = _explain(self._site, failure)
             raise Broken(str(error)) from error
-        if message is None or message.outcome == "dead":
-            raise Broken(message.error if message else f"the worker at {self._site} hung up")
+        if message is None or message.broken:
+            raise Broken(message.broken if message else f"the worker at {self._site} hung up")
         return message
 
 
@@ -105,21 +105,6 @@ def _chunks(parcel: Parcel, names: Sequence[str]) -> Iterator[pb.ToStage]:
     """Each is read only when the connection has taken the one before."""
     for name, data in parcel.chunks(name for name in names if name in parcel.files):
         yield pb.ToStage(chunk=pb.ToStage.Chunk(file=name, data=data))
-
-
-def _read(message: pb.FromStage) -> Reply:
-    said = message.hello
-    return Reply(
-        cast(Outcome, message.outcome),
-        message.error,
-        message.compute_seconds,
-        message.copy_seconds,
-        list(read_tensors(message.outputs).values()),
-        [(kernel.name, kernel.seconds) for kernel in message.kernels],
-        Hello(said.device_name, said.replay, said.cpu_nodes, said.why_cpu, said.pid)
-        if said.pid
-        else None,
-    )
 
 
 def _dial(site: Host) -> tuple[grpc.Channel, list[tuple[str, str]]]:

@@ -1,18 +1,15 @@
 """What both ways to reach another machine provide."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from stageline.pipeline.plan import Part, Placement
 from stageline.pipeline.stages.stage import Found
-from stageline.pipeline.ticket import Hello, Outcome
-from stageline.proto.errors import ConfigError
-
-Task = Literal["run", "time", "skip"]
+from stageline.pipeline.worker.protocol import Report, Task
 
 
 class Broken(OSError):
-    """The link, or the stage at its end, is gone for good."""
+    """The link, or the worker at its end, is gone for good."""
 
 
 class Away(NamedTuple):
@@ -22,26 +19,17 @@ class Away(NamedTuple):
 
 
 class Reply(NamedTuple):
-    outcome: Outcome
-    error: str = ""
-    compute: float = 0.0
-    copy: float = 0.0
-    outputs: Sequence[Any] = ()  # each an array, or `Away`
-    kernels: Sequence[tuple[str, float]] = ()
-    hello: Hello | None = None
+    """A worker's report, with what it has left in its slot."""
 
-    def checked(self) -> "Reply":
-        """Raises the error, as the stage raised it over there."""
-        if self.error:
-            raise (ConfigError if self.outcome == "unsupported" else RuntimeError)(self.error)
-        return self
+    report: Report
+    outputs: Sequence[Any] = ()  # each an array, or `Away`
 
 
 class Link(Protocol):
-    """One thread sends while another receives. Making one takes no time, and cannot fail."""
+    """The way to one worker. One thread sends while another receives. Making it cannot fail."""
 
-    def open(self) -> Hello:
-        """Upload the stage and load it."""
+    def open(self) -> Report:
+        """Upload the stage, and return its worker's first report."""
 
     def send(self, task: Task, inputs: Sequence[Any], stay: Sequence[bool] = ()) -> None:
         """Copy the inputs, and return at once. `stay` marks the outputs that may be `Away`."""
@@ -59,5 +47,5 @@ class Transport(Protocol):
     def survey(self, site: Any, kind: str) -> Found:
         """Raises ConfigError if the site cannot be reached."""
 
-    def connect(self, site: Any, part: Part, placement: Placement, guest: bool = False) -> Link:
-        """A `guest` is there for a moment, beside a pipeline that may hold all resources."""
+    def connect(self, site: Any, part: Part, placement: Placement, probe: bool = False) -> Link:
+        """A `probe` is there for a moment, beside a pipeline that may hold all resources."""

@@ -7,7 +7,7 @@ from pydantic import Field
 from stageline.pipeline.parcel import Digest, Parcel, PartRecord, Record, Relative
 from stageline.pipeline.plan import Device, Placement, Precision
 
-PROTOCOL = 1
+PROTOCOL = 2
 
 
 class Order(Record):

@@ -74,24 +74,22 @@ def usable_cores() -> list[int]:
 def cpu_quota(root: Path = Path("/")) -> float:
     """The tightest limit on CPU time, in cores, of this process's cgroup and those above it."""
     quotas = [math.inf]
-    for files in _quota_files(root):
-        with suppress(OSError, ValueError, ZeroDivisionError):  # an unusable file sets no quota
-            quota, period = " ".join(file.read_text() for file in files).split()
-            quotas.append(int(quota) / int(period))
+    for folder in cgroups("cpu", root):
+        for names in ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]:
+            with suppress(OSError, ValueError, ZeroDivisionError):  # an unusable file sets no quota
+                quota, period = " ".join((folder / name).read_text() for name in names).split()
+                quotas.append(int(quota) / int(period))
     return min(quota for quota in quotas if quota > 0)
 
 
-def _quota_files(root: Path) -> Iterator[list[Path]]:
+def cgroups(controller: str, root: Path = Path("/")) -> Iterator[Path]:
+    """The folders of this process's cgroup and those above it, of either version."""
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
         return
     for membership in memberships:
         _, controllers, path = membership.split(":", 2)
-        own = Path(path.lstrip("/"))
-        for group in [own, *own.parents]:
-            folder = root / "sys/fs/cgroup" / controllers / group
-            if not controllers:
-                yield [folder / "cpu.max"]
-            elif "cpu" in controllers.split(","):
-                yield [folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us"]
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            yield from (root / "sys/fs/cgroup" / controllers / each for each in [own, *own.parents])

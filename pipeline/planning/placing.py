@@ -105,12 +105,16 @@ def _choose(machines: Machines, config: Config, stage: StageConfig) -> list[Devi
 def _site(config: Config, stage: StageConfig, device: Device) -> Site | None:
     if stage.host:
         assert config.workers
-        return Host(str(stage.host), config.workers.token_file, config.workers.ca)
+        return Host(
+            str(stage.host), config.workers.token_file, config.workers.ca, config.load_timeout
+        )
     if not config.cluster:
         return None
     cpus = stage.threads or int(_needs_cores(stage, device))
     needs = {"CPU": cpus, "GPU": int(device.kind == "cuda"), **stage.resources}
-    return Cluster(config.cluster.ray, tuple(each for each in needs.items() if each[1]))
+    return Cluster(
+        config.cluster.ray, tuple(each for each in needs.items() if each[1]), config.load_timeout
+    )
 
 
 def _share(machines: Machines, site: Site | None, demands: Sequence[Demand]) -> list[list[Share]]:

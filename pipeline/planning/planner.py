@@ -66,7 +66,7 @@ def _plan(config: Config, line: Sequence[Placed], folder: Path) -> Plan:
 
     plan = unpack(config.bundle, folder) if config.bundle else _Line(config).plan(divide)
     stages = (
-        replace(stage, replicas=own.replicas, timeout=own.config.timeout)
+        replace(stage, replicas=own.replicas, timeout=own.config.timeout, memory=own.memory)
         for stage, own in zip(plan.stages, line, strict=True)
     )
     plan = replace(plan, name=config.name or plan.name, stages=tuple(stages))

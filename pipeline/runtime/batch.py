@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from stageline.pipeline.runtime.request import Request, Run, Spent
-from stageline.pipeline.ticket import Receipt
+from stageline.pipeline.worker.protocol import Report
 from stageline.proto.arrays import Array
 
 
@@ -20,12 +20,13 @@ class Piece:
     index: int = 0
     inputs: Sequence[Array] = ()
     rows: int = 0
-    alone: bool = True  # it must not be joined with others
     killed: dict[int, float] = field(default_factory=dict)  # by stage: when a worker died on it
 
 
 @dataclass(eq=False, slots=True)
 class Batch:
+    """The pieces in one slot, in the order of their rows."""
+
     pieces: list[Piece]
     queued: float = 0.0  # when it left its last stage
 
@@ -34,8 +35,8 @@ class Batch:
         """Those that still want an answer."""
         return [piece.request for piece in self.pieces if piece.request.answer is None]
 
-    def charge(self, stage: int, replica: int, receipt: Receipt) -> None:
-        started, compute, copy, _, _ = receipt
+    def charge(self, stage: int, replica: int, report: Report) -> None:
+        _, _, started, compute, copy, _, _ = report
         for piece in self.pieces:
             request = piece.request
             if spent := request.spent.get(stage):
@@ -48,7 +49,7 @@ class Batch:
         head = self.pieces[0]
         if head.request.on_run:
             ids = head.request.id, self.pieces[-1].request.id
-            head.request.on_run(Run(stage, replica, receipt, *ids, head.index))
+            head.request.on_run(Run(stage, replica, report, *ids, head.index))
 
     def blame(self, stage: int, since: float) -> bool:
         """Note that a worker died running it. Returns whether it must not just run again.
@@ -81,17 +82,8 @@ class Batch:
         return dealt
 
 
-def collect(piece: Piece, outputs: list[Array]) -> list[Array] | None:
-    """Note a piece's outputs. Returns the request's, once all of its pieces are in.
-
-    Raises ValueError if they cannot be joined.
-    """
-    request = piece.request
-    if request.pieces == 1:
-        return outputs
-    request.outputs[piece.index] = outputs
-    if len(request.outputs) < request.pieces:
-        return None
+def join_outputs(request: Request) -> list[Array]:
+    """Those of all its pieces. Raises ValueError if they cannot be joined."""
     in_order = [request.outputs.pop(index) for index in range(request.pieces)]
     by_output = list(zip(*in_order, strict=True))
     for arrays in by_output:

@@ -5,8 +5,9 @@ histograms for each stage, and prometheus_client's own would search their bucket
 """
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import (
@@ -18,8 +19,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from stageline.pipeline.plan import StagePlan
-from stageline.pipeline.runtime.request import Spent
-from stageline.pipeline.runtime.scheduler import Scheduler
+from stageline.pipeline.runtime.request import Request, Spent
 from stageline.pipeline.stages.stage import MODES, PHASES
 
 # From 10 µs to 60 s, each at most 1.4 times the one before.
@@ -31,7 +31,17 @@ BOUNDS = [
 STATUSES = ("ok", "error", "rejected", "cancelled")
 
 
+class Gauges(NamedTuple):
+    """The state of a pipeline at the moment of a scrape."""
+
+    in_flight: int
+    queued: Sequence[int]  # by stage
+    workers: Sequence[int]
+
+
 class Histogram:
+    """Counts of durations, by the first of `BOUNDS` that they do not exceed."""
+
     def __init__(self) -> None:
         self._counts = [0] * (len(BOUNDS) + 1)
         self.sum = 0.0
@@ -48,11 +58,16 @@ class Histogram:
 
 
 class StageMetrics:
+    """The counts of one stage."""
+
     def __init__(self, plan: StagePlan) -> None:
         self.phases = {device: [Histogram() for _ in PHASES] for device in plan.devices}
         self.runs: dict[str, int] = dict.fromkeys(MODES, 0)
         self.restarts = 0
         self._by_replica = [self.phases[str(replica.device)] for replica in plan.replicas]
+
+    def count_restart(self) -> None:
+        self.restarts += 1
 
     def observe(self, spent: Spent) -> None:
         wait, compute, copy = self._by_replica[spent.replica]
@@ -62,16 +77,21 @@ class StageMetrics:
 
 
 class Metrics(Collector):
-    """Updated under the engine's lock. Scrapes take no lock, so they answer whatever happens."""
+    """All counts of a pipeline. Scrapes take no lock, so they answer whatever happens."""
 
-    def __init__(self, plans: Sequence[StagePlan], scheduler: Scheduler, in_flight: Sized) -> None:
-        self._plans = plans
-        self._scheduler = scheduler
-        self._in_flight = in_flight
+    def __init__(self, plans: Sequence[StagePlan], gauges: Callable[[], Gauges]) -> None:
+        self._names, self._gauges = [plan.name for plan in plans], gauges
         self.stages = [StageMetrics(plan) for plan in plans]
         self.request = Histogram()
         self.admission = Histogram()
         self.requests = dict.fromkeys(STATUSES, 0)
+
+    def answered(self, request: Request, status: str, now: float) -> None:
+        self.requests[status] += 1
+        for stage, spent in request.spent.items():
+            self.stages[stage].observe(spent)
+        if status == "ok":
+            self.request.observe(now - request.arrived)
 
     def seconds(self, phase: str) -> float:
         """In all stages together."""
@@ -84,7 +104,8 @@ class Metrics(Collector):
         return generate_latest(registry).decode()
 
     def collect(self) -> Iterator[Metric]:
-        yield from self._collect_stages()
+        gauges = self._gauges()
+        yield from self._collect_stages(gauges)
         yield self.request.add_to(
             HistogramMetricFamily(
                 "stageline_request_seconds", "Time from arrival to result of successful requests."
@@ -100,10 +121,10 @@ class Metrics(Collector):
             requests.add_metric([status], count)
         yield requests
         yield GaugeMetricFamily(
-            "stageline_requests_in_flight", "Accepted and not yet answered.", len(self._in_flight)
+            "stageline_requests_in_flight", "Accepted and not yet answered.", gauges.in_flight
         )
 
-    def _collect_stages(self) -> list[Metric]:
+    def _collect_stages(self, gauges: Gauges) -> list[Metric]:
         seconds = HistogramMetricFamily(
             "stageline_stage_seconds",
             "Time that a request spent in each phase of a stage.",
@@ -121,13 +142,13 @@ class Metrics(Collector):
         workers = GaugeMetricFamily(
             "stageline_workers_ready", "Workers that have loaded their stage.", labels=["stage"]
         )
-        for i, (plan, stage) in enumerate(zip(self._plans, self.stages, strict=True)):
+        for i, (name, stage) in enumerate(zip(self._names, self.stages, strict=True)):
             for device, histograms in stage.phases.items():
                 for phase, histogram in zip(PHASES, histograms, strict=True):
-                    histogram.add_to(seconds, plan.name, device, phase)
-            depth.add_metric([plan.name], self._scheduler.queued(i))
+                    histogram.add_to(seconds, name, device, phase)
+            depth.add_metric([name], gauges.queued[i])
             for mode, count in stage.runs.items():
-                runs.add_metric([plan.name, mode], count)
-            restarts.add_metric([plan.name], stage.restarts)
-            workers.add_metric([plan.name], self._scheduler.workers(i))
+                runs.add_metric([name, mode], count)
+            restarts.add_metric([name], stage.restarts)
+            workers.add_metric([name], gauges.workers[i])
         return [seconds, depth, runs, restarts, workers]

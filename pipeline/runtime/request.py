@@ -2,14 +2,14 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from stageline.pipeline.ticket import Receipt
+from stageline.pipeline.worker.protocol import Report
 from stageline.proto.arrays import Array
-from stageline.proto.result import Result
-from stageline.proto.stream import Answer, result_of
+from stageline.proto.errors import StagelineError
+from stageline.proto.stream import Answer
 
 
 @dataclass(slots=True)
@@ -27,7 +27,7 @@ class Run(NamedTuple):
 
     stage: int
     replica: int
-    receipt: Receipt
+    report: Report
     first: int  # the ids of its first and last request
     last: int
     piece: int  # which of the first request's it begins with
@@ -39,26 +39,31 @@ def _nothing(request: "Request") -> None:
 
 @dataclass(eq=False, slots=True)
 class Request:
-    """The engine calls `on_accept` and then `on_answer` once each, or neither if it refuses.
+    """A request, and the future of its answer.
 
-    It holds its lock meanwhile, so both must be quick and must not call it back.
+        submitted --> waiting --+--> accepted --> answered
+                                +--> refused
+
+    The engine calls `on_refusal`, or `on_accept` and then `on_answer`, once each. It holds its lock
+    meanwhile, so they must not block. Until the first of them, it may read the caller's `inputs`.
     """
 
+    inputs: Sequence[Array]
     on_answer: Callable[["Request"], None]
     on_accept: Callable[["Request"], None] = _nothing
+    on_refusal: Callable[["Request"], None] = _nothing
     on_run: Callable[[Run], None] | None = None  # likewise, for each batch that it is first in
-    arrived: float = field(default_factory=time.monotonic)
     deadline: float = math.inf  # for its result
-    accepted: float = 0.0
-    id: int = 0
     tag: int = 0  # the caller's own number for it
-    answer: Answer | None = None
-    slots: set[int] = field(default_factory=set)  # that hold some of its rows
-    spent: dict[int, Spent] = field(default_factory=dict)  # by stage
-    pieces: int = 1  # that it was cut into
-    outputs: dict[int, list[Array]] = field(default_factory=dict)  # of those that are done
+    cancelled: bool = False  # set by any thread, before the engine hears of it
 
-    def result(self) -> Result:
-        """The result of an answered request. A failed one raises its error."""
-        assert self.answer is not None
-        return result_of(self.answer)
+    id: int = 0  # once it is accepted
+    refusal: StagelineError | None = None
+    answer: Answer | None = None
+
+    arrived: float = field(default_factory=time.monotonic)
+    admitted: float = 0.0  # when there was room for it
+    accepted: float = 0.0
+    spent: dict[int, Spent] = field(default_factory=dict)  # by stage
+    pieces: int = 1  # that it is cut into
+    outputs: dict[int, list[Array]] = field(default_factory=dict)  # of those that are done

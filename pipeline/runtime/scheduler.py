@@ -9,8 +9,8 @@ first out, which its replicas share:
                           stage 0                stage 1
 
 A stage starts a request only when there will be room for it in the next line. So no line ever
-has more than `depth` requests waiting, and all other waiting happens at the entrance. The line
-after a stage with more replicas than that has a place for each, or some could never work.
+has more than `depth` requests waiting, and all other waiting happens before admission. The
+line after a stage with more replicas than that has a place for each, or some could never work.
 
 A worker that dies puts its requests back at the head of its line, in their order. The one that it
 was running then waits too, over and above `depth`.
@@ -37,6 +37,8 @@ Tickets = dict[tuple[int, int], list[int]]  # slots, by stage and replica
 
 @dataclass(eq=False, slots=True)
 class _Line:
+    """The requests at one stage."""
+
     stage: int
     depth: int
     window: int = _TICKETS  # tickets for each replica
@@ -58,7 +60,7 @@ def depths(replicas: Sequence[int], depth: int, remote: Container[int] = ()) -> 
 
 
 class Scheduler:
-    """It starts with no workers: requests are accepted, and wait for some to join."""
+    """The lines of one instance. It starts with no workers: requests wait for some to join."""
 
     def __init__(
         self, replicas: Sequence[int], depth: int, slots: int, remote: Container[int] = ()
@@ -73,23 +75,24 @@ class Scheduler:
         for before, after in pairwise([self._outside, *self._lines, self._outside]):
             before.after, after.before = after, before
         self._slots = slots
-        self._free = list(reversed(range(slots)))  # a stack, so that few slots stay warm
+        self.free = list(reversed(range(slots)))  # a stack, so that few slots stay warm
         self._cancelled: set[int] = set()
         self._stirred: list[_Line] = []  # those that may have something to start
-        self.claims = 0  # slots being filled by callers
+        self._claims = 0  # slots that are being filled
 
     @property
     def idle(self) -> bool:
-        return len(self._free) == self._slots
+        return len(self.free) == self._slots
 
     @property
     def has_room(self) -> bool:
-        return bool(self._free) and self._first.queued + self.claims < self._first.depth
+        return bool(self.free) and self._first.queued + self._claims < self._first.depth
 
     @property
     def hungry(self) -> bool:
         """Whether a new request would start at once, and hold up none that is waiting."""
-        return not all(self._first.sent.values()) and not any(line.queued for line in self._lines)
+        waiting = self._claims or any(line.queued for line in self._lines)
+        return not waiting and not all(self._first.sent.values())
 
     def queued(self, stage: int) -> int:
         return self._lines[stage].queued
@@ -110,15 +113,15 @@ class Scheduler:
         """A slot to fill and then submit or unclaim, or None if the pipeline is full."""
         if not self.has_room:
             return None
-        self.claims += 1
-        return self._free.pop()
+        self._claims += 1
+        return self.free.pop()
 
     def unclaim(self, slot: int) -> None:
-        self.claims -= 1
+        self._claims -= 1
         self.release(slot)
 
     def submit(self, slot: int) -> None:
-        self.claims -= 1
+        self._claims -= 1
         self.start_over(slot)
 
     def start_over(self, slot: int) -> None:
@@ -161,7 +164,7 @@ class Scheduler:
 
     def release(self, slot: int) -> None:
         self._cancelled.discard(slot)
-        self._free.append(slot)
+        self.free.append(slot)
 
     def join(self, stage: int, replica: int) -> None:
         self._lines[stage].sent[replica] = deque()

@@ -1,10 +1,10 @@
 """A slot: the shared memory that holds one request's tensors, from entrance to exit.
 
-    | bytes backed | two flags | directory: one entry for each tensor of the Plan | data ... |
+    | two sizes | two flags | directory: one entry for each tensor of the Plan | data ... |
 
 A slot has one owner at a time, and the ticket is the proof, so no lock guards it.
 
-    free --claim--> caller --ticket--> stage 0 --receipt, ticket--> stage 1 ... --> engine --> free
+    free --claim--> front --ticket--> stage 0 --report, ticket--> stage 1 ... --> front --> free
 
 A stage reads its inputs where they lie and adds its outputs, so a tensor that skips stages is
 never copied. It spares its inputs and the request's, so it can always be run again.
@@ -17,13 +17,15 @@ import math
 import mmap
 import os
 import struct
+import sys
+from bisect import bisect_left, insort
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from stageline.pipeline.runtime.linux import growing_memory
 from stageline.pipeline.stages.stage import Layout
+from stageline.pipeline.worker.linux import growing_memory, map_whole
 from stageline.proto.arrays import (
     CODES,
     DTYPES,
@@ -36,20 +38,20 @@ from stageline.proto.arrays import (
 
 MAX_BYTES = 8 << 30
 
-_LARGE = 32 << 20  # a slot this large gives its pages back once requests have become small again
+_LARGE = 4 << 20  # a slot this large gives its pages back once requests have become small again
 _ALIGNMENT = 64
-_BACKED = struct.Struct("Q")
-_DIRECTORY = 16
+_SIZES = struct.Struct("2Q")  # the bytes that have pages, and the most used since the last `trim`
+_DIRECTORY = 24
 _ENTRY = struct.Struct("4Q")  # offset, bytes, type, rank; then the shape
 _SHAPES = [struct.Struct(f"{rank}Q") for rank in range(MAX_RANK + 1)]
 _ENTRY_BYTES = _ENTRY.size + _SHAPES[MAX_RANK].size
 
 
 class _Flag:
-    """A byte after the count of bytes backed."""
+    """A byte after the sizes."""
 
     def __init__(self, index: int) -> None:
-        self._at = _BACKED.size + index
+        self._at = _SIZES.size + index
 
     def __get__(self, slot: "Slot", _: type) -> bool:
         return bool(slot._map[self._at])
@@ -59,6 +61,8 @@ class _Flag:
 
 
 class _Reserved(NamedTuple):
+    """The places that were last given out."""
+
     key: object  # all that decided the places
     entries: list[tuple[slice, bytes]]
     end: int
@@ -71,7 +75,7 @@ _NOTHING = _Reserved(None, [], 0, [])
 class Slot:
     """One process's view of a slot."""
 
-    withdrawn = _Flag(0)  # nobody wants the result; the engine sets it whoever has the ticket
+    withdrawn = _Flag(0)  # nobody wants the result; the front sets it whoever has the ticket
     started = _Flag(1)  # the worker that has the ticket has got to it
 
     def __init__(self, fd: int, tensors: int) -> None:
@@ -81,7 +85,7 @@ class Slot:
         self._data_start = _data_start(tensors)
         self._views: dict[int, tuple[bytes, Array]] = {}  # by tensor, each with its entry
         self._reserved = _NOTHING
-        self._map = mmap.mmap(fd, 0)
+        self._map = map_whole(fd)
 
     @classmethod
     def create(cls, tensors: int) -> Self:
@@ -136,21 +140,23 @@ class Slot:
                 where, entry = _describe(tensor, start, end - start, (STRING, array.shape))
                 self._map[where] = entry
 
+    def bytes_of(self, tensors: Iterable[int]) -> int:
+        return sum(_ENTRY.unpack_from(self._map, _entry(tensor))[1] for tensor in tensors)
+
     def trim(self) -> None:
-        """Give back what an unusually large request left, if the last one needed far less."""
-        (backed,) = _BACKED.unpack_from(self._map)
-        if backed > _LARGE:
-            used = max(end for _, end in self._extents(range(self._tensors)))
-            if used < backed // 4:
-                self.empty()
+        """Give back what large requests left, if all since the last call needed far less."""
+        backed, used = _SIZES.unpack_from(self._map)
+        _SIZES.pack_into(self._map, 0, backed, 0)
+        if backed > max(_LARGE, 4 * used):
+            self.empty()
 
     def empty(self) -> None:
         """Give back every page of data."""
-        (backed,) = _BACKED.unpack_from(self._map)
+        backed, _ = _SIZES.unpack_from(self._map)
         if backed > self._data_start:
             self._reach(backed)
             self._map.madvise(mmap.MADV_REMOVE, self._data_start, backed - self._data_start)
-            _BACKED.pack_into(self._map, 0, 0)
+            _SIZES.pack_into(self._map, 0, 0, 0)
 
     def close(self) -> None:
         os.close(self.fd)
@@ -159,23 +165,23 @@ class Slot:
     def _place(
         self, key: object, tensors: Sequence[int], layouts: Sequence[Layout], keep: Sequence[int]
     ) -> _Reserved:
-        """Find each tensor the first gap that fits it."""
-        taken = self._extents(keep)
-        entries, offsets = [], []
+        """Give each tensor the smallest gap that fits it. The last gap has no end."""
+        gaps, last = [], self._data_start
+        for start, end in sorted(self._extents(keep)):
+            gaps.append((start - last, last))
+            last = max(last, _round_up(end, _ALIGNMENT))
+        gaps = [*sorted(gaps), (sys.maxsize, last)]
+        entries, offsets, end = [], [], 0
         for tensor, (dtype, shape) in zip(tensors, layouts, strict=True):
-            offset, size = self._data_start, math.prod(shape) * dtype.itemsize
-            for start, end in sorted(taken):
-                if offset + size <= start:
-                    break
-                offset = max(offset, _round_up(end, _ALIGNMENT))
-            if offset + size > MAX_BYTES:
-                raise MemoryError(
-                    f"its tensors need {offset + size:,} bytes; the limit is {MAX_BYTES:,}"
-                )
-            taken.append((offset, offset + size))
+            size = math.prod(shape) * dtype.itemsize
+            room, offset = gaps.pop(min(bisect_left(gaps, (size, 0)), len(gaps) - 1))
+            if (end := max(end, offset + size)) > MAX_BYTES:
+                raise MemoryError(f"its tensors need {end:,} bytes; the limit is {MAX_BYTES:,}")
+            taken = _round_up(size, _ALIGNMENT)
+            insort(gaps, (room - taken, offset + taken))
             entries.append(_describe(tensor, offset, size, (dtype, shape)))
             offsets.append(offset)
-        self._back(end := max((end for _, end in taken), default=0))
+        self._back(end)
         views: list[Array] = [
             np.ndarray(shape, dtype, self._map, offset)
             for (dtype, shape), offset in zip(layouts, offsets, strict=True)
@@ -188,20 +194,21 @@ class Slot:
 
     def _back(self, end: int) -> None:
         """Allocate pages before they are written, so that running out is an error, not a signal."""
-        if end > _BACKED.unpack_from(self._map)[0]:
-            backed = _round_up(end, mmap.PAGESIZE)
+        backed, used = _SIZES.unpack_from(self._map)
+        if end > backed:
             try:
-                os.posix_fallocate(self.fd, 0, backed)
+                os.posix_fallocate(self.fd, 0, backed := _round_up(end, mmap.PAGESIZE))
             except OSError as error:
                 raise MemoryError(f"no shared memory for {end:,} bytes: {error}") from error
-            _BACKED.pack_into(self._map, 0, backed)
+        if end > used:
+            _SIZES.pack_into(self._map, 0, backed, end)
         self._reach(end)
 
     def _reach(self, end: int) -> None:
         # A grown slot is mapped again, never resized or closed: that would pull the memory from
         # under existing views. The old mapping goes when its last view does.
         if end > len(self._map):
-            self._map, self._views, self._reserved = mmap.mmap(self.fd, 0), {}, _NOTHING
+            self._map, self._views, self._reserved = map_whole(self.fd), {}, _NOTHING
 
 
 def _entry(tensor: int) -> int:

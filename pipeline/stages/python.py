@@ -2,7 +2,8 @@
 
 import inspect
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from stageline.pipeline.plan import Part, TensorSpec
@@ -11,10 +12,12 @@ from stageline.pipeline.stages import cpu
 from stageline.pipeline.stages.stage import Outputs, Ran, Upcoming
 from stageline.pipeline.stages.userfile import import_file, user_code
 from stageline.proto.arrays import Array, as_array
-from stageline.proto.errors import ConfigError, suggest
+from stageline.proto.errors import ConfigError, InputError, suggest
 
 
 class PythonStage:
+    """A `Stage` that calls the function."""
+
     replay = "none"
     on_cpu: Sequence[str] = ()
 
@@ -36,7 +39,8 @@ class PythonStage:
         if results.keys() != set(part.outputs):
             raise ValueError(f"it returned {list(results)}, but for the sample {part.outputs}")
         started = time.monotonic()
-        outputs.write([conform(spec, results[spec.name], "output") for spec in self._specs])
+        with _own_fault():
+            outputs.write([conform(spec, results[spec.name], "output") for spec in self._specs])
         return Ran("eager", time.monotonic() - started)
 
     def time_nodes(self, inputs: Sequence[Array]) -> list[tuple[str, float]]:
@@ -61,7 +65,17 @@ def call(path: str, name: str, feeds: Mapping[str, Array]) -> dict[str, Array]:
         results = function(**feeds)
     if not isinstance(results, Mapping) or not results:
         raise TypeError(f"{name}() returned {results!r:.60}; return a dict of arrays by name")
-    return {str(key): as_array(key, value, "output") for key, value in results.items()}
+    with _own_fault():
+        return {str(key): as_array(key, value, "output") for key, value in results.items()}
+
+
+@contextmanager
+def _own_fault() -> Iterator[None]:
+    """What is wrong with a function's outputs is no fault of the caller's inputs."""
+    try:
+        yield
+    except InputError as error:
+        raise TypeError(str(error)) from error
 
 
 def _function(path: str, name: str) -> Callable[..., Any]:

@@ -1,6 +1,7 @@
-"""Python files that a configuration names. They run only in workers and in the lab."""
+"""Python files that a configuration names. They never run in the front process."""
 
 import importlib.util
+import os
 import sys
 import traceback
 from collections.abc import Iterator
@@ -8,8 +9,9 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import ModuleType
+from typing import NoReturn
 
-from stageline.proto.errors import ConfigError
+from stageline.proto.errors import ConfigError, InputError
 
 
 @cache
@@ -27,12 +29,35 @@ def import_file(path: str) -> ModuleType:
 
 @contextmanager
 def user_code(path: str) -> Iterator[None]:
-    """Report an exception with its type and its line in the user's file."""
+    """Report an exception with its type and its line in the user's file, but an InputError as one.
+
+    A process that the code forks ends with the block. It must not go on as a second worker.
+    """
+    process = os.getpid()
     try:
         yield
     except BaseException as error:  # not even sys.exit() may end the worker
+        if os.getpid() != process:
+            _exit_as_python_would(error)
+        if isinstance(error, InputError):
+            raise InputError(f"{error!s:.1000}") from error
         frames = traceback.extract_tb(error.__traceback__)
         lines = [f" ({Path(path).name}:{f.lineno})" for f in frames if f.filename == path]
         raise RuntimeError(
             f"{type(error).__name__}: {error!s:.1000}{''.join(lines[-1:])}"
         ) from error
+    if os.getpid() != process:
+        _exit_as_python_would(SystemExit())
+
+
+def _exit_as_python_would(error: BaseException) -> NoReturn:
+    """But without the exit handlers, which are the parent's."""
+    status = 1
+    try:
+        if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+            status = error.code or 0
+        else:
+            traceback.print_exception(error)
+        sys.stdout.flush()
+    finally:
+        os._exit(status & 0xFF)

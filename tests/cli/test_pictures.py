@@ -24,7 +24,7 @@ from stageline.pipeline.analysis.traffic import Traffic
 from stageline.pipeline.configure import configure
 from stageline.pipeline.plan import Device, Host, Part, Placement, Plan, StagePlan
 from stageline.pipeline.runtime.request import Run
-from stageline.pipeline.ticket import Receipt
+from stageline.pipeline.worker.protocol import Report
 from tests.conftest import missing
 from tests.models import floats, lookup_config, parse
 from tests.serving import Lender, stageline, write_config
@@ -162,7 +162,7 @@ def test_micro_batches_are_followed_apart_and_the_record_is_bounded(start, tmp_p
 
 
 def test_a_run_dated_before_the_end_of_the_last_one_begins_there():
-    runs = [Run(0, 0, Receipt(at, 3, 1, "replay"), n, n, 0) for n, at in enumerate((10, 12, 20))]
+    runs = [Run(0, 0, Report(n, "replay", at, 3, 1), n, n, 0) for n, at in enumerate((10, 12, 20))]
     assert [(each.start, each.end) for each in lay_out(runs)] == [(0, 4), (4, 6), (10, 14)]
 
 

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from stageline.pipeline import ConfigError, PipelineFull, StageError
+from stageline.pipeline import ConfigError, InputError, PipelineFull, StageError
 from tests.models import assert_same, floats, lookup_config, reference
 from tests.observe import eventually, metric, paused, pids
 from tests.serving import stageline, write_config
@@ -105,7 +105,7 @@ def test_mixed_shapes_failures_and_timeouts_from_many_threads_never_mix_rows(sta
     with ThreadPoolExecutor(16) as threads:
         list(threads.map(ask, range(1500)))
     assert metric(pipeline.metrics(), "requests_total") == 1500
-    eventually(lambda: pipeline._engine._scheduler.idle and not pipeline._engine._batches)
+    eventually(lambda: pipeline._engine._current.instance.scheduler.idle)
 
 
 @pytest.mark.parametrize(
@@ -225,3 +225,15 @@ def test_micro_batches_that_cannot_be_joined_fail_their_request_alone(start, tmp
     items = [{"text": ["a"] * 5}, {"text": ["b" * 100] * 3}]
     failed, result = pipeline.stream(items, return_errors=True)
     assert "rows of different shapes, [[1], [2]]" in str(failed) and result[0].shape == (3, 2)
+
+
+def test_a_full_batch_passes_another_shape_and_a_huge_request_takes_turns(start, model):
+    path = model("g (float[N,K] x) => (y) { y = Neg(x) }")
+    pipeline = start({"model": path, "batching": {"max_size": 4, "max_wait": "1h"}})
+    for shape in (1, 3), (200_000, 2):
+        pipeline.set_input("x", np.ones(shape, "f"))
+        pipeline.run()
+    assert pipeline.infer({"x": np.ones((4, 5), "f")}, timeout=30)[0].shape == (4, 5)
+    assert metric(pipeline.metrics(), "requests_in_flight") == 2
+    with pytest.raises(InputError, match="16,000,000 rows, and the limit is 65,536 batches of 4"):
+        pipeline.infer({"x": np.ones((16_000_000, 0), "f")})

@@ -4,15 +4,15 @@ import itertools
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from stageline.pipeline import ConfigError, InputError, PipelineStopped
+from stageline.pipeline import ConfigError, InputError, PipelineFull, PipelineStopped
 from tests.models import write
-from tests.observe import eventually, pids
+from tests.observe import alive, children, eventually, paused, pids
 from tests.serving import stageline, write_config
 
 X = {"x": np.ones((1, 100), np.float32)}
@@ -65,6 +65,22 @@ def test_each_request_sees_the_old_weights_or_the_new_in_every_stage(start, conf
     assert [each for each, _ in itertools.groupby(seen)] == [201, 802, 1803]
 
 
+@pytest.mark.parametrize("fits", [True, False])
+def test_callers_go_on_while_they_load_if_both_fit_in_memory(start, config, fits):
+    config["stages"][0]["memory"] = "1GiB" if fits else "100KiB"
+    pipeline, known = start(config), children(os.getpid())
+    old = pids(pipeline)
+    with ThreadPoolExecutor() as threads:
+        loading = threads.submit(pipeline.load_params, weights(2))
+        eventually(lambda: children(os.getpid()) - known)
+        with paused(min(children(os.getpid()) - known)):
+            assert [alive(pid) for pid in old] == [fits, fits]
+            with nullcontext() if fits else pytest.raises(PipelineFull):
+                assert value(pipeline.infer(X, timeout=30 * fits)) == 201
+        loading.result()
+    assert value(pipeline.infer(X)) == 802 and not any(map(alive, old))
+
+
 def test_some_can_be_replaced_and_they_survive_a_restart_and_a_park(start, config, tmp_path):
     pipeline = start(config | {"shutdown": {"idle_timeout": 1, "on_idle": "park"}})
     save_file({"w": weights(5)["w"]}, tmp_path / "w.safetensors")
@@ -78,7 +94,7 @@ def test_some_can_be_replaced_and_they_survive_a_restart_and_a_park(start, confi
     pipeline.load_params({"s": weights(2)["s"]})
     assert value(pipeline.infer(X)) == 2002
     assert pipeline.inspect(X, ["p"])["p"][0, 0] == 500
-    assert len(list(Path(pipeline._folder).rglob("*.onnx"))) == 2
+    assert len(list(pipeline._engine.files.folder.rglob("*.onnx"))) == 2
     pipeline.stop()
     with pytest.raises(PipelineStopped):
         pipeline.load_params(weights(1))

@@ -5,7 +5,6 @@ from stageline.pipeline import InputError
 from stageline.pipeline.arrayfile import write_arrays
 from stageline.pipeline.plan import TensorSpec
 from stageline.pipeline.planning.sample import Sampler
-from stageline.pipeline.signature import Signature
 from tests.models import floats, write
 
 
@@ -14,9 +13,9 @@ def door(model, start):
     """Gives a function that sends arrays of some shapes through the pipeline's signature."""
 
     def opened(text, opset=17, **keys):
-        plan = start({"model": model(text, opset=opset), **keys})._engine.plan
-        signature, names = Signature(plan.inputs, plan.stages), [s.name for s in plan.inputs]
-        return lambda *shapes: signature.check_all(
+        pipeline = start({"model": model(text, opset=opset), **keys})
+        names = [spec["name"] for spec in pipeline.describe()["inputs"]]
+        return lambda *shapes: pipeline._engine.signature.check_all(
             {name: floats(*shape) for name, shape in zip(names, shapes, strict=True)}
         )
 

@@ -83,7 +83,7 @@ def test_empty_tensors_keep_their_place(client):
     assert result.as_numpy("y").shape == (0,) and result.as_numpy("same").tolist() == [b"a"]
 
 
-def test_a_scalar_has_one_dimension_as_in_triton(serve, model):
+def test_a_scalar_input_has_one_dimension_as_in_triton(serve, model):
     path = model(
         """g (float[N] x, float gain) => (float[N] y, float sum)
         { y = Mul(x, gain) sum = ReduceSum<keepdims=0>(y) }"""
@@ -99,14 +99,14 @@ def test_a_scalar_has_one_dimension_as_in_triton(serve, model):
     with triton.InferenceServerClient(serve({"model": str(path)}).address) as client:
         metadata = client.get_model_metadata("model")
         config = client.get_model_config("model").config
-        assert [x.shape for x in (*metadata.inputs, *metadata.outputs)] == [[-1], [1]] * 2
-        assert [x.dims for x in (*config.input, *config.output)] == [[-1], [1]] * 2
+        assert [x.shape for x in (*metadata.inputs, *metadata.outputs)] == [[-1], [1], [-1], []]
+        assert [x.dims for x in (*config.input, *config.output)] == [[-1], [1], [-1], []]
         answers = queue.SimpleQueue()
         client.start_stream(lambda result, error: answers.put(result or error))
         for gain in [3], 3:
             client.async_stream_infer("model", request(gain))
             for result in client.infer("model", request(gain)), answers.get(timeout=30):
-                assert result.as_numpy("y").tolist() == result.as_numpy("sum").tolist() == [6]
+                assert (result.as_numpy("y").tolist(), result.as_numpy("sum").tolist()) == ([6], 6)
         with pytest.raises(InferenceServerException, match=r"INVALID_ARGUMENT.*'gain'"):
             client.infer("model", request([3, 4]))
 

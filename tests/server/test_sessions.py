@@ -35,3 +35,13 @@ def test_a_session_expires_unless_in_use_and_frees_what_it_held(start, tmp_path,
     with pytest.raises(NoSession), sessions.use(keys[0]):
         pass
     assert len(sessions.open({"i": [1]})) >= 22  # 128 random bits
+
+
+def test_a_closed_client_leaves_nothing_that_holds_up_others_or_the_exit(serve, tmp_path):
+    server = serve(lookup_config(tmp_path, queue={"unread": "4KiB"}))
+    for _ in range(8):
+        with server.client() as client:
+            client.set_input("i", [1])
+            client.run(timeout=10)
+    server.process.terminate()
+    assert server.process.wait(15) == 0  # the drain timeout is 30 s

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
-from stageline.pipeline.runtime.linux import wait_your_turn
+from stageline.pipeline.worker.linux import wait_your_turn
 from stageline.server.tuning import tune_process
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from stageline.pipeline import StageError
-from stageline.pipeline.links.cluster import _start_guest
+from stageline.pipeline.links.cluster import _start_probe
 from stageline.pipeline.plan import Cluster
 from stageline.pipeline.runtime.slot import Slot
 from stageline.proto.errors import Unavailable
@@ -45,7 +45,8 @@ def test_stages_and_replicas_are_actors_and_tensors_pass_between_them(start, con
     config["stages"][1]["replicas"] = 2
     pipeline, written, write = start(config), set(), Slot.write
     actors = pids(pipeline)
-    names = {Path(f"/proc/{pid}/cmdline").read_text().split(".")[0].rstrip("\0") for pid in actors}
+    parents = (Path(f"/proc/{pid}/stat").read_text().split()[3] for pid in actors)
+    names = {Path(f"/proc/{p}/cmdline").read_text().split(".")[0].rstrip("\0") for p in parents}
     assert len(set(actors)) == 3 and names == {"ray::StagelineActor"}
     monkeypatch.setattr(Slot, "write", lambda *a, **keep: written.update(a[1]) or write(*a, **keep))
     check_under_load(pipeline, {})
@@ -112,12 +113,12 @@ def test_another_version_of_ray_is_a_wrong_configuration(config, tmp_path):
     assert "Ray: 2.0.0" in done.stderr and "use the cluster's Ray and Python" in done.stderr
 
 
-def test_a_guest_sees_the_gpus_that_its_node_may_use(cluster, monkeypatch):
+def test_a_probe_sees_the_gpus_that_its_node_may_use(cluster, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
         cluster.grow(0, {"some_gpus": 1})
-    guest = _start_guest(Cluster(cluster.address, (("some_gpus", 1),)))
-    assert ray.get(guest.__ray_call__.remote(lambda _: os.getenv("CUDA_VISIBLE_DEVICES"))) == "3,5"
+    probe = _start_probe(Cluster(cluster.address, (("some_gpus", 1),)))
+    assert ray.get(probe.__ray_call__.remote(lambda _: os.getenv("CUDA_VISIBLE_DEVICES"))) == "3,5"
 
 
 def test_a_stage_goes_where_its_resource_is_and_moves_when_that_node_dies(start, cluster, config):

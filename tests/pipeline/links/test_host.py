@@ -18,7 +18,7 @@ from stageline.pipeline.links.order import Order
 from stageline.pipeline.parcel import pack
 from stageline.pipeline.partition.reader import read_model
 from stageline.pipeline.plan import Device, Part, Placement
-from stageline.pipeline.runtime import roster
+from stageline.pipeline.runtime import restarts
 from stageline.proto import worker_pb2 as pb
 from stageline.proto.worker_pb2_grpc import WorkerStub
 from tests.models import CRASH, HANG, assert_same, floats, lookup_config, tricky_config
@@ -104,14 +104,17 @@ def test_no_request_is_lost_with_the_stage_the_connection_or_the_worker(start, l
         pipeline.stop()
 
 
-def test_a_worker_that_stays_away_fails_the_pipeline(start, lend, tmp_path, monkeypatch):
-    monkeypatch.setattr(roster, "BACK_OFF", (0, 0.1))
+def test_a_worker_that_stays_away_fails_the_pipeline_at_the_load_timeout(
+    start, lend, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(restarts, "BACK_OFF", (0, 0.5))
     worker = lend()
-    pipeline = start(worker.hosting(lookup_config(tmp_path), 1))
+    pipeline = start(worker.hosting(lookup_config(tmp_path, load_timeout=10), 1))
     worker.process.terminate()
     assert worker.process.wait(30) == 0
     with pytest.raises((StageError, PipelineStopped), match=f"{worker.address} cannot be reached"):
         pipeline.infer({"i": [1]})
+    assert metric(pipeline.metrics(), "worker_restarts_total") > 10
 
 
 def test_python_runs_only_where_it_is_allowed_and_may_crash_or_hang(start, lend, tmp_path):
@@ -129,6 +132,16 @@ def test_python_runs_only_where_it_is_allowed_and_may_crash_or_hang(start, lend,
     assert [each[0][0] for each in answers[::2]] == [2, 4, 6]
     assert "SIGKILL, for the second time" in str(answers[1]) and "hung" in str(answers[3])
     eventually(lambda: len(children(worker.process.pid)) == 1)
+
+
+def test_trying_out_a_remote_stage_that_hangs_ends_at_the_load_timeout(start, lend, tmp_path):
+    (tmp_path / "nap.py").write_text(
+        "import time\ndef f(x): return {'y': x + (time.sleep(x) or 0)}"
+    )
+    config = {"stages": [{"python": f"{tmp_path}/nap.py:f"}], "sample": {"x": 0}, "load_timeout": 8}
+    pipeline = start(lend("--allow-python").hosting(config, 0))
+    with pytest.raises(StageError, match="did not finish in 8 s"):
+        pipeline.inspect({"x": 1000}, ["y"])
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
@@ -190,7 +203,7 @@ def test_an_upload_can_name_no_file_outside_its_folder(lend, model, tmp_path):
             replies = WorkerStub(channel).Host(
                 messages, metadata=[("authorization", "Bearer lent")]
             )
-            assert problem in list(replies)[-1].error
+            assert problem in list(replies)[-1].broken
 
 
 def test_no_tensor_anywhere_in_a_model_can_name_such_a_file(model):

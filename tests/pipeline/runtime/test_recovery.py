@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 
 from stageline.pipeline import PipelineStopped, StageError
-from stageline.pipeline.runtime import crew, roster
+from stageline.pipeline.runtime import restarts as policy
+from stageline.pipeline.worker import handle
 from tests.models import CRASH, HANG, lookup_config, ran, tricky_config
 from tests.observe import alive, children, descriptors, eventually, metric, paused, pids
 from tests.serving import serving, stageline, write_config
@@ -29,7 +30,7 @@ def answers(pipeline, values):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(roster, "BACK_OFF", (0, 0.3, 0.6))
+    monkeypatch.setattr(policy, "BACK_OFF", (0, 0.3, 0.6))
 
 
 def test_a_killed_workers_requests_run_again_in_order_and_the_others_stay(connect, tmp_path):
@@ -120,7 +121,7 @@ def test_a_stage_that_cannot_come_back_fails_what_needs_it(start, tmp_path, impa
         os.kill(tricky, signal.SIGKILL)
         doomed = [pipeline.run() for _ in range(3)]
         eventually(lambda: metric(pipeline.metrics(), "requests_total", status="error") == 3)
-    assert time.monotonic() - began > sum(roster.BACK_OFF)
+    assert time.monotonic() - began > sum(policy.BACK_OFF)
     assert pipeline.get_output()[0] == 2
     for id in doomed:
         with pytest.raises(StageError) as failure:
@@ -135,7 +136,7 @@ def test_a_replica_that_cannot_come_back_leaves_the_others_serving(start, tmp_pa
     pipeline = start(tricky_config(tmp_path, stage={"replicas": 2}))
     (tmp_path / "unloadable").touch()
     os.kill(pids(pipeline)[1], signal.SIGKILL)
-    eventually(lambda: restarts(pipeline) > len(roster.BACK_OFF))
+    eventually(lambda: restarts(pipeline) > len(policy.BACK_OFF))
     assert answers(pipeline, [1, 2, 3]) == [2, 4, 6]
     (tmp_path / "unloadable").unlink()
     eventually(lambda: len(pids(pipeline)) == 4)
@@ -183,11 +184,8 @@ def test_a_draining_pipeline_still_restarts_workers(start, tmp_path):
 
 def test_a_worker_that_cannot_be_killed_fails_the_pipeline(start, tmp_path, monkeypatch):
     pipeline = start(tricky_config(tmp_path, stage={"timeout": 0.2}))
-    monkeypatch.setattr(crew, "KILL_TIMEOUT", 0.2)
-    kill = subprocess.Popen.kill
-    monkeypatch.setattr(
-        subprocess.Popen, "kill", lambda _: monkeypatch.setattr(subprocess.Popen, "kill", kill)
-    )
+    monkeypatch.setattr(handle, "KILL_TIMEOUT", 0.2)
+    monkeypatch.setattr(subprocess.Popen, "kill", lambda _: None)
     with pytest.raises(PipelineStopped, match="cannot be killed"):
         pipeline.infer({"x": [HANG]})
 
@@ -219,12 +217,21 @@ def test_many_restarts_in_the_middle_of_writing_leave_no_trace(start, model):
     eventually(lambda: len(list(Path("/proc/self/task").iterdir())) <= tasks)
 
 
-def test_workers_that_keep_dying_young_are_restarted_ever_more_slowly(start, tmp_path):
-    plan = start(lookup_config(tmp_path))._engine.plan
-    posts, post = roster.Roster(plan, patience=600), crew.Post(0, 0)
+def test_workers_that_keep_dying_young_are_restarted_ever_more_slowly():
+    replica = policy.RestartPolicy(patience=600)
 
-    def life(proven):
-        posts.fill(post, pid=1)
-        return posts.vacate(post, proven)
+    def life(has_run):
+        replica.loaded()
+        replica.died(now=10, age=1, has_run=has_run)
+        return replica.delay
 
-    assert [life(proven) for proven in (True, *[False] * 4, True)] == [0, 0.25, 0.5, 1, 1, 0]
+    assert [life(has_run) for has_run in (True, *[False] * 4, True)] == [0, 0.25, 0.5, 1, 1, 0]
+
+
+@pytest.mark.parametrize(("may_pass", "seconds"), [(False, 15.75), (True, 607.75)])
+def test_what_may_pass_is_tried_until_the_load_timeout(may_pass, seconds):
+    replica, now = policy.RestartPolicy(patience=600), 1
+    replica.died(now, age=100, has_run=True)
+    while not replica.is_hopeless(now):
+        replica.failed_to_load(now := now + replica.delay, may_pass)
+    assert now - 1 == seconds

@@ -1,17 +1,21 @@
-"""What the runtime asks of Linux. Python lacks prctl, and conda's also memfd_create."""
+"""What workers ask of Linux. Python lacks prctl, and conda's also memfd_create."""
 
 import ctypes
 import fcntl
+import mmap
 import os
 import signal
 import socket
 from contextlib import suppress
 
 _libc = ctypes.PyDLL(None, use_errno=True)  # its calls keep the GIL
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long
 
 _PR_SET_PDEATHSIG = 1
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _F_SEAL_SHRINK = 1033, 2
+_MAP_FIXED = 0x10
 _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 
 
@@ -29,6 +33,16 @@ def growing_memory(name: str) -> int:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK)
     return fd
+
+
+def map_whole(fd: int) -> mmap.mmap:
+    """Python's own mapping of a file takes a descriptor, and there may be none to spare."""
+    memory = mmap.mmap(-1, os.fstat(fd).st_size)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+    if _libc.mmap(address, len(memory), access, flags, fd, 0) == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return memory
 
 
 def send_at_once(link: socket.socket, data: bytes) -> None:

@@ -4,18 +4,17 @@ import logging
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
-from typing import cast
 
 import grpc
 
-from stageline.pipeline.lab import Lab
-from stageline.pipeline.links import guest
-from stageline.pipeline.links.link import Reply, Task
+from stageline.pipeline.links.executor import Executor
+from stageline.pipeline.links.link import Broken, Reply
 from stageline.pipeline.links.order import PROTOCOL, Order
 from stageline.pipeline.links.store import Store
 from stageline.pipeline.ort import explain
 from stageline.pipeline.planning.devices import find_devices
 from stageline.pipeline.stages import KINDS
+from stageline.pipeline.worker.protocol import Ready, Report, Task
 from stageline.proto import worker_pb2 as pb
 from stageline.proto import worker_pb2_grpc
 from stageline.proto.errors import ConfigError, InputError
@@ -25,7 +24,9 @@ from stageline.server.gate import Context
 log = logging.getLogger(__name__)
 
 
-class Lender(worker_pb2_grpc.WorkerServicer):
+class WorkerService(worker_pb2_grpc.WorkerServicer):
+    """Lends this machine's devices to pipelines elsewhere."""
+
     def __init__(self, store: Store, allow_python: bool) -> None:
         self._store, self._allow_python = store, allow_python
 
@@ -40,13 +41,14 @@ class Lender(worker_pb2_grpc.WorkerServicer):
 
     def Host(self, messages: Iterator[pb.ToStage], context: Context) -> Iterator[pb.FromStage]:
         # The call can end while this generator is at a `yield`, and then it never runs again.
-        held, lab = ExitStack(), Lab(timeout=None)
+        held = ExitStack()
         try:
             order = Order.model_validate_json(next(messages, pb.ToStage()).order)
             if order.part.has_python and not self._allow_python:
-                raise ValueError("its worker runs Python only if it is started with --allow-python")
+                raise ConfigError(
+                    "its worker runs Python only if it is started with --allow-python"
+                )
             delivery = held.enter_context(self._store.receiving(order.files))
-            held.enter_context(lab).start()
             if not context.add_callback(held.close):
                 return
             yield pb.FromStage(missing=delivery.missing)
@@ -54,41 +56,36 @@ class Lender(worker_pb2_grpc.WorkerServicer):
                 chunk = next(messages, pb.ToStage()).chunk
                 delivery.write(chunk.file, chunk.data)
             delivery.finish()
-            loaded = lab.call(guest.load, order.part.within(delivery.folder), order.placement)
-            if loaded.hello:
-                log.info(
-                    "%s runs on %s in process %d", context.peer(), order.kind, loaded.hello.pid
-                )
-                threading.Thread(target=_feed, args=(messages, lab), daemon=True).start()
-            yield _write(loaded)
-            while loaded.hello:
-                yield _write(lab.result())
+            executor = Executor(order.part.within(delivery.folder), order.placement)
+            held.callback(executor.close)
+            if not context.is_active():
+                return
+            if not (loaded := executor.open()).error:
+                pid = Ready.read(loaded).pid
+                log.info("%s runs on %s in process %d", context.peer(), order.kind, pid)
+                threading.Thread(target=_feed, args=(messages, executor), daemon=True).start()
+            yield _write(Reply(loaded))
+            while not loaded.error:
+                yield _write(executor.receive())
         except (OSError, ValueError) as error:
-            yield pb.FromStage(outcome="dead", error=explain(error))
+            yield pb.FromStage(broken=explain(error))
         finally:
             held.close()
 
 
-def _feed(messages: Iterator[pb.ToStage], lab: Lab) -> None:
+def _feed(messages: Iterator[pb.ToStage], executor: Executor) -> None:
     """The next job arrives and is unpacked while the one before runs."""
-    with suppress(grpc.RpcError, ConfigError, InputError):
+    with suppress(grpc.RpcError, Broken, ValueError):
         for message in messages:
-            inputs = list(read_tensors(message.job.inputs).values())
-            lab.submit(guest.do, cast(Task, message.job.task), inputs)
-    lab.kill()
+            executor.send(Task(message.job.task), list(read_tensors(message.job.inputs).values()))
+    executor.kill()
 
 
 def _write(reply: Reply) -> pb.FromStage:
-    if sum(array.nbytes for array in reply.outputs) > MAX_TENSOR_BYTES:
-        reply = Reply("failed", f"its outputs are over the {MAX_TENSOR_BYTES:,} bytes of a link")
-    message = pb.FromStage(
-        outcome=reply.outcome,
-        error=reply.error,
-        compute_seconds=reply.compute,
-        copy_seconds=reply.copy,
-        kernels=(pb.FromStage.Kernel(name=name, seconds=time) for name, time in reply.kernels),
-    )
-    for field in pb.FromStage.Hello.DESCRIPTOR.fields_by_name if reply.hello else ():
-        setattr(message.hello, field, getattr(reply.hello, field))
-    add_tensors(message.outputs, ((str(i), array) for i, array in enumerate(reply.outputs)))
+    report, outputs = reply
+    if sum(array.nbytes for array in outputs) > MAX_TENSOR_BYTES:
+        problem = f"its outputs are over the {MAX_TENSOR_BYTES:,} bytes of a link"
+        report, outputs = Report(report.serial, "failed", error=problem), ()
+    message = pb.FromStage(report=report.encode())
+    add_tensors(message.outputs, ((str(i), array) for i, array in enumerate(outputs)))
     return message

@@ -1,0 +1,164 @@
+"""The lock that guards the runtime's state, and the threads that work under it.
+
+A user's thread can be stopped at any line: by Ctrl-C, by a signal handler, or by the collector
+closing a stream. So it owns nothing that could leak, and it takes the lock only where none of these
+can do harm. Otherwise it posts a message, in one step, for the dispatcher's thread to act on.
+"""
+
+import os
+import queue
+import select
+import socket
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from stageline.pipeline.worker.linux import wait_your_turn
+
+Value = TypeVar("Value")
+Action = Callable[[], object]
+
+_SMALL = 1 << 20  # bytes that take less time to copy than handing them to another thread does
+_HELPERS = 3
+_DAY = 86_400
+
+
+class RuntimeThread(threading.Thread):
+    """A thread that the end of a pipeline waits for, and that therefore must not wait for it."""
+
+    def __init__(self, role: str, target: Action) -> None:
+        super().__init__(target=target, name=f"stageline-{role}", daemon=True)
+
+
+class _Alarm:
+    """An eventfd. It closes when nobody has it any more, so its number is never another file's."""
+
+    def __init__(self) -> None:
+        self.fd = os.eventfd(0)
+        weakref.finalize(self, os.close, self.fd).atexit = False
+
+    def ring(self) -> None:
+        os.eventfd_write(self.fd, 1)
+
+
+class Dispatcher:
+    """An event loop. It calls `advance` after any events, and by the time that this last returned.
+
+    `crashed` gets the exceptions of actions, which can only be our own bugs.
+    """
+
+    def __init__(self, advance: Callable[[], float], crashed: Callable[[Exception], None]) -> None:
+        self._advance, self._crashed = advance, crashed
+        self._lock: Any = threading.RLock()
+        self._mail: deque[Action] = deque()
+        self._jobs: queue.SimpleQueue[Action | None] = queue.SimpleQueue()
+        self._readers: dict[int, Action] = {}
+        self._due = 0.0  # when the thread wakes by itself
+        self._alarm: _Alarm | None = _Alarm()  # None once it has stopped
+        self._poll = select.epoll()
+        self._poll.register(self._alarm.fd, select.EPOLLIN)
+        self._readers[self._alarm.fd] = partial(os.eventfd_read, self._alarm.fd)
+
+    @property
+    def is_caller(self) -> bool:
+        """Whether the present thread is within the runtime, as it can be in a finalizer."""
+        return self._lock._is_owned() or isinstance(threading.current_thread(), RuntimeThread)
+
+    def post(self, action: Action) -> None:
+        """Have the action done soon, in order. Any thread may call this at any moment."""
+        self._mail.append(action)
+        if alarm := self._alarm:
+            alarm.ring()
+        else:
+            self.call(self._read_mail)
+
+    def call_or_post(self, action: Action) -> None:
+        """Save a wake-up where that is safe. Only the main thread runs signal handlers."""
+        if threading.get_ident() == threading.main_thread().ident or self._lock._is_owned():
+            self.post(action)
+        else:
+            self.call(action)
+
+    def call(self, action: Callable[[], Value]) -> Value:
+        """Do the action now, after those that were posted. Not for threads that get signals."""
+        with self._lock:
+            if self._mail:
+                self._read_mail()
+            value = action()
+            if (alarm := self._alarm) and self._advance() < self._due:
+                self._due = 0.0
+                alarm.ring()
+            return value
+
+    def run(self, done: Callable[[], bool]) -> None:
+        """The dispatcher's thread."""
+        wait_your_turn()
+        for _ in range(_HELPERS):
+            RuntimeThread("helper", self._help).start()
+        while not done():
+            events = self._poll.poll(max(0.0, min(self._due - time.monotonic(), _DAY)))
+            with self._lock:
+                try:
+                    for fd, _ in events:
+                        if reader := self._readers.get(fd):
+                            reader()
+                    self._read_mail()
+                    self._due = self._advance()
+                except Exception as error:
+                    self._due = time.monotonic() + 0.1
+                    self._crashed(error)
+        with self._lock:
+            self._alarm = None
+            self._poll.close()
+            self._read_mail()
+        for _ in range(_HELPERS):
+            self._jobs.put(None)
+
+    # The methods below need the lock to be held.
+
+    def watch(self, link: socket.socket, reader: Action) -> None:
+        self._poll.register(link, select.EPOLLIN)
+        self._readers[link.fileno()] = reader
+
+    def unwatch(self, link: socket.socket) -> None:
+        if self._readers.pop(link.fileno(), None):
+            self._poll.unregister(link)
+
+    def copy(
+        self,
+        size: float,
+        job: Callable[[], Value],
+        then: Callable[[Value], None],
+        otherwise: Callable[[Exception], None],
+    ) -> None:
+        """Do a job that moves `size` bytes: a large one outside the lock, so that others go on."""
+
+        def attempt() -> Action:
+            try:
+                return partial(then, job())
+            except (MemoryError, OSError, ValueError) as error:
+                return partial(otherwise, error)
+
+        if size <= _SMALL:
+            attempt()()
+        else:
+            self.offload(lambda: self.call(attempt()))
+
+    def offload(self, job: Action) -> None:
+        self._jobs.put(job)
+
+    def _read_mail(self) -> None:
+        while self._mail:
+            self._mail.popleft()()
+
+    def _help(self) -> None:
+        while job := self._jobs.get():
+            try:
+                job()
+            except Exception as error:
+                self.post(partial(self._crashed, error))
+            del job  # it holds a request, and the next may be long in coming

@@ -1,0 +1,56 @@
+"""The folder of a pipeline's stage files, which may outlive a cleaner of old temporary files."""
+
+import os
+import shutil
+import tempfile
+import threading
+from io import BytesIO
+from pathlib import Path
+from typing import BinaryIO
+
+_SMALL = 64 << 10  # a bundle can have thousands of such files, and descriptors are few
+
+
+class StageFiles:
+    """A private temporary folder. What it holds can be put back after it has been deleted."""
+
+    def __init__(self) -> None:
+        # Not a TemporaryDirectory, which a forked child would remove when it exits.
+        self.folder = Path(tempfile.mkdtemp(prefix="stageline-"))
+        self._held: dict[Path, BinaryIO] = {}
+        self._lock = threading.RLock()
+
+    def hold(self) -> None:
+        """Keep hold of the files that have been added."""
+        with self._lock:
+            for path in self.folder.rglob("*"):
+                if path.is_file() and path not in self._held:
+                    small = path.stat().st_size <= _SMALL
+                    self._held[path] = BytesIO(path.read_bytes()) if small else path.open("rb")
+
+    def remove(self, path: Path) -> None:
+        with self._lock:
+            path.unlink(missing_ok=True)
+            if file := self._held.pop(path, None):
+                file.close()
+
+    def restore(self) -> None:
+        """Raises OSError."""
+        with self._lock:
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            if self.folder.lstat().st_uid != os.geteuid():
+                raise PermissionError(f"another user has taken the place of {self.folder}")
+            for path in [path for path in self._held if not path.exists()]:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with (copy := self.folder / "restoring").open("wb") as file:
+                    self._held[path].seek(0)
+                    shutil.copyfileobj(self._held[path], file)
+                self._held[path].close()
+                del self._held[copy.rename(path)]
+                self.hold()
+
+    def close(self) -> None:
+        with self._lock:
+            while self._held:
+                self._held.popitem()[1].close()
+            shutil.rmtree(self.folder, ignore_errors=True)

@@ -1,0 +1,44 @@
+"""Whether a second instance of a Plan fits beside the first."""
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from stageline.pipeline.plan import Cluster, Plan, StagePlan
+from stageline.pipeline.planning.cores import cgroups
+
+_WORKING = 2  # what a stage takes at most while it loads, as a multiple of its weights
+
+
+def fits_twice(plan: Plan, pids: Iterable[int]) -> bool:
+    """`pids` are the first instance's workers on this machine."""
+    return all(map(_device_has_room, plan.stages)) and sum(map(_peak, pids)) < _available()
+
+
+def _device_has_room(stage: StagePlan) -> bool:
+    """A cluster's resources stay booked for the first instance."""
+    weights = sum(file.stat().st_size for file in stage.part.files)
+    return not isinstance(stage.site, Cluster) and 2 * _WORKING * weights <= stage.memory
+
+
+def _peak(pid: int) -> int:
+    return _kilobytes(f"/proc/{pid}/status", "VmHWM") or _kilobytes(f"/proc/{pid}/status", "VmRSS")
+
+
+def _available() -> int:
+    available = _kilobytes("/proc/meminfo", "MemAvailable")
+    for folder in cgroups("memory"):
+        for names in ("max", "current"), ("limit_in_bytes", "usage_in_bytes"):
+            with suppress(OSError, ValueError):  # there is no such limit
+                limit, used = (int((folder / f"memory.{name}").read_text()) for name in names)
+                available = min(available, limit - used)
+    return available
+
+
+def _kilobytes(path: str, key: str) -> int:
+    """In bytes."""
+    with suppress(OSError):
+        if found := re.search(rf"^{key}:\s+(\d+) kB", Path(path).read_text(), re.MULTILINE):
+            return int(found[1]) << 10
+    return 0

@@ -1,0 +1,117 @@
+"""One replica of a stage: a place that holds one worker at a time."""
+
+import time
+from collections.abc import Sequence
+from functools import partial
+
+from stageline.pipeline.links.worker import RemoteWorker
+from stageline.pipeline.plan import Cluster
+from stageline.pipeline.runtime.instance import Instance, Services
+from stageline.pipeline.runtime.restarts import RestartPolicy
+from stageline.pipeline.runtime.slot import Slot
+from stageline.pipeline.worker.handle import WorkerHandle
+from stageline.pipeline.worker.process import WorkerProcess
+from stageline.pipeline.worker.protocol import Ready, Report, WorkerInit
+from stageline.proto.arrays import Array
+
+_DAY = 86_400
+
+
+class Replica:
+    """Starts a worker, tries it out and has it serve. One thread at a time calls these."""
+
+    def __init__(self, instance: Instance, services: Services, stage: int, number: int) -> None:
+        self.stage, self.number, self.plan = stage, number, instance.plan.stages[stage]
+        self.policy = RestartPolicy(services.config.load_timeout)
+        self.worker: WorkerHandle | None = None
+        self.ready: Ready | None = None  # of its latest worker
+        self.serving = False
+        self._instance, self._dispatcher = instance, services.dispatcher
+        self._own: Slot | None = None  # for runs that are no request's, until the worker serves
+
+    def spawn(self) -> WorkerHandle:
+        """Raises OSError. The worker's first report says whether it has loaded."""
+        plan, stage = self._instance.plan, self.plan
+        self._own = Slot.create(plan.tensors)
+        slots, placement = [*self._instance.slots, self._own], stage.replicas[self.number]
+        init = WorkerInit(
+            stage.part, placement, stage.reads, stage.writes, stage.keep, plan.tensors
+        )
+        if stage.site:
+            readers = (each for each in plan.stages if not isinstance(each.site, Cluster))
+            needed = {*plan.results, *(tensor for each in readers for tensor in each.reads)}
+            self.worker = RemoteWorker(init, slots, [each not in needed for each in stage.writes])
+        else:
+            self.worker = WorkerProcess(init, slots)
+        return self.worker
+
+    def try_out(self, inputs: Sequence[Array]) -> WorkerHandle:
+        """Have the worker run on a slot of its own. Its next report says how that went."""
+        assert self.worker and self._own
+        tensors = dict(zip(self.plan.reads, inputs, strict=True))
+        self._own.write(list(tensors), list(tensors.values()), keep=())
+        self.worker.send([len(self._instance.slots)])
+        return self.worker
+
+    def outputs(self) -> list[Array]:
+        assert self._own
+        return [self._own.read(tensor).copy() for tensor in self.plan.writes]
+
+    def attach(self) -> None:
+        """Have the worker take requests."""
+        worker = self.worker
+        assert worker and self._own
+        self._own.empty()
+        self.serving = True
+        self._dispatcher.call(partial(self._attach, worker))
+
+    def serve(self) -> Report:
+        """Wait for the worker's end, and kill it if it hangs. A survivor keeps its slots."""
+        worker = self.worker
+        assert worker
+        hung = f"its worker hung past the `timeout` of {self.plan.timeout:g} s"
+        patience = self.plan.timeout
+        while not worker.silent.wait(min(patience, _DAY)):
+            if (patience := self._dispatcher.call(partial(self._patience, worker))) <= 0:
+                worker.kill(hung)
+                break
+        death = worker.finish()
+        self._dispatcher.call(partial(self._detach, worker, death))
+        self.serving = False
+        self.policy.died(now := time.monotonic(), now - worker.born, worker.has_run)
+        return death
+
+    def close(self) -> None:
+        """End the worker, if there is one."""
+        if worker := self._dispatcher.call(self._let_go):
+            worker.close()
+        if self._own:
+            self._own.close()
+            self._own = None
+
+    def _let_go(self) -> WorkerHandle | None:
+        """Under the lock, so that nobody dismisses it while its sockets close."""
+        worker, self.worker = self.worker, None
+        return worker
+
+    def _attach(self, worker: WorkerHandle) -> None:
+        self._dispatcher.watch(worker.reports, partial(self._hear, worker))
+        self._instance.attach(self.stage, self.number, worker)
+
+    def _hear(self, worker: WorkerHandle) -> bool:
+        self._instance.on_reports(self.stage, self.number, reports := worker.receive())
+        if not reports and worker.silent.is_set():
+            self._dispatcher.unwatch(worker.reports)
+        return bool(reports)
+
+    def _patience(self, worker: WorkerHandle) -> float:
+        """The seconds until it can count as hung."""
+        self._hear(worker)  # it is not to blame if this process has stood still
+        return self.plan.timeout - (time.monotonic() - worker.since if worker.busy else 0)
+
+    def _detach(self, worker: WorkerHandle, death: Report) -> None:
+        while self._hear(worker):
+            pass
+        self._dispatcher.unwatch(worker.reports)
+        if not worker.alive:
+            self._instance.detach(self.stage, self.number, death)

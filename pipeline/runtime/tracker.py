@@ -1,0 +1,72 @@
+"""The account of a pipeline's requests: each is refused, or accepted and then answered once."""
+
+import itertools
+import time
+
+from stageline.pipeline.runtime.metrics import Metrics
+from stageline.pipeline.runtime.request import Request
+from stageline.proto.errors import InputError, PipelineFull, PipelineStopped, StagelineError
+from stageline.proto.stream import Answer
+
+_FULL = (
+    "the pipeline is full, and the request was not accepted; "
+    "try again, wait longer or raise `queue.depth`"
+)
+
+
+class RequestTracker:
+    """Gives requests their ids and their answers, under the engine's lock."""
+
+    def __init__(self, metrics: Metrics) -> None:
+        self.open: set[Request] = set()
+        self.refusal: str | None = None  # why no more work is taken
+        self.errors = 0  # answers other than results, each of which may leave work to withdraw
+        self.last_active = time.monotonic()
+        self._metrics = metrics
+        self._ids = itertools.count(1)
+
+    def accept(self, request: Request) -> bool:
+        """Unless the pipeline or the caller has given up while it was on its way in."""
+        if self.refusal or request.cancelled:
+            self.refuse(request)
+            return False
+        request.id = next(self._ids)
+        request.accepted = self.last_active = time.monotonic()
+        self.open.add(request)
+        self._metrics.admission.observe(request.admitted - request.arrived)
+        request.on_accept(request)
+        return True
+
+    def refuse(self, request: Request, error: StagelineError | None = None) -> None:
+        usual = PipelineStopped(self.refusal) if self.refusal else PipelineFull(_FULL)
+        request.refusal, request.inputs = error or usual, ()
+        request.on_refusal(request)
+
+    def answer(self, request: Request, answer: Answer, status: str) -> bool:
+        """Only the first answer counts. Returns whether this is it."""
+        if request not in self.open:
+            return False
+        self.open.remove(request)
+        self.errors += status != "ok"
+        self.last_active = time.monotonic()
+        self._metrics.answered(request, status, self.last_active)
+        answer.id, request.answer, request.inputs = request.id, answer, ()
+        request.on_answer(request)
+        return True
+
+
+class Refusals:
+    """A block in which a caller checks and submits a request. If it is turned away, that counts."""
+
+    def __init__(self, metrics: Metrics) -> None:
+        self._metrics = metrics
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if isinstance(error, InputError | PipelineFull | PipelineStopped):
+            self.count()
+
+    def count(self) -> None:
+        self._metrics.requests["rejected"] += 1
