@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-SOURCES := cli client pipeline proto server
+SOURCES := cli client common pipeline proto server
 
 # The tests start a thousand interpreters, each of which would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE

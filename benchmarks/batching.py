@@ -11,7 +11,7 @@ from benchmarks.rounds import interleave, ratio, use_two_cores
 from benchmarks.served import rate, serving
 from benchmarks.workloads import Request, minilm
 from stageline.client import Client
-from stageline.pipeline.ort import open_session
+from stageline.pipeline.core.ort import open_session
 
 BATCH, CLIENTS, SECONDS = 8, 32, 2
 

@@ -21,7 +21,7 @@ from rich.table import Table
 from benchmarks import twins
 from benchmarks.direct import Direct, rate
 from benchmarks.rounds import interleave, ratio
-from stageline.pipeline.difference import difference
+from stageline.pipeline.core.difference import difference
 
 Run = Callable[[], np.ndarray]
 

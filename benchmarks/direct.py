@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from benchmarks.workloads import Request
-from stageline.pipeline.plan import Device, Part, Placement
+from stageline.pipeline.core.plan import Device, Part, Placement
 from stageline.pipeline.stages import backend
 from stageline.pipeline.stages.stage import Kept
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.served import checker
 from benchmarks.workloads import Request
-from stageline.proto.calls import Calls
+from stageline.common.calls import Calls
 
 Done = Callable[[float, np.ndarray], None]
 # Sends a request for each time that it reads, with so many in flight at most, and tells `Done`

@@ -13,8 +13,9 @@ from rich.table import Table
 
 from benchmarks.rounds import use_two_cores
 from benchmarks.workloads import Workload, mlp
-from stageline.pipeline import Pipeline, cache
-from stageline.pipeline.analysis.race import resident_bytes
+from stageline.pipeline import Pipeline
+from stageline.pipeline.core import cache
+from stageline.pipeline.tools.race import resident_bytes
 
 
 def status(pid: object, field: str) -> int:

@@ -13,8 +13,8 @@ from benchmarks import workloads
 from benchmarks.direct import rate
 from benchmarks.rounds import interleave, ratio, use_two_cores
 from stageline.pipeline import Pipeline
-from stageline.pipeline.difference import difference
-from stageline.pipeline.ort import open_session
+from stageline.pipeline.core.difference import difference
+from stageline.pipeline.core.ort import open_session
 
 
 def main() -> None:

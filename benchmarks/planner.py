@@ -20,11 +20,11 @@ from rich.table import Table
 from benchmarks.rounds import interleave, ratio, use_two_cores
 from benchmarks.workloads import Workload, minilm, mlp, parse, resnet
 from stageline.pipeline import Pipeline
-from stageline.pipeline.analysis.load import throughput
+from stageline.pipeline.core.plan import Device
+from stageline.pipeline.graph.model import load_model
 from stageline.pipeline.partition.costs import Costs, Speed
 from stageline.pipeline.partition.search import Fleet, Host, Search, Setting
-from stageline.pipeline.plan import Device
-from stageline.pipeline.planning.model import load_model
+from stageline.pipeline.tools.load import throughput
 
 # Where a person would cut: after whole blocks or layers, around the middle.
 HAND_CUTS = {

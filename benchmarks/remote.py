@@ -22,10 +22,10 @@ from benchmarks.isolation import isolate
 from benchmarks.rounds import interleave, ratio, use_two_cores
 from examples.resnet import pretrained
 from stageline.pipeline import Pipeline
-from stageline.pipeline.analysis.load import throughput
-from stageline.pipeline.difference import difference
-from stageline.pipeline.ort import open_session
-from tests.serving import COMMAND, Lender
+from stageline.pipeline.core.difference import difference
+from stageline.pipeline.core.ort import open_session
+from stageline.pipeline.tools.load import throughput
+from tests.support.serving import COMMAND, Lender
 
 _HERE, _THERE = "10.77.0.1", "10.77.0.2"
 _HOSTS = 4, 16, 64
@@ -72,7 +72,7 @@ def _predict(rate: float, front: dict[str, float], moved: dict[str, int]) -> Tab
 
 
 def measure(rounds: int, folder: Path) -> None:
-    from tests.cluster import local_cluster
+    from tests.support.cluster import local_cluster
 
     _, path, request = workloads.resnet(18, folder)
     (expected,), (first, second) = (

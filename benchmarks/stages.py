@@ -16,7 +16,7 @@ from benchmarks.plain import Copies, each_core, right_answer
 from benchmarks.rounds import interleave, ratio, use_two_cores
 from benchmarks.workloads import Workload, minilm, resnet
 from stageline.pipeline import ConfigError, Pipeline
-from stageline.pipeline.difference import difference
+from stageline.pipeline.core.difference import difference
 
 
 def compare(workload: Workload, rounds: int, seconds: float) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 import examples.resnet
-from stageline.pipeline.hub import fetch
+from stageline.pipeline.core.hub import fetch
 
 Request = dict[str, np.ndarray]
 

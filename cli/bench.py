@@ -6,8 +6,8 @@ import numpy as np
 
 from stageline.cli.target import Target, opened, sample_for
 from stageline.cli.terminal import duration, out, print_json, table, working
-from stageline.pipeline.analysis.load import Stages, bottleneck, latencies, measure_stages
 from stageline.pipeline.stages.stage import PHASES
+from stageline.pipeline.tools.load import Stages, bottleneck, latencies, measure_stages
 
 _SERVER_BATCH = 4  # a server may batch, so it is sent more at once than it needs if it does not
 

@@ -4,12 +4,12 @@ from pathlib import Path
 
 from stageline.cli.outfile import check_outputs
 from stageline.cli.terminal import out, print_json, working
-from stageline.pipeline.build import build
+from stageline.common.errors import ConfigError
 from stageline.pipeline.bundle.manifest import weights_beside
-from stageline.pipeline.configure import BUNDLE_SUFFIX, configure
-from stageline.pipeline.planning.cutting import show_bytes
-from stageline.pipeline.sources import config_files
-from stageline.proto.errors import ConfigError
+from stageline.pipeline.config.configure import BUNDLE_SUFFIX, configure
+from stageline.pipeline.config.sources import config_files
+from stageline.pipeline.planner.cutting import show_bytes
+from stageline.pipeline.tools.build import build
 
 
 def main(path: Path, output: Path, with_weights: bool, as_json: bool) -> None:

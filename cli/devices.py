@@ -3,8 +3,8 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from stageline.cli.terminal import out, print_json, table, working
-from stageline.pipeline.plan import Device
-from stageline.pipeline.planning.devices import find_devices
+from stageline.pipeline.core.plan import Device
+from stageline.pipeline.planner.devices import find_devices
 from stageline.pipeline.stages import KINDS
 
 

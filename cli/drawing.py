@@ -5,9 +5,9 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from stageline.pipeline.analysis.profile import Profile
-from stageline.pipeline.analysis.timeline import Slice
-from stageline.pipeline.analysis.traffic import Traffic
+from stageline.pipeline.tools.profile import Profile
+from stageline.pipeline.tools.timeline import Slice
+from stageline.pipeline.tools.traffic import Traffic
 
 _RUNS_ACROSS = 12  # of one of the bottleneck's workers
 _MAX_BARS = 2000

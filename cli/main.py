@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from stageline.proto.errors import ConfigError, InputError, StagelineError, Unavailable
+from stageline.common.errors import ConfigError, InputError, StagelineError, Unavailable
 
 
 def _examples(*calls: str) -> str:
@@ -285,7 +285,7 @@ def worker(
 def schema() -> None:
     """Print the JSON Schema of the YAML file, for editors."""
     from stageline.cli.terminal import print_json
-    from stageline.pipeline.schema import schema
+    from stageline.pipeline.config.schema import schema
 
     print_json(schema())
 

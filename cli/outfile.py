@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from stageline.pipeline.atomic import replacing
-from stageline.proto.errors import ConfigError
+from stageline.common.errors import ConfigError
+from stageline.pipeline.core.atomic import replacing
 
 
 def check_outputs(outputs: Iterable[tuple[str, Path | None]], read: Iterable[Path | None]) -> None:

@@ -7,9 +7,9 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from stageline.cli.drawing import choose_window, stack_detours
 from stageline.cli.terminal import duration
-from stageline.pipeline.analysis.advice import advise
-from stageline.pipeline.analysis.profile import Profile
-from stageline.pipeline.planning.cutting import show_bytes
+from stageline.pipeline.planner.cutting import show_bytes
+from stageline.pipeline.tools.advice import advise
+from stageline.pipeline.tools.profile import Profile
 
 
 class Standings(NamedTuple):

@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from stageline.pipeline.analysis.profile import Profile
-from stageline.pipeline.analysis.timeline import Slice
+from stageline.pipeline.tools.profile import Profile
+from stageline.pipeline.tools.timeline import Slice
 
 Event = dict[str, Any]
 

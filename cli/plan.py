@@ -15,20 +15,20 @@ from stageline.cli.page import Standings, render_page
 from stageline.cli.stamp import HTML, YAML, check_unedited, stamped
 from stageline.cli.target import started
 from stageline.cli.terminal import duration, out, parsed, print_json, table, working
-from stageline.pipeline.analysis.layouts import Allowance, find_layouts
-from stageline.pipeline.analysis.profile import take_profile
-from stageline.pipeline.analysis.race import Entry, Race
-from stageline.pipeline.config import Size
-from stageline.pipeline.configure import configure
-from stageline.pipeline.hub import is_url
+from stageline.common.errors import ConfigError
+from stageline.pipeline.config.configure import configure
+from stageline.pipeline.config.keys import Size
+from stageline.pipeline.config.sources import model_files
+from stageline.pipeline.config.values import parse_device, parse_named_shape, parse_tcp_address
+from stageline.pipeline.core.hub import is_url
+from stageline.pipeline.core.plan import Device, Host, Precision
+from stageline.pipeline.graph.model import load_model
 from stageline.pipeline.partition.search import Goal
-from stageline.pipeline.plan import Device, Host, Precision
-from stageline.pipeline.planning.cutting import show_bytes
-from stageline.pipeline.planning.model import load_model
-from stageline.pipeline.planning.sample import Sampler
-from stageline.pipeline.sources import model_files
-from stageline.pipeline.values import parse_device, parse_named_shape, parse_tcp_address
-from stageline.proto.errors import ConfigError
+from stageline.pipeline.planner.cutting import show_bytes
+from stageline.pipeline.planner.sample import Sampler
+from stageline.pipeline.tools.layouts import Allowance, find_layouts
+from stageline.pipeline.tools.profile import take_profile
+from stageline.pipeline.tools.race import Entry, Race
 
 _COLUMNS = "Predicted", "Measured", "Memory", "Resident"
 _PROFILE_SECONDS = 2

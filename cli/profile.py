@@ -10,10 +10,10 @@ from stageline.cli.page import render_page
 from stageline.cli.perfetto import render_trace
 from stageline.cli.target import sample_for, started
 from stageline.cli.terminal import duration, out, print_json, table, working
-from stageline.pipeline.analysis.load import bottleneck
-from stageline.pipeline.analysis.profile import Profile, take_profile
-from stageline.pipeline.configure import configure
-from stageline.pipeline.sources import config_files
+from stageline.pipeline.config.configure import configure
+from stageline.pipeline.config.sources import config_files
+from stageline.pipeline.tools.load import bottleneck
+from stageline.pipeline.tools.profile import Profile, take_profile
 
 _SHOWN = 8  # nodes of each stage
 

@@ -8,12 +8,12 @@ from pathlib import Path
 from stageline.cli.outfile import check_outputs
 from stageline.cli.target import Target, opened
 from stageline.cli.terminal import counter, duration, err, out, print_json
-from stageline.pipeline.arrayfile import read_arrays, write_arrays
-from stageline.proto.arrays import Inputs
-from stageline.proto.calls import Calls
-from stageline.proto.errors import InputError, StagelineError
-from stageline.proto.result import Result
-from stageline.proto.stream import Answer
+from stageline.common.arrays import Inputs
+from stageline.common.calls import Calls
+from stageline.common.errors import InputError, StagelineError
+from stageline.common.result import Result
+from stageline.common.stream import Answer
+from stageline.pipeline.core.arrayfile import read_arrays, write_arrays
 
 
 def main(target: Target, inputs: Sequence[Path], folder: Path, as_json: bool) -> int:

@@ -4,8 +4,8 @@ import logging
 from pathlib import Path
 
 from stageline.cli.terminal import parsed
-from stageline.pipeline.configure import configure
-from stageline.pipeline.values import parse_address, parse_tcp_address
+from stageline.pipeline.config.configure import configure
+from stageline.pipeline.config.values import parse_address, parse_tcp_address
 from stageline.server.server import serve
 
 log = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ import hashlib
 from pathlib import Path
 
 from stageline.cli.outfile import writing
-from stageline.proto.errors import ConfigError
+from stageline.common.errors import ConfigError
 
 YAML, HTML = "# {}\n", "<!-- {} -->\n"  # a line of comment
 

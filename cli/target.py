@@ -6,17 +6,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from stageline.cli.terminal import working
-from stageline.pipeline.config import Config
-from stageline.pipeline.configure import configure
-from stageline.pipeline.plan import TensorSpec
-from stageline.pipeline.planning.sample import Sampler
-from stageline.proto.arrays import Array
-from stageline.proto.calls import Calls
+from stageline.common.arrays import Array
+from stageline.common.calls import Calls
+from stageline.common.errors import ConfigError
+from stageline.pipeline.config.configure import configure
+from stageline.pipeline.config.keys import Config
+from stageline.pipeline.core.plan import TensorSpec
+from stageline.pipeline.planner.sample import Sampler
 from stageline.proto.credentials import read_token
-from stageline.proto.errors import ConfigError
 
 if TYPE_CHECKING:
-    from stageline.pipeline import Pipeline
+    from stageline.pipeline.pipeline import Pipeline
 
 SCHEME = "grpc://"
 
@@ -32,7 +32,7 @@ class Target(NamedTuple):
         """Those that opening it reads."""
         yield from (self.token_file, self.ca, self.cert, self.key)
         if not self.where.startswith(SCHEME):
-            from stageline.pipeline.sources import config_files
+            from stageline.pipeline.config.sources import config_files
 
             yield from config_files(configure(self.where))
 
@@ -56,7 +56,7 @@ def opened(target: Target) -> Iterator[tuple[Calls, Config | None]]:
 @contextmanager
 def started(config: Config) -> Iterator["Pipeline"]:
     with working("starting"):
-        from stageline.pipeline import Pipeline
+        from stageline.pipeline.pipeline import Pipeline
 
         pipeline = Pipeline(config)
     try:

@@ -13,7 +13,7 @@ from rich.status import Status
 from rich.table import Column, Table
 from rich.text import Text
 
-from stageline.proto.errors import ConfigError
+from stageline.common.errors import ConfigError
 
 Value = TypeVar("Value")
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from stageline.cli.target import sample_for, started
 from stageline.cli.terminal import out, print_json, table, working
-from stageline.pipeline.analysis.verify import Comparison, Verdict, verify
-from stageline.pipeline.configure import configure
+from stageline.pipeline.config.configure import configure
+from stageline.pipeline.tools.verify import Comparison, Verdict, verify
 
 _STYLES = {True: None, False: "red", None: "yellow"}
 

@@ -5,10 +5,10 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from stageline.cli.terminal import parsed
-from stageline.pipeline.config import Size, TlsConfig
-from stageline.pipeline.values import parse_address
+from stageline.common.errors import ConfigError
+from stageline.pipeline.config.keys import Size, TlsConfig
+from stageline.pipeline.config.values import parse_address
 from stageline.proto.credentials import read_token
-from stageline.proto.errors import ConfigError
 from stageline.server.worker import lend
 
 

@@ -2,7 +2,7 @@
 
 from stageline.client.aio import AsyncClient
 from stageline.client.client import Client
-from stageline.proto.errors import (
+from stageline.common.errors import (
     ConfigError,
     InputError,
     NothingPending,
@@ -11,7 +11,7 @@ from stageline.proto.errors import (
     StageError,
     StagelineError,
 )
-from stageline.proto.result import Result
+from stageline.common.result import Result
 
 __all__ = [
     "AsyncClient",

@@ -10,12 +10,12 @@ from numpy.typing import ArrayLike
 from stageline.client.connection import Connection
 from stageline.client.steps import NO_RESULT, Call, Rpc, Steps, Value, finite
 from stageline.client.stream import RemoteStream
-from stageline.proto.arrays import Inputs
-from stageline.proto.calls import Calls
+from stageline.common.arrays import Inputs
+from stageline.common.calls import Calls
+from stageline.common.result import Result
+from stageline.common.stream import Stream
+from stageline.common.waiting import RUN_TIMEOUT
 from stageline.proto.credentials import File
-from stageline.proto.result import Result
-from stageline.proto.stream import Stream
-from stageline.proto.waiting import RUN_TIMEOUT
 
 
 class Client(Calls):

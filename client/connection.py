@@ -6,10 +6,10 @@ from typing import Any
 
 import grpc
 
+from stageline.common.errors import InputError, PipelineStopped, StagelineError
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto import pipeline_pb2_grpc
 from stageline.proto.credentials import File, check_token, open_channel
-from stageline.proto.errors import InputError, PipelineStopped, StagelineError
 from stageline.proto.status import ERROR_KEY, read_error
 
 _OPTIONS = {

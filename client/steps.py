@@ -15,9 +15,8 @@ from numpy.typing import ArrayLike
 
 from stageline.client.connection import Unreachable
 from stageline.client.tags import Tags
-from stageline.proto import pipeline_pb2 as pb
-from stageline.proto.arrays import Inputs, as_arrays
-from stageline.proto.errors import (
+from stageline.common.arrays import Inputs, as_arrays
+from stageline.common.errors import (
     InputError,
     NoSession,
     NothingPending,
@@ -26,10 +25,11 @@ from stageline.proto.errors import (
     StageError,
     StagelineError,
 )
+from stageline.common.result import Result
+from stageline.common.stream import Answer, result_of
+from stageline.common.waiting import check_timeout
+from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.messages import add_tensors, read_description, read_result
-from stageline.proto.result import Result
-from stageline.proto.stream import Answer, result_of
-from stageline.proto.waiting import check_timeout
 
 # The server keeps a call's timeout, since only it knows whether a request was accepted or a result
 # taken. gRPC's deadline comes this much later, for a server that does not answer at all.

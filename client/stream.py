@@ -9,12 +9,12 @@ from typing import Any
 import grpc
 
 from stageline.client.connection import Connection, too_large
+from stageline.common.arrays import Inputs, as_arrays
+from stageline.common.stream import Answer, End, Stream
+from stageline.common.waiting import Wait
 from stageline.proto import pipeline_pb2 as pb
-from stageline.proto.arrays import Inputs, as_arrays
 from stageline.proto.frames import Frame
 from stageline.proto.stencils import Stencil, read_answers
-from stageline.proto.stream import Answer, End, Stream
-from stageline.proto.waiting import Wait
 
 _WINDOW = 256  # by default the server's flow control sets the pace, and this is seldom reached
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from stageline.proto.errors import (
+from stageline.common.errors import (
     ConfigError,
     InputError,
     NothingPending,
@@ -11,7 +11,7 @@ from stageline.proto.errors import (
     StageError,
     StagelineError,
 )
-from stageline.proto.result import Result
+from stageline.common.result import Result
 
 if TYPE_CHECKING:
     from stageline.pipeline.kernels.definition import elementwise

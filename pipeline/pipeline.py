@@ -12,22 +12,22 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from stageline.pipeline.calls import EngineStream, infer
-from stageline.pipeline.config import Config
-from stageline.pipeline.configure import Source, configure
-from stageline.pipeline.params import Params, replace_weights
-from stageline.pipeline.plan import Plan
+from stageline.common.arrays import Array, Inputs
+from stageline.common.calls import Calls
+from stageline.common.errors import ConfigError, PipelineStopped
+from stageline.common.result import Result
+from stageline.common.stream import Stream
+from stageline.common.waiting import RUN_TIMEOUT, Wait, uninterrupted
+from stageline.pipeline.config.configure import Source, configure
+from stageline.pipeline.config.keys import Config
+from stageline.pipeline.core.plan import Plan
+from stageline.pipeline.planner.params import Params, replace_weights
+from stageline.pipeline.probe.trace import inspect
+from stageline.pipeline.runtime.calls import EngineStream, infer
 from stageline.pipeline.runtime.engine import Engine
 from stageline.pipeline.runtime.memory import fits_twice
-from stageline.pipeline.session import Session
-from stageline.pipeline.start import start
-from stageline.pipeline.trace import inspect
-from stageline.proto.arrays import Array, Inputs
-from stageline.proto.calls import Calls
-from stageline.proto.errors import ConfigError, PipelineStopped
-from stageline.proto.result import Result
-from stageline.proto.stream import Stream
-from stageline.proto.waiting import RUN_TIMEOUT, Wait, uninterrupted
+from stageline.pipeline.runtime.session import Session
+from stageline.pipeline.runtime.start import start
 
 
 class Pipeline(Calls):

@@ -1,1 +1,1 @@
-"""What both ends of a connection share. Internal, except for `pipeline.proto`."""
+"""The wire: the protocol, its codecs and TLS. Internal, except for `pipeline.proto`."""

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import grpc
 
-from stageline.proto.errors import ConfigError
+from stageline.common.errors import ConfigError
 
 File = str | os.PathLike[str]
 

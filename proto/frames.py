@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from stageline.common.arrays import CODES, Array, DType, Shape, pack_strings
+from stageline.common.errors import StagelineError
+from stageline.common.result import Result
+from stageline.common.stream import Answer, result_of
+from stageline.common.wire import BYTES, VARINT, varint
 from stageline.proto import pipeline_pb2 as pb
-from stageline.proto.arrays import CODES, Array, DType, Shape, pack_strings
-from stageline.proto.errors import StagelineError
 from stageline.proto.messages import check_sendable
-from stageline.proto.result import Result
 from stageline.proto.status import write_error
-from stageline.proto.stream import Answer, result_of
-from stageline.proto.wire import BYTES, VARINT, varint
 
 MAX_SHARED = 64 << 10  # beyond this, sharing a message saves less than the extra copy costs
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool
 
-from stageline.proto.arrays import DTYPES, STRING, Array, DType
-from stageline.proto.errors import InputError, suggest
+from stageline.common.arrays import DTYPES, STRING, Array, DType
+from stageline.common.errors import InputError, suggest
+from stageline.common.result import Result
 from stageline.proto.messages import check_sendable, check_shape, decode, encode
-from stageline.proto.result import Result
 
 Message = Any
 

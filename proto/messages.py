@@ -9,8 +9,7 @@ import numpy as np
 from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 from google.protobuf.message import DecodeError, Message
 
-from stageline.proto import pipeline_pb2 as pb
-from stageline.proto.arrays import (
+from stageline.common.arrays import (
     CODES,
     DTYPES,
     MAX_RANK,
@@ -23,9 +22,10 @@ from stageline.proto.arrays import (
     type_name,
     unpack_strings,
 )
-from stageline.proto.errors import InputError, StageError
-from stageline.proto.result import Result
-from stageline.proto.wire import outline
+from stageline.common.errors import InputError, StageError
+from stageline.common.result import Result
+from stageline.common.wire import outline
+from stageline.proto import pipeline_pb2 as pb
 
 MAX_TENSOR_BYTES = (2 << 30) - (1 << 20)  # in one message
 

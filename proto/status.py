@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from grpc import StatusCode
 
-from stageline.proto import errors
+from stageline.common import errors
 from stageline.proto import pipeline_pb2 as pb
 
 ERROR_KEY = "stageline-error-bin"

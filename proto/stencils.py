@@ -9,15 +9,15 @@ from itertools import starmap
 
 import numpy as np
 
+from stageline.common.arrays import Array, DType, Shape
+from stageline.common.errors import StagelineError
+from stageline.common.result import Result
+from stageline.common.stream import Answer
+from stageline.common.wire import read_varint
 from stageline.proto import pipeline_pb2 as pb
-from stageline.proto.arrays import Array, DType, Shape
-from stageline.proto.errors import StagelineError
 from stageline.proto.frames import Frame
 from stageline.proto.messages import read_result
-from stageline.proto.result import Result
 from stageline.proto.status import read_error
-from stageline.proto.stream import Answer
-from stageline.proto.wire import read_varint
 
 
 class Stencil:

@@ -16,11 +16,11 @@ from typing import Any
 import grpc
 from google.protobuf.message import Message
 
-from stageline.pipeline.budget import Budget
+from stageline.common.errors import InputError, NotAuthenticated, PipelineFull
+from stageline.common.waiting import Bell, Wait
+from stageline.pipeline.runtime.budget import Budget
 from stageline.proto import status
-from stageline.proto.errors import InputError, NotAuthenticated, PipelineFull
 from stageline.proto.messages import parse
-from stageline.proto.waiting import Bell, Wait
 from stageline.server.crowd import Crowd
 
 MAX_CALLS = 512  # of each method, so that none can crowd out another

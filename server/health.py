@@ -10,7 +10,7 @@ import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthServicer
 
-from stageline.proto.waiting import Bell
+from stageline.common.waiting import Bell
 from stageline.server.gate import Context, wait_for
 
 

@@ -8,11 +8,12 @@ from typing import Any
 import grpc
 from google.protobuf.message_factory import GetMessageClass
 
-from stageline.pipeline.calls import infer
-from stageline.pipeline.plan import Plan, TensorSpec
+from stageline.common.arrays import Inputs
+from stageline.common.errors import InputError, StagelineError
+from stageline.common.stream import result_of
+from stageline.pipeline.core.plan import Plan, TensorSpec
+from stageline.pipeline.runtime.calls import infer
 from stageline.pipeline.stages.stage import PHASES
-from stageline.proto.arrays import Inputs
-from stageline.proto.errors import InputError, StagelineError
 from stageline.proto.kserve import (
     DATATYPES,
     SCALAR,
@@ -22,7 +23,6 @@ from stageline.proto.kserve import (
     read_wanted,
     write_outputs,
 )
-from stageline.proto.stream import result_of
 from stageline.server.gate import Context, Requests, wait_for_result
 from stageline.server.service import PipelineService
 from stageline.server.stream import ServedStream

@@ -11,7 +11,7 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, MetricsHandler
 
-from stageline.pipeline.values import TcpAddress
+from stageline.pipeline.config.values import TcpAddress
 from stageline.server.crowd import Crowd
 from stageline.server.health import Health
 

@@ -16,10 +16,10 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 from prometheus_client import CollectorRegistry
 
-from stageline.pipeline.config import TlsConfig
-from stageline.pipeline.values import TcpAddress, UnixAddress
+from stageline.common.errors import ConfigError, Unavailable
+from stageline.pipeline.config.keys import TlsConfig
+from stageline.pipeline.config.values import TcpAddress, UnixAddress
 from stageline.proto.credentials import read_authorities, read_identity
-from stageline.proto.errors import ConfigError, Unavailable
 from stageline.server.gate import MAX_CALLS, Gate
 from stageline.server.health import Health
 from stageline.server.metrics import MetricsServer

@@ -8,15 +8,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
-from stageline.pipeline.budget import Budget, size_of
-from stageline.pipeline.repeats import Repeats
+from stageline.common.arrays import Array, Inputs
+from stageline.common.errors import InputError, NoSession, PipelineFull
+from stageline.common.result import Result
+from stageline.common.stream import Answer
+from stageline.common.waiting import Wait
+from stageline.pipeline.runtime.budget import Budget, size_of
 from stageline.pipeline.runtime.engine import Engine
-from stageline.pipeline.session import Session
-from stageline.proto.arrays import Array, Inputs
-from stageline.proto.errors import InputError, NoSession, PipelineFull
-from stageline.proto.result import Result
-from stageline.proto.stream import Answer
-from stageline.proto.waiting import Wait
+from stageline.pipeline.runtime.session import Session
+from stageline.server.repeats import Repeats
 
 LIFETIME = 600.0  # without a call
 MAX_SESSIONS = 10_000

@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 
-from stageline.proto.waiting import Bell
+from stageline.common.waiting import Bell
 
 
 class Signals:

@@ -4,18 +4,18 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from stageline.pipeline.budget import Budget, answer_size
-from stageline.pipeline.calls import EngineStream
+from stageline.common.arrays import Inputs
+from stageline.common.errors import InputError
+from stageline.common.result import Result
+from stageline.common.stream import Answer
+from stageline.pipeline.runtime.budget import Budget, answer_size
+from stageline.pipeline.runtime.calls import EngineStream
 from stageline.pipeline.runtime.engine import Engine
 from stageline.pipeline.runtime.request import Request
 from stageline.proto import pipeline_pb2 as pb
-from stageline.proto.arrays import Inputs
-from stageline.proto.errors import InputError
 from stageline.proto.frames import MAX_SHARED, Frame
 from stageline.proto.messages import parse, read_tensors
-from stageline.proto.result import Result
 from stageline.proto.stencils import Stencil
-from stageline.proto.stream import Answer
 from stageline.server.gate import Context, Requests
 
 

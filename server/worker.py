@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from functools import partial
 
-from stageline.pipeline import cache
-from stageline.pipeline.config import TlsConfig
-from stageline.pipeline.links.store import Store
-from stageline.pipeline.values import TcpAddress, UnixAddress
+from stageline.common.errors import ConfigError
+from stageline.common.waiting import Wait
+from stageline.pipeline.config.keys import TlsConfig
+from stageline.pipeline.config.values import TcpAddress, UnixAddress
+from stageline.pipeline.core import cache
+from stageline.pipeline.remote.store import Store
 from stageline.proto import worker_pb2, worker_pb2_grpc
-from stageline.proto.errors import ConfigError
-from stageline.proto.waiting import Wait
 from stageline.server.gate import Gate
 from stageline.server.health import Health
 from stageline.server.ports import Port, grpc_port

@@ -7,17 +7,17 @@ from contextlib import ExitStack, suppress
 
 import grpc
 
-from stageline.pipeline.links.executor import Executor
-from stageline.pipeline.links.link import Broken, Reply
-from stageline.pipeline.links.order import PROTOCOL, Order
-from stageline.pipeline.links.store import Store
-from stageline.pipeline.ort import explain
-from stageline.pipeline.planning.devices import find_devices
+from stageline.common.errors import ConfigError, InputError
+from stageline.pipeline.core.ort import explain
+from stageline.pipeline.planner.devices import find_devices
+from stageline.pipeline.remote.executor import Executor
+from stageline.pipeline.remote.link import Broken, Reply
+from stageline.pipeline.remote.order import PROTOCOL, Order
+from stageline.pipeline.remote.store import Store
 from stageline.pipeline.stages import KINDS
 from stageline.pipeline.worker.protocol import Ready, Report, Task
 from stageline.proto import worker_pb2 as pb
 from stageline.proto import worker_pb2_grpc
-from stageline.proto.errors import ConfigError, InputError
 from stageline.proto.messages import MAX_TENSOR_BYTES, add_tensors, read_tensors
 from stageline.server.gate import Context
 

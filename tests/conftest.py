@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from stageline.pipeline import ConfigError, Pipeline
-from stageline.pipeline.hub import fetch
-from stageline.pipeline.planning.devices import find_devices
-from tests import models
+from stageline.pipeline.core.hub import fetch
+from stageline.pipeline.planner.devices import find_devices
+from tests.support import models
 
 found = cache(find_devices)
 
@@ -82,7 +82,7 @@ def start():
 
 @pytest.fixture
 def serve(tmp_path):
-    from tests.serving import Server
+    from tests.support.serving import Server
 
     with ExitStack() as stack:
 
@@ -96,7 +96,7 @@ def serve(tmp_path):
 
 @pytest.fixture
 def lend(tmp_path):
-    from tests.serving import COMMAND, Lender, with_limit
+    from tests.support.serving import COMMAND, Lender, with_limit
 
     with ExitStack() as stack:
 

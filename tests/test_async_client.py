@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from stageline.client import AsyncClient, InputError, NothingPending, PipelineStopped, StageError
-from tests.models import lookup_config
-from tests.observe import eventually, metric, paused, pids
+from tests.support.models import lookup_config
+from tests.support.observe import eventually, metric, paused, pids
 
 
 @pytest.fixture

@@ -15,8 +15,8 @@ from stageline.client import (
     PipelineStopped,
     StageError,
 )
-from tests.models import assert_same, chain_config, floats, lookup_config
-from tests.observe import alive, eventually, metric, paused, pids
+from tests.support.models import assert_same, chain_config, floats, lookup_config
+from tests.support.observe import alive, eventually, metric, paused, pids
 
 
 @pytest.fixture

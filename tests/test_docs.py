@@ -14,10 +14,10 @@ import typer
 import yaml
 
 from stageline.cli.main import app
-from stageline.pipeline.configure import configure
-from stageline.pipeline.schema import schema
-from tests.models import floats, write
-from tests.serving import Server, stageline
+from stageline.pipeline.config.configure import configure
+from stageline.pipeline.config.schema import schema
+from tests.support.models import floats, write
+from tests.support.serving import Server, stageline
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

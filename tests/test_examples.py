@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.serving import build, write_config
+from tests.support.serving import build, write_config
 
 MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
 

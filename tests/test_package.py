@@ -6,11 +6,10 @@ import subprocess
 import sys
 import zipfile
 from collections import defaultdict
-from graphlib import TopologicalSorter
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-PACKAGES = "cli", "client", "pipeline", "proto", "server"
+PACKAGES = "cli", "client", "common", "pipeline", "proto", "server"
 
 
 def python(*arguments, **options):
@@ -50,18 +49,21 @@ def test_the_wheel_holds_every_source_file(tmp_path):
         assert {name for name in archive.namelist() if name.startswith("stageline/")} == sources
 
 
-def test_imports_point_one_way():
-    """Between folders, and the files that stand directly in `pipeline`."""
+def test_each_folder_imports_only_those_above_it_in_the_architecture():
+    page = (ROOT / "docs/architecture.md").read_text()
+    layers = [
+        tuple(each.split("/")) for each in re.findall(r"^\| `([\w/]+)(?:/|\.py)` ", page, re.M)
+    ]
     imports = defaultdict(set)
 
-    def unit(parts):
+    def layer(parts):
         return tuple(parts[: 2 if parts[0] == "pipeline" else 1])
 
     for folder in PACKAGES:
         for file in set((ROOT / folder).rglob("*.py")) - {ROOT / "pipeline/__init__.py"}:
-            own = unit(file.relative_to(ROOT).with_suffix("").parts)
+            own = layer(file.relative_to(ROOT).with_suffix("").parts)
             for module, names in re.findall(r"from stageline\.(\S+) import (.+)", file.read_text()):
-                used = (unit([*module.split("."), name]) for name in names.split(", "))
-                imports[own] |= set(used) - {own}
-    assert imports["client",] == {("proto",)}
-    TopologicalSorter(imports).prepare()
+                imports[own] |= {layer([*module.split("."), name]) for name in names.split(", ")}
+    for own, used in imports.items():
+        assert used <= set(layers[: layers.index(own) + 1]), own
+    assert imports["client",] == {("common",), ("proto",), ("client",)}

@@ -13,8 +13,8 @@ import onnx
 import pytest
 
 from stageline.pipeline import Pipeline
-from tests.models import floats, lookup_config, write
-from tests.observe import (
+from tests.support.models import floats, lookup_config, write
+from tests.support.observe import (
     alive,
     children,
     descriptors,

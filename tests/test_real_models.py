@@ -6,8 +6,8 @@ import pytest
 from safetensors.numpy import load_file
 
 from examples import resnet
-from tests.models import assert_same, floats, reference
-from tests.observe import metric
+from tests.support.models import assert_same, floats, reference
+from tests.support.observe import metric
 
 MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
 

@@ -17,8 +17,8 @@ from rich.progress import track
 
 from benchmarks.workloads import parse
 from stageline.client import Client, Result
-from tests.observe import descriptors, eventually, metric, paused, pids, resident_bytes
-from tests.serving import Server
+from tests.support.observe import descriptors, eventually, metric, paused, pids, resident_bytes
+from tests.support.serving import Server
 
 _MODEL = """(int64[N] x) => (int64[N] y) <int64 three = {3}, int64 seven = {7}> {
     a = Mul(x, three) b = Add(a, seven) y = Add(b, x) }"""

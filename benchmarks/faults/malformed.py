@@ -8,9 +8,9 @@ from pathlib import Path
 import grpc
 
 from stageline.proto import pipeline_pb2 as pb
-from tests.models import lookup_config
-from tests.observe import metric
-from tests.serving import Server, tensor
+from tests.support.models import lookup_config
+from tests.support.observe import metric
+from tests.support.serving import Server, tensor
 
 _CARRIERS = {"Infer": pb.InferRequest, "SetInput": pb.SetInputRequest, "Stream": pb.StreamRequest}
 _METHODS = [*_CARRIERS, "Run", "GetOutput", "Stop", "Describe"]

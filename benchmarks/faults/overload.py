@@ -15,11 +15,11 @@ import numpy as np
 
 from benchmarks.rounds import interleave, ratio
 from benchmarks.workloads import Workload
-from stageline.pipeline.analysis.load import throughput
+from stageline.pipeline.tools.load import throughput
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.messages import add_tensors
-from tests.observe import resident_bytes
-from tests.serving import Server, serving
+from tests.support.observe import resident_bytes
+from tests.support.serving import Server, serving
 
 _BUFFERED = 128 << 20
 _DEADLINE = 1.0

@@ -13,7 +13,7 @@ import numpy as np
 from benchmarks.rounds import interleave
 from benchmarks.workloads import Workload
 from stageline.pipeline import Pipeline
-from tests.observe import pids
+from tests.support.observe import pids
 
 _PLAIN = """
 import os, sys, numpy, onnxruntime

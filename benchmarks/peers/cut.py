@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from benchmarks.workloads import Workload
-from stageline.pipeline.configure import configure
-from stageline.pipeline.planning.planner import make_plan
-from stageline.pipeline.trace import trace
+from stageline.pipeline.config.configure import configure
+from stageline.pipeline.planner.planner import make_plan
+from stageline.pipeline.probe.trace import trace
 
 
 def cut(workload: Workload, config: dict, folder: Path) -> list[dict]:

@@ -12,8 +12,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from stageline.pipeline.parcel import check_relative
-from stageline.proto.errors import ConfigError
+from stageline.common.errors import ConfigError
+from stageline.pipeline.core.parcel import check_relative
 
 FORMAT = 1
 MANIFEST, SUMS = "manifest.json", "SHA256SUMS"

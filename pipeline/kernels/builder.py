@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from stageline.common.arrays import Array, DType
 from stageline.pipeline.kernels.steps import (
     Argument,
     Formula,
@@ -20,7 +21,6 @@ from stageline.pipeline.kernels.steps import (
     repeat,
 )
 from stageline.pipeline.kernels.tensor import FLOAT, HALF, INT, Buffer, Tensor
-from stageline.proto.arrays import Array, DType
 
 MAX_ELEMENTS = 2**31 - 2**16  # kernels index with int, and round their counts up
 

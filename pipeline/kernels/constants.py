@@ -6,12 +6,12 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
+from stageline.common.arrays import Array
+from stageline.pipeline.core.ort import open_guarded
+from stageline.pipeline.graph.extract import extract
+from stageline.pipeline.graph.graph import Graph, name_of, needed_for, reads
+from stageline.pipeline.graph.types import is_large
 from stageline.pipeline.kernels.tensor import FLOAT, Buffer, Tensor
-from stageline.pipeline.ort import open_guarded
-from stageline.pipeline.partition.extract import extract
-from stageline.pipeline.partition.graph import Graph, name_of, needed_for, reads
-from stageline.pipeline.partition.types import is_large
-from stageline.proto.arrays import Array
 
 _WIDENING = ir.DataType.FLOAT16, ir.DataType.FLOAT
 

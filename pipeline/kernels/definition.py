@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from stageline.proto.arrays import Array, DType
+from stageline.common.arrays import Array, DType
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
+from stageline.common.arrays import CODES, Array
+from stageline.pipeline.core.ort import Session, explain, open_guarded, refusal
+from stageline.pipeline.graph.graph import MEASURING, reads, writes
 from stageline.pipeline.kernels.operators import OPERATORS, Site
 from stageline.pipeline.kernels.tensor import Tensor
-from stageline.pipeline.ort import Session, explain, open_guarded, refusal
-from stageline.pipeline.partition.graph import MEASURING, reads, writes
-from stageline.proto.arrays import CODES, Array
 
 
 class Host:

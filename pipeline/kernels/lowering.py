@@ -15,6 +15,8 @@ from collections.abc import Hashable, Mapping, Sequence
 
 import onnx_ir as ir
 
+from stageline.common.arrays import Array, DType
+from stageline.pipeline.graph.graph import Graph, display_name, label, reads
 from stageline.pipeline.kernels import arena
 from stageline.pipeline.kernels.builder import Builder
 from stageline.pipeline.kernels.codegen.emit import emit
@@ -26,8 +28,6 @@ from stageline.pipeline.kernels.operators.movement import VIEWS
 from stageline.pipeline.kernels.program import Program, Target
 from stageline.pipeline.kernels.support import built_in, obstacle
 from stageline.pipeline.kernels.tensor import Tensor
-from stageline.pipeline.partition.graph import Graph, display_name, label, reads
-from stageline.proto.arrays import Array, DType
 
 
 class Lowering:

@@ -3,9 +3,9 @@
 import onnx
 import onnx_ir as ir
 
+from stageline.pipeline.graph.graph import reads, writes
 from stageline.pipeline.kernels.codegen.source import C_TYPES
 from stageline.pipeline.kernels.operators import OPERATORS, Operator, Site
-from stageline.pipeline.partition.graph import reads, writes
 
 NEWEST_OPSET = 28  # a later one may give an operator an attribute that we would overlook
 

@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from stageline.proto.arrays import Array, DType, Shape
+from stageline.common.arrays import Array, DType, Shape
 
 BOOL, HALF, FLOAT = np.dtype("bool"), np.dtype("float16"), np.dtype("float32")
 INT, LONG = np.dtype("int32"), np.dtype("int64")

@@ -1,1 +1,1 @@
-"""Reading a model, choosing where to cut it, and writing the parts. Nothing here runs a model."""
+"""Where to cut a model. It is pure: measurements come in as data."""

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from stageline.pipeline.partition.graph import Graph, name_of, needed_for, reads, writes
-from stageline.proto.errors import ConfigError, suggest
+from stageline.common.errors import ConfigError, suggest
+from stageline.pipeline.graph.graph import Graph, name_of, needed_for, reads, writes
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from stageline.pipeline.partition.graph import Graph, reads, writes
-from stageline.pipeline.partition.quantized import is_inside_a_group
+from stageline.pipeline.graph.graph import Graph, reads, writes
+from stageline.pipeline.graph.quantized import is_inside_a_group
 
 Floats = NDArray[np.float64]
 

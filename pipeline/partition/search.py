@@ -13,10 +13,10 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from stageline.pipeline.core.plan import Device
 from stageline.pipeline.partition.balance import SLOWEST, TOTAL, at_the_start, balance, extend
 from stageline.pipeline.partition.costs import Costs, Speed
 from stageline.pipeline.partition.places import Floats
-from stageline.pipeline.plan import Device
 
 Goal = Literal["throughput", "latency"]
 

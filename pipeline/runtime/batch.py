@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from stageline.common.arrays import Array
 from stageline.pipeline.runtime.request import Request, Run, Spent
 from stageline.pipeline.worker.protocol import Report
-from stageline.proto.arrays import Array
 
 
 @dataclass(eq=False, slots=True)

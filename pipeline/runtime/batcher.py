@@ -5,10 +5,10 @@ from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
+from stageline.common.arrays import Array
+from stageline.common.errors import InputError
 from stageline.pipeline.runtime.batch import Batch, Piece
 from stageline.pipeline.runtime.request import Request
-from stageline.proto.arrays import Array
-from stageline.proto.errors import InputError
 
 MAX_PIECES = 1 << 16
 

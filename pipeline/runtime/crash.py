@@ -5,9 +5,9 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from stageline.pipeline.arrayfile import write_arrays
-from stageline.pipeline.plan import TensorSpec
-from stageline.proto.arrays import Array
+from stageline.common.arrays import Array
+from stageline.pipeline.core.arrayfile import write_arrays
+from stageline.pipeline.core.plan import TensorSpec
 
 MAX_FILES = 100
 

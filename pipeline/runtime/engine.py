@@ -15,8 +15,11 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from stageline.pipeline.config import Config
-from stageline.pipeline.plan import Plan
+from stageline.common.errors import ConfigError, PipelineStopped, Unavailable
+from stageline.common.waiting import Bell, Wait, check_timeout
+from stageline.pipeline.config.keys import Config
+from stageline.pipeline.core.plan import Plan
+from stageline.pipeline.core.signature import Signature
 from stageline.pipeline.runtime.admission import AdmissionQueue
 from stageline.pipeline.runtime.batcher import check_size
 from stageline.pipeline.runtime.dispatcher import Dispatcher, RuntimeThread
@@ -28,10 +31,7 @@ from stageline.pipeline.runtime.request import Request
 from stageline.pipeline.runtime.supervisor import State, Supervisor
 from stageline.pipeline.runtime.tracker import Refusals, RequestTracker
 from stageline.pipeline.runtime.warmup import WarmUp
-from stageline.pipeline.signature import Signature
 from stageline.pipeline.worker.protocol import Ready
-from stageline.proto.errors import ConfigError, PipelineStopped, Unavailable
-from stageline.proto.waiting import Bell, Wait, check_timeout
 
 _RETRY = 0.25  # seconds, after a shortage has kept an instance from being made or started
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from stageline.proto.errors import StageError
+from stageline.common.errors import StageError
 
 _BURST, _SECONDS = 10, 60.0
 

@@ -6,8 +6,11 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import NamedTuple
 
-from stageline.pipeline.config import Config
-from stageline.pipeline.plan import Plan
+from stageline.common.arrays import Array
+from stageline.common.errors import InputError, StageError
+from stageline.common.result import Result
+from stageline.pipeline.config.keys import Config
+from stageline.pipeline.core.plan import Plan
 from stageline.pipeline.runtime.batch import Batch, Piece, join_outputs
 from stageline.pipeline.runtime.batcher import Batcher
 from stageline.pipeline.runtime.crash import explain_crash
@@ -16,14 +19,11 @@ from stageline.pipeline.runtime.failures import FailureLog
 from stageline.pipeline.runtime.metrics import Metrics
 from stageline.pipeline.runtime.request import Request
 from stageline.pipeline.runtime.scheduler import Scheduler, depths
-from stageline.pipeline.runtime.slot import Slot
 from stageline.pipeline.runtime.tracker import RequestTracker
 from stageline.pipeline.stages.stage import MODES
 from stageline.pipeline.worker.handle import WorkerHandle
 from stageline.pipeline.worker.protocol import MAX_SLOTS, Report
-from stageline.proto.arrays import Array
-from stageline.proto.errors import InputError, StageError
-from stageline.proto.result import Result
+from stageline.pipeline.worker.slot import Slot
 
 _UNDELIVERED = "its result cannot be delivered: {}"
 _TRIM_SECONDS = 2.0

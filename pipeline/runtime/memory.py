@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from stageline.pipeline.plan import Cluster, Plan, StagePlan
-from stageline.pipeline.planning.cores import cgroups
+from stageline.pipeline.core.cores import cgroups
+from stageline.pipeline.core.plan import Cluster, Plan, StagePlan
 
 _WORKING = 2  # what a stage takes at most while it loads, as a multiple of its weights
 

@@ -18,7 +18,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from stageline.pipeline.plan import StagePlan
+from stageline.pipeline.core.plan import StagePlan
 from stageline.pipeline.runtime.request import Request, Spent
 from stageline.pipeline.stages.stage import MODES, PHASES
 

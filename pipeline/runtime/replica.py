@@ -4,15 +4,15 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
-from stageline.pipeline.links.worker import RemoteWorker
-from stageline.pipeline.plan import Cluster
+from stageline.common.arrays import Array
+from stageline.pipeline.core.plan import Cluster
+from stageline.pipeline.remote.worker import RemoteWorker
 from stageline.pipeline.runtime.instance import Instance, Services
 from stageline.pipeline.runtime.restarts import RestartPolicy
-from stageline.pipeline.runtime.slot import Slot
 from stageline.pipeline.worker.handle import WorkerHandle
 from stageline.pipeline.worker.process import WorkerProcess
 from stageline.pipeline.worker.protocol import Ready, Report, WorkerInit
-from stageline.proto.arrays import Array
+from stageline.pipeline.worker.slot import Slot
 
 _DAY = 86_400
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from stageline.common.arrays import Array
+from stageline.common.errors import StagelineError
+from stageline.common.stream import Answer
 from stageline.pipeline.worker.protocol import Report
-from stageline.proto.arrays import Array
-from stageline.proto.errors import StagelineError
-from stageline.proto.stream import Answer
 
 
 @dataclass(slots=True)

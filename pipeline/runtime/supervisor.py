@@ -12,6 +12,7 @@ from collections.abc import Callable
 from enum import Enum, auto
 from functools import partial
 
+from stageline.common.errors import ConfigError, Unavailable
 from stageline.pipeline.runtime.dispatcher import RuntimeThread
 from stageline.pipeline.runtime.instance import Instance, Services
 from stageline.pipeline.runtime.replica import Replica
@@ -19,7 +20,6 @@ from stageline.pipeline.runtime.warmup import WarmUp
 from stageline.pipeline.worker.handle import WorkerHandle, one_report_each
 from stageline.pipeline.worker.linux import wait_your_turn
 from stageline.pipeline.worker.protocol import Ready, Report
-from stageline.proto.errors import ConfigError, Unavailable
 
 _ON_CPU = "%s runs %d node(s) on the CPU, which `strict: true` would refuse: %s"
 _SHORTAGES = OSError, MemoryError, RuntimeError  # the last is for a thread that cannot be had

@@ -3,10 +3,10 @@
 import itertools
 import time
 
+from stageline.common.errors import InputError, PipelineFull, PipelineStopped, StagelineError
+from stageline.common.stream import Answer
 from stageline.pipeline.runtime.metrics import Metrics
 from stageline.pipeline.runtime.request import Request
-from stageline.proto.errors import InputError, PipelineFull, PipelineStopped, StagelineError
-from stageline.proto.stream import Answer
 
 _FULL = (
     "the pipeline is full, and the request was not accepted; "

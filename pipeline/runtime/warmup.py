@@ -4,17 +4,17 @@ import logging
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from stageline.pipeline.config import Config
-from stageline.pipeline.plan import Plan
-from stageline.pipeline.planning.sample import ADVICE, Sampler
-from stageline.pipeline.rows import check_rows
+from stageline.common.arrays import Array
+from stageline.common.errors import ConfigError, InputError, StageError
+from stageline.common.result import Result
+from stageline.pipeline.config.keys import Config
+from stageline.pipeline.core.plan import Plan
+from stageline.pipeline.core.signature import Signature
+from stageline.pipeline.planner.sample import ADVICE, Sampler
 from stageline.pipeline.runtime.replica import Replica
-from stageline.pipeline.signature import Signature
+from stageline.pipeline.runtime.rows import check_rows
 from stageline.pipeline.worker.handle import one_report_each
 from stageline.pipeline.worker.protocol import Report
-from stageline.proto.arrays import Array
-from stageline.proto.errors import ConfigError, InputError, StageError
-from stageline.proto.result import Result
 
 Stages = Sequence[Sequence[Replica]]
 

@@ -5,10 +5,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import cast
 
-from stageline.pipeline import cache
-from stageline.pipeline.plan import Part, Placement
+from stageline.common.errors import ConfigError, extra
+from stageline.pipeline.core import cache
+from stageline.pipeline.core.plan import Part, Placement
 from stageline.pipeline.stages.stage import Backend, Found, Stage
-from stageline.proto.errors import ConfigError, extra
 
 # What to install, for each kind of device.
 KINDS = {

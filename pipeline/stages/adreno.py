@@ -1,11 +1,11 @@
 """The Adreno back end: OpenCL, on Qualcomm's GPUs only."""
 
-from stageline.pipeline.plan import Part, Placement
+from stageline.common.errors import ConfigError
+from stageline.pipeline.core.plan import Part, Placement
 from stageline.pipeline.stages.opencl import backend as opencl
 from stageline.pipeline.stages.opencl.extension import Device
 from stageline.pipeline.stages.segments import SegmentedStage
 from stageline.pipeline.stages.stage import DeviceInfo
-from stageline.proto.errors import ConfigError
 
 
 def probe() -> list[DeviceInfo]:

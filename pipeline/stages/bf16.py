@@ -18,12 +18,12 @@ from typing import Any
 
 import numpy as np
 
-from stageline.pipeline.difference import TOLERANCE, difference, widened
-from stageline.pipeline.ort import explain
-from stageline.pipeline.plan import Part, Placement
+from stageline.common.arrays import Array, Shape
+from stageline.common.errors import ConfigError
+from stageline.pipeline.core.difference import TOLERANCE, difference, widened
+from stageline.pipeline.core.ort import explain
+from stageline.pipeline.core.plan import Part, Placement
 from stageline.pipeline.stages.stage import Kept, Mode, Outputs, Ran, Runnable, Upcoming
-from stageline.proto.arrays import Array, Shape
-from stageline.proto.errors import ConfigError
 
 # Its only telemetry is in its model converter, which it imports if it can. With this, it cannot.
 sys.modules |= dict.fromkeys(["openvino.tools.ovc", "openvino_telemetry"])  # type: ignore[arg-type]

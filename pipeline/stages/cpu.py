@@ -16,12 +16,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from stageline.pipeline.ort import VERSION, open_guarded, profile_kernels, refusal, shrinking
-from stageline.pipeline.plan import Part, Placement
+from stageline.common.arrays import CODES, Array
+from stageline.common.errors import ConfigError, InputError, extra
+from stageline.pipeline.core.ort import VERSION, open_guarded, profile_kernels, refusal, shrinking
+from stageline.pipeline.core.plan import Part, Placement
 from stageline.pipeline.stages.captures import Captures
 from stageline.pipeline.stages.stage import DeviceInfo, Layout, Mode, Outputs, Ran, Stage, Upcoming
-from stageline.proto.arrays import CODES, Array
-from stageline.proto.errors import ConfigError, InputError, extra
 
 _CPUINFO = Path("/proc/cpuinfo")
 _SMALL_RUNS = 64  # in a row, after which the memory of a far larger one is given back

@@ -6,14 +6,14 @@ from typing import Literal
 
 import onnx_ir as ir
 
+from stageline.common.arrays import STRING, Array, DType
+from stageline.common.errors import ConfigError
+from stageline.pipeline.graph.graph import Graph, find_operator, label, reads, writes
 from stageline.pipeline.kernels.lowering import steers
 from stageline.pipeline.kernels.operators import Operator, Site
 from stageline.pipeline.kernels.support import built_in, obstacle
-from stageline.pipeline.partition.graph import Graph, find_operator, label, reads, writes
 from stageline.pipeline.partition.places import crossing, find_spans
 from stageline.pipeline.stages.ops import definition_for
-from stageline.proto.arrays import STRING, Array, DType
-from stageline.proto.errors import ConfigError
 
 Engine = Literal["gpu", "onnxruntime", "openvino", "numpy"]
 

@@ -10,9 +10,9 @@ from itertools import groupby
 import numpy as np
 import onnx_ir as ir
 
-from stageline.pipeline.partition.graph import Graph, reads, writes
+from stageline.common.arrays import DType
+from stageline.pipeline.graph.graph import Graph, reads, writes
 from stageline.pipeline.stages.division import Segment, find_held
-from stageline.proto.arrays import DType
 
 # Only these are faster. The others go along with them, so that they can be fused.
 PRODUCTS = {"Conv", "Gemm", "MatMul"}

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from stageline.common.arrays import CODES, Array
+from stageline.common.errors import ConfigError
+from stageline.pipeline.core.plan import UserOperator
+from stageline.pipeline.graph.graph import label, reads, writes
 from stageline.pipeline.kernels.definition import Elementwise, defined_in
 from stageline.pipeline.kernels.operators import Site
-from stageline.pipeline.partition.graph import label, reads, writes
-from stageline.pipeline.plan import UserOperator
 from stageline.pipeline.stages.stage import Outputs, Ran, Upcoming
 from stageline.pipeline.stages.userfile import import_file, user_code
-from stageline.proto.arrays import CODES, Array
-from stageline.proto.errors import ConfigError
 
 
 def list_operators(paths: Sequence[str]) -> tuple[UserOperator, ...]:

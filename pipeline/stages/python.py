@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from stageline.pipeline.plan import Part, TensorSpec
-from stageline.pipeline.signature import conform
+from stageline.common.arrays import Array, as_array
+from stageline.common.errors import ConfigError, InputError, suggest
+from stageline.pipeline.core.plan import Part, TensorSpec
+from stageline.pipeline.core.signature import conform
 from stageline.pipeline.stages import cpu
 from stageline.pipeline.stages.stage import Outputs, Ran, Upcoming
 from stageline.pipeline.stages.userfile import import_file, user_code
-from stageline.proto.arrays import Array, as_array
-from stageline.proto.errors import ConfigError, InputError, suggest
 
 
 class PythonStage:

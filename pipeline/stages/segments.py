@@ -13,16 +13,18 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from stageline.common.arrays import DTYPES, Array, DType
+from stageline.common.errors import ConfigError
+from stageline.pipeline.core.plan import Part, Placement, TensorSpec
+from stageline.pipeline.graph.functions import inline_functions
+from stageline.pipeline.graph.graph import Graph, analyse, find_operator, name_of, reads, writes
+from stageline.pipeline.graph.reader import read_model
+from stageline.pipeline.graph.split import cut_out, save
+from stageline.pipeline.graph.types import infer
+from stageline.pipeline.graph.widening import widen
 from stageline.pipeline.kernels.constants import evaluate_constants
 from stageline.pipeline.kernels.lowering import Lowering
 from stageline.pipeline.kernels.operators import Site
-from stageline.pipeline.partition.functions import inline_functions
-from stageline.pipeline.partition.graph import Graph, analyse, find_operator, name_of, reads, writes
-from stageline.pipeline.partition.reader import read_model
-from stageline.pipeline.partition.split import cut_out, save
-from stageline.pipeline.partition.types import infer
-from stageline.pipeline.partition.widening import widen
-from stageline.pipeline.plan import Part, Placement, TensorSpec
 from stageline.pipeline.stages import cpu
 from stageline.pipeline.stages.division import Segment, divide
 from stageline.pipeline.stages.gpu.driver import Driver
@@ -31,8 +33,6 @@ from stageline.pipeline.stages.gpu.segment import GpuSegment
 from stageline.pipeline.stages.narrowing import narrow
 from stageline.pipeline.stages.ops import NumpyNode
 from stageline.pipeline.stages.stage import Kept, Mode, Outputs, Ran, Runnable, Upcoming
-from stageline.proto.arrays import DTYPES, Array, DType
-from stageline.proto.errors import ConfigError
 
 _LEAST_FIRST: tuple[Mode, ...] = ("replay", "eager", "capture")
 

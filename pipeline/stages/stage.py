@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from stageline.pipeline.plan import Part, Placement
-from stageline.proto.arrays import Array, DType, Shape
+from stageline.common.arrays import Array, DType, Shape
+from stageline.pipeline.core.plan import Part, Placement
 
 Layout = tuple[DType, Shape]
 Mode = Literal["eager", "capture", "replay"]

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import NoReturn
 
-from stageline.proto.errors import ConfigError, InputError
+from stageline.common.errors import ConfigError, InputError
 
 
 @cache

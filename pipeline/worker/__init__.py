@@ -2,7 +2,7 @@
 
 import sys
 
-from stageline.proto.errors import ConfigError
+from stageline.common.errors import ConfigError
 
 if sys.platform != "linux":
     raise ConfigError("pipelines run only on Linux; serve one there, and call it with a Client")

@@ -18,8 +18,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from functools import cache, partial
 
-from stageline.pipeline.ort import explain
-from stageline.pipeline.runtime.slot import Slot
+from stageline.common.arrays import Array
+from stageline.common.errors import ConfigError, InputError
+from stageline.pipeline.core.ort import explain
 from stageline.pipeline.stages import load_stage
 from stageline.pipeline.stages.stage import Layout, Stage
 from stageline.pipeline.worker.linux import die_with
@@ -32,8 +33,7 @@ from stageline.pipeline.worker.protocol import (
     Task,
     WorkerInit,
 )
-from stageline.proto.arrays import Array
-from stageline.proto.errors import ConfigError, InputError
+from stageline.pipeline.worker.slot import Slot
 
 _FRAMES = 20  # of a traceback, the innermost
 

@@ -6,11 +6,11 @@ import signal
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
-from stageline.pipeline.interpreter import describe_exit, start_module
-from stageline.pipeline.runtime.slot import Slot
+from stageline.pipeline.core.interpreter import describe_exit, start_module
 from stageline.pipeline.worker.handle import WorkerHandle, one_way
 from stageline.pipeline.worker.linux import growing_memory
 from stageline.pipeline.worker.protocol import Report, WorkerInit
+from stageline.pipeline.worker.slot import Slot
 
 
 class WorkerProcess(WorkerHandle):

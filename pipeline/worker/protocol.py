@@ -17,9 +17,9 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import Literal, NamedTuple, Self, get_args
 
-from stageline.pipeline.plan import Part, Placement
+from stageline.common.errors import ConfigError, Unavailable
+from stageline.pipeline.core.plan import Part, Placement
 from stageline.pipeline.stages.stage import MODES, Mode, Stage
-from stageline.proto.errors import ConfigError, Unavailable
 
 MAX_SLOTS = 256  # each takes one of the 1,024 descriptors that a process usually has
 

@@ -7,8 +7,8 @@ import pytest
 
 from stageline.pipeline import ConfigError
 from tests.conftest import compiles, missing
-from tests.models import assert_same, floats, reference
-from tests.observe import metric, run_tests
+from tests.support.models import assert_same, floats, reference
+from tests.support.observe import metric, run_tests
 
 pytestmark = pytest.mark.opencl
 

@@ -15,10 +15,10 @@ from stageline.pipeline.stages import adreno, opencl
 from stageline.pipeline.stages.gpu import tuner
 from stageline.pipeline.stages.opencl import backend, recordable_queue
 from stageline.pipeline.stages.opencl.backend import list_devices
-from tests.backends import Loaded
-from tests.models import assert_same, floats, reference
 from tests.pipeline.kernels.cases import run_together
 from tests.pipeline.kernels.catalogue import FUSED
+from tests.support.backends import Loaded
+from tests.support.models import assert_same, floats, reference
 
 SEVEN = " ".join(f"x{i + 1} = MatMul(x{i}, x0)" for i in range(7))
 

@@ -10,8 +10,8 @@ import pytest
 import yaml
 
 from stageline.pipeline import InputError
-from tests.models import assert_same, floats, reference
-from tests.serving import stageline, write_config
+from tests.support.models import assert_same, floats, reference
+from tests.support.serving import stageline, write_config
 
 # Magnifies the last bits of Erf, in which devices differ, until they are all that is left.
 TOUCHY = """g (float[N] x) => (y) <float big = {10000000}> {

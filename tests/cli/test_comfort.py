@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.models import lookup_config
-from tests.serving import COMMAND, stageline, write_config
+from tests.support.models import lookup_config
+from tests.support.serving import COMMAND, stageline, write_config
 
 
 def test_help_has_examples_and_loads_nothing_heavy():

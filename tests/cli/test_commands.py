@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from tests.models import lookup_config
-from tests.serving import stageline, write_config
+from tests.support.models import lookup_config
+from tests.support.serving import stageline, write_config
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from stageline.cli.outfile import check_outputs
 from stageline.cli.stamp import HTML, YAML, check_unedited, stamped
 from stageline.cli.target import Target
 from stageline.pipeline import ConfigError
-from tests.models import floats, parse
+from tests.support.models import floats, parse
 
 FILES = "p.yaml m.onnx m.data s.npz w.safetensors steps.py helper.py words/list.txt token cert key"
 

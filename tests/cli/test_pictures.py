@@ -16,18 +16,18 @@ import pytest
 
 from stageline.cli.drawing import stack_detours
 from stageline.cli.page import render_page
-from stageline.pipeline.analysis import timeline
-from stageline.pipeline.analysis.advice import advise
-from stageline.pipeline.analysis.profile import NodeTime, Profile
-from stageline.pipeline.analysis.timeline import Recorder, Slice, lay_out
-from stageline.pipeline.analysis.traffic import Traffic
-from stageline.pipeline.configure import configure
-from stageline.pipeline.plan import Device, Host, Part, Placement, Plan, StagePlan
+from stageline.pipeline.config.configure import configure
+from stageline.pipeline.core.plan import Device, Host, Part, Placement, Plan, StagePlan
 from stageline.pipeline.runtime.request import Run
+from stageline.pipeline.tools import timeline
+from stageline.pipeline.tools.advice import advise
+from stageline.pipeline.tools.profile import NodeTime, Profile
+from stageline.pipeline.tools.timeline import Recorder, Slice, lay_out
+from stageline.pipeline.tools.traffic import Traffic
 from stageline.pipeline.worker.protocol import Report
 from tests.conftest import missing
-from tests.models import floats, lookup_config, parse
-from tests.serving import Lender, stageline, write_config
+from tests.support.models import floats, lookup_config, parse
+from tests.support.serving import Lender, stageline, write_config
 
 STAGE = "</title></svg><script>alert(1)</script>"
 NODE = "<img src=x onerror=alert(2)>{{ 7 * 7 }}"

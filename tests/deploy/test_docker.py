@@ -5,9 +5,9 @@ import subprocess
 import sys
 import tomllib
 
-from stageline.pipeline.configure import configure
+from stageline.pipeline.config.configure import configure
 from tests.deploy.shipped import DEPLOY, ROOT, check, read
-from tests.models import lookup_config
+from tests.support.models import lookup_config
 
 COMPOSE = read("compose.yaml")
 SERVICES = COMPOSE["services"]

@@ -3,11 +3,11 @@
 import pytest
 import yaml
 
-from stageline.pipeline.configure import configure
-from tests import models
+from stageline.pipeline.config.configure import configure
 from tests.deploy.shipped import DEPLOY, check
-from tests.observe import eventually
-from tests.serving import serving
+from tests.support import models
+from tests.support.observe import eventually
+from tests.support.serving import serving
 
 
 def resources(name):

@@ -13,9 +13,9 @@ import pytest
 import yaml
 
 from stageline.client import StageError
-from tests import models
 from tests.deploy.shipped import DEPLOY, check, program, read
-from tests.observe import eventually
+from tests.support import models
+from tests.support.observe import eventually
 
 UNIT_TESTS = Path(__file__).with_name("alerts.yml")
 (GROUP,) = read("prometheus/alerts.yml")["groups"]

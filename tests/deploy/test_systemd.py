@@ -4,10 +4,10 @@ import socket
 import subprocess
 import sys
 
-from stageline.pipeline.configure import configure
+from stageline.pipeline.config.configure import configure
 from tests.deploy.shipped import DEPLOY, check
-from tests.models import lookup_config
-from tests.serving import COMMAND, stageline, write_config
+from tests.support.models import lookup_config
+from tests.support.serving import COMMAND, stageline, write_config
 
 UNITS = DEPLOY / "systemd"
 

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from stageline.client import InputError, Result, StageError
+from stageline.common.arrays import DTYPES, STRING
 from stageline.proto import pipeline_pb2 as pb
-from stageline.proto.arrays import DTYPES, STRING
 from stageline.proto.frames import Frame
 from stageline.proto.messages import parse, read_result, read_tensors
 

@@ -15,11 +15,11 @@ from google.protobuf import descriptor_pool
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
+from stageline.common.arrays import DTYPES
 from stageline.proto import kserve
-from stageline.proto.arrays import DTYPES
-from tests.models import write
-from tests.observe import paused, pids
-from tests.serving import Server, code
+from tests.support.models import write
+from tests.support.observe import paused, pids
+from tests.support.serving import Server, code
 
 TOKEN = {"authorization": "Bearer secret"}
 MODEL = """g (int64[N] i, string[M] text) => (int64[N] next, string[M] same, float[N] y)

@@ -16,9 +16,9 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from stageline.client import Client, NothingPending, PipelineFull, PipelineStopped
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.pipeline_pb2_grpc import PipelineStub
-from tests.models import lookup_config, ran, tricky_config
-from tests.observe import eventually, metric, paused, pids
-from tests.serving import Relay, serving, tensor, with_limit
+from tests.support.models import lookup_config, ran, tricky_config
+from tests.support.observe import eventually, metric, paused, pids
+from tests.support.serving import Relay, serving, tensor, with_limit
 
 
 def counted(server, status):

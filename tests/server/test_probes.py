@@ -9,9 +9,9 @@ from urllib.parse import urlsplit
 
 import grpc
 
-from tests.models import lookup_config
-from tests.observe import descriptors, eventually, pids
-from tests.serving import COMMAND, with_limit
+from tests.support.models import lookup_config
+from tests.support.observe import descriptors, eventually, pids
+from tests.support.serving import COMMAND, with_limit
 
 HEALTH, KSERVE = "/grpc.health.v1.Health/", "/inference.GRPCInferenceService/"
 

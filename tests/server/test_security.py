@@ -11,9 +11,9 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 from stageline.client import Client, ConfigError, PipelineStopped, StagelineError
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.credentials import read_token
-from tests.models import lookup_config
-from tests.observe import with_only_loopback
-from tests.serving import COMMAND, code, serving, stageline, write_config
+from tests.support.models import lookup_config
+from tests.support.observe import with_only_loopback
+from tests.support.serving import COMMAND, code, serving, stageline, write_config
 
 
 @pytest.fixture

@@ -26,9 +26,9 @@ from stageline.client import (
 )
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.pipeline_pb2_grpc import PipelineStub
-from tests.models import lookup_config
-from tests.observe import alive, cpu_seconds, eventually, metric, paused, pids, state
-from tests.serving import Relay, code, serving, tensor
+from tests.support.models import lookup_config
+from tests.support.observe import alive, cpu_seconds, eventually, metric, paused, pids, state
+from tests.support.serving import Relay, code, serving, tensor
 
 
 @pytest.fixture

@@ -1,11 +1,11 @@
 import pytest
 
+from stageline.common.errors import NoSession
+from stageline.common.waiting import Wait
 from stageline.pipeline import PipelineFull
-from stageline.proto.errors import NoSession
-from stageline.proto.waiting import Wait
 from stageline.server import sessions as module
-from tests.models import lookup_config
-from tests.observe import eventually
+from tests.support.models import lookup_config
+from tests.support.observe import eventually
 
 
 def test_a_session_expires_unless_in_use_and_frees_what_it_held(start, tmp_path, monkeypatch):

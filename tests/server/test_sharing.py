@@ -6,8 +6,8 @@ import pytest
 
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.pipeline_pb2_grpc import PipelineStub
-from tests.models import lookup_config
-from tests.serving import code, tensor
+from tests.support.models import lookup_config
+from tests.support.serving import code, tensor
 
 
 @pytest.fixture

@@ -11,10 +11,10 @@ from functools import lru_cache
 
 import numpy as np
 
+from stageline.common.arrays import DType
 from stageline.pipeline.kernels.program import Kernel, Launch
 from stageline.pipeline.kernels.steps import Argument, Formula, Operand
 from stageline.pipeline.kernels.tensor import HALF, Tensor
-from stageline.proto.arrays import DType
 
 # The type in which each is computed. A float16 is that only in memory.
 C_TYPES: dict[DType, str] = {

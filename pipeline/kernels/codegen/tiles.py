@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stageline.common.arrays import Array
 from stageline.pipeline.kernels.codegen.body import Body
 from stageline.pipeline.kernels.codegen.source import constants, launch, load, pointer_type
 from stageline.pipeline.kernels.fusion import Group
 from stageline.pipeline.kernels.program import Launch
 from stageline.pipeline.kernels.steps import Argument, Product
 from stageline.pipeline.kernels.tensor import HALF, Tensor
-from stageline.proto.arrays import Array
 
 
 class Tile(NamedTuple):

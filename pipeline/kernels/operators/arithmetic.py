@@ -5,6 +5,7 @@ from functools import reduce
 import numpy as np
 import onnx_ir as ir
 
+from stageline.pipeline.graph.graph import label
 from stageline.pipeline.kernels.builder import Builder
 from stageline.pipeline.kernels.operators.operator import (
     FLOATS_ONLY,
@@ -16,7 +17,6 @@ from stageline.pipeline.kernels.operators.operator import (
 )
 from stageline.pipeline.kernels.steps import Operand
 from stageline.pipeline.kernels.tensor import BOOL, FLOAT, HALF, Tensor
-from stageline.pipeline.partition.graph import label
 
 MAXIMUM = "x > y || x != x ? x : y"
 MINIMUM = "x < y || x != x ? x : y"

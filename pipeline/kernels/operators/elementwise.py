@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from stageline.common.arrays import Array
 from stageline.pipeline.kernels.definition import Elementwise, defined_in, elementwise
 from stageline.pipeline.kernels.operators.operator import OPERATORS, Operator
-from stageline.proto.arrays import Array
 
 _ANGLES = "sin", "cos", "tan", "sinh", "cosh", "tanh"
 _SOFTPLUS = "(x > 0 ? x : 0.0f) + log1p(exp(-fabs(x)))"

@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
+from stageline.common.arrays import Array, Shape
+from stageline.pipeline.graph.graph import label
 from stageline.pipeline.kernels.builder import Builder
 from stageline.pipeline.kernels.operators.operator import Call, axis_of, operator
 from stageline.pipeline.kernels.steps import Argument, Operand
 from stageline.pipeline.kernels.tensor import INT, Tensor
-from stageline.pipeline.partition.graph import label
-from stageline.proto.arrays import Array, Shape
 
 _CHECK = """
 if (index < 0) index += length;

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from stageline.common.arrays import Array, DType
 from stageline.pipeline.kernels.builder import Builder
 from stageline.pipeline.kernels.definition import Elementwise
 from stageline.pipeline.kernels.steps import Operand
 from stageline.pipeline.kernels.tensor import Tensor
-from stageline.proto.arrays import Array, DType
 
 
 @dataclass(frozen=True)

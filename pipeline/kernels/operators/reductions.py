@@ -5,11 +5,11 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
+from stageline.common.arrays import DType
 from stageline.pipeline.kernels.builder import Builder
 from stageline.pipeline.kernels.operators.arithmetic import MAXIMUM, MINIMUM
 from stageline.pipeline.kernels.operators.operator import FLOATS_ONLY, Call, axis_of, operator
 from stageline.pipeline.kernels.tensor import FLOAT, LONG, Tensor
-from stageline.proto.arrays import DType
 
 Reduction = Callable[[Builder, Tensor, Collection[int]], Tensor]
 

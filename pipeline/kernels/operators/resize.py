@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from stageline.common.arrays import Array
 from stageline.pipeline.kernels.builder import Builder
 from stageline.pipeline.kernels.operators.indexing import blend, take
 from stageline.pipeline.kernels.operators.operator import Call, Limits, axis_of, operator
 from stageline.pipeline.kernels.tensor import Tensor
-from stageline.proto.arrays import Array
 
 _TRANSFORM = "coordinate_transformation_mode"
 _TIE = 1e-6  # on the CPU, a position this close to halfway counts as halfway

@@ -9,10 +9,12 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
+from stageline.common.arrays import Array
+from stageline.common.errors import ConfigError, extra
+from stageline.pipeline.core.plan import Part, Placement
 from stageline.pipeline.kernels.codegen import dialects
 from stageline.pipeline.kernels.program import Launch
 from stageline.pipeline.kernels.steps import Product
-from stageline.pipeline.plan import Part, Placement
 from stageline.pipeline.stages.cuda import nvrtc
 from stageline.pipeline.stages.cuda.cublas import Cublas
 from stageline.pipeline.stages.cuda.cudnn import Cudnn
@@ -21,8 +23,6 @@ from stageline.pipeline.stages.cuda.stream import Command, Stream, address
 from stageline.pipeline.stages.gpu.driver import Job, Memory, Module, Region, Runner, launch_each
 from stageline.pipeline.stages.segments import SegmentedStage
 from stageline.pipeline.stages.stage import DeviceInfo
-from stageline.proto.arrays import Array
-from stageline.proto.errors import ConfigError, extra
 
 # Past this, an upload takes longer than the calls that a graph would save, and is worth hiding.
 _MAX_BYTES_IN_A_GRAPH = 1 << 20

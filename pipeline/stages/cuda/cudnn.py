@@ -7,12 +7,12 @@ from typing import Any
 
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
+from stageline.common.arrays import Shape
+from stageline.pipeline.core.plan import Precision
 from stageline.pipeline.kernels.steps import Product, Slide
 from stageline.pipeline.kernels.tensor import FLOAT, HALF, Tensor
-from stageline.pipeline.plan import Precision
 from stageline.pipeline.stages.cuda.stream import Command, Stream, address
 from stageline.pipeline.stages.gpu.driver import Region, Unsuited
-from stageline.proto.arrays import Shape
 
 _NO_AXIS = Slide(size=1, window=1, stride=1, dilation=1, before=0, after=0, out=1)
 _MAX_PLANS = 1024

@@ -16,10 +16,10 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
+from stageline.common.arrays import Array
 from stageline.pipeline.stages.cuda.stream import Command, Stream, address
 from stageline.pipeline.stages.gpu.driver import Job, Region
 from stageline.pipeline.stages.stage import Upcoming
-from stageline.proto.arrays import Array
 
 _ALIGNMENT = 256
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 
 import numpy as np
 
+from stageline.common.arrays import Array
 from stageline.pipeline.kernels.program import Launch
 from stageline.pipeline.kernels.steps import Product
 from stageline.pipeline.stages.stage import DeviceInfo, Upcoming
-from stageline.proto.arrays import Array
 
 Memory = Any  # a block of device memory, freed with its last reference
 Module = Any  # compiled kernels, loaded

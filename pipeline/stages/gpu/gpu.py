@@ -5,12 +5,12 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 
+from stageline.common.arrays import Array
+from stageline.pipeline.core.plan import Placement
 from stageline.pipeline.kernels.program import Launch, Program, Way, Work
 from stageline.pipeline.kernels.tensor import Buffer, Tensor
-from stageline.pipeline.plan import Placement
 from stageline.pipeline.stages.gpu.driver import Command, Driver, Job, Memory, Region
 from stageline.pipeline.stages.gpu.modules import Modules
-from stageline.proto.arrays import Array
 
 
 class Loaded(NamedTuple):

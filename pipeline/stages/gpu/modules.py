@@ -9,11 +9,11 @@ import hashlib
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-from stageline.pipeline import cache
+from stageline.common.errors import ConfigError
+from stageline.pipeline.core import cache
 from stageline.pipeline.kernels.codegen.dialects import module_text
 from stageline.pipeline.kernels.program import Kernel, Launch
 from stageline.pipeline.stages.gpu.driver import Driver, Module
-from stageline.proto.errors import ConfigError
 
 _SHELF = "kernels"
 

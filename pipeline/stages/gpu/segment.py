@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from stageline.common.arrays import Array
 from stageline.pipeline.kernels.lowering import Lowering
 from stageline.pipeline.kernels.program import Target, Way
 from stageline.pipeline.stages.captures import Captures
@@ -20,7 +21,6 @@ from stageline.pipeline.stages.gpu.driver import Job, LaunchError, Runner
 from stageline.pipeline.stages.gpu.gpu import Gpu, Loaded, Refused
 from stageline.pipeline.stages.gpu.tuner import Refusals, Tuner
 from stageline.pipeline.stages.stage import Mode, Outputs, Ran, Upcoming
-from stageline.proto.arrays import Array
 
 log = logging.getLogger(__name__)
 

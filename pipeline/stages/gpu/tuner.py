@@ -13,14 +13,14 @@ from functools import partial
 
 import numpy as np
 
-from stageline.pipeline import cache
-from stageline.pipeline.difference import TOLERANCE, difference, tolerance_for, widened
+from stageline.common.arrays import Array
+from stageline.pipeline.core import cache
+from stageline.pipeline.core.difference import TOLERANCE, difference, tolerance_for, widened
 from stageline.pipeline.kernels import arena
 from stageline.pipeline.kernels.program import Contest, Launch, Way, Work, first_entrant
 from stageline.pipeline.kernels.tensor import Tensor
 from stageline.pipeline.stages.gpu.driver import Job, Runner, Unsuited
 from stageline.pipeline.stages.gpu.gpu import Gpu, Loaded, Refused
-from stageline.proto.arrays import Array
 
 MIN_OPERATIONS = 1 << 20  # less work than this takes about as long as launching it
 

@@ -9,10 +9,12 @@ from functools import partial
 import numpy as np
 import pyopencl as cl
 
+from stageline.common.arrays import Array
+from stageline.common.errors import ConfigError
+from stageline.pipeline.core.plan import Part, Placement
 from stageline.pipeline.kernels.codegen import dialects
 from stageline.pipeline.kernels.program import Launch
 from stageline.pipeline.kernels.steps import Product
-from stageline.pipeline.plan import Part, Placement
 from stageline.pipeline.stages.gpu.driver import (
     Job,
     Memory,
@@ -33,8 +35,6 @@ from stageline.pipeline.stages.opencl.extension import (
 from stageline.pipeline.stages.opencl.recordable_queue import RecordableQueues
 from stageline.pipeline.stages.segments import SegmentedStage
 from stageline.pipeline.stages.stage import DeviceInfo, Upcoming
-from stageline.proto.arrays import Array
-from stageline.proto.errors import ConfigError
 
 
 def probe() -> list[DeviceInfo]:

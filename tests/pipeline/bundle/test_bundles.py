@@ -13,12 +13,12 @@ import yaml
 from safetensors.numpy import load_file, save_file
 
 from stageline.pipeline import ConfigError
-from stageline.pipeline import build as builder
 from stageline.pipeline.bundle import archive
-from stageline.pipeline.configure import configure
-from stageline.pipeline.planning.planner import make_parts
-from tests.models import assert_same, floats, reference, write
-from tests.serving import build, stageline, write_config
+from stageline.pipeline.config.configure import configure
+from stageline.pipeline.planner.planner import make_parts
+from stageline.pipeline.tools import build as builder
+from tests.support.models import assert_same, floats, reference, write
+from tests.support.serving import build, stageline, write_config
 
 FORMAT_1 = Path(__file__).with_name("format1.stageline")
 WORDS = {"text": ["a", "three"]}

@@ -5,8 +5,8 @@ import onnx
 import pytest
 
 from examples import resnet
-from tests.models import assert_same, floats, reference
-from tests.serving import build, write_config
+from tests.support.models import assert_same, floats, reference
+from tests.support.serving import build, write_config
 
 
 def random_weights():

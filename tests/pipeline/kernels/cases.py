@@ -11,15 +11,15 @@ import numpy as np
 import onnx
 from onnx.backend.test.case.node import collect_testcases
 
+from stageline.pipeline.core.ort import open_session
+from stageline.pipeline.core.plan import Device, Part, Placement
 from stageline.pipeline.kernels.codegen.source import C_TYPES
 from stageline.pipeline.kernels.operators import OPERATORS
 from stageline.pipeline.kernels.program import Target
-from stageline.pipeline.ort import open_session
-from stageline.pipeline.plan import Device, Part, Placement
 from stageline.pipeline.stages.segments import SegmentedStage
 from stageline.pipeline.stages.stage import DeviceInfo
-from tests import models
-from tests.backends import Loaded
+from tests.support import models
+from tests.support.backends import Loaded
 
 
 class Case(NamedTuple):

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tests.models import floats
 from tests.pipeline.kernels.cases import Weight, case, weight
+from tests.support.models import floats
 
 ODD = np.array([np.nan, np.inf, -np.inf, -0.0, -2.5, 3.5], np.float32)
 POSITIVE = np.abs(floats(5, 7)) + 0.1

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from tests.conftest import missing
-from tests.observe import run_tests
+from tests.support.observe import run_tests
 
 
 @pytest.mark.opencl

@@ -11,10 +11,10 @@ from stageline.pipeline.kernels import support
 from stageline.pipeline.kernels.codegen import dialects
 from stageline.pipeline.kernels.operators import OPERATORS
 from stageline.pipeline.kernels.program import Target
-from tests.backends import GPU_KINDS
 from tests.pipeline.kernels import chance
 from tests.pipeline.kernels.cases import case, loads, lower, node_tests, run_together
 from tests.pipeline.kernels.catalogue import CASES, FUSED, INTEGERS
+from tests.support.backends import GPU_KINDS
 
 
 @pytest.mark.parametrize("kind", GPU_KINDS)

@@ -13,9 +13,9 @@ from stageline.pipeline.kernels.codegen.tiles import GPU_TILES, SERIAL_TILES, ti
 from stageline.pipeline.kernels.program import first_entrant
 from stageline.pipeline.stages.gpu.tuner import Tuner
 from stageline.pipeline.stages.opencl.backend import OpenClDriver, probe
-from tests.backends import Loaded
 from tests.pipeline.kernels.cases import case, run_together, weight
 from tests.pipeline.kernels.catalogue import CASES, FUSED
+from tests.support.backends import Loaded
 
 
 def findings(capfd):

@@ -2,11 +2,11 @@ import math
 
 import pytest
 
+from stageline.pipeline.core.plan import Device
+from stageline.pipeline.graph.model import load_model
 from stageline.pipeline.partition.costs import Costs, Speed
 from stageline.pipeline.partition.search import Fleet, Host, Search, Setting
-from stageline.pipeline.plan import Device
-from stageline.pipeline.planning.model import load_model
-from tests.models import floats
+from tests.support.models import floats
 
 CPU, GPU, OTHER_GPU = Device("cpu"), Device("cuda"), Device("cuda", 1)
 ONE = Setting(threads=1, batch=1)

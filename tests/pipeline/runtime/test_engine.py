@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from stageline.pipeline import ConfigError, PipelineFull, PipelineStopped, Result, StageError
-from stageline.pipeline.configure import configure
-from stageline.pipeline.plan import Device, Host, Part, Placement, Plan, StagePlan, TensorSpec
+from stageline.pipeline.config.configure import configure
+from stageline.pipeline.core.plan import Device, Host, Part, Placement, Plan, StagePlan, TensorSpec
 from stageline.pipeline.runtime import engine
 from stageline.pipeline.runtime.request import Request
 from stageline.pipeline.runtime.supervisor import State

@@ -7,7 +7,7 @@ import pytest
 
 from stageline.pipeline import ConfigError, InputError, StageError
 from stageline.pipeline.runtime import failures
-from tests.observe import eventually, metric
+from tests.support.observe import eventually, metric
 
 STEP = """
 import multiprocessing, os, subprocess, sys, time

@@ -10,14 +10,14 @@ import numpy as np
 import pytest
 
 from stageline.pipeline import NothingPending, Pipeline, PipelineStopped
-from tests.observe import eventually, metric
+from tests.support.observe import eventually, metric
 
 LARGE = np.ones(300_000, np.float32)  # another thread copies this
 
 
 @pytest.fixture(scope="module")
 def config(tmp_path_factory):
-    from tests.models import write
+    from tests.support.models import write
 
     text = "g (float[N] x) => (y) { a = Neg(x) y = Add(a, a) }"
     path = write(tmp_path_factory.mktemp("model") / "m.onnx", text)

@@ -14,9 +14,9 @@ import pytest
 from stageline.pipeline import PipelineStopped, StageError
 from stageline.pipeline.runtime import restarts as policy
 from stageline.pipeline.worker import handle
-from tests.models import CRASH, HANG, lookup_config, ran, tricky_config
-from tests.observe import alive, children, descriptors, eventually, metric, paused, pids
-from tests.serving import serving, stageline, write_config
+from tests.support.models import CRASH, HANG, lookup_config, ran, tricky_config
+from tests.support.observe import alive, children, descriptors, eventually, metric, paused, pids
+from tests.support.serving import serving, stageline, write_config
 
 
 def restarts(pipeline, **labels):

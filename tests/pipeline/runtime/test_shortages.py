@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 import numpy as np
 
 from stageline.pipeline.runtime import instance, restarts
-from tests.models import floats, lookup_config
-from tests.observe import eventually, metric, paused, pids
+from tests.support.models import floats, lookup_config
+from tests.support.observe import eventually, metric, paused, pids
 
 
 @contextmanager

@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 from stageline.pipeline import ConfigError, Pipeline, PipelineStopped
-from tests.models import floats, lookup_config
-from tests.observe import alive, children, cpu_seconds, eventually, paused, pids
+from tests.support.models import floats, lookup_config
+from tests.support.observe import alive, children, cpu_seconds, eventually, paused, pids
 
 
 def test_an_idle_pipeline_uses_no_cpu(start, model):

@@ -7,9 +7,9 @@ import onnx
 import pytest
 
 from examples import resnet
-from tests.backends import GPU_KINDS, STANDIN, Loaded
-from tests.models import assert_same, floats, reference
-from tests.observe import metric
+from tests.support.backends import GPU_KINDS, STANDIN, Loaded
+from tests.support.models import assert_same, floats, reference
+from tests.support.observe import metric
 
 DOUBLE = "double_it (float[N] x) => (float[N] y) { y = Add(x, x) }"
 

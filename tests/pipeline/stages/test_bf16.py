@@ -8,11 +8,11 @@ import pytest
 
 from benchmarks.workloads import minilm
 from stageline.pipeline import ConfigError, StageError
-from stageline.pipeline.difference import difference
+from stageline.pipeline.core.difference import difference
 from stageline.pipeline.stages import cpu
-from tests.backends import Loaded
-from tests.models import floats, reference
-from tests.serving import COMMAND
+from tests.support.backends import Loaded
+from tests.support.models import floats, reference
+from tests.support.serving import COMMAND
 
 needs_bf16 = pytest.mark.skipif(
     "_bf16" not in cpu._CPUINFO.read_text(), reason="this processor has no bf16 instructions"

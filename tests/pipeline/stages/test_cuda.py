@@ -8,10 +8,10 @@ from stageline.pipeline.kernels.program import LibraryCall
 from stageline.pipeline.stages.gpu import tuner
 from stageline.pipeline.stages.gpu.driver import Unsuited
 from stageline.pipeline.stages.stage import Kept
-from tests.backends import GPU_KINDS, Loaded
-from tests.models import assert_same, floats
 from tests.pipeline.kernels.cases import case, run_together, weight
 from tests.pipeline.kernels.catalogue import FUSED
+from tests.support.backends import GPU_KINDS, Loaded
+from tests.support.models import assert_same, floats
 
 pytestmark = pytest.mark.parametrize("kind", GPU_KINDS[1:])
 

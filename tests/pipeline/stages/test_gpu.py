@@ -7,11 +7,11 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from stageline.pipeline import cache
-from stageline.pipeline.difference import difference
+from stageline.pipeline.core import cache
+from stageline.pipeline.core.difference import difference
 from stageline.pipeline.stages.gpu import tuner
-from tests.backends import GPU_KINDS, Loaded
-from tests.models import assert_same, floats, reference
+from tests.support.backends import GPU_KINDS, Loaded
+from tests.support.models import assert_same, floats, reference
 
 pytestmark = pytest.mark.parametrize("kind", GPU_KINDS)
 

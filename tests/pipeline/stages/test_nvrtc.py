@@ -3,8 +3,8 @@
 import pytest
 
 from stageline.pipeline import ConfigError
-from stageline.pipeline.plan import Device, Part, Placement
-from tests.backends import on_the_standin, standin
+from stageline.pipeline.core.plan import Device, Part, Placement
+from tests.support.backends import on_the_standin, standin
 
 
 def test_nvrtc_lists_what_it_compiles_for():

@@ -10,9 +10,9 @@ import yaml
 
 from stageline.pipeline import ConfigError
 from stageline.pipeline.stages.ops import list_operators
-from tests.backends import GPU_KINDS, Loaded
-from tests.models import assert_same, floats
-from tests.serving import stageline
+from tests.support.backends import GPU_KINDS, Loaded
+from tests.support.models import assert_same, floats
+from tests.support.serving import stageline
 
 SWISH = Path(__file__).parents[3] / "examples/swish.py"
 TWICE = """g (float[N,4] x) => (y) {

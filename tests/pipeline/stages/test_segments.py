@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from stageline.pipeline import ConfigError
-from tests.backends import GPU_KINDS, Loaded
-from tests.models import assert_same, floats, reference
-from tests.observe import metric
+from tests.support.backends import GPU_KINDS, Loaded
+from tests.support.models import assert_same, floats, reference
+from tests.support.observe import metric
 
 ODD = """g (float[N,3] x) => (y, z) {
     a = Add(x, x)  odd = Hardmax(a)  b = Add(odd, a)  y = Add(b, x)  z = Add(odd, odd) }"""

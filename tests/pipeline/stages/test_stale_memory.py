@@ -5,8 +5,8 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from tests.backends import GPU_KINDS, Loaded
-from tests.models import floats
+from tests.support.backends import GPU_KINDS, Loaded
+from tests.support.models import floats
 
 pytestmark = pytest.mark.parametrize("kind", GPU_KINDS)
 

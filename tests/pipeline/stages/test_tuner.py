@@ -6,14 +6,14 @@ from contextlib import closing
 
 import pytest
 
-from stageline.pipeline import cache
+from stageline.pipeline.core import cache
 from stageline.pipeline.kernels.codegen import products, tiles
 from stageline.pipeline.kernels.program import LibraryCall
 from stageline.pipeline.stages.gpu import tuner
-from tests.backends import GPU_KINDS, Loaded, standin
-from tests.models import assert_same, floats, reference
 from tests.pipeline.kernels.cases import case, run_together, weight
 from tests.pipeline.stages.test_cuda import favour
+from tests.support.backends import GPU_KINDS, Loaded, standin
+from tests.support.models import assert_same, floats, reference
 
 LAYER = "g (float[N,24] x) => (y) { y = MatMul(x, w) }"
 FIRST_TILES = tiles.GPU_TILES[0], tiles.SERIAL_TILES[0]

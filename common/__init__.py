@@ -1,0 +1,1 @@
+"""What callers and servers share, with no gRPC: errors, arrays, results, the calls and waits."""

@@ -1,0 +1,93 @@
+"""The calls that `Pipeline` and `Client` both answer, and what each promises."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable
+from typing import Any, Literal, Self, overload
+
+from numpy.typing import ArrayLike
+
+from stageline.common.arrays import Inputs
+from stageline.common.result import Result
+from stageline.common.stream import Answer, Stream
+from stageline.common.waiting import RUN_TIMEOUT
+
+
+class Calls(ABC):
+    """Timeouts are in seconds. 0 never waits, and None waits as long as it takes."""
+
+    @abstractmethod
+    def set_input(self, name: str, array: ArrayLike) -> None:
+        """Copy an input for the following `run` calls. It stays set until it is replaced."""
+
+    @abstractmethod
+    def run(self, *, timeout: float | None = RUN_TIMEOUT) -> int:
+        """Queue one request and return its id. `PipelineFull` always means: not accepted."""
+
+    @abstractmethod
+    def get_output(self, *, timeout: float | None = None) -> Result:
+        """The oldest unread result of `run`. A failed request raises `StageError` in its place.
+
+        A timeout keeps the result for the next call. With nothing pending and no timeout, this
+        raises `NothingPending`.
+        """
+
+    @abstractmethod
+    def infer(self, inputs: Inputs, *, timeout: float | None = None) -> Result:
+        """Run one request. The timeout covers the wait to enter too, and cancels the request."""
+
+    @overload
+    def stream(
+        self,
+        iterable: Iterable[Inputs],
+        *,
+        max_in_flight: int | None = None,
+        return_errors: Literal[False] = False,
+    ) -> Generator[Result, None, None]: ...
+    @overload
+    def stream(
+        self, iterable: Iterable[Inputs], *, max_in_flight: int | None = None, return_errors: bool
+    ) -> Generator[Answer, None, None]: ...
+    def stream(
+        self,
+        iterable: Iterable[Inputs],
+        *,
+        max_in_flight: int | None = None,
+        return_errors: bool = False,
+    ) -> Generator[Answer, None, None]:
+        """Dicts in, results out in order, with the pipeline kept full.
+
+        The source is read on a thread of its own, and each item is copied before the next is
+        read. A failed request raises and ends the stream, or with `return_errors` is yielded in
+        place. Closing the generator cancels its requests.
+        """
+        return self._stream(iterable, max_in_flight).answers(return_errors)
+
+    @abstractmethod
+    def stop(self, *, timeout: float | None = None) -> None:
+        """Refuse new work, finish what was accepted, and end the workers.
+
+        What is not done within `timeout` (default: `drain_timeout`) fails with `PipelineStopped`.
+        Finished results stay readable. It is safe to call this again.
+        """
+
+    @abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """The pipeline's name, inputs, outputs and stages, ready for JSON."""
+
+    @abstractmethod
+    def metrics(self) -> str:
+        """The metrics, in Prometheus's text format."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Called on leaving a `with` block."""
+
+    @abstractmethod
+    def _stream(self, source: Iterable[Inputs], max_in_flight: int | None) -> Stream[Inputs, Any]:
+        pass
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

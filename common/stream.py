@@ -1,0 +1,117 @@
+"""The order and flow control of `stream`, the same in one program and over gRPC."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from stageline.common.errors import InputError, PipelineStopped, StagelineError
+from stageline.common.result import Result
+from stageline.common.waiting import Wait
+
+Item = TypeVar("Item")
+Pending = TypeVar("Pending")
+Answer = Result | StagelineError
+
+
+def result_of(answer: Answer) -> Result:
+    if isinstance(answer, Result):
+        return answer
+    raise answer
+
+
+@dataclass(frozen=True)
+class End:
+    """No answers follow, because the source ran out or because of `error`."""
+
+    error: BaseException | None = None
+
+
+class Stream(ABC, Generic[Item, Pending]):
+    """Items in, answers out in order.
+
+        source --reader thread--> _submit --> owed --> _collect --caller's thread--> answers
+
+    The source has a thread to itself, so that one which waits holds back no answer. At most
+    `window` items have been read whose answers the caller has not finished with.
+    """
+
+    def __init__(self, source: Iterable[Item], window: int) -> None:
+        if window < 1:
+            raise InputError(f"max_in_flight must be 1 or more, not {window}")
+        if isinstance(source, Mapping):
+            raise InputError("stream() takes an iterable of dicts; for one dict, use infer()")
+        self._source = iter(source)
+        self._window = window
+        self._owed: deque[Pending | InputError | End] = deque()
+        self._taken = self._done = 0  # items, each counted by one thread
+        self._reading, self._collecting = Wait(), Wait()
+
+    @abstractmethod
+    def _open(self) -> AbstractContextManager[None]:
+        """Hold what the stream needs. Leaving cancels its requests and unblocks `_submit`."""
+
+    @abstractmethod
+    def _submit(self, item: Item) -> None:
+        """Copy the item, send it on its way and put something to collect on `_owed`."""
+
+    @abstractmethod
+    def _is_due(self, pending: Pending) -> bool:
+        """Whether to collect it now. Wake `_collecting` when that changes."""
+
+    @abstractmethod
+    def _collect(self, pending: Pending) -> Answer:
+        """A request's result or error. Raising ends the stream."""
+
+    def answers(self, return_errors: bool) -> Generator[Answer, None, None]:
+        with self._open():
+            threading.Thread(target=self._read, name="stageline-stream", daemon=True).start()
+            try:
+                yield from self._answers(return_errors)
+            finally:
+                self._reading.abandon()
+
+    def _owe(self, owed: Pending | InputError | End) -> None:
+        self._owed.append(owed)
+        self._collecting.wake()
+
+    def _can_go_on(self) -> bool:
+        owed = self._owed
+        return bool(owed) and (isinstance(owed[0], (InputError, End)) or self._is_due(owed[0]))
+
+    def _has_room(self) -> bool:
+        return self._taken - self._done < self._window
+
+    def _answers(self, return_errors: bool) -> Iterator[Answer]:
+        while True:
+            if not self._can_go_on():
+                self._collecting.until(self._can_go_on)
+            if isinstance(owed := self._owed.popleft(), End):
+                break
+            answer = owed if isinstance(owed, InputError) else self._collect(owed)
+            if isinstance(answer, PipelineStopped if return_errors else StagelineError):
+                raise answer
+            yield answer
+            self._done += 1
+            self._reading.wake()
+        if owed.error:
+            raise owed.error
+
+    def _read(self) -> None:
+        try:
+            for item in self._source:
+                try:
+                    self._submit(item)
+                except InputError as error:
+                    self._owe(error)
+                del item  # the wait for room can be long
+                self._taken += 1
+                if not self._reading.until(self._has_room):
+                    return
+        except BaseException as error:  # raised again in the caller's thread, in its turn
+            self._owe(End(error))
+        else:
+            self._owe(End())

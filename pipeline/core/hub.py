@@ -1,0 +1,106 @@
+"""Models on Hugging Face, named `hf://OWNER/REPOSITORY[@REVISION]/FILE` or by their URL."""
+
+import logging
+import os
+import posixpath
+import re
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from stageline.common.errors import ConfigError, Unavailable
+
+# A revision has no slash unless it is quoted, or is one of the hub's own such as refs/pr/1.
+_REVISION = r"(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+)"
+_NAME = re.compile(rf"hf://(?P<repository>[^/@]+/[^/@]+)(?:@{_REVISION})?/(?P<file>.+)")
+_URL = re.compile(
+    r"https?://(?:www\.)?(?:huggingface|hf)\.co/(?P<repository>(?:[^/]+/)?[^/]+)"
+    rf"/(?:resolve|blob|raw)/{_REVISION}/(?P<file>[^?#]+)(?:[?#].*)?"
+)
+_TRY_LATER = 408, 429  # besides 5xx
+
+log = logging.getLogger(__name__)
+
+
+class HubFile(NamedTuple):
+    repository: str
+    revision: str | None
+    file: str
+
+    def __str__(self) -> str:
+        revision = f"@{self.revision}" if self.revision else ""
+        return f"hf://{self.repository}{revision}/{self.file}"
+
+
+def is_url(source: str) -> bool:
+    """Whether the source is no path. `fetch` says which URLs it can download."""
+    return re.match(r"[a-z][a-z0-9]+://", source, re.IGNORECASE) is not None
+
+
+def fetch(source: str) -> Path:
+    """The local file for a path or a file on the hub. Downloads go to Hugging Face's own cache."""
+    return _download(_parse(source)) if is_url(source) else Path(source)
+
+
+def fetch_beside(source: str, name: str) -> None:
+    """Have a file that a model refers to lie beside it."""
+    if is_url(source):
+        model = _parse(source)
+        _download(model._replace(file=posixpath.join(posixpath.dirname(model.file), name)))
+
+
+def blob_folders(folder: Path) -> list[Path]:
+    """Where the links in a folder lead if it is part of a snapshot in Hugging Face's cache.
+
+    A file's bytes are with its repository, or in a store that all repositories share.
+    """
+    for snapshots in folder.parents:
+        repository = snapshots.parent
+        if snapshots.name == "snapshots" and repository.name.startswith("models--"):
+            return [repository / "blobs", repository.parent / "blobs"]
+    return []
+
+
+def _parse(source: str) -> HubFile:
+    if found := _NAME.fullmatch(source):
+        file = found["file"]
+    elif found := _URL.fullmatch(source):
+        file = unquote(found["file"])
+    else:
+        raise ConfigError(
+            f"{source} names no file on Hugging Face; write hf://OWNER/REPOSITORY[@REVISION]/FILE, "
+            "or download the model and give its path"
+        )
+    return HubFile(found["repository"], found["revision"] and unquote(found["revision"]), file)
+
+
+def _download(wanted: HubFile) -> Path:
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    from huggingface_hub import constants, hf_hub_download
+
+    constants.HF_HUB_DISABLE_TELEMETRY = True  # in case the program imported it before us
+    log.info("fetching %s", wanted)
+    try:
+        return Path(hf_hub_download(wanted.repository, wanted.file, revision=wanted.revision))
+    except Exception as error:  # the hub's errors and its HTTP library's share no base class
+        raise _explain(wanted, error, constants.HF_HUB_OFFLINE) from error
+
+
+def _explain(wanted: HubFile, error: BaseException, offline: bool) -> ConfigError:
+    """A failure may pass unless the name is invalid or the hub has refused it."""
+    from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError
+
+    if isinstance(error, LocalEntryNotFoundError):  # it blames the network, whatever the cause
+        error = error.__cause__ or error
+    status = getattr(getattr(error, "response", None), "status_code", 0)
+    kind = ConfigError
+    if isinstance(error, HFValidationError):
+        remedy = "check the name"
+    elif offline:
+        remedy = "it is not in the cache, so unset HF_HUB_OFFLINE"
+    elif 400 <= status < 500 and status not in _TRY_LATER:
+        remedy = "check the name, and set HF_TOKEN if the model is private or gated"
+    else:
+        kind, remedy = Unavailable, "check the network and the disk, and try again"
+    reason = " ".join(str(error).split())
+    return kind(f"cannot fetch {wanted}; {remedy}, or give a path ({reason})")

@@ -1,0 +1,170 @@
+"""A part with the files that it needs, ready for a bundle or for another machine."""
+
+import ast
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from stageline.common.arrays import DTYPES, named_type, type_name
+from stageline.pipeline.core.plan import Part, UserOperator
+
+_CHUNK = 1 << 20
+
+
+def check_relative(name: str) -> str:
+    if {"", ".", ".."} & set(name.split("/")) or {"\\", "\0"} & set(name):
+        raise ValueError(f"the path {name!r} leaves its folder")
+    return name
+
+
+def _known(name: str) -> str:
+    if name not in map(type_name, DTYPES.values()):
+        raise ValueError(f"{name!r} is not a type")
+    return name
+
+
+Relative = Annotated[str, AfterValidator(check_relative)]
+TypeName = Annotated[str, AfterValidator(_known)]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Digest(Record):
+    sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+    size: Annotated[int, Field(ge=0)]
+
+    @classmethod
+    def of(cls, path: Path) -> Self:
+        with path.open("rb") as file:
+            return cls(sha256=hashlib.file_digest(file, "sha256").hexdigest(), size=file.tell())
+
+
+class OperatorRecord(Record):
+    path: Relative
+    domain: str
+    name: str
+    returns: TypeName | None
+
+
+class PartRecord(Record):
+    """A `Part` as JSON. Bundles store this, so it can only gain fields that have a default."""
+
+    path: Relative
+    inputs: list[str]
+    outputs: list[str]
+    nodes: int
+    shapes: list[str]
+    function: str
+    types: list[TypeName]
+    ops: list[OperatorRecord]
+
+    @property
+    def has_python(self) -> bool:
+        return bool(self.function or self.ops)
+
+    def within(self, folder: Path) -> Part:
+        ops = (
+            UserOperator(
+                str(folder / op.path),
+                op.domain,
+                op.name,
+                named_type(op.returns) if op.returns else None,
+            )
+            for op in self.ops
+        )
+        return Part(
+            str(folder / self.path),
+            self.inputs,
+            self.outputs,
+            self.nodes,
+            tuple(self.shapes),
+            self.function,
+            tuple(map(named_type, self.types)),
+            tuple(ops),
+        )
+
+
+@dataclass(frozen=True)
+class Parcel:
+    record: PartRecord
+    files: Mapping[str, Path]  # by the names that the record uses
+
+    def digests(self) -> dict[str, Digest]:
+        return {name: Digest.of(path) for name, path in self.files.items()}
+
+    def chunks(self, names: Iterable[str]) -> Iterator[tuple[str, bytes]]:
+        for name in names:
+            with self.files[name].open("rb") as file:
+                while chunk := file.read(_CHUNK):
+                    yield name, chunk
+
+
+def pack(part: Part) -> Parcel:
+    files: dict[str, Path] = {}
+    folders: dict[Path, str] = {}
+
+    def add(main: str) -> str:
+        path = Path(main)
+        folder = folders.setdefault(path.parent, str(len(folders)))
+        own = (
+            with_imports(path)
+            if path.suffix == ".py"
+            else filter(Path.exists, [path, Path(f"{path}.data")])
+        )
+        files.update({f"{folder}/{each.relative_to(path.parent)}": each for each in sorted(own)})
+        return f"{folder}/{path.name}"
+
+    record = PartRecord(
+        path=add(part.path),
+        inputs=part.inputs,
+        outputs=part.outputs,
+        nodes=part.nodes,
+        shapes=list(part.shapes),
+        function=part.function,
+        types=list(map(type_name, part.types)),
+        ops=[
+            OperatorRecord(
+                path=add(op.path),
+                domain=op.domain,
+                name=op.name,
+                returns=None if op.returns is None else type_name(op.returns),
+            )
+            for op in part.ops
+        ],
+    )
+    return Parcel(record, files)
+
+
+def with_imports(script: Path) -> set[Path]:
+    """The script, and the modules beside it that it imports. A package comes with its data."""
+    found, pending = set[Path](), [script]
+    while pending:
+        if (path := pending.pop()) in found:
+            continue
+        found.add(path)
+        for name in _imported(path) if path.suffix == ".py" else ():
+            pending += script.parent.glob(f"{name}.py")
+            if any((package := script.parent / name).rglob("*.py")):
+                pending += (each for each in package.rglob("*") if _is_content(each, package))
+    return found
+
+
+def _imported(path: Path) -> set[str]:
+    try:
+        nodes = list(ast.walk(ast.parse(path.read_bytes())))
+    except SyntaxError:  # then nothing that works imports it
+        return set()
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    names += [n.module or "" for n in nodes if isinstance(n, ast.ImportFrom) and not n.level]
+    return {name.partition(".")[0] for name in names}
+
+
+def _is_content(path: Path, package: Path) -> bool:
+    names = path.relative_to(package).parts
+    return path.is_file() and not any(name.startswith((".", "__pycache__")) for name in names)

@@ -1,0 +1,200 @@
+"""The Plan: everything that the runtime knows about a pipeline, as frozen data."""
+
+import math
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from stageline.common.arrays import Array, DType, named_type, type_name
+
+# A size, or the name of a size that varies, or None for one that varies and has no name.
+Dimension = int | str | None
+
+Precision = Literal["fp32", "tf32", "fp16", "bf16"]
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    dtype: DType
+    shape: tuple[Dimension, ...] | None  # None: any rank
+
+    def __str__(self) -> str:
+        if self.shape is None:
+            return type_name(self.dtype)
+        sizes = ("?" if size is None else str(size) for size in self.shape)
+        return f"{type_name(self.dtype)}[{', '.join(sizes)}]"
+
+    def fits(self, shape: tuple[Dimension, ...] | None) -> bool:
+        """Whether one tensor could have both this spec's shape and `shape`."""
+        if self.shape is None or shape is None:
+            return True
+        return len(shape) == len(self.shape) and all(
+            ours == theirs or not (isinstance(ours, int) and isinstance(theirs, int))
+            for ours, theirs in zip(self.shape, shape, strict=True)
+        )
+
+    def has_rows(self, array: Array) -> bool:
+        """Whether this value of it has a first axis that may have any size."""
+        return array.ndim > 0 and not (self.shape and isinstance(self.shape[0], int))
+
+    def describe(self) -> dict[str, Any]:
+        shape = None if self.shape is None else list(self.shape)
+        return {"name": self.name, "dtype": type_name(self.dtype), "shape": shape}
+
+    @classmethod
+    def like(cls, name: str, array: Array) -> Self:
+        """Any tensor of the array's type and rank."""
+        return cls(name, array.dtype, (None,) * array.ndim)
+
+    @classmethod
+    def from_description(cls, described: dict[str, Any]) -> Self:
+        shape = None if described["shape"] is None else tuple(described["shape"])
+        return cls(described["name"], named_type(described["dtype"]), shape)
+
+
+@dataclass(frozen=True)
+class Host:
+    """A `stageline worker`."""
+
+    address: str
+    token_file: Path
+    ca: Path | None = None
+    timeout: float = field(default=600, compare=False, repr=False)  # for trying a stage out there
+
+    def __str__(self) -> str:
+        return self.address
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """Wherever Ray finds these resources."""
+
+    address: str
+    resources: tuple[tuple[str, float], ...]
+    timeout: float = field(default=600, compare=False, repr=False)  # for trying a stage out there
+
+    def __str__(self) -> str:
+        return "the Ray cluster"
+
+
+Site = Host | Cluster
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: str
+    index: int = 0
+    site: Site | None = None  # None: this machine
+
+    def __str__(self) -> str:
+        return self.kind if self.kind == "cpu" else f"{self.kind}:{self.index}"
+
+    def has(self, precision: Precision) -> bool:
+        """Whether its kind has. For bf16, the processor must too."""
+        lower = {"cpu": ["bf16"], "cuda": ["tf32", "fp16"]}.get(self.kind, ["fp16"])
+        return precision in ("fp32", *lower)
+
+
+@dataclass(frozen=True)
+class UserOperator:
+    """What is known of an operator from `ops` without running the file that defines it."""
+
+    path: str
+    domain: str
+    name: str
+    returns: DType | None  # None: the type of its first input
+
+
+@dataclass(frozen=True)
+class Part:
+    """What a stage computes: an ONNX file, or a function in a Python file."""
+
+    path: str
+    inputs: list[str]
+    outputs: list[str]
+    nodes: int = 0
+    shapes: tuple[str, ...] = ()  # the inputs that follow from the request's shapes alone
+    function: str = ""
+    types: tuple[DType, ...] = ()  # of a function's outputs
+    ops: tuple[UserOperator, ...] = ()  # those that its nodes use
+    cache: str = ""  # a folder of kernels that were compiled beforehand
+
+    @property
+    def files(self) -> list[Path]:
+        """Its model, and the file of that model's weights if there is one."""
+        named = [] if self.function else [Path(self.path), Path(f"{self.path}.data")]
+        return list(filter(Path.exists, named))
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where and how one worker runs a part."""
+
+    device: Device
+    cores: list[int]  # empty: any
+    threads: int = 1
+    capture: bool = True
+    precision: Precision = "fp32"
+    strict: bool = False
+
+
+@dataclass(frozen=True)
+class StagePlan:
+    """One stage. Tensors that travel with a request go by their number in its slot."""
+
+    name: str
+    part: Part
+    replicas: list[Placement]
+    reads: list[int]  # the tensor behind each of the part's inputs
+    writes: list[int]
+    keep: list[int]  # the earlier tensors that the outputs must not overwrite
+    timeout: float = math.inf  # for one run
+    memory: float = math.inf  # that each replica may use
+
+    @property
+    def devices(self) -> list[str]:
+        return list(dict.fromkeys(str(replica.device) for replica in self.replicas))
+
+    @property
+    def site(self) -> Site | None:
+        return self.replicas[0].device.site
+
+    def __str__(self) -> str:
+        where = f" at {self.site}" if self.site else ""
+        return f"stage {self.name!r} ({', '.join(self.devices)}{where})"
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    inputs: tuple[TensorSpec, ...]  # input i is tensor i
+    outputs: tuple[TensorSpec, ...]
+    results: tuple[int, ...]  # the tensor behind each output
+    stages: tuple[StagePlan, ...]
+
+    @property
+    def placements(self) -> list[Placement]:
+        return [replica for stage in self.stages for replica in stage.replicas]
+
+    @property
+    def replica_counts(self) -> list[int]:
+        return [len(stage.replicas) for stage in self.stages]
+
+    @property
+    def remote(self) -> set[int]:
+        """The stages on other machines."""
+        return {i for i, stage in enumerate(self.stages) if stage.site}
+
+    @property
+    def tensors(self) -> int:
+        return len(self.inputs) + sum(len(stage.writes) for stage in self.stages)
+
+    def wires(self, stage: StagePlan) -> dict[str, str]:
+        """Where each of a stage's inputs comes from, as `inputs` in a configuration would say."""
+        sources = [spec.name for spec in self.inputs]
+        for each in self.stages:
+            # An output that is also an input or a constant is copied, into a tensor NAME@POSITION.
+            sources += (re.sub(r"@\d+$", "", f"{each.name}.{name}") for name in each.part.outputs)
+        return {name: sources[t] for name, t in zip(stage.part.inputs, stage.reads, strict=True)}

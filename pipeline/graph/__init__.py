@@ -1,0 +1,1 @@
+"""Reading, inspecting, rewriting and writing ONNX."""

@@ -1,0 +1,104 @@
+"""Cuts a model for a given line of stages, within each one's memory."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+from pydantic import ByteSize
+
+from stageline.common.arrays import Array
+from stageline.common.errors import ConfigError
+from stageline.pipeline.core.plan import Device, Part
+from stageline.pipeline.graph.model import Model
+from stageline.pipeline.graph.split import cut_out, save_part
+from stageline.pipeline.partition.assign import Cut, assign
+from stageline.pipeline.partition.balance import balance
+from stageline.pipeline.partition.costs import Costs, Speed
+from stageline.pipeline.partition.places import Floats, Places
+from stageline.pipeline.planner.meter import Meter
+from stageline.pipeline.planner.placing import Placed
+
+
+def cut_model(
+    model: Model, stages: Sequence[Placed], sample: Callable[[], Mapping[str, Array]], folder: Path
+) -> list[Part]:
+    """Write the parts into `folder`, which this creates. `sample` is called only to measure."""
+    if len(stages) > 1:  # whole, it is left to ONNX Runtime, or to the GPU stage that loads it
+        model = model.widened()
+    meter = cache(lambda: Meter(model, sample(), min(stage.memory for stage in stages)))
+    cuts = [Cut(stage.config.name, stage.config.until) for stage in stages]
+    rows = assign(model.graph, cuts, model.specs, partial(_share, model, stages, meter))
+    for stage, row in zip(stages, rows, strict=True):
+        if (weights := sum(model.graph.weights_of(row).values())) > stage.memory:
+            raise ConfigError(
+                f"stage {stage.config.name!r} has {show_bytes(weights)} of weights, but only "
+                f"{show_bytes(stage.memory)} of memory; raise `memory`, or give it fewer nodes"
+            )
+    folder.mkdir()
+    return [
+        save_part(model.graph, cut_out(model.graph, row, model.specs), folder / f"{i}.onnx")
+        for i, row in enumerate(rows)
+    ]
+
+
+def show_bytes(size: float) -> str:
+    return ByteSize(round(size)).human_readable()
+
+
+def least_memory(costs: Costs, tables: Sequence[Floats]) -> str | None:
+    """The `memory` with which stages that have these tables of seconds could all be cut."""
+    memory = costs.memory()
+    needs = [np.where(np.isfinite(table), memory, np.inf) for table in tables]
+    best = balance(needs, costs.places)
+    return show_bytes(best.cost * 1.05) if best else None  # with a margin, as it is rounded
+
+
+def _share(
+    model: Model,
+    line: Sequence[Placed],
+    meter: Callable[[], Meter],
+    row: Sequence[ir.Node],
+    positions: range,
+) -> list[Sequence[ir.Node]]:
+    stages = [line[i] for i in positions]
+    which = f"the {len(stages)} stages up to {stages[-1].config.name!r}"
+    if (most := len(Places.find(model.graph, row, model.specs).at) - 1) < len(stages):
+        raise ConfigError(
+            f"{which} have only {len(row)} node(s) to share, which can be cut into {most} at "
+            "most; use fewer stages"
+        )
+    if absence := next((stage.absence for stage in stages if stage.absence), ""):
+        raise ConfigError(f"{absence}. Without it {which} cannot be measured; give them `until`")
+    speeds = [list(map(meter().speed, stage.replicas, stage.devices)) for stage in stages]
+    every_speed = [speed for replicas in speeds for speed in replicas]
+    # Sizes take a pass of their own, and decide nothing where tensors neither move nor are limited.
+    moving = any(each.device != Device("cpu") for stage in stages for each in stage.replicas)
+    sizes = meter().sizes() if moving or any(stage.config.memory for stage in stages) else {}
+    costs = Costs(model.graph, row, model.specs, sizes, every_speed)
+    tables = [_together(costs, replicas) for replicas in speeds]
+    memory = costs.memory()
+    fitting = [
+        np.where(memory <= stage.memory, table, np.inf)
+        for stage, table in zip(stages, tables, strict=True)
+    ]
+    if best := balance(fitting, costs.places):
+        return [row[start:end] for start, end in pairwise(costs.places.at[best.bounds])]
+    if enough := least_memory(costs, tables):
+        raise ConfigError(
+            f"no cuts fit the memory of {which}; give each `memory: {enough}`, or add stages"
+        )
+    refusal = next((speed.refusal for speed in every_speed if speed.refusal), "too few places")
+    raise ConfigError(
+        f"no cuts give {which} only nodes that their devices can run; `stageline plan` finds "
+        f"an order of devices that works ({refusal})"
+    )
+
+
+def _together(costs: Costs, replicas: Sequence[Speed]) -> Floats:
+    """The seconds between results of a stage whose replicas share the work."""
+    tables = np.array([costs.seconds(speed) for speed in replicas]) + 1e-9
+    with np.errstate(divide="ignore"):
+        return np.where(np.isfinite(tables).all(axis=0), 1 / (1 / tables).sum(axis=0), np.inf)

@@ -1,0 +1,37 @@
+"""Measures the link to another machine, with all that it costs to use it."""
+
+import logging
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from stageline.pipeline.core.cache import cached
+from stageline.pipeline.core.plan import Device, Part, Placement, Site
+from stageline.pipeline.probe import trials
+from stageline.pipeline.probe.lab import Lab
+
+_ECHO = '<ir_version: 8, opset_import: ["": 17]> g (float[N] x) => (float[N] y) { y = Neg(x) }'
+_BYTES = 1 << 20
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Link:
+    seconds_per_byte: float
+
+
+def seconds_per_byte(site: Site) -> float:
+    return cached(_Link, site.address, lambda: _measure(site)).seconds_per_byte
+
+
+def _measure(site: Site) -> _Link:
+    log.info("measuring the link to %s", site)
+    with tempfile.TemporaryDirectory() as folder, Lab() as lab:
+        onnx.save(onnx.parser.parse_model(_ECHO), path := Path(folder, "echo.onnx"))
+        part, there = Part(str(path), ["x"], ["y"]), Placement(Device("cpu", site=site), [])
+        _, timing = lab.attempt(trials.time_part, part, there, {"x": np.ones(_BYTES // 4, "f")})
+    return _Link(timing.copy / (2 * _BYTES))

@@ -1,0 +1,196 @@
+"""From a `Config` to a `Plan`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+
+from stageline.common.arrays import Array
+from stageline.common.errors import ConfigError, InputError
+from stageline.pipeline.bundle.manifest import unpack
+from stageline.pipeline.config.keys import Config, StageConfig
+from stageline.pipeline.core.cores import any_cpu
+from stageline.pipeline.core.parcel import with_imports
+from stageline.pipeline.core.plan import (
+    Part,
+    Plan,
+    TensorSpec,
+    UserOperator,
+)
+from stageline.pipeline.graph.model import Model, load_model
+from stageline.pipeline.graph.reader import runnable
+from stageline.pipeline.graph.split import used_operators
+from stageline.pipeline.planner.cutting import cut_model
+from stageline.pipeline.planner.params import replace_weights
+from stageline.pipeline.planner.placing import Placed, place, place_present
+from stageline.pipeline.planner.sample import Sampler
+from stageline.pipeline.planner.wiring import Offer, Source, Wiring
+from stageline.pipeline.probe import trials
+from stageline.pipeline.probe.lab import Lab
+from stageline.pipeline.stages import python
+
+Sample = Callable[[], Mapping[str, Array]]
+Divide = Callable[[Model, Sequence[StageConfig], Sample], list[Part]]
+
+
+def make_plan(config: Config, folder: Path) -> Plan:
+    """The plan's stage files are written into `folder`."""
+    if config.workers or config.cluster:
+        _check_secrets_stay(config)
+    return _plan(config, place(config), folder)
+
+
+def make_parts(config: Config, folder: Path) -> Plan:
+    """Like `make_plan`, for a machine that may not be this one. Stages may have no replicas."""
+    _check_secrets_stay(config)
+    return _plan(config, place_present(config), folder)
+
+
+def _check_secrets_stay(config: Config) -> None:
+    """Python that leaves this machine takes the data of its packages along."""
+    secrets = {path.resolve() for path in config.secrets}
+    for script in () if config.bundle else filter(Path.is_file, config.scripts):
+        if taken := secrets & {path.resolve() for path in with_imports(script)}:
+            raise ConfigError(
+                f"{min(taken)} is secret, but lies in a package that travels with {script.name}; "
+                "move it out"
+            )
+
+
+def _plan(config: Config, line: Sequence[Placed], folder: Path) -> Plan:
+    placed = {stage.config.name: stage for stage in line}
+
+    def divide(model: Model, stages: Sequence[StageConfig], sample: Sample) -> list[Part]:
+        own = folder / str(list(placed).index(stages[0].name))
+        return cut_model(model, [placed[stage.name] for stage in stages], sample, own)
+
+    plan = unpack(config.bundle, folder) if config.bundle else _Line(config).plan(divide)
+    stages = (
+        replace(stage, replicas=own.replicas, timeout=own.config.timeout, memory=own.memory)
+        for stage, own in zip(plan.stages, line, strict=True)
+    )
+    plan = replace(plan, name=config.name or plan.name, stages=tuple(stages))
+    return _with_weights(plan, config, folder)
+
+
+def make_reference(config: Config, folder: Path) -> Plan:
+    """The same computation on the CPU, with every model whole, if possible in its original file.
+
+    A bundle has no such file, so there the stages stay as they are.
+    """
+
+    def keep_whole(model: Model, *_: object) -> list[Part]:
+        outputs = dict.fromkeys(spec.name for spec, _ in model.outputs)
+        return [
+            Part(
+                str(runnable(model.path, folder)),
+                [spec.name for spec in model.inputs],
+                list(outputs),
+                ops=used_operators(model.graph, model.graph.nodes),
+            )
+        ]
+
+    plan = unpack(config.bundle, folder) if config.bundle else _Line(config, True).plan(keep_whole)
+    stages = tuple(replace(stage, replicas=[any_cpu()]) for stage in plan.stages)
+    return _with_weights(replace(plan, stages=stages), config, folder)
+
+
+def _with_weights(plan: Plan, config: Config, folder: Path) -> Plan:
+    if config.weights is None:
+        return plan
+    try:
+        return replace_weights(plan, config, config.weights, folder / "weights")
+    except InputError as error:
+        raise ConfigError(f"`weights`: {error}") from error
+
+
+class _Line:
+    """Wires the stages from first to last, and runs the sample as far as anything needs it."""
+
+    def __init__(self, config: Config, whole: bool = False) -> None:
+        self._config = config
+        self._whole = whole
+        self._sampler = Sampler(config.shapes, config.sample)
+        self._wiring = Wiring()
+        self._lab = Lab(config.load_timeout)
+        self._values: dict[Source, Array] = {}
+
+    def plan(self, divide: Divide) -> Plan:
+        config = self._config
+        with self._lab:
+            for group in config.groups:
+                offers = (
+                    self._add_function(group[0])
+                    if group[0].python
+                    else self._add_model(group, divide)
+                )
+        first = config.model or next((s.model for s in config.line if s.model), "pipeline")
+        results = self._wiring.results(config.outputs) or offers
+        names = [
+            stage.name for stage in ([g[0] for g in config.groups] if self._whole else config.line)
+        ]
+        return self._wiring.plan(config.name or Path(first).stem, names, results)
+
+    @cached_property
+    def _ops(self) -> tuple[UserOperator, ...]:
+        paths = [str(path) for path in self._config.ops]
+        try:
+            return self._lab.call(trials.list_operators, paths) if paths else ()
+        except ConfigError as error:
+            raise ConfigError(f"`ops`: {error}") from error
+
+    def _add_model(self, stages: Sequence[StageConfig], divide: Divide) -> list[Offer]:
+        model = load_model(stages[0].model or self._config.model or "", ops=self._ops)
+        feed = self._wiring.connect(stages[0], model.inputs)
+        parts = divide(model, stages, partial(self._sample_at, feed))
+        outputs = [(spec, spec.name if self._whole else name) for spec, name in model.outputs]
+        return self._wiring.add(stages, parts, feed, outputs)
+
+    def _add_function(self, stage: StageConfig) -> list[Offer]:
+        """A function says nothing of its tensors, so it is called once to find out."""
+        assert stage.python
+        path, name = str(stage.python.path), stage.python.name
+        try:
+            needs = self._lab.call(python.parameters, path, name)
+        except ConfigError as error:
+            raise ConfigError(f"stage {stage.name!r}: {error}") from error
+        inputs = [
+            each for each, needed in needs.items() if needed or self._is_on_offer(stage, each)
+        ]
+        specs = []
+        for each in inputs:
+            offer = self._wiring.find(stage, each, only_input=len(inputs) == 1)
+            spec = offer.spec if offer else self._sampler.spec(stage.inputs.get(each, each))
+            specs.append(replace(spec, name=each))
+        feed = self._wiring.connect(stage, specs)
+        sample = self._sample_at(feed)
+        try:
+            results = self._lab.call(python.call, path, name, sample)
+        except ConfigError as error:
+            raise ConfigError(f"stage {stage.name!r} fails on the sample: {error}") from error
+        self._values |= {Source(len(self._wiring.parts), n): a for n, a in results.items()}
+        types = tuple(array.dtype for array in results.values())
+        part = Part(path, inputs, list(results), function=name, types=types)
+        outputs = [(TensorSpec.like(each, array), each) for each, array in results.items()]
+        return self._wiring.add([stage], [part], feed, outputs)
+
+    def _is_on_offer(self, stage: StageConfig, name: str) -> bool:
+        found = self._wiring.find(stage, name, only_input=False)
+        return bool(found) or name in stage.inputs or self._sampler.has(name)
+
+    def _sample_at(self, feed: Mapping[str, Source]) -> dict[str, Array]:
+        given = self._sampler.partial(list(self._wiring.inputs.values()))
+        self._values |= {Source(None, name): array for name, array in given.items()}
+        return {name: self._value(source) for name, source in feed.items()}
+
+    def _value(self, source: Source) -> Array:
+        if source not in self._values:
+            assert source.stage is not None
+            part, feed = self._wiring.parts[source.stage], self._wiring.feeds[source.stage]
+            feeds = dict(zip(part.inputs, map(self._value, feed), strict=True))
+            try:
+                outputs, _ = self._lab.call(trials.run, part, any_cpu(), feeds)
+            except ConfigError as error:
+                raise ConfigError(f"a model fails on the sample: {error}") from error
+            self._values |= {Source(source.stage, name): array for name, array in outputs.items()}
+        return self._values[source]

@@ -1,0 +1,1 @@
+"""Tries things out away from the front process: it lists devices, measures and traces."""

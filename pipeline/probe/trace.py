@@ -1,0 +1,118 @@
+"""Takes one request through a Plan in a `Lab`, and keeps the tensors on the way.
+
+Each stage is loaded on its device for the occasion, one at a time, so a pipeline that is serving
+the same Plan is left alone.
+"""
+
+import tempfile
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from stageline.common.arrays import Array
+from stageline.common.errors import ConfigError, InputError, StageError, suggest
+from stageline.pipeline.core.plan import Part, Placement, Plan, StagePlan
+from stageline.pipeline.graph.functions import inline_functions
+from stageline.pipeline.graph.graph import name_of, writes
+from stageline.pipeline.graph.model import load_model
+from stageline.pipeline.graph.reader import read_model
+from stageline.pipeline.graph.split import save
+from stageline.pipeline.probe import trials
+from stageline.pipeline.probe.lab import Lab
+from stageline.pipeline.probe.trials import Arrays
+
+Trial = Callable[[Part, Placement, Mapping[str, Array]], tuple[Arrays, Arrays]]
+
+
+class Step(NamedTuple):
+    """One stage's tensors by name."""
+
+    inputs: Arrays
+    outputs: Arrays  # as replayed
+    first: Arrays  # of the run before that, on the same inputs
+
+
+def trace(
+    plan: Plan,
+    inputs: Sequence[Array],
+    inner: Mapping[int, Collection[str]] | None = None,
+    replica: int = 0,
+) -> list[Step]:
+    """Stage i also outputs those of `inner[i]` that it has. Given `inner`, stop after its last."""
+    slot = dict(enumerate(inputs))
+    steps = []
+    for i, stage in enumerate(plan.stages[: max(inner) + 1] if inner else plan.stages):
+        feeds = {name: slot[t] for name, t in zip(stage.part.inputs, stage.reads, strict=True)}
+        placement = stage.replicas[replica % len(stage.replicas)]
+        with Lab() as lab:
+            steps.append(run_stage(lab, stage, placement, feeds, (inner or {}).get(i, ())))
+        slot |= zip(stage.writes, steps[-1].outputs.values(), strict=False)
+    return steps
+
+
+def run_stage(
+    lab: Lab,
+    stage: StagePlan,
+    placement: Placement,
+    feeds: Arrays,
+    inner: Collection[str] = (),
+    given: Arrays | None = None,
+    trial: Trial = trials.run,
+) -> Step:
+    """The tensors in `given` take the place of those that the stage would compute."""
+    given = given or {}
+    with tempfile.TemporaryDirectory() as folder:
+        part = _rewritten(stage.part, inner, given, Path(folder))
+        try:
+            first, outputs = lab.attempt(trial, part, placement, feeds)
+        except ConfigError as error:
+            raise StageError(f"{stage}: {error}", stage=stage.name) from error
+    return Step(feeds, outputs | given if part.function else outputs, first)
+
+
+def inner_tensors(part: Part) -> list[str]:
+    """What a part computes from its inputs, in running order."""
+    return (
+        part.outputs
+        if part.function
+        else [spec.name for spec in load_model(part.path, ops=part.ops).specs.values()]
+    )
+
+
+def inspect(plan: Plan, inputs: Sequence[Array], names: Sequence[str]) -> dict[str, Array]:
+    """A bare name means the last stage that has it, and `stage.name` means that stage."""
+    homes: dict[str, tuple[int, str]] = {}
+    for i, stage in enumerate(plan.stages):
+        own = inner_tensors(stage.part)
+        homes = {f"{stage.name}.{name}": (i, name) for name in own} | homes
+        homes |= {name: (i, name) for name in own}
+    inner: dict[int, list[str]] = {}
+    for name in names:
+        if name not in homes:
+            raise InputError(f"no stage computes a tensor {name!r}; {suggest(name, homes)}")
+        inner.setdefault(homes[name][0], []).append(homes[name][1])
+    steps = trace(plan, inputs, inner) if inner else []
+    return {name: steps[homes[name][0]].outputs[homes[name][1]] for name in names}
+
+
+def _rewritten(part: Part, inner: Collection[str], given: Arrays, folder: Path) -> Part:
+    """A copy of the part that has `inner` as further outputs, and `given` as constants."""
+    wanted = set(inner) - set(part.outputs)
+    if part.function or not (wanted or given):
+        return part
+    model = read_model(Path(part.path))
+    if part.ops:
+        inline_functions(model, part.ops)
+    for node in list(model.graph):
+        if (old := writes(node)) and all(value.name in given for value in old):
+            new = [ir.node("Constant", [], {"value": ir.tensor(given[name_of(v)])}) for v in old]
+            values = [constant.outputs[0] for constant in new]
+            ir.convenience.replace_nodes_and_values(model.graph, node, [node], new, old, values)
+    more = [value for node in model.graph for value in writes(node) if value.name in wanted]
+    model.graph.outputs.extend(more)
+    save(model, folder / "rewritten.onnx")
+    outputs = [*part.outputs, *map(name_of, more)]
+    return replace(part, path=str(folder / "rewritten.onnx"), outputs=outputs)

@@ -1,0 +1,89 @@
+"""What a `Lab` is asked to do with devices and parts. These functions run in its process,
+unless the device is on another machine.
+"""
+
+import statistics
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from stageline.common.arrays import Array
+from stageline.pipeline.core import cache
+from stageline.pipeline.core.ort import profile_kernels
+from stageline.pipeline.core.plan import Part, Placement, UserOperator
+from stageline.pipeline.remote.stage import RemoteStage
+from stageline.pipeline.stages import load_stage
+from stageline.pipeline.stages.stage import Kept, Stage
+
+Arrays = dict[str, Array]
+
+_SECONDS = 0.4  # of timed runs, of which there are at least three
+
+
+class Timing(NamedTuple):
+    kernels: list[tuple[str, float]]  # in running order, each under a name that has its node's
+    compute: float = 0.0  # of the whole part, replayed
+    copy: float = 0.0
+    cpu: float = 0.0  # time that the two took on all cores together
+
+
+def keep_cache_in(folder: Path) -> None:
+    cache.home = folder
+
+
+def list_operators(paths: Sequence[str]) -> tuple[UserOperator, ...]:
+    from stageline.pipeline.stages import ops  # it brings ONNX in
+
+    return ops.list_operators(paths)
+
+
+def run(part: Part, placement: Placement, feeds: Mapping[str, Array]) -> tuple[Arrays, Arrays]:
+    """The outputs of two runs: the one that captures, and one that replays."""
+    with closing(_load(part, placement)) as stage:
+        first, second = (_Run(stage, part, feeds).outputs for _ in range(2))
+    return first, second
+
+
+def time_part(
+    part: Part, placement: Placement, feeds: Mapping[str, Array]
+) -> tuple[Arrays, Timing]:
+    with closing(_load(part, placement)) as stage:
+        outputs = _Run(stage, part, feeds).outputs
+        runs: list[tuple[float, float]] = []
+        started, cpu_started = time.monotonic(), time.process_time()
+        while len(runs) < 3 or (len(runs) < 1000 and time.monotonic() < started + _SECONDS):
+            runs.append(_Run(stage, part, feeds).seconds)
+        busy = (time.process_time() - cpu_started) / (time.monotonic() - started)
+        kernels = stage.time_nodes([feeds[name] for name in part.inputs])
+    compute, copy = map(statistics.median, zip(*runs, strict=True))
+    return outputs, Timing(kernels, compute, copy, busy * (compute + copy))
+
+
+def size_part(
+    part: Part, placement: Placement, feeds: Mapping[str, Array]
+) -> tuple[Arrays, Timing]:
+    """Like `time_part`, with the bytes that each node writes in place of its seconds."""
+    kernels = profile_kernels(part.path, feeds, optimize=False)
+    with closing(_load(part, placement)) as stage:
+        outputs = _Run(stage, part, feeds).outputs
+    return outputs, Timing([(k.name, k.output_bytes) for k in kernels])
+
+
+def _load(part: Part, placement: Placement) -> Stage:
+    site = placement.device.site
+    return RemoteStage(site, part, placement) if site else load_stage(part, placement)
+
+
+class _Run:
+    """One run of a stage, with its outputs in ordinary arrays."""
+
+    def __init__(self, stage: Stage, part: Part, feeds: Mapping[str, Array]) -> None:
+        inputs, kept = [np.asarray(feeds[name], order="C") for name in part.inputs], Kept()
+        started = time.monotonic()
+        _, copy = stage.run(inputs, kept)
+        self.seconds = time.monotonic() - started - copy, copy
+        self.outputs = dict(zip(part.outputs, kept.arrays, strict=True))

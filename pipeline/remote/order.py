@@ -1,0 +1,38 @@
+"""What another machine is told of a stage. It comes from the network, so it is only ever JSON."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field
+
+from stageline.pipeline.core.parcel import Digest, Parcel, PartRecord, Record, Relative
+from stageline.pipeline.core.plan import Device, Placement, Precision
+
+PROTOCOL = 2
+
+
+class Order(Record):
+    part: PartRecord
+    files: Annotated[dict[Relative, Digest], Field(max_length=10_000)]
+    kind: Literal["cpu", "cuda", "opencl", "adreno"]
+    index: Annotated[int, Field(ge=0)]
+    cores: list[int]
+    threads: Annotated[int, Field(ge=1, le=1024)]
+    capture: bool
+    precision: Precision
+    strict: bool
+
+    @classmethod
+    def of(cls, parcel: Parcel, placement: Placement) -> Self:
+        settings = {key: getattr(placement, key) for key in _SETTINGS}
+        device = {"kind": placement.device.kind, "index": placement.device.index}
+        return cls.model_validate(
+            {"part": parcel.record, "files": parcel.digests()} | device | settings
+        )
+
+    @property
+    def placement(self) -> Placement:
+        settings = {key: getattr(self, key) for key in _SETTINGS}
+        return Placement(Device(self.kind, self.index), **settings)
+
+
+_SETTINGS = "cores", "threads", "capture", "precision", "strict"

@@ -1,0 +1,118 @@
+"""The calls that wait for the engine: `enter`, `infer` and `stream`."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from stageline.common.arrays import Inputs
+from stageline.common.errors import PipelineStopped
+from stageline.common.result import Result
+from stageline.common.stream import Answer, End, Stream, result_of
+from stageline.common.waiting import Wait
+from stageline.pipeline.runtime.engine import Engine
+from stageline.pipeline.runtime.request import Request
+
+Item = TypeVar("Item")
+
+
+def enter(engine: Engine, request: Request, wait: Wait) -> None:
+    """Submit a request whose `on_accept` wakes `wait`. Return once it is accepted, or raise."""
+    request.on_refusal = lambda _: wait.wake()
+    engine.submit(request)
+    if not request.id and not wait.until(lambda: request.id or request.refusal):
+        engine.withdraw(request)
+        wait.past_the_end(lambda: request.id or request.refusal)
+    if request.refusal:
+        raise request.refusal
+
+
+def infer(engine: Engine, inputs: Inputs, wait: Wait) -> Result:
+    def wake(_: Request) -> None:
+        wait.wake()
+
+    def is_over() -> bool:
+        return request.answer is not None or request.refusal is not None
+
+    with engine.refusals:
+        checked = engine.signature.check_all(inputs)
+        request = Request(checked, on_answer=wake, on_refusal=wake, deadline=wait.deadline)
+        try:
+            engine.submit(request)
+            in_time = wait.until(is_over)
+        finally:
+            if not is_over():
+                engine.cancel(request)
+        if not in_time:
+            wait.past_the_end(is_over)
+        if request.refusal:
+            raise request.refusal
+    if not in_time and isinstance(request.answer, PipelineStopped):
+        raise TimeoutError(f"request {request.id} had no result in time, and is cancelled")
+    assert request.answer is not None
+    return result_of(request.answer)
+
+
+class EngineStream(Stream[Item, Request]):
+    """A stream of requests to an engine.
+
+    `unpack` turns an item into inputs. Its InputError is that item's answer.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        source: Iterable[Item],
+        unpack: Callable[[Item], Inputs],
+        max_in_flight: int | None = None,
+    ) -> None:
+        # By default: enough to fill the pipeline while as many results wait for the caller.
+        super().__init__(source, 2 * engine.capacity if max_in_flight is None else max_in_flight)
+        self._engine = engine
+        self._unpack = unpack
+        self._entering = Wait()
+        self._unanswered: set[Request] = set()
+
+    def abandon(self) -> None:
+        """Cancel every request and end the stream. Any thread may call this, at any moment."""
+        self._entering.abandon()
+        self._owe(End())
+        for request in self._unanswered.copy():
+            self._engine.cancel(request)
+
+    @contextmanager
+    def _open(self) -> Iterator[None]:
+        try:
+            with self._engine.refusing.heard_by(self._end_if_refused):
+                yield
+        finally:
+            self.abandon()
+
+    def _end_if_refused(self) -> None:
+        # Requests join `_owed` as they are accepted, so this comes after all of them.
+        if self._engine.refusal:
+            self._owe(End(PipelineStopped(self._engine.refusal)))
+
+    def _submit(self, item: Item) -> None:
+        with self._engine.refusals:
+            inputs = self._engine.signature.check_all(self._unpack(item))
+            request = Request(inputs, self._on_answer, self._on_accept)
+            request.cancelled = self._entering.abandoned
+            enter(self._engine, request, self._entering)
+        if self._entering.abandoned:
+            self._engine.cancel(request)
+
+    def _on_accept(self, request: Request) -> None:
+        self._unanswered.add(request)
+        self._owed.append(request)
+        self._entering.wake()
+
+    def _on_answer(self, request: Request) -> None:
+        self._unanswered.remove(request)
+        self._collecting.wake()
+
+    def _is_due(self, pending: Request) -> bool:
+        return pending.answer is not None
+
+    def _collect(self, pending: Request) -> Answer:
+        assert pending.answer is not None
+        return pending.answer

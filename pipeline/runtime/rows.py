@@ -1,0 +1,176 @@
+"""Checks that a pipeline's rows are independent, without which batching would mix up requests.
+
+The graph is read first, since a run misses coupling that its values do not set off. The run then
+covers what the graph cannot show, such as Python stages.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from stageline.common.arrays import STRING, Array
+from stageline.common.errors import ConfigError, InputError, StageError
+from stageline.common.result import Result
+from stageline.pipeline.config.keys import Config
+from stageline.pipeline.core.difference import (
+    TOLERANCE,
+    difference,
+    is_comparable,
+    tolerance_for,
+    widened,
+)
+from stageline.pipeline.core.plan import Plan, TensorSpec
+from stageline.pipeline.graph.coupling.tensor import Rows
+from stageline.pipeline.planner.coupling import judge_plan
+
+Row = dict[str, Array]
+
+_REPEATS, _NOISE_MARGIN = 4, 5
+_FAR, _PAST_THRESHOLDS = 1e2, 1e6  # how many times larger than the sample an outlier's floats are
+_REMEDY = "remove `batching`, or accept small effects with `batching.tolerance`"
+
+
+def check_rows(
+    plan: Plan, infer: Callable[[Row], Result], sample: Mapping[str, Array], config: Config
+) -> None:
+    """Raise ConfigError unless each row's result is the same whatever shares its batch."""
+    assert config.batching
+    accepted = config.batching.tolerance
+    given = _sample_rows(plan.inputs, sample)
+    found = judge_plan(plan, sample, config.batching.max_size)
+    if found.rows == Rows.COUPLED and not accepted:
+        raise _dependent(f"{found.reason}, so a row changes with the other rows", _REMEDY)
+
+    def run(*rows: Row) -> Result:
+        return infer({name: np.concatenate([row[name] for row in rows]) for name in sample})
+
+    def valid(rows: Iterable[Row]) -> list[tuple[Row, Result]]:
+        ran = []
+        for row in rows:
+            with suppress(InputError, StageError):  # the model has rules that we cannot know
+                ran.append((row, run(row)))
+        return ran
+
+    def check_beside(outliers: Sequence[Row]) -> None:
+        """Outliers stand on both sides, only to disturb. Their own outputs are not compared."""
+        rows, first = (
+            [*outliers[:1], *(row for row, _ in typical), *outliers[1:]],
+            len(outliers[:1]),
+        )
+        if all(np.array_equal(row[name], rows[0][name]) for row in rows for name in sample):
+            raise _unchecked("that takes two rows that differ")
+        try:
+            together = [run(*rows) for _ in range(_REPEATS)]
+        except (InputError, StageError) as error:
+            raise _dependent(f"rows that run alone fail together ({error})") from error
+        for spec in plan.outputs:
+            alone = [result[spec.name] for _, result in typical]
+            _check_shapes(spec.name, alone, together[0][spec.name], len(rows))
+            joined = [result[spec.name][first : first + len(alone)] for result in together]
+            _compare(spec.name, np.concatenate(alone), joined, tolerance, found.rows)
+
+    try:
+        typical = [(row, run(row)) for row in given]
+    except (InputError, StageError) as error:
+        raise _unchecked(f"a row of the sample fails ({error})") from error
+    typical += valid(_variants(given[0]))
+    tolerance = max(widened(TOLERANCE, plan.placements), accepted or 0)
+    if accepted:  # for typical rows, since an outlier makes any effect as large as one likes
+        check_beside([])
+        return
+    for times in (_FAR, _PAST_THRESHOLDS) if found.rows == Rows.IN_DOUBT else (_FAR,):
+        check_beside([row for row, _ in valid(_outliers(given[0], times))])
+
+
+def _dependent(reason: str, remedy: str = "remove `batching`") -> ConfigError:
+    return ConfigError(f"`batching` needs rows that are independent, but {reason}; {remedy}")
+
+
+def _unchecked(reason: str) -> ConfigError:
+    return ConfigError(
+        f"cannot check that rows are independent, as `batching` needs: {reason}; "
+        "give a `sample` with real rows"
+    )
+
+
+def _sample_rows(specs: Sequence[TensorSpec], sample: Mapping[str, Array]) -> list[Row]:
+    for spec in specs:
+        if not spec.has_rows(sample[spec.name]):
+            raise _dependent(f"input {spec.name!r} is {spec}, with no first axis that can vary")
+    counts = {len(array) for array in sample.values()}
+    if len(counts) != 1 or 0 in counts:
+        raise _unchecked("the sample's inputs do not all have one number of rows")
+    return [{n: a[i : i + 1] for n, a in sample.items()} for i in range(min(*counts, 3))]
+
+
+def _variants(row: Row) -> list[Row]:
+    """Rows that differ from this one, and are likely to be valid where it is."""
+    random = np.random.default_rng(0)
+
+    def vary(array: Array, step: int) -> Array:
+        if array.dtype == STRING:
+            return np.asarray(array + " and so on" * abs(step), STRING)
+        if array.dtype.kind == "f":
+            scaled = array * random.uniform(0.2, 1, array.shape) * (1 + abs(step))
+            return np.asarray(scaled + random.uniform(0, 0.1, array.shape), array.dtype)
+        # Fewer ones in a mask, or a neighbouring id. The first element stays unless it is alone.
+        changed = (random.random(array.shape) < 0.5) | (array.size == 1)
+        changed.flat[:1] = array.size == 1
+        moved = np.maximum(array.astype(np.int64) + step, 0).astype(array.dtype)
+        return np.where(changed, moved, array)
+
+    def positive(array: Array) -> Array:
+        """Between 0 and 1, where logarithms and roots have values."""
+        is_float = array.dtype.kind == "f"
+        return random.uniform(0.1, 0.9, array.shape).astype(array.dtype) if is_float else array
+
+    varied = [{name: vary(array, step) for name, array in row.items()} for step in (-1, 1, -2)]
+    if any(array.dtype.kind == "f" for array in row.values()):
+        varied += [{name: positive(array) for name, array in row.items()} for _ in range(2)]
+    return varied
+
+
+def _outliers(row: Row, times: float) -> list[Row]:
+    """Rows so far from this one that even a coarse output, such as a class, would feel them."""
+    random = np.random.default_rng(1)
+
+    def stray(array: Array, step: int) -> Array:
+        if array.dtype.kind == "f":
+            largest = float(np.abs(array[np.isfinite(array)]).max(initial=0)) or 1
+            scale = min(times * largest, float(np.finfo(array.dtype).max) / 10)
+            return np.asarray(random.standard_normal(array.shape) * scale, array.dtype)
+        if array.dtype.kind in "iu":
+            return np.asarray(array.astype(np.int64) + step, array.dtype)
+        return array
+
+    return [{name: stray(array, step) for name, array in row.items()} for step in (-1, 1, 50)]
+
+
+def _check_shapes(name: str, alone: Sequence[Array], batch: Array, rows: int) -> None:
+    for single in alone:
+        if single.shape != (1, *batch.shape[1:]) or batch.shape[:1] != (rows,):
+            raise _dependent(
+                f"output {name!r} is {list(single.shape)} for one row, and "
+                f"{list(batch.shape)} for {rows}"
+            )
+
+
+def _compare(name: str, alone: Array, runs: Sequence[Array], tolerance: float, graph: Rows) -> None:
+    """`runs` hold the same rows as `alone`, from runs of one batch."""
+    joined, *again = runs
+    noise = max(difference(each, joined) for each in again)  # of a model that is random
+    error, allowed = difference(joined, alone), tolerance_for(joined, tolerance)
+    if error > allowed + _NOISE_MARGIN * noise:
+        changes = f"a row of output {name!r} changes with the other rows in its batch"
+        if math.isinf(error):
+            raise _dependent(changes)
+        raise _dependent(f"{changes}, by {error:.2g} where {allowed:g} is allowed", _REMEDY)
+    if graph == Rows.INDEPENDENT and (is_comparable(alone) or not alone.size):
+        return
+    # Now only the run speaks for the rows, so NaN must not hide any part of them.
+    if not is_comparable(alone) or (alone.dtype.kind == "f" and np.isnan(alone).all(axis=0).any()):
+        raise _unchecked(f"output {name!r} lacks finite values to compare")
+    if math.isinf(noise):
+        raise _dependent(f"output {name!r} is too random to tell")

@@ -1,0 +1,1 @@
+"""What `plan`, `verify`, `profile`, `bench` and `build` do."""

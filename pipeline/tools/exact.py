@@ -1,0 +1,88 @@
+"""A slow second opinion on a model, for where ONNX Runtime itself is inexact.
+
+Each node runs alone, so no fusion rounds its inputs to integers. Functions that ONNX Runtime
+approximates, and long sums, are computed in float64 and rounded once.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+from onnx.reference import ReferenceEvaluator
+
+from stageline.common.arrays import CODES, Array
+from stageline.pipeline.core.ort import open_session
+from stageline.pipeline.core.plan import Part, Placement, UserOperator
+from stageline.pipeline.graph.functions import inline_functions
+from stageline.pipeline.graph.graph import find_operator, name_of, needed_for, reads, writes
+from stageline.pipeline.graph.reader import read_model
+from stageline.pipeline.graph.single import isolate
+from stageline.pipeline.kernels.definition import defined_in
+from stageline.pipeline.probe import trials
+from stageline.pipeline.probe.trials import Arrays
+from stageline.pipeline.stages.userfile import import_file
+
+_IN_FLOAT64 = frozenset(
+    {"Celu", "Elu", "Erf", "Exp", "Gelu", "Log", "Mish", "Selu", "Sigmoid", "Softplus", "Tanh"}
+    | {"Conv", "CumSum", "Einsum", "Gemm", "GlobalAveragePool", "MatMul"}
+    | {"ReduceL1", "ReduceL2", "ReduceLogSumExp", "ReduceMean", "ReduceSum", "ReduceSumSquare"}
+    | {"InstanceNormalization", "LayerNormalization"}
+)
+
+
+def run(part: Part, placement: Placement, feeds: Mapping[str, Array]) -> tuple[Arrays, Arrays]:
+    """A `Lab` calls this in place of `trials.run`."""
+    if part.function:
+        return trials.run(part, placement, feeds)
+    model = read_model(Path(part.path))
+    inline_functions(model, part.ops)
+    graph = model.graph
+    graph.sort()
+    arrays = {value: feeds[name_of(value)] for value in graph.inputs if value.name in feeds}
+
+    def array_of(value: ir.Value) -> Array:
+        return arrays[value] if value.const_value is None else value.const_value.numpy()
+
+    for node in filter(needed_for(graph.outputs).__contains__, graph):
+        results = _evaluate(model, node, list(map(array_of, reads(node))), part.ops)
+        arrays.update(zip(writes(node), results, strict=True))
+    outputs = {name_of(value): array_of(value) for value in graph.outputs}
+    return outputs, outputs
+
+
+def _evaluate(
+    model: ir.Model, node: ir.Node, inputs: Sequence[Array], ops: Collection[UserOperator]
+) -> list[Array]:
+    if operator := find_operator(node, ops):
+        definitions = defined_in(vars(import_file(operator.path)))
+        own = next(d for d in definitions if (d.domain, d.name) == (node.domain, node.op_type))
+        arguments = [inputs[reads(node).index(value)].copy() for value in node.inputs if value]
+        attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+        dtype = inputs[0].dtype if operator.returns is None else operator.returns
+        return [own.evaluate(arguments, attributes, dtype)]
+    if node.op_type in _IN_FLOAT64 and not node.domain and inputs[0].dtype.kind == "f":
+        wide = [each.astype(np.float64) if each.dtype.kind == "f" else each for each in inputs]
+        alone, feeds = _with_inputs(model, node, wide)
+        with suppress(Exception), np.errstate(all="ignore"):  # ONNX's evaluator has gaps
+            results = ReferenceEvaluator(ir.to_proto(alone)).run(None, feeds)
+            return [np.asarray(each, inputs[0].dtype) for each in results]
+    alone, feeds = _with_inputs(model, node, inputs)
+    session = open_session(ir.to_proto(alone).SerializeToString(), optimize=False)
+    return list(session.run(None, feeds))
+
+
+def _with_inputs(
+    model: ir.Model, node: ir.Node, inputs: Sequence[Array]
+) -> tuple[ir.Model, Arrays]:
+    """The node's model and its feeds. Types that cannot be fed, such as int4, become weights."""
+    alone, feeds = isolate(model, node), {}
+    for value, array in zip(list(alone.graph.inputs), inputs, strict=True):
+        if array.dtype in CODES:
+            value.dtype, feeds[name_of(value)] = ir.DataType(CODES[array.dtype]), array
+        else:
+            alone.graph.inputs.remove(value)
+            value.const_value = ir.Tensor(array, name=value.name)
+            alone.graph.register_initializer(value)
+    return alone, feeds

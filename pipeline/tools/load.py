@@ -1,0 +1,84 @@
+"""Puts a pipeline under load, and reads from its metrics where the time went."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from prometheus_client.parser import text_string_to_metric_families
+
+from stageline.common.arrays import Inputs
+from stageline.common.calls import Calls
+from stageline.pipeline.stages.stage import PHASES
+
+Stages = list[dict[str, Any]]
+Totals = dict[tuple[str, str], float]  # by stage, and by phase or "count"
+Streamer = Callable[..., Iterator[object]]  # is called like `Calls.stream`
+
+
+def throughput(
+    pipeline: Calls, request: Inputs, seconds: float, batch: int = 1, stream: Streamer | None = None
+) -> float:
+    """Requests per second, with the pipeline full: filling and draining it are not counted."""
+    workers = sum(max(1, len(stage["pids"])) for stage in pipeline.describe()["stages"])
+    # Enough to keep every worker busy. More would only queue, and prolong the run.
+    window, wave = batch * (3 * workers + 1), batch * workers
+    done: list[float] = []
+
+    def requests() -> Iterator[Inputs]:
+        while len(done) <= wave or done[-1] < done[wave] + seconds:
+            yield request
+
+    for _ in (stream or pipeline.stream)(requests(), max_in_flight=window):
+        done.append(time.monotonic())
+    # Results come in waves, a batch from each worker, so only whole waves give a true rate.
+    waves = done[wave:-wave:wave]
+    return wave * (len(waves) - 1) / (waves[-1] - waves[0])
+
+
+def measure_stages(
+    pipeline: Calls, request: Inputs, seconds: float, batch: int, stream: Streamer | None = None
+) -> tuple[float, Stages]:
+    """The throughput, and the stages' times meanwhile."""
+    pipeline.infer(request)
+    before = stage_totals(pipeline)
+    rate = throughput(pipeline, request, seconds, batch, stream)
+    return rate, stage_report(pipeline, before)
+
+
+def bottleneck(stages: Stages) -> str:
+    return str(max(stages, key=lambda stage: stage["share"])["name"])
+
+
+def latencies(pipeline: Calls, request: Inputs, seconds: float) -> list[float]:
+    """With one request at a time."""
+    ends = [time.monotonic()]
+    while ends[-1] < ends[0] + seconds:
+        pipeline.infer(request)
+        ends.append(time.monotonic())
+    return list(np.diff(ends))
+
+
+def stage_totals(pipeline: Calls) -> Totals:
+    totals: Totals = defaultdict(float)
+    for family in text_string_to_metric_families(pipeline.metrics()):
+        for name, labels, value, *_ in family.samples:
+            if name == "stageline_stage_seconds_sum":
+                totals[labels["stage"], labels["phase"]] += value
+            elif name == "stageline_stage_seconds_count" and labels["phase"] == "compute":
+                totals[labels["stage"], "count"] += value
+    return totals
+
+
+def stage_report(pipeline: Calls, before: Totals) -> Stages:
+    """Each stage's mean seconds since `before`, and its share of the time for each result."""
+    grown = {key: total - before[key] for key, total in stage_totals(pipeline).items()}
+    rows = [
+        {key: stage[key] for key in ("name", "device", "replay")}
+        | {"replicas": max(1, len(stage["pids"]))}
+        | {phase: grown[stage["name"], phase] / grown[stage["name"], "count"] for phase in PHASES}
+        for stage in pipeline.describe()["stages"]
+    ]
+    busy = [(row["compute"] + row["copy"]) / row["replicas"] for row in rows]
+    return [row | {"share": own / sum(busy)} for row, own in zip(rows, busy, strict=True)]

@@ -1,0 +1,120 @@
+"""Where a running pipeline's time goes: by stage, by worker and by node."""
+
+import logging
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from stageline.common.arrays import Array
+from stageline.pipeline.config.keys import Config
+from stageline.pipeline.core.cores import cpu_quota, usable_cores
+from stageline.pipeline.core.plan import Device, Plan
+from stageline.pipeline.graph.graph import display_name
+from stageline.pipeline.graph.model import load_model
+from stageline.pipeline.pipeline import Pipeline
+from stageline.pipeline.planner.meter import Meter
+from stageline.pipeline.probe.trace import Step, trace
+from stageline.pipeline.tools.load import Stages, bottleneck, measure_stages
+from stageline.pipeline.tools.timeline import Recorder, Slice, lay_out
+from stageline.pipeline.tools.traffic import Traffic, find_traffic
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class NodeTime:
+    stage: str
+    node: str
+    operator: str
+    seconds: float  # with the nodes that are fused into it
+
+
+@dataclass(frozen=True)
+class Track:
+    """One worker's part of the timeline."""
+
+    stage: int
+    replica: int
+    name: str
+    device: Device
+    slices: list[Slice]
+    busy: float  # the share of its time in which it runs, with the pipeline full
+
+    @property
+    def where(self) -> str:
+        return f"{self.device} at {self.device.site}" if self.device.site else str(self.device)
+
+
+@dataclass(frozen=True)
+class Profile:
+    config: Config
+    plan: Plan
+    described: Stages  # by `describe`
+    stages: Stages  # by `stage_report`
+    rate: float  # requests per second
+    front: float  # the cores that the front process keeps busy
+    cores: float  # that there are for it and the workers here
+    slices: list[Slice]
+    traffic: list[Traffic]
+    nodes: list[NodeTime]  # the slowest first
+
+    @property
+    def slowest(self) -> int:
+        return [stage.name for stage in self.plan.stages].index(bottleneck(self.stages))
+
+    @cached_property
+    def tracks(self) -> list[Track]:
+        """`busy` comes from the rate, so that filling and draining do not count as rest."""
+        tracks = []
+        for i, stage in enumerate(self.plan.stages):
+            runs = [each for each in self.slices if each.stage == i]
+            requests = len({request for each in runs for request in each.requests})
+            for replica, placement in enumerate(stage.replicas):
+                own = [each for each in runs if each.replica == replica]
+                seconds = sum((each.end - each.start) / requests for each in own)
+                name = f"{stage.name} #{replica}" if len(stage.replicas) > 1 else stage.name
+                busy = min(1, seconds * self.rate)
+                tracks.append(Track(i, replica, name, placement.device, own, busy))
+        return tracks
+
+    def busy(self, stage: int) -> float:
+        own = [track.busy for track in self.tracks if track.stage == stage]
+        return sum(own) / len(own)
+
+
+def take_profile(
+    pipeline: Pipeline, config: Config, sample: Mapping[str, Array], seconds: float
+) -> Profile:
+    plan, recorder = pipeline._engine.plan, Recorder(pipeline._engine)
+    batch = config.batching.max_size if config.batching else 1
+    started, used = time.monotonic(), time.process_time()
+    rate, stages = measure_stages(pipeline, sample, seconds, batch, recorder.stream)
+    front = (time.process_time() - used) / (time.monotonic() - started)
+    log.info("timing the nodes")
+    inputs = pipeline._engine.signature.check_all(sample)
+    steps = trace(plan, inputs)
+    return Profile(
+        config,
+        plan,
+        pipeline.describe()["stages"],
+        stages,
+        rate,
+        front,
+        min(len(usable_cores()), cpu_quota()),
+        lay_out(recorder.runs),
+        find_traffic(plan, inputs, steps),
+        sorted(_time_nodes(plan, steps), key=lambda node: -node.seconds),
+    )
+
+
+def _time_nodes(plan: Plan, steps: Sequence[Step]) -> Iterator[NodeTime]:
+    """Measured afresh. Nodes that take no time of their own are left out."""
+    for stage, step in zip(plan.stages, steps, strict=True):
+        if stage.part.function:
+            continue
+        model = load_model(stage.part.path, stage.part.shapes, stage.part.ops)
+        speed = Meter(model, step.inputs).measure_speed(stage.replicas[0])
+        for node, seconds in zip(model.graph.nodes, speed.seconds, strict=True):
+            if seconds:
+                yield NodeTime(stage.name, display_name(node), node.op_type, seconds)

@@ -1,0 +1,48 @@
+"""The tensors that one request takes from stage to stage."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from stageline.common.arrays import Array, pack_strings
+from stageline.pipeline.core.plan import Plan, TensorSpec
+from stageline.pipeline.probe.trace import Step
+
+
+class Cargo(NamedTuple):
+    spec: TensorSpec
+    size: int  # in bytes
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """All that one stage reads from one earlier stage."""
+
+    source: int  # -1: the request's inputs
+    target: int  # the number of stages: its results
+    tensors: list[Cargo]  # the largest first
+
+    @property
+    def size(self) -> int:
+        return sum(cargo.size for cargo in self.tensors)
+
+
+def find_traffic(plan: Plan, inputs: Sequence[Array], steps: Sequence[Step]) -> list[Traffic]:
+    made = {i: (-1, _weigh(spec.name, inputs[i])) for i, spec in enumerate(plan.inputs)}
+    for i, (stage, step) in enumerate(zip(plan.stages, steps, strict=True)):
+        for tensor, named in zip(stage.writes, step.outputs.items(), strict=True):
+            made[tensor] = i, _weigh(*named)
+    links: dict[tuple[int, int], list[Cargo]] = {}
+    for target, reads in enumerate([*(stage.reads for stage in plan.stages), plan.results]):
+        for tensor in dict.fromkeys(reads):
+            source, cargo = made[tensor]
+            links.setdefault((source, target), []).append(cargo)
+    return [
+        Traffic(*ends, sorted(tensors, key=lambda cargo: -cargo.size))
+        for ends, tensors in sorted(links.items())
+    ]
+
+
+def _weigh(name: str, array: Array) -> Cargo:
+    size = len(pack_strings(array)) if array.dtype == object else array.nbytes
+    return Cargo(TensorSpec(name, array.dtype, array.shape), size)

@@ -1,7 +1,0 @@
-from pathlib import Path
-
-from tests.observe import run_tests, with_only_loopback
-
-
-def test_stages_run_on_a_real_ray_cluster():
-    run_tests(Path(__file__).with_name("on_ray.py"), *with_only_loopback())
