@@ -11,7 +11,7 @@ import onnx
 from benchmarks.workloads import Request
 from stageline.pipeline.core.plan import Device, Part, Placement
 from stageline.pipeline.stages import backend
-from stageline.pipeline.stages.stage import Kept
+from stageline.pipeline.stages.stage import ArrayOutputs
 
 
 class Direct:
@@ -22,7 +22,7 @@ class Direct:
         self.stage = backend(device).load(part, Placement(Device(device), [], **settings))
 
     def __call__(self, request: Request) -> list[np.ndarray]:
-        self.stage.run([request[name] for name in self._inputs], kept := Kept())
+        self.stage.run([request[name] for name in self._inputs], kept := ArrayOutputs())
         return kept.arrays
 
     def close(self) -> None:

@@ -15,7 +15,7 @@ from benchmarks.rounds import use_two_cores
 from benchmarks.workloads import Workload, mlp
 from stageline.pipeline import Pipeline
 from stageline.pipeline.core import cache
-from stageline.pipeline.tools.race import resident_bytes
+from stageline.pipeline.tools.trial import resident_bytes
 
 
 def status(pid: object, field: str) -> int:
@@ -31,7 +31,7 @@ def measuring_processes() -> list[str]:
     for task in Path("/proc/self/task").iterdir():
         with suppress(OSError):
             for pid in (task / "children").read_text().split():
-                found += [pid] * (b"pipeline.lab" in Path(f"/proc/{pid}/cmdline").read_bytes())
+                found += [pid] * (b"pipeline.probe" in Path(f"/proc/{pid}/cmdline").read_bytes())
     return found
 
 

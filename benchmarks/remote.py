@@ -25,7 +25,7 @@ from stageline.pipeline import Pipeline
 from stageline.pipeline.core.difference import difference
 from stageline.pipeline.core.ort import open_session
 from stageline.pipeline.tools.load import throughput
-from tests.support.serving import COMMAND, Lender
+from tests.support.serving import COMMAND, WorkerServer
 
 _HERE, _THERE = "10.77.0.1", "10.77.0.2"
 _HOSTS = 4, 16, 64
@@ -37,9 +37,9 @@ def _run(command: str) -> None:
 
 
 @contextmanager
-def _other_host(folder: Path, core: int) -> Iterator[Lender]:
+def _other_host(folder: Path, core: int) -> Iterator[WorkerServer]:
     command = ["unshare", "--net", "taskset", "-c", str(core), *COMMAND]
-    with closing(Lender(folder, "--listen", "0.0.0.0:7070", command=command)) as worker:
+    with closing(WorkerServer(folder, "--listen", "0.0.0.0:7070", command=command)) as worker:
         there = f"nsenter --target {worker.process.pid} --net"
         _run(f"ip link add here type veth peer name there netns {worker.process.pid}")
         for prefix, name, address in ("", "here", _HERE), (there, "there", _THERE):

@@ -15,7 +15,7 @@ from benchmarks.rounds import interleave, ratio, use_two_cores
 from benchmarks.served import rate, serving
 from benchmarks.workloads import chain, chain_config
 from stageline.client import Client
-from stageline.pipeline.tools.race import resident_bytes
+from stageline.pipeline.tools.trial import resident_bytes
 
 SECONDS = 2
 

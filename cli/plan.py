@@ -26,9 +26,9 @@ from stageline.pipeline.graph.model import load_model
 from stageline.pipeline.partition.search import Goal
 from stageline.pipeline.planner.cutting import show_bytes
 from stageline.pipeline.planner.sample import Sampler
-from stageline.pipeline.tools.layouts import Allowance, find_layouts
+from stageline.pipeline.tools.layouts import DeviceSlot, find_layouts
 from stageline.pipeline.tools.profile import take_profile
-from stageline.pipeline.tools.race import Entry, Race
+from stageline.pipeline.tools.trial import Entry, Trial
 
 _COLUMNS = "Predicted", "Measured", "Memory", "Resident"
 _PROFILE_SECONDS = 2
@@ -36,7 +36,7 @@ _PROFILE_SECONDS = 2
 
 def main(
     source: str,
-    workers: Sequence[Allowance],
+    workers: Sequence[DeviceSlot],
     shapes: Sequence[str],
     sample_file: Path | None,
     goal: Goal,
@@ -71,7 +71,7 @@ def main(
         else:
             common["shapes"] = {name: list(array.shape) for name, array in sample.items()}
         layouts = find_layouts(model, sample, workers, goal, lower)
-        entries = Race(model, sample, common, goal, layouts).run()
+        entries = Trial(model, sample, common, goal, layouts).run()
 
     report = _Report(entries, goal, layouts.lower_bound)
     write(output, report.as_yaml(output.parent), YAML)
@@ -91,7 +91,7 @@ def main(
 
 def parse_workers(
     devices: str, memory: str | None, token_file: Path | None, ca: Path | None
-) -> list[Allowance]:
+) -> list[DeviceSlot]:
     def parse(text: str) -> Device:
         device, at, address = text.partition("@")
         if not at:
@@ -107,11 +107,11 @@ def parse_workers(
     except ValueError as error:
         raise ConfigError(f"--devices: {str(error).partition(', and put')[0]}") from error
     if memory is None:
-        return [Allowance(device) for device in listed]
+        return [DeviceSlot(device) for device in listed]
     try:
         sizes = TypeAdapter(list[Size]).validate_python(memory.split(","))
         sizes *= len(listed) if len(sizes) == 1 else 1
-        return [Allowance(*each) for each in zip(listed, sizes, strict=True)]
+        return [DeviceSlot(*each) for each in zip(listed, sizes, strict=True)]
     except ValueError as error:
         raise ConfigError(
             "--memory: give one size, such as 8GiB, or one for each device"

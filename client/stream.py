@@ -13,8 +13,8 @@ from stageline.common.arrays import Inputs, as_arrays
 from stageline.common.stream import Answer, End, Stream
 from stageline.common.waiting import Wait
 from stageline.proto import pipeline_pb2 as pb
-from stageline.proto.frames import Frame
-from stageline.proto.stencils import Stencil, read_answers
+from stageline.proto.layouts import LayoutCache, read_answers
+from stageline.proto.writer import MessageWriter
 
 _WINDOW = 256  # by default the server's flow control sets the pace, and this is seldom reached
 
@@ -32,7 +32,7 @@ class RemoteStream(Stream[Inputs, None]):
         self._outgoing: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._queued = self._sent = 0  # bytes, each counted by one thread
         self._sending = Wait()
-        self._stencil = Stencil()
+        self._layout = LayoutCache()
         self._answered: deque[Answer] = deque()
         self._call: Any = None
         self._cancelled = False
@@ -74,7 +74,7 @@ class RemoteStream(Stream[Inputs, None]):
     def _submit(self, item: Inputs) -> None:
         self._limits = self._limits or self._connection.call("Describe", pb.DescribeRequest())
         max_message, max_shared = self._limits.max_message, self._limits.max_shared
-        request = Frame.of_request(as_arrays(item).items(), shared=max_shared > 0).join()
+        request = MessageWriter.of_request(as_arrays(item).items(), shared=max_shared > 0).join()
         if len(request) > max_message:  # the server would end the whole stream
             raise too_large(f"{len(request):,} bytes, against {max_message:,}")
         room = max(0, max_shared - len(request))
@@ -90,5 +90,5 @@ class RemoteStream(Stream[Inputs, None]):
 
     def _collect(self, pending: None) -> Answer:
         if not self._answered:
-            self._answered += read_answers(next(self._call), self._stencil)
+            self._answered += read_answers(next(self._call), self._layout)
         return self._answered.popleft()

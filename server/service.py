@@ -12,8 +12,8 @@ from stageline.pipeline.runtime.calls import infer
 from stageline.pipeline.runtime.engine import Engine
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto import pipeline_pb2_grpc
-from stageline.proto.frames import MAX_SHARED, Frame
 from stageline.proto.messages import read_tensors, write_description
+from stageline.proto.writer import MAX_SHARED, MessageWriter
 from stageline.server.gate import Context, Requests, until_sent, wait_for, wait_for_result
 from stageline.server.sessions import Sessions
 from stageline.server.stream import NativeStream
@@ -75,13 +75,13 @@ class PipelineService(pipeline_pb2_grpc.PipelineServicer):
             wait = wait_for(context, _timeout(request))
             lost = [range(max(1, each.first), each.last + 1) for each in request.lost_runs]
             result = session.get_output(wait, received, lost)
-            return Frame.of_result(result).join()
+            return MessageWriter.of_result(result).join()
 
     def Infer(self, request: pb.InferRequest, context: Context) -> bytes:
         engine, wait = self.loaded().engine, wait_for_result(context, _timeout(request))
         with engine.refusals:
             inputs = read_tensors(request.inputs)
-        return Frame.of_result(infer(engine, inputs, wait)).join()
+        return MessageWriter.of_result(infer(engine, inputs, wait)).join()
 
     def Stream(self, requests: Requests, context: Context) -> Iterator[bytes]:
         served = self.loaded()

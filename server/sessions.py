@@ -16,7 +16,7 @@ from stageline.common.waiting import Wait
 from stageline.pipeline.runtime.budget import Budget, size_of
 from stageline.pipeline.runtime.engine import Engine
 from stageline.pipeline.runtime.session import Session
-from stageline.server.repeats import Repeats
+from stageline.server.replies import ReplyCache
 
 LIFETIME = 600.0  # without a call
 MAX_SESSIONS = 10_000
@@ -26,7 +26,7 @@ _SMALL = 16 << 10  # a session may always have inputs of this size
 class ServedSession(Session):
     """A session that shares its limits with others, and whose replies can get lost."""
 
-    def __init__(self, engine: Engine, unread: Budget, inputs: Budget, replies: Repeats) -> None:
+    def __init__(self, engine: Engine, unread: Budget, inputs: Budget, replies: ReplyCache) -> None:
         super().__init__(engine, max_unread=0)
         self._unread, self._room, self._replies, self._freed = unread, inputs, replies, unread.freed
         self._given = self._last = 0  # how many answers, and the id of the last
@@ -112,13 +112,13 @@ class Sessions:
     def __init__(self, engine: Engine, max_unread: int, max_kept: int) -> None:
         self._engine = engine
         self._unread, self._inputs = Budget(max_unread), Budget(max_kept)
-        self._repeats = Repeats(max_kept)
+        self._replies = ReplyCache(max_kept)
         self._entries: dict[str, _Entry] = {}
         self._lock = threading.Lock()
 
     def open(self, inputs: Inputs) -> str:
         """Returns the session's key, which cannot be guessed."""
-        session = ServedSession(self._engine, self._unread.share(), self._inputs, self._repeats)
+        session = ServedSession(self._engine, self._unread.share(), self._inputs, self._replies)
         session.set_inputs(inputs)
         key = secrets.token_urlsafe(16)
         with self._lock:

@@ -13,9 +13,9 @@ from stageline.pipeline.runtime.calls import EngineStream
 from stageline.pipeline.runtime.engine import Engine
 from stageline.pipeline.runtime.request import Request
 from stageline.proto import pipeline_pb2 as pb
-from stageline.proto.frames import MAX_SHARED, Frame
+from stageline.proto.layouts import LayoutCache
 from stageline.proto.messages import parse, read_tensors
-from stageline.proto.stencils import Stencil
+from stageline.proto.writer import MAX_SHARED, MessageWriter
 from stageline.server.gate import Context, Requests
 
 
@@ -66,13 +66,13 @@ class NativeStream(ServedStream):
         super().__init__(engine, messages, self._read_inputs, unsent)
         self._shares = False
         self._is_lone = False  # whether the message of the item being read has no other
-        self._stencil = Stencil()
+        self._layout = LayoutCache()
 
     def responses(self, context: Context) -> Iterator[bytes]:
         message = b""
         for answer in self.serve(context):
             shares = self._shares
-            message += Frame.of_response(answer, shares).join()
+            message += MessageWriter.of_response(answer, shares).join()
             if not (shares and self._next_fits(MAX_SHARED - len(message))):
                 yield message
                 message = b""
@@ -88,8 +88,8 @@ class NativeStream(ServedStream):
                 yield waiting.popleft()  # so that nothing here keeps a large message alive
 
     def _split(self, data: bytes) -> deque[Any]:
-        if lifted := self._stencil.lift(data):
-            return deque([dict(zip(self._stencil.names, lifted, strict=True))])
+        if lifted := self._layout.lift(data):
+            return deque([dict(zip(self._layout.names, lifted, strict=True))])
         message: Any = parse(pb.StreamRequest.FromString, data)
         shared = message.shared[:]
         if shared and message.inputs:
@@ -105,6 +105,6 @@ class NativeStream(ServedStream):
             return item
         inputs = read_tensors(item.inputs)
         if self._is_lone:
-            frame = Frame.of_request(inputs.items(), shared=isinstance(item, pb.Inputs))
-            self._stencil.cut(frame, inputs, inputs.values())
+            frame = MessageWriter.of_request(inputs.items(), shared=isinstance(item, pb.Inputs))
+            self._layout.cut(frame, inputs, inputs.values())
         return inputs

@@ -96,13 +96,13 @@ def serve(tmp_path):
 
 @pytest.fixture
 def lend(tmp_path):
-    from tests.support.serving import COMMAND, Lender, with_limit
+    from tests.support.serving import COMMAND, WorkerServer, with_limit
 
     with ExitStack() as stack:
 
         def started(*flags, limit=None):
             command = with_limit(*limit) if limit else COMMAND
-            return stack.enter_context(closing(Lender(tmp_path, *flags, command=command)))
+            return stack.enter_context(closing(WorkerServer(tmp_path, *flags, command=command)))
 
         yield started
 

@@ -17,7 +17,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read once, when the library starts
 
 import onnxruntime
 
-Session = Any
+OrtSession = Any
 
 VERSION: str = onnxruntime.__version__
 
@@ -30,7 +30,7 @@ _SAVED_WEIGHTS = "session.optimized_model_external_initializers_file_name"
 
 def open_session(
     model: str | bytes, *, threads: int = 1, optimize: bool = True, profile: str | None = None
-) -> Session:
+) -> OrtSession:
     """ONNX Runtime as it comes. A session that serves requests is opened with `open_guarded`."""
     options = _options(threads, optimize)
     if profile:
@@ -39,7 +39,7 @@ def open_session(
     return _open(model, options)
 
 
-def open_guarded(model: str | bytes, *, threads: int = 1, optimize: bool = True) -> Session:
+def open_guarded(model: str | bytes, *, threads: int = 1, optimize: bool = True) -> OrtSession:
     """A session that fails where it would leave a tensor partly unwritten. See `hazards.py`.
 
     A check reads tensors that a fusion may want to remove. So the checks go into the graph that
@@ -75,14 +75,14 @@ def _options(threads: int, optimize: bool) -> Any:
     return options
 
 
-def _open(model: str | bytes, options: Any) -> Session:
+def _open(model: str | bytes, options: Any) -> OrtSession:
     # With its fallback on, a failure is printed to stdout and tried again.
     return onnxruntime.InferenceSession(
         model, options, providers=["CPUExecutionProvider"], enable_fallback=False
     )
 
 
-def _open_in_order(guarded: bytes, source: str | bytes, options: Any) -> Session:
+def _open_in_order(guarded: bytes, source: str | bytes, options: Any) -> OrtSession:
     """Among nodes of the same priority, this order is the one in which they are listed."""
     options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
     if isinstance(source, str):

@@ -7,25 +7,27 @@ import numpy as np
 import onnx_ir as ir
 
 from stageline.common.arrays import CODES, Array
-from stageline.pipeline.core.ort import Session, explain, open_guarded, refusal
+from stageline.pipeline.core.ort import OrtSession, explain, open_guarded, refusal
 from stageline.pipeline.graph.graph import MEASURING, reads, writes
-from stageline.pipeline.kernels.operators import OPERATORS, Site
+from stageline.pipeline.kernels.operators import OPERATORS, NodeContext
 from stageline.pipeline.kernels.tensor import Tensor
 
 
-class Host:
+class HostEvaluator:
     """Evaluates single nodes: with NumPy if they are defined so, else in ONNX Runtime."""
 
     def __init__(self, model: ir.Model) -> None:
         self._model = model
-        self._alike: dict[bytes, Session] = {}  # nodes that are alike share a session
-        self._sessions: dict[ir.Node, Session] = {}
+        self._alike: dict[bytes, OrtSession] = {}  # nodes that are alike share a session
+        self._sessions: dict[ir.Node, OrtSession] = {}
 
-    def evaluate(self, site: Site, tensors: Mapping[ir.Value, Tensor]) -> dict[ir.Value, Tensor]:
+    def evaluate(
+        self, site: NodeContext, tensors: Mapping[ir.Value, Tensor]
+    ) -> dict[ir.Value, Tensor]:
         arrays = zip(writes(site.node), self._arrays(site, tensors), strict=True)
         return {value: Tensor.constant(array) for value, array in arrays}
 
-    def _arrays(self, site: Site, tensors: Mapping[ir.Value, Tensor]) -> list[Array]:
+    def _arrays(self, site: NodeContext, tensors: Mapping[ir.Value, Tensor]) -> list[Array]:
         node = site.node
         if node.op_type in MEASURING:
             shape = tensors[site.input(0)].shape[site.attribute("start") : site.attribute("end")]
@@ -46,7 +48,7 @@ class Host:
             raise ValueError(refusal(error) or explain(error)) from error
         return arrays
 
-    def _isolate(self, site: Site) -> bytes:
+    def _isolate(self, site: NodeContext) -> bytes:
         """A model of just this node, with nothing in it that tells the node from its like."""
         node, opsets = site.node, self._model.opset_imports
         view = ir.GraphView(reads(node), writes(node), nodes=[node], opset_imports=opsets, name="g")

@@ -22,8 +22,8 @@ from stageline.pipeline.kernels.builder import Builder
 from stageline.pipeline.kernels.codegen.emit import emit
 from stageline.pipeline.kernels.constants import fold_batch_norms
 from stageline.pipeline.kernels.fusion import fuse
-from stageline.pipeline.kernels.host import Host
-from stageline.pipeline.kernels.operators import Call, Operator, Site
+from stageline.pipeline.kernels.host import HostEvaluator
+from stageline.pipeline.kernels.operators import Call, NodeContext, Operator
 from stageline.pipeline.kernels.operators.movement import VIEWS
 from stageline.pipeline.kernels.program import Program, Target
 from stageline.pipeline.kernels.support import built_in, obstacle
@@ -43,7 +43,7 @@ class Lowering:
         self._operators, self._types = dict(operators), types
         self._inputs, self._outputs = ends
         self._opset = graph.opset
-        self._host = Host(graph.model)
+        self._host = HostEvaluator(graph.model)
         self._constants = {
             v: constants[v] for node in operators for v in reads(node) if v in constants
         }
@@ -87,7 +87,7 @@ class Lowering:
     def _is_view(self, node: ir.Node) -> bool:
         if self._operators[node] or node.op_type not in VIEWS:
             return False
-        return not obstacle(Site(node, self._opset, self._types), built_in(node))
+        return not obstacle(NodeContext(node, self._opset, self._types), built_in(node))
 
 
 def steers(node: ir.Node, operator: Operator | None) -> list[ir.Value]:

@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from stageline.pipeline.graph.graph import reads, writes
 from stageline.pipeline.kernels.codegen.source import C_TYPES
-from stageline.pipeline.kernels.operators import OPERATORS, Operator, Site
+from stageline.pipeline.kernels.operators import OPERATORS, NodeContext, Operator
 
 NEWEST_OPSET = 28  # a later one may give an operator an attribute that we would overlook
 
@@ -14,7 +14,7 @@ def built_in(node: ir.Node) -> Operator | None:
     return None if node.domain else OPERATORS.get(node.op_type)
 
 
-def obstacle(site: Site, operator: Operator | None) -> str | None:
+def obstacle(site: NodeContext, operator: Operator | None) -> str | None:
     """Why the node cannot run there, if it cannot."""
     if operator is None:
         return "GPU stages do not have this operator"
@@ -27,7 +27,7 @@ def obstacle(site: Site, operator: Operator | None) -> str | None:
     return next((f"GPU stages do not have it {limit}" for limit in limits), None)
 
 
-def _is_newer_than_ours(site: Site) -> bool:
+def _is_newer_than_ours(site: NodeContext) -> bool:
     newer = site.opset > NEWEST_OPSET
     return (
         newer and onnx.defs.get_schema(site.node.op_type, site.opset).since_version > NEWEST_OPSET

@@ -29,7 +29,7 @@ class Setting(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Fleet:
+class DeviceGroup:
     """Workers that are interchangeable: one on each of `devices`, which may repeat."""
 
     devices: tuple[Device, ...]
@@ -43,7 +43,7 @@ class Fleet:
 
 
 @dataclass(frozen=True)
-class Host:
+class Overheads:
     """The machine's cores, and what Stageline itself takes there, in seconds."""
 
     cores: int
@@ -54,7 +54,7 @@ class Host:
 
 
 @dataclass(frozen=True)
-class Seat:
+class StageLayout:
     """One stage of a layout."""
 
     devices: tuple[Device, ...]  # one for each replica
@@ -64,7 +64,7 @@ class Seat:
 
 @dataclass(frozen=True)
 class Layout:
-    seats: tuple[Seat, ...]
+    seats: tuple[StageLayout, ...]
     setting: Setting
     seconds: float  # between results for throughput, or of one request for latency
 
@@ -77,11 +77,15 @@ class Layout:
         return len(self.seats) == 1 and self.setting.batch == 1
 
 
-Line = tuple[tuple[Fleet, int], ...]  # each stage's kind of worker, and its number of replicas
+Line = tuple[
+    tuple[DeviceGroup, int], ...
+]  # each stage's kind of worker, and its number of replicas
 
 
 class Search:
-    def __init__(self, costs: Costs, fleets: Sequence[Fleet], host: Host, goal: Goal) -> None:
+    def __init__(
+        self, costs: Costs, fleets: Sequence[DeviceGroup], host: Overheads, goal: Goal
+    ) -> None:
         self._costs, self._fleets, self._host, self._goal = costs, fleets, host, goal
         self._combine = SLOWEST if goal == "throughput" else TOTAL
         self._tables = {
@@ -129,10 +133,10 @@ class Search:
         cpu = max((rates[f] for f in self._fleets if f.on_cpu), default=0) * self._host.cores
         return float(work / (cpu + sum(rates[f] * units[f] for f in self._fleets if not f.on_cpu)))
 
-    def _occupies(self, fleet: Fleet, setting: Setting) -> int:
+    def _occupies(self, fleet: DeviceGroup, setting: Setting) -> int:
         return setting.threads if fleet.on_cpu and self._goal == "throughput" else 1
 
-    def _table(self, fleet: Fleet, setting: Setting) -> Floats:
+    def _table(self, fleet: DeviceGroup, setting: Setting) -> Floats:
         overhead = self._host.worker if self._goal == "throughput" else self._host.hop
         seconds = self._costs.seconds(fleet.speeds[setting], setting.batch) + overhead
         return np.where(self._costs.memory(setting.batch) <= fleet.memory, seconds, np.inf)
@@ -163,7 +167,7 @@ class Search:
         return [line for i, (_, line) in enumerate(finished) if i < _FINALISTS or len(line) <= 2]
 
     def _next_stages(
-        self, fleets: Sequence[Fleet], used: Sequence[int], setting: Setting
+        self, fleets: Sequence[DeviceGroup], used: Sequence[int], setting: Setting
     ) -> Iterator[tuple[int, int]]:
         """Each fleet's position, with each number of replicas that it can still supply."""
         for i, fleet in enumerate(fleets):
@@ -188,7 +192,7 @@ class Search:
         seats, seconds = [], []
         for (fleet, replicas), run in zip(line, pairwise(cuts.bounds), strict=True):
             devices = tuple(islice(spare[fleet], replicas))
-            seats.append(Seat(devices, range(*at[list(run)]), float(memory[run])))
+            seats.append(StageLayout(devices, range(*at[list(run)]), float(memory[run])))
             seconds.append(float(self._tables[fleet, setting][run]))
         predicted = sum(seconds)
         if self._goal == "throughput":
@@ -198,7 +202,7 @@ class Search:
         return Layout(tuple(seats), setting, predicted)
 
     def _period(
-        self, line: Line, seats: Sequence[Seat], seconds: Sequence[float], setting: Setting
+        self, line: Line, seats: Sequence[StageLayout], seconds: Sequence[float], setting: Setting
     ) -> float:
         """The time for one batch of whatever is busiest: a stage, a GPU, the front or the cores."""
         front = self._host.request * setting.batch + self._host.run * len(line)

@@ -18,8 +18,8 @@ from stageline.pipeline.partition.assign import Cut, assign
 from stageline.pipeline.partition.balance import balance
 from stageline.pipeline.partition.costs import Costs, Speed
 from stageline.pipeline.partition.places import Floats, Places
-from stageline.pipeline.planner.meter import Meter
 from stageline.pipeline.planner.placing import Placed
+from stageline.pipeline.planner.profiler import NodeProfiler
 
 
 def cut_model(
@@ -28,9 +28,9 @@ def cut_model(
     """Write the parts into `folder`, which this creates. `sample` is called only to measure."""
     if len(stages) > 1:  # whole, it is left to ONNX Runtime, or to the GPU stage that loads it
         model = model.widened()
-    meter = cache(lambda: Meter(model, sample(), min(stage.memory for stage in stages)))
+    profiler = cache(lambda: NodeProfiler(model, sample(), min(stage.memory for stage in stages)))
     cuts = [Cut(stage.config.name, stage.config.until) for stage in stages]
-    rows = assign(model.graph, cuts, model.specs, partial(_share, model, stages, meter))
+    rows = assign(model.graph, cuts, model.specs, partial(_share, model, stages, profiler))
     for stage, row in zip(stages, rows, strict=True):
         if (weights := sum(model.graph.weights_of(row).values())) > stage.memory:
             raise ConfigError(
@@ -59,7 +59,7 @@ def least_memory(costs: Costs, tables: Sequence[Floats]) -> str | None:
 def _share(
     model: Model,
     line: Sequence[Placed],
-    meter: Callable[[], Meter],
+    profiler: Callable[[], NodeProfiler],
     row: Sequence[ir.Node],
     positions: range,
 ) -> list[Sequence[ir.Node]]:
@@ -72,11 +72,11 @@ def _share(
         )
     if absence := next((stage.absence for stage in stages if stage.absence), ""):
         raise ConfigError(f"{absence}. Without it {which} cannot be measured; give them `until`")
-    speeds = [list(map(meter().speed, stage.replicas, stage.devices)) for stage in stages]
+    speeds = [list(map(profiler().speed, stage.replicas, stage.devices)) for stage in stages]
     every_speed = [speed for replicas in speeds for speed in replicas]
     # Sizes take a pass of their own, and decide nothing where tensors neither move nor are limited.
     moving = any(each.device != Device("cpu") for stage in stages for each in stage.replicas)
-    sizes = meter().sizes() if moving or any(stage.config.memory for stage in stages) else {}
+    sizes = profiler().sizes() if moving or any(stage.config.memory for stage in stages) else {}
     costs = Costs(model.graph, row, model.specs, sizes, every_speed)
     tables = [_together(costs, replicas) for replicas in speeds]
     memory = costs.memory()

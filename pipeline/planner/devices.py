@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from stageline.common.errors import ConfigError, Unavailable
 from stageline.pipeline.core.cores import cpu_quota, usable_cores
 from stageline.pipeline.core.plan import Cluster, Device, Site
-from stageline.pipeline.probe.lab import Lab
+from stageline.pipeline.probe.process import ProbeProcess
 from stageline.pipeline.remote import transport
 from stageline.pipeline.stages import survey_here
 from stageline.pipeline.stages.stage import DeviceInfo, Found
@@ -21,8 +21,8 @@ def find_devices(kind: str) -> Found:
     if kind == "cpu":  # there is no driver to keep out of this process
         return survey_here(kind)._replace(cores=usable_cores(), quota=cpu_quota())
     try:
-        with Lab(PROBE_TIMEOUT) as lab:
-            return lab.call(survey_here, kind)
+        with ProbeProcess(PROBE_TIMEOUT) as probe:
+            return probe.call(survey_here, kind)
     except ConfigError as error:
         return Found([], str(error))
 

@@ -10,8 +10,8 @@ import onnx
 
 from stageline.pipeline.core.cache import cached
 from stageline.pipeline.core.plan import Device, Part, Placement, Site
-from stageline.pipeline.probe import trials
-from stageline.pipeline.probe.lab import Lab
+from stageline.pipeline.probe import tasks
+from stageline.pipeline.probe.process import ProbeProcess
 
 _ECHO = '<ir_version: 8, opset_import: ["": 17]> g (float[N] x) => (float[N] y) { y = Neg(x) }'
 _BYTES = 1 << 20
@@ -30,8 +30,8 @@ def seconds_per_byte(site: Site) -> float:
 
 def _measure(site: Site) -> _Link:
     log.info("measuring the link to %s", site)
-    with tempfile.TemporaryDirectory() as folder, Lab() as lab:
+    with tempfile.TemporaryDirectory() as folder, ProbeProcess() as probe:
         onnx.save(onnx.parser.parse_model(_ECHO), path := Path(folder, "echo.onnx"))
         part, there = Part(str(path), ["x"], ["y"]), Placement(Device("cpu", site=site), [])
-        _, timing = lab.attempt(trials.time_part, part, there, {"x": np.ones(_BYTES // 4, "f")})
+        _, timing = probe.attempt(tasks.time_part, part, there, {"x": np.ones(_BYTES // 4, "f")})
     return _Link(timing.copy / (2 * _BYTES))

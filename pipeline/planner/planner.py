@@ -9,8 +9,8 @@ from stageline.common.arrays import Array
 from stageline.common.errors import ConfigError, InputError
 from stageline.pipeline.bundle.manifest import unpack
 from stageline.pipeline.config.keys import Config, StageConfig
+from stageline.pipeline.core.artifact import with_imports
 from stageline.pipeline.core.cores import any_cpu
-from stageline.pipeline.core.parcel import with_imports
 from stageline.pipeline.core.plan import (
     Part,
     Plan,
@@ -25,8 +25,8 @@ from stageline.pipeline.planner.params import replace_weights
 from stageline.pipeline.planner.placing import Placed, place, place_present
 from stageline.pipeline.planner.sample import Sampler
 from stageline.pipeline.planner.wiring import Offer, Source, Wiring
-from stageline.pipeline.probe import trials
-from stageline.pipeline.probe.lab import Lab
+from stageline.pipeline.probe import tasks
+from stageline.pipeline.probe.process import ProbeProcess
 from stageline.pipeline.stages import python
 
 Sample = Callable[[], Mapping[str, Array]]
@@ -112,12 +112,12 @@ class _Line:
         self._whole = whole
         self._sampler = Sampler(config.shapes, config.sample)
         self._wiring = Wiring()
-        self._lab = Lab(config.load_timeout)
+        self._probe = ProbeProcess(config.load_timeout)
         self._values: dict[Source, Array] = {}
 
     def plan(self, divide: Divide) -> Plan:
         config = self._config
-        with self._lab:
+        with self._probe:
             for group in config.groups:
                 offers = (
                     self._add_function(group[0])
@@ -135,7 +135,7 @@ class _Line:
     def _ops(self) -> tuple[UserOperator, ...]:
         paths = [str(path) for path in self._config.ops]
         try:
-            return self._lab.call(trials.list_operators, paths) if paths else ()
+            return self._probe.call(tasks.list_operators, paths) if paths else ()
         except ConfigError as error:
             raise ConfigError(f"`ops`: {error}") from error
 
@@ -151,7 +151,7 @@ class _Line:
         assert stage.python
         path, name = str(stage.python.path), stage.python.name
         try:
-            needs = self._lab.call(python.parameters, path, name)
+            needs = self._probe.call(python.parameters, path, name)
         except ConfigError as error:
             raise ConfigError(f"stage {stage.name!r}: {error}") from error
         inputs = [
@@ -165,7 +165,7 @@ class _Line:
         feed = self._wiring.connect(stage, specs)
         sample = self._sample_at(feed)
         try:
-            results = self._lab.call(python.call, path, name, sample)
+            results = self._probe.call(python.call, path, name, sample)
         except ConfigError as error:
             raise ConfigError(f"stage {stage.name!r} fails on the sample: {error}") from error
         self._values |= {Source(len(self._wiring.parts), n): a for n, a in results.items()}
@@ -189,7 +189,7 @@ class _Line:
             part, feed = self._wiring.parts[source.stage], self._wiring.feeds[source.stage]
             feeds = dict(zip(part.inputs, map(self._value, feed), strict=True))
             try:
-                outputs, _ = self._lab.call(trials.run, part, any_cpu(), feeds)
+                outputs, _ = self._probe.call(tasks.run, part, any_cpu(), feeds)
             except ConfigError as error:
                 raise ConfigError(f"a model fails on the sample: {error}") from error
             self._values |= {Source(source.stage, name): array for name, array in outputs.items()}

@@ -13,7 +13,7 @@ from typing import Any
 
 
 def go_offline(empty: Path) -> None:
-    """For good, so call it only in a `Lab`. `empty` stands in for every folder that may cache."""
+    """For good, so only a probe may call it. `empty` stands in for every folder that may cache."""
     for name in [*os.environ]:
         if "CACHE" in name or name in ("HF_HOME", "TORCH_HOME", "XDG_DATA_HOME"):
             del os.environ[name]

@@ -1,4 +1,4 @@
-"""Takes one request through a Plan in a `Lab`, and keeps the tensors on the way.
+"""Takes one request through a Plan in a `ProbeProcess`, and keeps the tensors on the way.
 
 Each stage is loaded on its device for the occasion, one at a time, so a pipeline that is serving
 the same Plan is left alone.
@@ -20,14 +20,14 @@ from stageline.pipeline.graph.graph import name_of, writes
 from stageline.pipeline.graph.model import load_model
 from stageline.pipeline.graph.reader import read_model
 from stageline.pipeline.graph.split import save
-from stageline.pipeline.probe import trials
-from stageline.pipeline.probe.lab import Lab
-from stageline.pipeline.probe.trials import Arrays
+from stageline.pipeline.probe import tasks
+from stageline.pipeline.probe.process import ProbeProcess
+from stageline.pipeline.probe.tasks import Arrays
 
 Trial = Callable[[Part, Placement, Mapping[str, Array]], tuple[Arrays, Arrays]]
 
 
-class Step(NamedTuple):
+class StageTrace(NamedTuple):
     """One stage's tensors by name."""
 
     inputs: Arrays
@@ -40,37 +40,37 @@ def trace(
     inputs: Sequence[Array],
     inner: Mapping[int, Collection[str]] | None = None,
     replica: int = 0,
-) -> list[Step]:
+) -> list[StageTrace]:
     """Stage i also outputs those of `inner[i]` that it has. Given `inner`, stop after its last."""
     slot = dict(enumerate(inputs))
     steps = []
     for i, stage in enumerate(plan.stages[: max(inner) + 1] if inner else plan.stages):
         feeds = {name: slot[t] for name, t in zip(stage.part.inputs, stage.reads, strict=True)}
         placement = stage.replicas[replica % len(stage.replicas)]
-        with Lab() as lab:
-            steps.append(run_stage(lab, stage, placement, feeds, (inner or {}).get(i, ())))
+        with ProbeProcess() as probe:
+            steps.append(run_stage(probe, stage, placement, feeds, (inner or {}).get(i, ())))
         slot |= zip(stage.writes, steps[-1].outputs.values(), strict=False)
     return steps
 
 
 def run_stage(
-    lab: Lab,
+    probe: ProbeProcess,
     stage: StagePlan,
     placement: Placement,
     feeds: Arrays,
     inner: Collection[str] = (),
     given: Arrays | None = None,
-    trial: Trial = trials.run,
-) -> Step:
+    trial: Trial = tasks.run,
+) -> StageTrace:
     """The tensors in `given` take the place of those that the stage would compute."""
     given = given or {}
     with tempfile.TemporaryDirectory() as folder:
         part = _rewritten(stage.part, inner, given, Path(folder))
         try:
-            first, outputs = lab.attempt(trial, part, placement, feeds)
+            first, outputs = probe.attempt(trial, part, placement, feeds)
         except ConfigError as error:
             raise StageError(f"{stage}: {error}", stage=stage.name) from error
-    return Step(feeds, outputs | given if part.function else outputs, first)
+    return StageTrace(feeds, outputs | given if part.function else outputs, first)
 
 
 def inner_tensors(part: Part) -> list[str]:

@@ -20,7 +20,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from stageline.common.errors import ConfigError, Unavailable
 from stageline.pipeline.core import cache
-from stageline.pipeline.core.parcel import pack
+from stageline.pipeline.core.artifact import pack
 from stageline.pipeline.core.plan import Cluster, Part, Placement
 from stageline.pipeline.remote.executor import Executor
 from stageline.pipeline.remote.link import Away, Broken, Link, Reply
@@ -109,8 +109,8 @@ class ActorLink:
         self._lock = threading.Lock()
 
     def open(self) -> Report:
-        parcel = pack(self._part)
-        order = Order.of(parcel, self._placement)
+        artifact = pack(self._part)
+        order = Order.of(artifact, self._placement)
         with self._lock:
             if not self._closed:
                 self._actor = (_start_probe if self._as_probe else _start)(self._site)
@@ -120,7 +120,7 @@ class ActorLink:
             missing = actor.expect.remote(order)
             if not ray.wait([missing], timeout=10)[0]:
                 log.warning("waiting for Ray to find room for %s", dict(self._site.resources))
-            for name, data in parcel.chunks(ray.get(missing)):
+            for name, data in artifact.chunks(ray.get(missing)):
                 ray.get(actor.write.remote(name, data))
             report: Report = ray.get(actor.load.remote())
         return report

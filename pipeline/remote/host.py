@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 
 from stageline.common.errors import ConfigError, Unavailable
-from stageline.pipeline.core.parcel import Parcel, pack
+from stageline.pipeline.core.artifact import StageArtifact, pack
 from stageline.pipeline.core.plan import Host, Part, Placement
 from stageline.pipeline.remote.link import Broken, Link, Reply
 from stageline.pipeline.remote.order import PROTOCOL, Order
@@ -60,8 +60,8 @@ class HostLink:
         self._lock = threading.Lock()
 
     def open(self) -> Report:
-        parcel = pack(self._part)
-        order = Order.of(parcel, self._placement).model_dump_json().encode()
+        artifact = pack(self._part)
+        order = Order.of(artifact, self._placement).model_dump_json().encode()
         self._outgoing.put(iter([pb.ToStage(order=order)]))
         with self._lock:
             if self._closed:
@@ -69,7 +69,7 @@ class HostLink:
             self._channel, metadata = _dial(self._site)
             messages = (each for some in iter(self._outgoing.get, None) for each in some)
             self._call = WorkerStub(self._channel).Host(messages, metadata=metadata)
-        self._outgoing.put(_chunks(parcel, self._next().missing))
+        self._outgoing.put(_chunks(artifact, self._next().missing))
         return self.receive().report
 
     def send(self, task: Task, inputs: Sequence[Any], stay: Sequence[bool] = ()) -> None:
@@ -101,9 +101,9 @@ class HostLink:
         return message
 
 
-def _chunks(parcel: Parcel, names: Sequence[str]) -> Iterator[pb.ToStage]:
+def _chunks(artifact: StageArtifact, names: Sequence[str]) -> Iterator[pb.ToStage]:
     """Each is read only when the connection has taken the one before."""
-    for name, data in parcel.chunks(name for name in names if name in parcel.files):
+    for name, data in artifact.chunks(name for name in names if name in artifact.files):
         yield pb.ToStage(chunk=pb.ToStage.Chunk(file=name, data=data))
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
-from stageline.pipeline.core.parcel import Digest, Parcel, PartRecord, Record, Relative
+from stageline.pipeline.core.artifact import Digest, PartRecord, Record, Relative, StageArtifact
 from stageline.pipeline.core.plan import Device, Placement, Precision
 
 PROTOCOL = 2
@@ -22,11 +22,11 @@ class Order(Record):
     strict: bool
 
     @classmethod
-    def of(cls, parcel: Parcel, placement: Placement) -> Self:
+    def of(cls, artifact: StageArtifact, placement: Placement) -> Self:
         settings = {key: getattr(placement, key) for key in _SETTINGS}
         device = {"kind": placement.device.kind, "index": placement.device.index}
         return cls.model_validate(
-            {"part": parcel.record, "files": parcel.digests()} | device | settings
+            {"part": artifact.record, "files": artifact.digests()} | device | settings
         )
 
     @property

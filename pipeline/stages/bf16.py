@@ -23,7 +23,7 @@ from stageline.common.errors import ConfigError
 from stageline.pipeline.core.difference import TOLERANCE, difference, widened
 from stageline.pipeline.core.ort import explain
 from stageline.pipeline.core.plan import Part, Placement
-from stageline.pipeline.stages.stage import Kept, Mode, Outputs, Ran, Runnable, Upcoming
+from stageline.pipeline.stages.stage import ArrayOutputs, Mode, Outputs, Ran, Runnable, Upcoming
 
 # Its only telemetry is in its model converter, which it imports if it can. With this, it cannot.
 sys.modules |= dict.fromkeys(["openvino.tools.ovc", "openvino_telemetry"])  # type: ignore[arg-type]
@@ -101,7 +101,7 @@ class Bf16Segment:
 
     def _try(self, inputs: Sequence[Array]) -> bool:
         """Run them both ways. If the two agree, the results are in `_request`."""
-        self._exact.run(inputs, right := Kept())
+        self._exact.run(inputs, right := ArrayOutputs())
         given = [array.shape for array in inputs]
         shapes = list(map(_covering, self._shapes or given, given))
         request = self._request if shapes == self._shapes else None

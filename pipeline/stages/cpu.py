@@ -21,7 +21,15 @@ from stageline.common.errors import ConfigError, InputError, extra
 from stageline.pipeline.core.ort import VERSION, open_guarded, profile_kernels, refusal, shrinking
 from stageline.pipeline.core.plan import Part, Placement
 from stageline.pipeline.stages.captures import Captures
-from stageline.pipeline.stages.stage import DeviceInfo, Layout, Mode, Outputs, Ran, Stage, Upcoming
+from stageline.pipeline.stages.stage import (
+    DeviceInfo,
+    Mode,
+    Outputs,
+    Ran,
+    Stage,
+    TensorLayout,
+    Upcoming,
+)
 
 _CPUINFO = Path("/proc/cpuinfo")
 _SMALL_RUNS = 64  # in a row, after which the memory of a far larger one is given back
@@ -76,7 +84,7 @@ class CpuStage:
         # Strings are objects, not bytes in the slot, so there is nothing to bind.
         self._capture = placement.capture and all(end.type != "tensor(string)" for end in ends)
         # An empty list stands for outputs whose shapes turned out to depend on values.
-        self._layouts: Captures[list[Layout]] = Captures()
+        self._layouts: Captures[list[TensorLayout]] = Captures()
         self._largest = self._small_runs = 0
         self.device_name = probe()[0].name
         self.replay = "bound" if self._capture else "none"
@@ -109,7 +117,9 @@ class CpuStage:
         self._largest = size if oversized else max(size, self._largest)
         return oversized
 
-    def _bind(self, inputs: Sequence[Array], outputs: Outputs, layouts: Sequence[Layout]) -> Any:
+    def _bind(
+        self, inputs: Sequence[Array], outputs: Outputs, layouts: Sequence[TensorLayout]
+    ) -> Any:
         arrays, bound = outputs.reserve(layouts), self._bound.get(outputs)
         if bound and bound.outputs is arrays and all(map(operator.is_, bound.inputs, inputs)):
             return bound.binding

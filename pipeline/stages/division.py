@@ -10,17 +10,17 @@ from stageline.common.arrays import STRING, Array, DType
 from stageline.common.errors import ConfigError
 from stageline.pipeline.graph.graph import Graph, find_operator, label, reads, writes
 from stageline.pipeline.kernels.lowering import steers
-from stageline.pipeline.kernels.operators import Operator, Site
+from stageline.pipeline.kernels.operators import NodeContext, Operator
 from stageline.pipeline.kernels.support import built_in, obstacle
 from stageline.pipeline.partition.places import crossing, find_spans
 from stageline.pipeline.stages.ops import definition_for
 
-Engine = Literal["gpu", "onnxruntime", "openvino", "numpy"]
+Runner = Literal["gpu", "onnxruntime", "openvino", "numpy"]
 
 
 @dataclass
 class Segment:
-    engine: Engine
+    engine: Runner
     # For a GPU: the operator of each node, or None for arithmetic on shapes.
     nodes: dict[ir.Node, Operator | None] = field(default_factory=dict)
 
@@ -35,11 +35,11 @@ def divide(graph: Graph, types: Mapping[ir.Value, DType], gpu: bool) -> Division
     segments: list[Segment] = []
     on_cpu: list[str] = []
     for node, is_held in zip(graph.nodes, find_held(graph, types), strict=False):
-        site = Site(node, graph.opset, types)
+        site = NodeContext(node, graph.opset, types)
         own = find_operator(node, graph.ops)
         operator = Operator.of(definition_for(site, own)) if own else built_in(node)
         last = segments[-1] if segments else None
-        engine: Engine = "numpy" if own else "onnxruntime"
+        engine: Runner = "numpy" if own else "onnxruntime"
         if own and is_held:
             raise ConfigError(f"the {label(node)} comes between a sequence and its reader")
         if gpu and _is_shape_arithmetic(graph, site):
@@ -60,7 +60,7 @@ def find_held(graph: Graph, types: Mapping[ir.Value, DType]) -> Array:
     return crossing(spans, {value: 1 for value in spans if value not in types}, len(graph.nodes))
 
 
-def _is_shape_arithmetic(graph: Graph, site: Site) -> bool:
+def _is_shape_arithmetic(graph: Graph, site: NodeContext) -> bool:
     values = [*reads(site.node), *writes(site.node)]
     plain = all(site.types.get(value, STRING) != STRING for value in values)
     return plain and graph.shapes.issuperset(writes(site.node))

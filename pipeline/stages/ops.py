@@ -10,7 +10,7 @@ from stageline.common.errors import ConfigError
 from stageline.pipeline.core.plan import UserOperator
 from stageline.pipeline.graph.graph import label, reads, writes
 from stageline.pipeline.kernels.definition import Elementwise, defined_in
-from stageline.pipeline.kernels.operators import Site
+from stageline.pipeline.kernels.operators import NodeContext
 from stageline.pipeline.stages.stage import Outputs, Ran, Upcoming
 from stageline.pipeline.stages.userfile import import_file, user_code
 
@@ -30,7 +30,7 @@ def list_operators(paths: Sequence[str]) -> tuple[UserOperator, ...]:
     return tuple(operator for _, operator in found.values())
 
 
-def definition_for(site: Site, operator: UserOperator) -> Elementwise:
+def definition_for(site: NodeContext, operator: UserOperator) -> Elementwise:
     """Raises ConfigError unless the node and the definition fit."""
     found = defined_in(vars(import_file(operator.path)))
     definition = next(d for d in found if (d.domain, d.name) == (operator.domain, operator.name))
@@ -51,7 +51,7 @@ def definition_for(site: Site, operator: UserOperator) -> Elementwise:
 class NumpyNode:
     """A segment that is the NumPy version of one node."""
 
-    def __init__(self, site: Site, operator: UserOperator) -> None:
+    def __init__(self, site: NodeContext, operator: UserOperator) -> None:
         self._site, self._path = site, operator.path
         self._definition = definition_for(site, operator)
         self._positions = [

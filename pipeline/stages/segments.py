@@ -24,7 +24,7 @@ from stageline.pipeline.graph.types import infer
 from stageline.pipeline.graph.widening import widen
 from stageline.pipeline.kernels.constants import evaluate_constants
 from stageline.pipeline.kernels.lowering import Lowering
-from stageline.pipeline.kernels.operators import Site
+from stageline.pipeline.kernels.operators import NodeContext
 from stageline.pipeline.stages import cpu
 from stageline.pipeline.stages.division import Segment, divide
 from stageline.pipeline.stages.gpu.driver import Driver
@@ -32,7 +32,7 @@ from stageline.pipeline.stages.gpu.gpu import Gpu
 from stageline.pipeline.stages.gpu.segment import GpuSegment
 from stageline.pipeline.stages.narrowing import narrow
 from stageline.pipeline.stages.ops import NumpyNode
-from stageline.pipeline.stages.stage import Kept, Mode, Outputs, Ran, Runnable, Upcoming
+from stageline.pipeline.stages.stage import ArrayOutputs, Mode, Outputs, Ran, Runnable, Upcoming
 
 _LEAST_FIRST: tuple[Mode, ...] = ("replay", "eager", "capture")
 
@@ -81,7 +81,7 @@ class SegmentedStage:
                 lowering = Lowering(graph, segment.nodes, (inputs, outputs), types, constants)
                 runs = GpuSegment(lowering, gpu)
             elif own := find_operator(node, graph.ops):
-                runs, inputs = NumpyNode(Site(node, graph.opset, types), own), reads(node)
+                runs, inputs = NumpyNode(NodeContext(node, graph.opset, types), own), reads(node)
             else:
                 names = Part("", [*map(name_of, inputs)], [*map(name_of, outputs)])
                 runs = _open(segment, names, placement, partial(_write, graph, segment, specs))
@@ -117,7 +117,7 @@ class SegmentedStage:
             segment.close()
 
     def _run(self, step: _Step, values: dict[ir.Value, Array]) -> Ran:
-        kept = Kept()
+        kept = ArrayOutputs()
         ran = step.runs.run([values[value] for value in step.inputs], kept)
         values.update(zip(step.outputs, kept.arrays, strict=True))
         for value in step.inputs:

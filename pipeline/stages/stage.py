@@ -8,7 +8,7 @@ import numpy as np
 from stageline.common.arrays import Array, DType, Shape
 from stageline.pipeline.core.plan import Part, Placement
 
-Layout = tuple[DType, Shape]
+TensorLayout = tuple[DType, Shape]
 Mode = Literal["eager", "capture", "replay"]
 MODES: tuple[Mode, ...] = ("eager", "capture", "replay")
 PHASES = ("wait", "compute", "copy")
@@ -41,20 +41,20 @@ class Ran(NamedTuple):
 class Outputs(Protocol):
     """Where a stage puts all its outputs, in order. Each call replaces the one before."""
 
-    def reserve(self, layouts: Sequence[Layout]) -> list[Array]:
+    def reserve(self, layouts: Sequence[TensorLayout]) -> list[Array]:
         """Arrays for the stage to fill in place. Not for strings."""
 
     def write(self, arrays: Sequence[Array]) -> None:
         """Copy finished arrays."""
 
 
-class Kept:
+class ArrayOutputs:
     """`Outputs` in ordinary arrays."""
 
     def __init__(self) -> None:
         self.arrays: list[Array] = []
 
-    def reserve(self, layouts: Sequence[Layout]) -> list[Array]:
+    def reserve(self, layouts: Sequence[TensorLayout]) -> list[Array]:
         self.arrays = [np.empty(shape, dtype) for dtype, shape in layouts]
         return self.arrays
 

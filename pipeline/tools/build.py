@@ -24,18 +24,18 @@ from stageline.pipeline.bundle.manifest import (
 )
 from stageline.pipeline.config.keys import Config, stages_of
 from stageline.pipeline.core.arrayfile import write_arrays
+from stageline.pipeline.core.artifact import pack
 from stageline.pipeline.core.atomic import replacing
 from stageline.pipeline.core.cores import any_cpu
-from stageline.pipeline.core.parcel import pack
 from stageline.pipeline.core.plan import Plan, StagePlan
 from stageline.pipeline.planner.params import take_out_weights
 from stageline.pipeline.planner.placing import present_gpus
 from stageline.pipeline.planner.planner import make_parts
 from stageline.pipeline.planner.sample import ADVICE, Sampler
-from stageline.pipeline.probe import trials
-from stageline.pipeline.probe.lab import Lab
+from stageline.pipeline.probe import tasks
 from stageline.pipeline.probe.offline import go_offline
-from stageline.pipeline.probe.trace import Step, trace
+from stageline.pipeline.probe.process import ProbeProcess
+from stageline.pipeline.probe.trace import StageTrace, trace
 from stageline.pipeline.stages import python
 
 _OURS = {"written_by": "stageline build"}
@@ -73,10 +73,10 @@ def _build(config: Config, output: Path, with_weights: bool, work: Path) -> Buil
         plan, weights = take_out_weights(plan, config, work / "bare")
     stages = []
     for i, stage in enumerate(plan.stages):
-        parcel, wires = pack(stage.part), ("name", "reads", "writes", "keep")
-        files |= {f"stages/{i}/{name}": path for name, path in parcel.files.items()}
+        artifact, wires = pack(stage.part), ("name", "reads", "writes", "keep")
+        files |= {f"stages/{i}/{name}": path for name, path in artifact.files.items()}
         stages.append(
-            StageRecord(part=parcel.record, **{key: getattr(stage, key) for key in wires})
+            StageRecord(part=artifact.record, **{key: getattr(stage, key) for key in wires})
         )
     keys = {k: v for k, v in config.given.items() if k not in ("devices", "sample", "weights")}
     manifest = Manifest.model_validate(
@@ -115,19 +115,19 @@ def _gathered(plan: Plan, folder: Path) -> Plan:
     """The plan on the CPU, with only those Python files that the bundle will have."""
 
     def gather(i: int, stage: StagePlan) -> StagePlan:
-        parcel = pack(stage.part)
-        if not parcel.record.has_python:
+        artifact = pack(stage.part)
+        if not artifact.record.has_python:
             return replace(stage, replicas=[any_cpu()])
-        for name, path in parcel.files.items():
+        for name, path in artifact.files.items():
             (copy := folder / str(i) / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(path, copy)
-        part = replace(parcel.record.within(folder / str(i)), cache=stage.part.cache)
+        part = replace(artifact.record.within(folder / str(i)), cache=stage.part.cache)
         return replace(stage, part=part, replicas=[any_cpu()])
 
     return replace(plan, stages=tuple(gather(*each) for each in enumerate(plan.stages)))
 
 
-def _run_sample(plan: Plan, config: Config, sample: Mapping[str, Array]) -> list[Step]:
+def _run_sample(plan: Plan, config: Config, sample: Mapping[str, Array]) -> list[StageTrace]:
     """There are no steps if a guessed sample fails and nothing needs it."""
     log.info("running the sample")
     try:
@@ -142,18 +142,18 @@ def _run_sample(plan: Plan, config: Config, sample: Mapping[str, Array]) -> list
         return []
 
 
-def _check_offline(plan: Plan, config: Config, steps: Sequence[Step], folder: Path) -> None:
+def _check_offline(plan: Plan, config: Config, steps: Sequence[StageTrace], folder: Path) -> None:
     """Fresh copies of the Python files have to start without a network or this machine's caches."""
     for i, stage in enumerate(_gathered(plan, folder).stages):
         if not ((part := stage.part).function or part.ops):
             continue
-        with Lab(config.load_timeout) as lab:
-            lab.call(go_offline, Path(tempfile.mkdtemp(dir=folder)))
+        with ProbeProcess(config.load_timeout) as probe:
+            probe.call(go_offline, Path(tempfile.mkdtemp(dir=folder)))
             try:
                 if part.function:
-                    lab.call(python.call, part.path, part.function, steps[i].inputs)
+                    probe.call(python.call, part.path, part.function, steps[i].inputs)
                 else:
-                    lab.call(trials.list_operators, [op.path for op in part.ops])
+                    probe.call(tasks.list_operators, [op.path for op in part.ops])
             except ConfigError as error:
                 raise ConfigError(
                     f"stage {stage.name!r} would not start on a machine without a network; keep "
@@ -162,7 +162,7 @@ def _check_offline(plan: Plan, config: Config, steps: Sequence[Step], folder: Pa
 
 
 def _compile(
-    plan: Plan, config: Config, steps: Sequence[Step], cache: Path
+    plan: Plan, config: Config, steps: Sequence[StageTrace], cache: Path
 ) -> dict[str, list[str]]:
     """Run the sample through each stage on each of its GPUs that is here."""
     for earlier in {stage.part.cache for stage in plan.stages}:
@@ -173,10 +173,10 @@ def _compile(
         compiled[stage.name] = [str(placement.device) for placement in placements]
         for placement in placements:
             log.info("compiling stage %r for %s", stage.name, placement.device)
-            with Lab(config.load_timeout) as lab:
-                lab.call(trials.keep_cache_in, cache)
+            with ProbeProcess(config.load_timeout) as probe:
+                probe.call(tasks.keep_cache_in, cache)
                 try:
-                    lab.attempt(trials.run, stage.part, placement, steps[i].inputs)
+                    probe.attempt(tasks.run, stage.part, placement, steps[i].inputs)
                 except ConfigError as error:
                     raise ConfigError(f"{replace(stage, replicas=[placement])}: {error}") from error
     return compiled

@@ -20,8 +20,8 @@ from stageline.pipeline.graph.graph import find_operator, name_of, needed_for, r
 from stageline.pipeline.graph.reader import read_model
 from stageline.pipeline.graph.single import isolate
 from stageline.pipeline.kernels.definition import defined_in
-from stageline.pipeline.probe import trials
-from stageline.pipeline.probe.trials import Arrays
+from stageline.pipeline.probe import tasks
+from stageline.pipeline.probe.tasks import Arrays
 from stageline.pipeline.stages.userfile import import_file
 
 _IN_FLOAT64 = frozenset(
@@ -33,9 +33,9 @@ _IN_FLOAT64 = frozenset(
 
 
 def run(part: Part, placement: Placement, feeds: Mapping[str, Array]) -> tuple[Arrays, Arrays]:
-    """A `Lab` calls this in place of `trials.run`."""
+    """A `ProbeProcess` calls this in place of `tasks.run`."""
     if part.function:
-        return trials.run(part, placement, feeds)
+        return tasks.run(part, placement, feeds)
     model = read_model(Path(part.path))
     inline_functions(model, part.ops)
     graph = model.graph

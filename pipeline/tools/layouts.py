@@ -11,16 +11,23 @@ from stageline.pipeline.core.plan import Device, Placement, Precision, Site
 from stageline.pipeline.graph.coupling.tensor import Rows
 from stageline.pipeline.graph.model import Model
 from stageline.pipeline.partition.costs import Costs, Speed
-from stageline.pipeline.partition.search import Fleet, Goal, Host, Layout, Search, Setting
+from stageline.pipeline.partition.search import (
+    DeviceGroup,
+    Goal,
+    Layout,
+    Overheads,
+    Search,
+    Setting,
+)
 from stageline.pipeline.planner.coupling import judge_model
 from stageline.pipeline.planner.cutting import least_memory
 from stageline.pipeline.planner.devices import Machines
-from stageline.pipeline.planner.meter import Meter
 from stageline.pipeline.planner.placing import memory_share
-from stageline.pipeline.probe.trials import Arrays
+from stageline.pipeline.planner.profiler import NodeProfiler
+from stageline.pipeline.probe.tasks import Arrays
 from stageline.pipeline.stages import cpu
 from stageline.pipeline.stages.stage import DeviceInfo
-from stageline.pipeline.tools.host import measure_host
+from stageline.pipeline.tools.overheads import measure_host
 
 MAX_WORKERS = 16
 BATCHES = (4, 16, 64)
@@ -33,7 +40,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Allowance:
+class DeviceSlot:
     """One entry of the list of devices: leave for one worker to run there."""
 
     device: Device
@@ -51,7 +58,7 @@ class Layouts:
 def find_layouts(
     model: Model,
     sample: Arrays,
-    workers: Sequence[Allowance],
+    workers: Sequence[DeviceSlot],
     goal: Goal,
     lower: Sequence[Precision],
 ) -> Layouts:
@@ -75,19 +82,21 @@ def find_layouts(
         return Placement(device, share.cores, share.threads, precision=precision)
 
     host = measure_host()
-    meter = Meter(model, sample, min(memory for _, memory, _ in alike))
+    profiler = NodeProfiler(model, sample, min(memory for _, memory, _ in alike))
     on_cpu = listed.count(Device("cpu"))
     threads = sorted({1, *(max(1, host.cores // count) for count in range(1, on_cpu + 1))})
     can_batch = goal == "throughput" and _can_batch(model, sample)
     fleets, precisions = [], dict[Device, Precision]()
     for (info, memory, _), devices in alike.items():
-        precision = _best_precision(meter, placement(devices[0], 1), info, lower)
+        precision = _best_precision(profiler, placement(devices[0], 1), info, lower)
         by_threads = {n: placement(devices[0], n, precision) for n in threads}
-        fleets.append(Fleet(tuple(devices), memory, _speeds(meter, by_threads, info, can_batch)))
+        fleets.append(
+            DeviceGroup(tuple(devices), memory, _speeds(profiler, by_threads, info, can_batch))
+        )
         precisions |= dict.fromkeys(devices, precision)
 
     unbatched = [fleet.speeds[Setting(1, 1)] for fleet in fleets]
-    costs = Costs(model.graph, model.graph.nodes, model.specs, meter.sizes(), unbatched)
+    costs = Costs(model.graph, model.graph.nodes, model.specs, profiler.sizes(), unbatched)
     log.info("searching")
     search = Search(costs, fleets, host, goal)
     if best_first := search.best_first():
@@ -106,9 +115,9 @@ def _can_batch(model: Model, sample: Arrays) -> bool:
 
 
 def _best_precision(
-    meter: Meter, placement: Placement, info: DeviceInfo, lower: Sequence[Precision]
+    profiler: NodeProfiler, placement: Placement, info: DeviceInfo, lower: Sequence[Precision]
 ) -> Precision:
-    seconds: dict[Precision, float] = {"fp32": _total(meter.speed(placement, info))}
+    seconds: dict[Precision, float] = {"fp32": _total(profiler.speed(placement, info))}
     for precision in filter(placement.device.has, lower):
         try:
             if precision == "bf16" and not placement.device.site:
@@ -116,25 +125,25 @@ def _best_precision(
         except ConfigError as error:
             log.warning("planning without it: %s", error)
             continue
-        speed = meter.speed(replace(placement, precision=precision), info)
+        speed = profiler.speed(replace(placement, precision=precision), info)
         if all(map(math.isfinite, speed.seconds)):
             seconds.setdefault(precision, _total(speed) * _WORTH_A_LOWER_PRECISION)
     return min(seconds, key=seconds.__getitem__)
 
 
 def _speeds(
-    meter: Meter, by_threads: Mapping[int, Placement], info: DeviceInfo, can_batch: bool
+    profiler: NodeProfiler, by_threads: Mapping[int, Placement], info: DeviceInfo, can_batch: bool
 ) -> dict[Setting, Speed]:
     """Batches grow for as long as that pays."""
     speeds = {}
     for threads, placement in by_threads.items():
-        speed = speeds[Setting(threads, 1)] = meter.speed(placement, info)
+        speed = speeds[Setting(threads, 1)] = profiler.speed(placement, info)
         each = _total(speed)
         for batch in BATCHES if can_batch else ():
             if each * batch > _LONGEST_BATCH:
                 break
             try:
-                speed = meter.speed(placement, info, batch)
+                speed = profiler.speed(placement, info, batch)
             except ConfigError:  # its first axis is not a batch, or the device is out of memory
                 break
             if _total(speed) / batch * _WORTH_A_LARGER_BATCH > each:
@@ -147,8 +156,8 @@ def _total(speed: Speed) -> float:
     return sum(filter(math.isfinite, speed.seconds))
 
 
-def _impossible(costs: Costs, fleets: Sequence[Fleet], host: Host) -> ConfigError:
-    roomy = [Fleet(fleet.devices, math.inf, fleet.speeds) for fleet in fleets]
+def _impossible(costs: Costs, fleets: Sequence[DeviceGroup], host: Overheads) -> ConfigError:
+    roomy = [DeviceGroup(fleet.devices, math.inf, fleet.speeds) for fleet in fleets]
     layouts = Search(costs, roomy, host, "throughput").best_first()
     if not layouts:
         refusal = next(s.refusal for fleet in fleets for s in fleet.speeds.values() if s.refusal)

@@ -13,8 +13,8 @@ from stageline.pipeline.core.plan import Device, Plan
 from stageline.pipeline.graph.graph import display_name
 from stageline.pipeline.graph.model import load_model
 from stageline.pipeline.pipeline import Pipeline
-from stageline.pipeline.planner.meter import Meter
-from stageline.pipeline.probe.trace import Step, trace
+from stageline.pipeline.planner.profiler import NodeProfiler
+from stageline.pipeline.probe.trace import StageTrace, trace
 from stageline.pipeline.tools.load import Stages, bottleneck, measure_stages
 from stageline.pipeline.tools.timeline import Recorder, Slice, lay_out
 from stageline.pipeline.tools.traffic import Traffic, find_traffic
@@ -108,13 +108,13 @@ def take_profile(
     )
 
 
-def _time_nodes(plan: Plan, steps: Sequence[Step]) -> Iterator[NodeTime]:
+def _time_nodes(plan: Plan, steps: Sequence[StageTrace]) -> Iterator[NodeTime]:
     """Measured afresh. Nodes that take no time of their own are left out."""
     for stage, step in zip(plan.stages, steps, strict=True):
         if stage.part.function:
             continue
         model = load_model(stage.part.path, stage.part.shapes, stage.part.ops)
-        speed = Meter(model, step.inputs).measure_speed(stage.replicas[0])
+        speed = NodeProfiler(model, step.inputs).measure_speed(stage.replicas[0])
         for node, seconds in zip(model.graph.nodes, speed.seconds, strict=True):
             if seconds:
                 yield NodeTime(stage.name, display_name(node), node.op_type, seconds)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from stageline.common.arrays import Array, pack_strings
 from stageline.pipeline.core.plan import Plan, TensorSpec
-from stageline.pipeline.probe.trace import Step
+from stageline.pipeline.probe.trace import StageTrace
 
 
 class Cargo(NamedTuple):
@@ -27,7 +27,7 @@ class Traffic:
         return sum(cargo.size for cargo in self.tensors)
 
 
-def find_traffic(plan: Plan, inputs: Sequence[Array], steps: Sequence[Step]) -> list[Traffic]:
+def find_traffic(plan: Plan, inputs: Sequence[Array], steps: Sequence[StageTrace]) -> list[Traffic]:
     made = {i: (-1, _weigh(spec.name, inputs[i])) for i, spec in enumerate(plan.inputs)}
     for i, (stage, step) in enumerate(zip(plan.stages, steps, strict=True)):
         for tensor, named in zip(stage.writes, step.outputs.items(), strict=True):

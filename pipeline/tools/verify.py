@@ -32,10 +32,10 @@ from stageline.pipeline.core.plan import Part, Plan
 from stageline.pipeline.graph.graph import name_of, reads, writes
 from stageline.pipeline.graph.model import load_model
 from stageline.pipeline.planner.planner import make_reference
-from stageline.pipeline.probe import trials
-from stageline.pipeline.probe.lab import Lab
-from stageline.pipeline.probe.trace import Step, Trial, run_stage, trace
-from stageline.pipeline.probe.trials import Arrays
+from stageline.pipeline.probe import tasks
+from stageline.pipeline.probe.process import ProbeProcess
+from stageline.pipeline.probe.tasks import Arrays
+from stageline.pipeline.probe.trace import StageTrace, Trial, run_stage, trace
 from stageline.pipeline.runtime.calls import infer
 from stageline.pipeline.runtime.engine import Engine
 from stageline.pipeline.tools import exact
@@ -79,8 +79,8 @@ def verify(
 ) -> Verdict:
     plan = engine.plan
     results = list(infer(engine, sample, Wait(config.load_timeout)))
-    with Lab() as lab:
-        check = _Check(lab, plan, [sample[spec.name] for spec in plan.inputs], tolerance)
+    with ProbeProcess() as probe:
+        check = _Check(probe, plan, [sample[spec.name] for spec in plan.inputs], tolerance)
         return _judge_all(check, config, plan, results)
 
 
@@ -143,20 +143,22 @@ class _Contents:
 
 
 class _Check:
-    def __init__(self, lab: Lab, plan: Plan, inputs: Sequence[Array], tolerance: float) -> None:
-        """The reference runs in `lab`."""
-        self._lab, self._plan, self._inputs, self._tolerance = lab, plan, inputs, tolerance
+    def __init__(
+        self, probe: ProbeProcess, plan: Plan, inputs: Sequence[Array], tolerance: float
+    ) -> None:
+        """The reference runs in `probe`."""
+        self._probe, self._plan, self._inputs, self._tolerance = probe, plan, inputs, tolerance
         self._contents = [_Contents(stage.part) for stage in plan.stages]
         # The sample's shapes settle these, so none of them is empty for want of better values.
         self._shapes = {name for stage in plan.stages for name in stage.part.shapes}
 
-    def trace(self, replica: int) -> list[Step]:
+    def trace(self, replica: int) -> list[StageTrace]:
         log.info("running each stage")
         inner = {i: contents.watched for i, contents in enumerate(self._contents)}
         return trace(self._plan, self._inputs, inner, replica)
 
     def stage(
-        self, index: int, replica: int, step: Step, names: Collection[str] = ()
+        self, index: int, replica: int, step: StageTrace, names: Collection[str] = ()
     ) -> list[Comparison]:
         """Of `names`, or else of all that the step holds."""
         stage, contents = self._plan.stages[index], self._contents[index]
@@ -166,7 +168,7 @@ class _Check:
 
         @cache
         def reference(trial: Trial) -> Arrays:
-            ran = run_stage(self._lab, stage, any_cpu(), step.inputs, step.outputs, draws, trial)
+            ran = run_stage(self._probe, stage, any_cpu(), step.inputs, step.outputs, draws, trial)
             return ran.outputs
 
         comparisons = []
@@ -181,20 +183,24 @@ class _Check:
                 comparisons.append(Comparison(*where, *judged))
         return comparisons
 
-    def first_wrong_inside(self, index: int, replica: int, step: Step) -> Comparison | None:
+    def first_wrong_inside(self, index: int, replica: int, step: StageTrace) -> Comparison | None:
         stage, names = self._plan.stages[index], self._contents[index].types
         if stage.part.function:
             return None
         log.info("looking inside %s", stage)
         placement = stage.replicas[replica % len(stage.replicas)]
-        with Lab() as lab:
-            step = run_stage(lab, stage, placement, step.inputs, names)
+        with ProbeProcess() as probe:
+            step = run_stage(probe, stage, placement, step.inputs, names)
         return _first_wrong(
             self.stage(index, replica, step, [n for n in names if n in step.outputs])
         )
 
     def results(
-        self, results: Sequence[Array], steps: Sequence[Step], whole: Plan, homes: Sequence[int]
+        self,
+        results: Sequence[Array],
+        steps: Sequence[StageTrace],
+        whole: Plan,
+        homes: Sequence[int],
     ) -> Iterator[Comparison]:
         """The running pipeline makes draws of its own, so there `steps` stand in for it."""
         log.info("running the unsplit model")
@@ -206,7 +212,7 @@ class _Check:
                 draws[home][name] = array.astype(contents[home].types.get(name, array.dtype))
         has_float16 = any(each.has_float16 for each in contents)
         tolerance = widened(self._tolerance, plan.placements, has_float16)
-        reference = cache(partial(_run_whole, self._lab, whole, self._inputs, draws))
+        reference = cache(partial(_run_whole, self._probe, whole, self._inputs, draws))
         random = _random_tensors(whole, contents, draws)
         traced = {
             tensor: array
@@ -229,7 +235,7 @@ class _Check:
             alike = (result.dtype, result.ndim) == (stand_in.dtype, stand_in.ndim)
             yield row("random" if alike else math.inf, tolerance)
 
-    def _draws(self, index: int, step: Step) -> Arrays:
+    def _draws(self, index: int, step: StageTrace) -> Arrays:
         if not self._plan.stages[index].part.function:
             return {name: step.outputs[name] for name in self._contents[index].draws}
         return {  # that a function is random shows only in two runs that differ
@@ -240,12 +246,12 @@ class _Check:
 
 
 def _run_whole(
-    lab: Lab, whole: Plan, inputs: Sequence[Array], draws: Sequence[Arrays], trial: Trial
+    probe: ProbeProcess, whole: Plan, inputs: Sequence[Array], draws: Sequence[Arrays], trial: Trial
 ) -> Arrays:
     slot = dict(enumerate(inputs))
     for stage, given in zip(whole.stages, draws, strict=True):
         feeds = {name: slot[t] for name, t in zip(stage.part.inputs, stage.reads, strict=True)}
-        outputs = run_stage(lab, stage, any_cpu(), feeds, (), given, trial).outputs
+        outputs = run_stage(probe, stage, any_cpu(), feeds, (), given, trial).outputs
         slot.update(zip(stage.writes, map(outputs.__getitem__, stage.part.outputs), strict=True))
     return {spec.name: slot[t] for spec, t in zip(whole.outputs, whole.results, strict=True)}
 
@@ -265,7 +271,7 @@ def _judge(
     runs: Sequence[Array], reference: Reference, name: str, tolerance: float
 ) -> tuple[float | Gap, float]:
     """How far the worst of `runs` is from the reference, and how far it may be."""
-    expected = reference(trials.run)[name]
+    expected = reference(tasks.run)[name]
     tolerance = tolerance_for(expected, tolerance)
     error = max(difference(actual, expected) for actual in runs)
     if error <= tolerance:

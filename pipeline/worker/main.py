@@ -22,7 +22,7 @@ from stageline.common.arrays import Array
 from stageline.common.errors import ConfigError, InputError
 from stageline.pipeline.core.ort import explain
 from stageline.pipeline.stages import load_stage
-from stageline.pipeline.stages.stage import Layout, Stage
+from stageline.pipeline.stages.stage import Stage, TensorLayout
 from stageline.pipeline.worker.linux import die_with
 from stageline.pipeline.worker.protocol import (
     MAX_SLOTS,
@@ -48,7 +48,7 @@ class SlotOutputs:
     def inputs(self) -> list[Array]:
         return list(map(self.slot.read, self._reads))
 
-    def reserve(self, layouts: Sequence[Layout]) -> list[Array]:
+    def reserve(self, layouts: Sequence[TensorLayout]) -> list[Array]:
         return self.slot.reserve(self._writes, layouts, self._keep)
 
     def write(self, arrays: Sequence[Array]) -> None:

@@ -33,7 +33,7 @@ from stageline.common.arrays import (
     pack_strings,
     unpack_strings,
 )
-from stageline.pipeline.stages.stage import Layout
+from stageline.pipeline.stages.stage import TensorLayout
 from stageline.pipeline.worker.linux import growing_memory, map_whole
 
 MAX_BYTES = 8 << 30
@@ -115,7 +115,7 @@ class Slot:
         return view
 
     def reserve(
-        self, tensors: Sequence[int], layouts: Sequence[Layout], keep: Sequence[int]
+        self, tensors: Sequence[int], layouts: Sequence[TensorLayout], keep: Sequence[int]
     ) -> list[Array]:
         """Views for the caller to fill. They may lie over any tensor that is not in `keep`."""
         key = tensors, layouts, keep, keep and self._map[_DIRECTORY : _entry(max(keep) + 1)]
@@ -163,7 +163,11 @@ class Slot:
         del self._map, self._views, self._reserved
 
     def _place(
-        self, key: object, tensors: Sequence[int], layouts: Sequence[Layout], keep: Sequence[int]
+        self,
+        key: object,
+        tensors: Sequence[int],
+        layouts: Sequence[TensorLayout],
+        keep: Sequence[int],
     ) -> _Reserved:
         """Give each tensor the smallest gap that fits it. The last gap has no end."""
         gaps, last = [], self._data_start
@@ -215,7 +219,7 @@ def _entry(tensor: int) -> int:
     return _DIRECTORY + tensor * _ENTRY_BYTES
 
 
-def _describe(tensor: int, offset: int, size: int, layout: Layout) -> tuple[slice, bytes]:
+def _describe(tensor: int, offset: int, size: int, layout: TensorLayout) -> tuple[slice, bytes]:
     """A tensor's entry, and its place in the directory."""
     dtype, shape = layout
     if len(shape) > MAX_RANK:

@@ -27,7 +27,7 @@ from stageline.pipeline.tools.traffic import Traffic
 from stageline.pipeline.worker.protocol import Report
 from tests.conftest import missing
 from tests.support.models import floats, lookup_config, parse
-from tests.support.serving import Lender, stageline, write_config
+from tests.support.serving import WorkerServer, stageline, write_config
 
 STAGE = "</title></svg><script>alert(1)</script>"
 NODE = "<img src=x onerror=alert(2)>{{ 7 * 7 }}"
@@ -60,7 +60,7 @@ def profiled(tmp_path_factory):
     config = {"model": "model.onnx", "sample": "sample.npz", "stages": stages}
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
-        worker = Lender(folder)
+        worker = WorkerServer(folder)
         try:
             file = write_config(folder, worker.hosting(config | {"batching": {"max_size": 6}}, 1))
             flags = "--trace", folder / "trace.json", "--html", folder / "page.html", "--json"

@@ -7,12 +7,12 @@ from hypothesis.extra import numpy as hnp
 from stageline.client import InputError, Result, StageError
 from stageline.common.arrays import DTYPES, STRING
 from stageline.proto import pipeline_pb2 as pb
-from stageline.proto.frames import Frame
 from stageline.proto.messages import parse, read_result, read_tensors
+from stageline.proto.writer import MessageWriter
 
 
 def write_result(result):
-    return Frame.of_result(result).join()
+    return MessageWriter.of_result(result).join()
 
 
 shapes = hnp.array_shapes(min_dims=0, min_side=0, max_side=3)

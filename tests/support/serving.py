@@ -123,7 +123,7 @@ class Server:
         check_tracebacks(self.log.read_text())
 
 
-class Lender:
+class WorkerServer:
     """A real `stageline worker` process."""
 
     def __init__(self, folder, *flags, command=COMMAND):

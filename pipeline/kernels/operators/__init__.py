@@ -11,6 +11,6 @@ from stageline.pipeline.kernels.operators import (  # noqa: F401
     resize,
     windows,
 )
-from stageline.pipeline.kernels.operators.operator import OPERATORS, Call, Operator, Site
+from stageline.pipeline.kernels.operators.operator import OPERATORS, Call, NodeContext, Operator
 
-__all__ = ["OPERATORS", "Call", "Operator", "Site"]
+__all__ = ["OPERATORS", "Call", "NodeContext", "Operator"]

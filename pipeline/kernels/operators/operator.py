@@ -20,7 +20,7 @@ from stageline.pipeline.kernels.tensor import Tensor
 
 
 @dataclass(frozen=True)
-class Site:
+class NodeContext:
     """What is known of a node before any request."""
 
     node: ir.Node
@@ -54,7 +54,7 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Call(Site):
+class Call(NodeContext):
     _tensors: Mapping[ir.Value, Tensor]
 
     def tensor(self, position: int) -> Tensor:
@@ -76,7 +76,9 @@ class Call(Site):
 
 
 Lower = Callable[[Builder, Call], Tensor | Sequence[Tensor]]
-Limits = Mapping[str, Callable[[Site], object]]  # each completes "GPU stages do not have it ..."
+Limits = Mapping[
+    str, Callable[[NodeContext], object]
+]  # each completes "GPU stages do not have it ..."
 
 FLOATS_ONLY: Limits = {"for integers": lambda site: site.types[site.input(0)].kind != "f"}
 

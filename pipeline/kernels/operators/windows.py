@@ -11,7 +11,7 @@ from stageline.pipeline.kernels.builder import Builder
 from stageline.pipeline.kernels.operators.operator import (
     Call,
     Limits,
-    Site,
+    NodeContext,
     along,
     operator,
 )
@@ -19,11 +19,11 @@ from stageline.pipeline.kernels.steps import Argument, Slide, Window
 from stageline.pipeline.kernels.tensor import FLOAT, Tensor
 
 
-def _pads_itself(site: Site) -> bool:
+def _pads_itself(site: NodeContext) -> bool:
     return bool(site.attribute("auto_pad", "").startswith("SAME"))
 
 
-def _is_disputed(site: Site) -> bool:
+def _is_disputed(site: NodeContext) -> bool:
     """The standard and ONNX Runtime disagree on these."""
     overhangs = site.attribute("ceil_mode") and site.attribute("count_include_pad")
     return max(site.attribute("dilations", [1])) > 1 and (overhangs or _pads_itself(site))

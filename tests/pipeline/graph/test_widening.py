@@ -10,7 +10,7 @@ from stageline.pipeline.core.cores import any_cpu
 from stageline.pipeline.core.plan import Part
 from stageline.pipeline.graph.model import load_model
 from stageline.pipeline.stages.segments import SegmentedStage
-from stageline.pipeline.stages.stage import Kept
+from stageline.pipeline.stages.stage import ArrayOutputs
 from tests.support.backends import GPU_KINDS, Loaded
 from tests.support.models import assert_same, reference
 from tests.support.parts import at_every_cut
@@ -90,7 +90,7 @@ def test_a_part_may_be_widened_again_when_it_loads(model, name):
     def in_segments(path, feeds):
         part = Part(path, [*feeds], [value.name for value in onnx.load(path).graph.output])
         with closing(SegmentedStage(part, any_cpu(), driver=None)) as stage:
-            stage.run([*feeds.values()], kept := Kept())
+            stage.run([*feeds.values()], kept := ArrayOutputs())
         return kept.arrays
 
     text, expected = CASES[name]

@@ -5,12 +5,12 @@ import pytest
 from stageline.pipeline.core.plan import Device
 from stageline.pipeline.graph.model import load_model
 from stageline.pipeline.partition.costs import Costs, Speed
-from stageline.pipeline.partition.search import Fleet, Host, Search, Setting
+from stageline.pipeline.partition.search import DeviceGroup, Overheads, Search, Setting
 from tests.support.models import floats
 
 CPU, GPU, OTHER_GPU = Device("cpu"), Device("cuda"), Device("cuda", 1)
 ONE = Setting(threads=1, batch=1)
-HOST = Host(cores=2, request=0, run=0, worker=1e-3, hop=1e-3)
+HOST = Overheads(cores=2, request=0, run=0, worker=1e-3, hop=1e-3)
 LAYER = 40 * 40 * 4
 
 
@@ -31,7 +31,7 @@ def search(model):
 
 def fleet(*devices, seconds=(1, 1, 1, 1), memory=math.inf, more=(), **speed):
     speed = {"cores": devices[0] == CPU} | speed
-    return Fleet(devices, memory, {ONE: Speed(seconds, **speed), **dict(more)})
+    return DeviceGroup(devices, memory, {ONE: Speed(seconds, **speed), **dict(more)})
 
 
 def best(search):

@@ -6,7 +6,7 @@ import pytest
 
 from stageline.pipeline import ConfigError
 from stageline.pipeline.core import cache
-from stageline.pipeline.planner import meter
+from stageline.pipeline.planner import profiler as profiler
 from tests.support.models import assert_same, floats, reference
 
 
@@ -23,8 +23,10 @@ def nodes(pipeline):
 
 
 def test_cuts_fit_the_memory_first_and_measuring_stays_within_it(start, layers, monkeypatch):
-    chunks, write = [], meter.Meter._write
-    monkeypatch.setattr(meter.Meter, "_write", lambda *a: chunks.append(len(a[1])) or write(*a))
+    chunks, write = [], profiler.NodeProfiler._write
+    monkeypatch.setattr(
+        profiler.NodeProfiler, "_write", lambda *a: chunks.append(len(a[1])) or write(*a)
+    )
     pipeline = start({"model": layers, "stages": [{"memory": "1.5MiB"}, {}]})
     assert nodes(pipeline) == [1, 3] and set(chunks) == {1}
     assert_same(pipeline.infer({"x0": floats(2, 512)}), reference(layers, {"x0": floats(2, 512)}))

@@ -14,7 +14,7 @@ import trustme
 import yaml
 
 from stageline.pipeline import ConfigError, PipelineStopped, StageError
-from stageline.pipeline.core.parcel import pack
+from stageline.pipeline.core.artifact import pack
 from stageline.pipeline.core.plan import Device, Part, Placement
 from stageline.pipeline.graph.reader import read_model
 from stageline.pipeline.remote.order import Order
@@ -190,9 +190,9 @@ def test_an_upload_can_name_no_file_outside_its_folder(lend, model, tmp_path):
     onnx.external_data_helper.set_external_data(proto.graph.initializer[0], str(tmp_path / "token"))
     proto.graph.initializer[0].ClearField("raw_data")
     path.write_bytes(proto.SerializeToString())
-    parcel = pack(Part(str(path), ["x"], ["y"]))
-    order = Order.of(parcel, Placement(Device("cpu"), [])).model_dump_json()
-    chunks = [pb.ToStage(chunk={"file": n, "data": d}) for n, d in parcel.chunks(parcel.files)]
+    artifact = pack(Part(str(path), ["x"], ["y"]))
+    order = Order.of(artifact, Placement(Device("cpu"), [])).model_dump_json()
+    chunks = [pb.ToStage(chunk={"file": n, "data": d}) for n, d in artifact.chunks(artifact.files)]
     with grpc.insecure_channel(lend().address) as channel:
         for text, problem in (
             (order, "outside its folder"),

@@ -7,7 +7,7 @@ import pytest
 from stageline.pipeline.kernels.program import LibraryCall
 from stageline.pipeline.stages.gpu import tuner
 from stageline.pipeline.stages.gpu.driver import Unsuited
-from stageline.pipeline.stages.stage import Kept
+from stageline.pipeline.stages.stage import ArrayOutputs
 from tests.pipeline.kernels.cases import case, run_together, weight
 from tests.pipeline.kernels.catalogue import FUSED
 from tests.support.backends import GPU_KINDS, Loaded
@@ -122,7 +122,7 @@ def test_the_next_request_is_uploaded_while_this_one_computes(kind, model):
     requests = [[floats(size, seed=seed)] for seed, size in enumerate(sizes)]
     expected = [x * 2 for (x,) in requests]
     promised = [*requests[1:4], [floats(7)], requests[5], None]  # one is promised and never comes
-    early, kept = [], Kept()
+    early, kept = [], ArrayOutputs()
     with closing(Loaded(kind, model(DOUBLE))) as loaded:
         staging = loaded.gpu.driver._staging
         for request, upcoming, right in zip(requests, promised, expected, strict=True):

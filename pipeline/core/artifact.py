@@ -91,7 +91,7 @@ class PartRecord(Record):
 
 
 @dataclass(frozen=True)
-class Parcel:
+class StageArtifact:
     record: PartRecord
     files: Mapping[str, Path]  # by the names that the record uses
 
@@ -105,7 +105,7 @@ class Parcel:
                     yield name, chunk
 
 
-def pack(part: Part) -> Parcel:
+def pack(part: Part) -> StageArtifact:
     files: dict[str, Path] = {}
     folders: dict[Path, str] = {}
 
@@ -138,7 +138,7 @@ def pack(part: Part) -> Parcel:
             for op in part.ops
         ],
     )
-    return Parcel(record, files)
+    return StageArtifact(record, files)
 
 
 def with_imports(script: Path) -> set[Path]:

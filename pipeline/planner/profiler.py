@@ -32,9 +32,9 @@ from stageline.pipeline.partition.costs import Speed
 from stageline.pipeline.partition.places import EPILOGUES, Places, is_fused
 from stageline.pipeline.planner.network import seconds_per_byte
 from stageline.pipeline.planner.sample import ADVICE
-from stageline.pipeline.probe import trials
-from stageline.pipeline.probe.lab import Lab, Refused
-from stageline.pipeline.probe.trials import Arrays, Timing
+from stageline.pipeline.probe import tasks
+from stageline.pipeline.probe.process import ProbeProcess, Refused
+from stageline.pipeline.probe.tasks import Arrays, Timing
 from stageline.pipeline.stages.stage import DeviceInfo
 
 MAX_CHUNK = 256 << 20  # bytes of weights
@@ -57,7 +57,7 @@ class _Chunk:
     refusal: str = ""
 
 
-class Meter:
+class NodeProfiler:
     def __init__(self, model: Model, sample: Mapping[str, Array], memory: float = math.inf) -> None:
         """`memory` is the least that any of the devices may use."""
         self._model, self._graph, self._sample = model, model.graph, sample
@@ -87,7 +87,7 @@ class Meter:
         setting = f"{placement.threads} thread(s), " * (placement.device.kind == "cpu")
         log.info("measuring on %s: %sbatch %d", placement.device, setting, batch)
         seconds = np.zeros(len(self._graph.nodes))
-        chunks = list(self._walk(trials.time_part, placement, batch))
+        chunks = list(self._walk(tasks.time_part, placement, batch))
         for chunk in chunks:
             if chunk.timing is None:
                 seconds[chunk.nodes] = math.inf
@@ -109,7 +109,7 @@ class Meter:
     def _measure_sizes(self) -> _Sizes:
         log.info("measuring the sizes of the tensors")
         written = [0.0] * len(self._graph.nodes)
-        for chunk in self._walk(trials.size_part, any_cpu(), batch=1):
+        for chunk in self._walk(tasks.size_part, any_cpu(), batch=1):
             for name, size in chunk.timing.kernels if chunk.timing else ():
                 if named := re.match(r"@(\d+)@", name):
                     written[int(named[1])] = size
@@ -121,19 +121,19 @@ class Meter:
             n: np.concatenate([a] * batch) if batch > 1 else a for n, a in self._sample.items()
         }
         pending = self._chunks()
-        with Lab() as lab, about(self._model.source):
+        with ProbeProcess() as probe, about(self._model.source):
             while pending:
                 nodes = pending.pop(0)
                 with tempfile.TemporaryDirectory() as folder:
                     part, names = self._write(nodes, Path(folder))
                     feeds = {name: values[name] for name in part.inputs}
                     try:
-                        outputs, timing = lab.attempt(trial, part, placement, feeds)
+                        outputs, timing = probe.attempt(trial, part, placement, feeds)
                     except Refused as refusal:
                         if halves := self._halve(nodes):
                             pending[:0] = halves
                             continue
-                        outputs, _ = lab.call(trials.run, part, any_cpu(), feeds)
+                        outputs, _ = probe.call(tasks.run, part, any_cpu(), feeds)
                         yield _Chunk(nodes, None, refusal=self._with_names(refusal))
                     except ConfigError as error:
                         shapes = {name: list(values[name].shape) for name in self._sample}

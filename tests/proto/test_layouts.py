@@ -4,9 +4,9 @@ from hypothesis import strategies as st
 
 from stageline.client import Result
 from stageline.proto import pipeline_pb2 as pb
-from stageline.proto.frames import Frame
+from stageline.proto.layouts import LayoutCache, read_answers
 from stageline.proto.messages import read_tensors
-from stageline.proto.stencils import Stencil, read_answers
+from stageline.proto.writer import MessageWriter
 from tests.proto.test_messages import numbers, strings
 
 arrays = st.dictionaries(st.sampled_from("abc"), numbers | strings, min_size=1)
@@ -15,23 +15,25 @@ arrays = st.dictionaries(st.sampled_from("abc"), numbers | strings, min_size=1)
 @settings(derandomize=True, deadline=None, max_examples=300)
 @given(arrays, st.integers(0, 200), st.integers(0, 255))
 def test_a_stencil_reads_a_changed_message_as_the_parser_does_or_not_at_all(inputs, at, byte):
-    frame, stencil = Frame.of_request(inputs.items(), shared=False), Stencil()
-    stencil.cut(frame, inputs, inputs.values())
+    frame, layout = MessageWriter.of_request(inputs.items(), shared=False), LayoutCache()
+    layout.cut(frame, inputs, inputs.values())
     plain = all(array.dtype.kind in "fiu" for array in inputs.values())
-    assert bool(stencil.lift(frame.join())) == plain
+    assert bool(layout.lift(frame.join())) == plain
     changed = bytearray(frame.join())
     changed[at % len(changed)] = byte
-    if lifted := stencil.lift(bytes(changed)):
+    if lifted := layout.lift(bytes(changed)):
         parsed = read_tensors(pb.StreamRequest.FromString(changed).inputs)
-        assert tuple(parsed) == stencil.names
+        assert tuple(parsed) == layout.names
         for ours, right in zip(lifted, parsed.values(), strict=True):
             np.testing.assert_array_equal(ours, right, strict=True)
 
 
 def test_answers_keep_their_ids_shapes_and_types_whatever_came_before():
-    stencil, x = Stencil(), np.arange(6, dtype=np.int32).reshape(2, 3)
+    layout, x = LayoutCache(), np.arange(6, dtype=np.int32).reshape(2, 3)
     given = [(1, x), (127, x + 1), (128, x), (129, x.T), (130, x.T.view(np.float32)), (1 << 40, x)]
     for id, array in given:
-        (answer,) = read_answers(Frame.of_response(Result(id, "y", [array]), True).join(), stencil)
+        (answer,) = read_answers(
+            MessageWriter.of_response(Result(id, "y", [array]), True).join(), layout
+        )
         assert answer.id == id and answer["y"].flags.writeable
         np.testing.assert_array_equal(answer["y"], array, strict=True)

@@ -15,9 +15,9 @@ from stageline.pipeline.core.cores import usable_cores
 from stageline.pipeline.core.plan import Host
 from stageline.pipeline.graph.graph import name_of, reads, writes
 from stageline.pipeline.graph.model import Model
-from stageline.pipeline.partition.search import Goal, Layout, Seat
+from stageline.pipeline.partition.search import Goal, Layout, StageLayout
 from stageline.pipeline.pipeline import Pipeline
-from stageline.pipeline.probe.trials import Arrays
+from stageline.pipeline.probe.tasks import Arrays
 from stageline.pipeline.tools.layouts import Layouts
 from stageline.pipeline.tools.load import latencies, throughput
 
@@ -44,7 +44,7 @@ class Entry:
         return statistics.median(self.rounds)
 
 
-class Race:
+class Trial:
     def __init__(
         self, model: Model, sample: Arrays, common: Mapping[str, Any], goal: Goal, layouts: Layouts
     ) -> None:
@@ -117,7 +117,7 @@ class Race:
             keys["batching"] = {"max_size": layout.setting.batch * rows}
         return keys
 
-    def _stage(self, layout: Layout, seat: Seat) -> dict[str, Any]:
+    def _stage(self, layout: Layout, seat: StageLayout) -> dict[str, Any]:
         devices = list(map(str, seat.devices))
         stage: dict[str, Any] = {"device": devices[0]}
         if len(devices) > 1:

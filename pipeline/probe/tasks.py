@@ -1,4 +1,4 @@
-"""What a `Lab` is asked to do with devices and parts. These functions run in its process,
+"""What a `ProbeProcess` is asked to do with devices and parts. These functions run in its process,
 unless the device is on another machine.
 """
 
@@ -17,7 +17,7 @@ from stageline.pipeline.core.ort import profile_kernels
 from stageline.pipeline.core.plan import Part, Placement, UserOperator
 from stageline.pipeline.remote.stage import RemoteStage
 from stageline.pipeline.stages import load_stage
-from stageline.pipeline.stages.stage import Kept, Stage
+from stageline.pipeline.stages.stage import ArrayOutputs, Stage
 
 Arrays = dict[str, Array]
 
@@ -82,7 +82,7 @@ class _Run:
     """One run of a stage, with its outputs in ordinary arrays."""
 
     def __init__(self, stage: Stage, part: Part, feeds: Mapping[str, Array]) -> None:
-        inputs, kept = [np.asarray(feeds[name], order="C") for name in part.inputs], Kept()
+        inputs, kept = [np.asarray(feeds[name], order="C") for name in part.inputs], ArrayOutputs()
         started = time.monotonic()
         _, copy = stage.run(inputs, kept)
         self.seconds = time.monotonic() - started - copy, copy

@@ -23,7 +23,7 @@ MAX_SHARED = 64 << 10  # beyond this, sharing a message saves less than the extr
 _ID = varint(pb.Result.ID_FIELD_NUMBER << 3 | VARINT)
 
 
-class Frame:
+class MessageWriter:
     """A message in parts: bytes that follow from its layout, and arrays that may be anything."""
 
     __slots__ = ("parts", "size")
@@ -32,13 +32,13 @@ class Frame:
         self.parts, self.size = list(parts), sum(map(len, parts))
 
     @classmethod
-    def of_request(cls, inputs: Iterable[tuple[str, Array]], shared: bool) -> "Frame":
+    def of_request(cls, inputs: Iterable[tuple[str, Array]], shared: bool) -> "MessageWriter":
         """A StreamRequest. Shared ones can be joined to one, as can shared responses."""
         frame = cls()._add_tensors(pb.StreamRequest.INPUTS_FIELD_NUMBER, inputs)
         return frame._nest(pb.StreamRequest.SHARED_FIELD_NUMBER) if shared else frame
 
     @classmethod
-    def of_response(cls, answer: Answer, shared: bool) -> "Frame":
+    def of_response(cls, answer: Answer, shared: bool) -> "MessageWriter":
         try:
             frame = cls.of_result(result_of(answer))._nest(pb.StreamResponse.RESULT_FIELD_NUMBER)
         except StagelineError as error:
@@ -46,7 +46,7 @@ class Frame:
         return frame._nest(pb.StreamResponse.SHARED_FIELD_NUMBER) if shared else frame
 
     @classmethod
-    def of_result(cls, result: Result) -> "Frame":
+    def of_result(cls, result: Result) -> "MessageWriter":
         check_sendable(result.id, result)
         frame = cls(_ID, np.frombuffer(varint(result.id), np.uint8))  # an array, as it varies
         outputs = zip(result.keys(), result, strict=True)
@@ -55,7 +55,7 @@ class Frame:
     def join(self) -> bytes:
         return b"".join(self.parts)
 
-    def _add_tensors(self, field: int, arrays: Iterable[tuple[str, Array]]) -> "Frame":
+    def _add_tensors(self, field: int, arrays: Iterable[tuple[str, Array]]) -> "MessageWriter":
         for name, array in arrays:
             data: Any = (
                 pack_strings(array) if array.dtype.hasobject else np.asarray(array, order="C")
@@ -66,7 +66,7 @@ class Frame:
             self.size += len(head) + size
         return self
 
-    def _nest(self, field: int) -> "Frame":
+    def _nest(self, field: int) -> "MessageWriter":
         """Become a message that has what this one was in `field`."""
         head = _field_head(field, self.size)
         self.parts.insert(0, head)

@@ -1,14 +1,13 @@
 """A child process in which the front process has things tried out, outside any pipeline.
 
 It lists devices, times nodes and calls users' functions, none of which belongs in the user's own
-process. It simply runs the functions it is given. `stageline worker` runs its stages so.
+process. It simply runs the functions it is given.
 """
 
 import os
 import signal
 import socket
 import subprocess
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
@@ -19,7 +18,6 @@ from stageline.common.errors import ConfigError
 from stageline.pipeline.core.interpreter import describe_exit, start_module
 from stageline.pipeline.core.ort import explain
 from stageline.pipeline.core.plan import Part, Placement
-from stageline.pipeline.worker.linux import die_with
 
 Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
@@ -30,7 +28,7 @@ class Refused(ConfigError):
     """The function raised ConfigError: what it was asked is impossible, whatever the values."""
 
 
-class Lab:
+class ProbeProcess:
     """Use it in a `with` block. The first call starts the process, which dies with that thread."""
 
     def __init__(self, timeout: float | None = 600) -> None:
@@ -78,7 +76,7 @@ class Lab:
         try:
             return trial(part, placement, feeds)
         except Exception as error:
-            raise _for_the_caller(error) from error
+            raise for_the_caller(error) from error
 
     def submit(
         self,
@@ -110,7 +108,7 @@ def _alive(process: "subprocess.Popen[bytes]") -> Iterator[None]:
         raise ConfigError(f"the process that ran it {describe_exit(process.wait())}") from None
 
 
-def _for_the_caller(error: Exception) -> ConfigError:
+def for_the_caller(error: Exception) -> ConfigError:
     return (Refused if isinstance(error, ConfigError) else ConfigError)(explain(error))
 
 
@@ -118,26 +116,7 @@ def _start() -> "tuple[subprocess.Popen[bytes], Connection]":
     ours, theirs = socket.socketpair()
     with ours, theirs:
         fd = theirs.fileno()
-        process = start_module(__name__, os.getpid(), fd, pass_fds=[fd], stdin=subprocess.DEVNULL)
+        process = start_module(
+            __package__, os.getpid(), fd, pass_fds=[fd], stdin=subprocess.DEVNULL
+        )
         return process, Connection(ours.detach())
-
-
-def _serve(link: Connection) -> None:
-    from stageline.pipeline.probe import (
-        lab,  # the parent knows these classes by that name, not __main__
-    )
-
-    while True:
-        function, arguments, keywords = link.recv()
-        try:
-            answer = function(*arguments, **keywords)
-        except Exception as error:
-            answer = lab._for_the_caller(error)
-        link.send(answer)
-
-
-if __name__ == "__main__":
-    die_with(int(sys.argv[1]))
-    os.set_inheritable(int(sys.argv[2]), False)
-    with suppress(EOFError, ConnectionError):
-        _serve(Connection(int(sys.argv[2])))

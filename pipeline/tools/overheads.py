@@ -11,7 +11,7 @@ import onnx
 
 from stageline.pipeline.core.cache import cached
 from stageline.pipeline.core.cores import cpu_quota, usable_cores
-from stageline.pipeline.partition.search import Host
+from stageline.pipeline.partition.search import Overheads
 from stageline.pipeline.pipeline import Pipeline
 from stageline.pipeline.stages import cpu
 from stageline.pipeline.tools.load import latencies, stage_totals, throughput
@@ -23,12 +23,12 @@ _BATCH = 32
 log = logging.getLogger(__name__)
 
 
-def measure_host() -> Host:
+def measure_host() -> Overheads:
     cores = max(1, int(min(len(usable_cores()), cpu_quota())))
-    return cached(Host, (cpu.probe(), cores), lambda: _measure(cores))
+    return cached(Overheads, (cpu.probe(), cores), lambda: _measure(cores))
 
 
-def _measure(cores: int) -> Host:
+def _measure(cores: int) -> Overheads:
     log.info("measuring the cost of a request")
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(onnx.parser.parse_model(_NOTHING), path := Path(folder, "nothing.onnx"))
@@ -38,7 +38,7 @@ def _measure(cores: int) -> Host:
         with Pipeline.from_config(config) as pipeline:
             request_and_run, worker = _seconds_each(pipeline, 1)
             hop = float(statistics.median(latencies(pipeline, _REQUEST, 0.3)))
-    return Host(cores, request, max(0, request_and_run - request), worker, hop)
+    return Overheads(cores, request, max(0, request_and_run - request), worker, hop)
 
 
 def _seconds_each(pipeline: Pipeline, batch: int) -> tuple[float, float]:

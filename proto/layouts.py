@@ -15,12 +15,12 @@ from stageline.common.result import Result
 from stageline.common.stream import Answer
 from stageline.common.wire import read_varint
 from stageline.proto import pipeline_pb2 as pb
-from stageline.proto.frames import Frame
 from stageline.proto.messages import read_result
 from stageline.proto.status import read_error
+from stageline.proto.writer import MessageWriter
 
 
-class Stencil:
+class LayoutCache:
     """Until it has been cut, it fits nothing."""
 
     def __init__(self) -> None:
@@ -29,7 +29,7 @@ class Stencil:
         self._fixed: list[tuple[bytes, int]] = []  # each with its offset
         self._holes: list[tuple[Shape, DType, int]] = []
 
-    def cut(self, frame: Frame, names: Iterable[str], arrays: Iterable[Array]) -> None:
+    def cut(self, frame: MessageWriter, names: Iterable[str], arrays: Iterable[Array]) -> None:
         """Strings and bools are left to the parser, as not all bytes are valid ones."""
         if any(array.dtype.kind in "Ob" for array in arrays):
             return
@@ -49,15 +49,15 @@ class Stencil:
         return [np.ndarray(shape, dtype, data, at) for shape, dtype, at in self._holes]
 
 
-def read_answers(data: bytes, stencil: Stencil) -> list[Answer]:
+def read_answers(data: bytes, layout: LayoutCache) -> list[Answer]:
     """Of a StreamResponse."""
-    if lifted := stencil.lift(data):
+    if lifted := layout.lift(data):
         id, _ = read_varint(lifted[0].tobytes(), 0)
-        return [Result(id, stencil.names, map(np.ndarray.copy, lifted[1:]))]
+        return [Result(id, layout.names, map(np.ndarray.copy, lifted[1:]))]
     message = pb.StreamResponse.FromString(data)
     first, *more = answers = list(map(_read_answer, message.shared[:] or [message]))
     if isinstance(first, Result) and not more:
-        stencil.cut(Frame.of_response(first, bool(message.shared)), first.keys(), first)
+        layout.cut(MessageWriter.of_response(first, bool(message.shared)), first.keys(), first)
     return answers
 
 

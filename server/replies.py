@@ -7,7 +7,7 @@ from stageline.common.stream import Answer
 from stageline.pipeline.runtime.budget import answer_size
 
 
-class Repeats:
+class ReplyCache:
     """Past the limit, the oldest give way to an error that says so."""
 
     def __init__(self, limit: int) -> None:
