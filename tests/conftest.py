@@ -95,7 +95,7 @@ def serve(tmp_path):
 
 
 @pytest.fixture
-def lend(tmp_path):
+def serve_worker(tmp_path):
     from tests.support.serving import COMMAND, WorkerServer, with_limit
 
     with ExitStack() as stack:

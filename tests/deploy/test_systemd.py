@@ -37,13 +37,15 @@ def test_each_unit_may_load_kernels_from_its_cache_and_never_gives_up():
         assert setting(unit, "StartLimitIntervalSec") == "0"
 
 
-def test_the_server_is_restarted_for_a_board_that_is_down_but_not_for_a_wrong_token(lend, tmp_path):
+def test_the_server_is_restarted_for_a_board_that_is_down_but_not_for_a_wrong_token(
+    serve_worker, tmp_path
+):
     def status(config, message):
         done = stageline("serve", write_config(tmp_path, config))
         assert message in done.stderr
         return done.returncode
 
-    worker, final = lend(), int(setting("stageline.service", "RestartPreventExitStatus"))
+    worker, final = serve_worker(), int(setting("stageline.service", "RestartPreventExitStatus"))
     with socket.socket() as down:
         down.bind(("127.0.0.1", 0))
         config = worker.hosting(lookup_config(tmp_path), 1, f"127.0.0.1:{down.getsockname()[1]}")

@@ -127,13 +127,13 @@ def test_beyond_loopback_nothing_is_loaded_until_callers_are_checked(files, tmp_
         assert ("`server.anonymous: true`" if refused else "absent.onnx") in done.stderr
 
 
-def test_a_proxy_is_used_for_other_machines_only(serve, lend, tmp_path, monkeypatch):
+def test_a_proxy_is_used_for_other_machines_only(serve, serve_worker, tmp_path, monkeypatch):
     with socket.socket() as proxy:
         proxy.bind(("127.0.0.1", 0))  # it does not listen, so whatever goes there fails
         address = f"127.0.0.1:{proxy.getsockname()[1]}"
         monkeypatch.setenv("grpc_proxy", f"http://{address}")
         monkeypatch.setenv("no_grpc_proxy", "nothing.invalid")
-        server = serve(lend().hosting(lookup_config(tmp_path), 1))
+        server = serve(serve_worker().hosting(lookup_config(tmp_path), 1))
         port = server.address.rpartition(":")[2]
         for host in "127.0.0.1", "localhost", "0.0.0.0", "dns:///127.0.0.1", "[::ffff:127.0.0.1]":
             with Client(f"{host}:{port}") as client:

@@ -128,7 +128,7 @@ class WorkerServer:
 
     def __init__(self, folder, *flags, command=COMMAND):
         self._token = folder / "token"
-        self._token.write_text("lent")
+        self._token.write_text("secret")
         arguments = "worker", "--listen", "127.0.0.1:0", "--token-file", self._token, *flags
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self.process = subprocess.Popen(

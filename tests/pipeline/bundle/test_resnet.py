@@ -35,7 +35,7 @@ def random_weights():
         pytest.param("cuda", 1e-4, marks=pytest.mark.gpu),
     ],
 )
-def test_it_gives_the_same(start, lend, tmp_path, device, tolerance):
+def test_it_gives_the_same(start, serve_worker, tmp_path, device, tolerance):
     onnx.save(resnet.build(random_weights()), path := tmp_path / "resnet18.onnx")
     request = {"data": floats(1, 3, 224, 224)}
     expected, folder = reference(path, request), path.parent
@@ -46,7 +46,7 @@ def test_it_gives_the_same(start, lend, tmp_path, device, tolerance):
     bare = build(whole, folder / "bare.stageline", "--no-weights")
     assert bare.stat().st_size < whole.stat().st_size / 20
     weights = bare.with_suffix(".safetensors").rename(folder / "weights.safetensors")
-    remote = lend().hosting({"model": whole, "stages": [{}, {}]}, 1)
+    remote = serve_worker().hosting({"model": whole, "stages": [{}, {}]}, 1)
     for source in whole, {"model": bare, "weights": weights}, remote:
         with start(source) as pipeline:
             assert pipeline.describe()["stages"][1]["device"].startswith(device)

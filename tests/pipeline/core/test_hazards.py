@@ -163,9 +163,9 @@ def test_a_gpu_stage_and_its_cpu_segments_refuse_it(model, kind, nodes):
             stage(ILL_FITTING)
 
 
-def test_a_second_client_gets_an_error_from_a_remote_stage(model, serve, lend):
+def test_a_second_client_gets_an_error_from_a_remote_stage(model, serve, serve_worker):
     path = model(f"{JOIN} {{ p = Neg(a) q = Neg(b) y = Concat<axis=1>(p, q) }}")
-    server = serve(lend().hosting({"model": str(path), "stages": [{"until": "p"}, {}]}, 1))
+    server = serve(serve_worker().hosting({"model": str(path), "stages": [{"until": "p"}, {}]}, 1))
     first, second = server.client(), server.client()
     for _ in range(2):
         np.testing.assert_array_equal(first.infer(SECRET)[0], np.full((1, 128), -7))

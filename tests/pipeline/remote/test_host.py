@@ -30,8 +30,8 @@ def held(tmp_path):
     return list((tmp_path / "cache/stageline/uploads/held").iterdir())
 
 
-def test_a_remote_stage_is_like_a_local_one(start, lend, tmp_path):
-    worker = lend()
+def test_a_remote_stage_is_like_a_local_one(start, serve_worker, tmp_path):
+    worker = serve_worker()
     config = worker.hosting(lookup_config(tmp_path), 1)
     config["stages"][1]["replicas"] = 2
     pipeline = start(config)
@@ -53,18 +53,18 @@ def test_a_remote_stage_is_like_a_local_one(start, lend, tmp_path):
         assert done.returncode == 0 and "look" in done.stdout, done.stderr
 
 
-def test_odd_tensors_cross_the_link(start, lend, model):
+def test_odd_tensors_cross_the_link(start, serve_worker, model):
     path = model(
         "g (float16 h, bool[N,4] none, string[M] text) => (a, b, c)"
         "{ a = Neg(h) b = Not(none) c = Identity(text) }"
     )
-    pipeline = start(lend().hosting({"model": str(path), "stages": [{}]}, 0))
+    pipeline = start(serve_worker().hosting({"model": str(path), "stages": [{}]}, 0))
     result = pipeline.infer({"h": 1.5, "none": np.ones((0, 4), bool), "text": ["", "día"]})
     assert_same(result, [np.float16(-1.5), np.ones((0, 4), bool), np.array(["", "día"], object)])
 
 
-def test_several_requests_are_on_their_way_and_files_are_sent_once(start, lend, model):
-    worker = lend()
+def test_several_requests_are_on_their_way_and_files_are_sent_once(start, serve_worker, model):
+    worker = serve_worker()
     path = model("g (float[N,512] x) => (y) { y = MatMul(x, w) }", w=floats(512, 512))
     with closing(Relay(worker.address)) as relay:
         config = worker.hosting({"model": str(path), "stages": [{}]}, 0, relay.address)
@@ -80,8 +80,10 @@ def test_several_requests_are_on_their_way_and_files_are_sent_once(start, lend, 
         pipeline.stop()
 
 
-def test_no_request_is_lost_with_the_stage_the_connection_or_the_worker(start, lend, tmp_path):
-    worker = lend()
+def test_no_request_is_lost_with_the_stage_the_connection_or_the_worker(
+    start, serve_worker, tmp_path
+):
+    worker = serve_worker()
     with closing(Relay(worker.address)) as relay:
         config = worker.hosting(lookup_config(tmp_path), 1, relay.address)
         config["stages"][1]["replicas"] = 2  # which go down together
@@ -97,7 +99,7 @@ def test_no_request_is_lost_with_the_stage_the_connection_or_the_worker(start, l
                 stages = children(worker.process.pid)
                 worker.process.kill()
                 eventually(lambda stages=stages: not any(map(alive, stages)))
-                lend("--listen", worker.address)
+                serve_worker("--listen", worker.address)
         eventually(lambda: len(pids(pipeline)) == 3)
         assert pids(pipeline)[0] == local and len(held(tmp_path)) == 2
         assert metric(pipeline.metrics(), "worker_restarts_total", stage="look") >= 3
@@ -105,10 +107,10 @@ def test_no_request_is_lost_with_the_stage_the_connection_or_the_worker(start, l
 
 
 def test_a_worker_that_stays_away_fails_the_pipeline_at_the_load_timeout(
-    start, lend, tmp_path, monkeypatch
+    start, serve_worker, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(restarts, "BACK_OFF", (0, 0.5))
-    worker = lend()
+    worker = serve_worker()
     pipeline = start(worker.hosting(lookup_config(tmp_path, load_timeout=10), 1))
     worker.process.terminate()
     assert worker.process.wait(30) == 0
@@ -117,15 +119,15 @@ def test_a_worker_that_stays_away_fails_the_pipeline_at_the_load_timeout(
     assert metric(pipeline.metrics(), "worker_restarts_total") > 10
 
 
-def test_python_runs_only_where_it_is_allowed_and_may_crash_or_hang(start, lend, tmp_path):
+def test_python_runs_only_where_it_is_allowed_and_may_crash_or_hang(start, serve_worker, tmp_path):
     config = tricky_config(tmp_path, stage={"timeout": 1})
     script = (tmp_path / "tricky.py").read_text()
     (tmp_path / "tricky.py").write_text(
         script.replace("Path(__file__).parent", f"Path('{tmp_path}')")
     )
     with pytest.raises(ConfigError, match=r"'tricky' .* at 127.*--allow-python"):
-        start(lend().hosting(config, 1))
-    worker = lend("--allow-python")
+        start(serve_worker().hosting(config, 1))
+    worker = serve_worker("--allow-python")
     pipeline = start(worker.hosting(config, 1))
     items = [{"x": [x]} for x in (1, CRASH, 2, HANG, 3)]
     answers = list(pipeline.stream(items, return_errors=True))
@@ -134,19 +136,21 @@ def test_python_runs_only_where_it_is_allowed_and_may_crash_or_hang(start, lend,
     eventually(lambda: len(children(worker.process.pid)) == 1)
 
 
-def test_trying_out_a_remote_stage_that_hangs_ends_at_the_load_timeout(start, lend, tmp_path):
+def test_trying_out_a_remote_stage_that_hangs_ends_at_the_load_timeout(
+    start, serve_worker, tmp_path
+):
     (tmp_path / "nap.py").write_text(
         "import time\ndef f(x): return {'y': x + (time.sleep(x) or 0)}"
     )
     config = {"stages": [{"python": f"{tmp_path}/nap.py:f"}], "sample": {"x": 0}, "load_timeout": 8}
-    pipeline = start(lend("--allow-python").hosting(config, 0))
+    pipeline = start(serve_worker("--allow-python").hosting(config, 0))
     with pytest.raises(StageError, match="did not finish in 8 s"):
         pipeline.inspect({"x": 1000}, ["y"])
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_worker_frees_what_a_vanished_pipeline_left(lend, serve, tmp_path, how):
-    worker = lend(limit=("worker", "SILENCE", 1))
+def test_a_worker_frees_what_a_vanished_pipeline_left(serve_worker, serve, tmp_path, how):
+    worker = serve_worker(limit=("worker", "SILENCE", 1))
     server = serve(worker.hosting(lookup_config(tmp_path), 1))
     assert children(worker.process.pid) and held(tmp_path)
     os.kill(server.process.pid, how)
@@ -154,8 +158,8 @@ def test_a_worker_frees_what_a_vanished_pipeline_left(lend, serve, tmp_path, how
     server.process.kill()
 
 
-def test_a_wrong_token_or_address_is_named_with_the_stage(start, lend, tmp_path):
-    worker = lend("--cache-size", "100")
+def test_a_wrong_token_or_address_is_named_with_the_stage(start, serve_worker, tmp_path):
+    worker = serve_worker("--cache-size", "100")
     config = worker.hosting(lookup_config(tmp_path), 1)
     with pytest.raises(ConfigError, match=r"'look'.*do not fit.*--cache-size"):
         start(config)
@@ -172,11 +176,11 @@ def test_a_wrong_token_or_address_is_named_with_the_stage(start, lend, tmp_path)
     assert stageline("worker").returncode == 2  # there is no worker without a token
 
 
-def test_tls(start, lend, tmp_path):
+def test_tls(start, serve_worker, tmp_path):
     authority = trustme.CA()
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "own")
-    worker = lend("--cert", tmp_path / "own", "--key", tmp_path / "own")
+    worker = serve_worker("--cert", tmp_path / "own", "--key", tmp_path / "own")
     config = worker.hosting(lookup_config(tmp_path), 1)
     with pytest.raises(ConfigError, match=r"`workers\.ca`"):
         start(config)
@@ -184,7 +188,7 @@ def test_tls(start, lend, tmp_path):
     assert start(config).infer({"i": [1]})[0] == 20
 
 
-def test_an_upload_can_name_no_file_outside_its_folder(lend, model, tmp_path):
+def test_an_upload_can_name_no_file_outside_its_folder(serve_worker, model, tmp_path):
     path = model("g (float[1] x) => (y) { y = Add(x, w) }", w=floats(1))
     proto = onnx.load(path)
     onnx.external_data_helper.set_external_data(proto.graph.initializer[0], str(tmp_path / "token"))
@@ -193,7 +197,7 @@ def test_an_upload_can_name_no_file_outside_its_folder(lend, model, tmp_path):
     artifact = pack(Part(str(path), ["x"], ["y"]))
     order = Order.of(artifact, Placement(Device("cpu"), [])).model_dump_json()
     chunks = [pb.ToStage(chunk={"file": n, "data": d}) for n, d in artifact.chunks(artifact.files)]
-    with grpc.insecure_channel(lend().address) as channel:
+    with grpc.insecure_channel(serve_worker().address) as channel:
         for text, problem in (
             (order, "outside its folder"),
             (order.replace("0/model", "../model"), "leaves its folder"),
@@ -201,7 +205,7 @@ def test_an_upload_can_name_no_file_outside_its_folder(lend, model, tmp_path):
         ):
             messages = iter([pb.ToStage(order=text.encode()), *chunks])
             replies = WorkerStub(channel).Host(
-                messages, metadata=[("authorization", "Bearer lent")]
+                messages, metadata=[("authorization", "Bearer secret")]
             )
             assert problem in list(replies)[-1].broken
 
@@ -217,11 +221,11 @@ def test_no_tensor_anywhere_in_a_model_can_name_such_a_file(model):
         read_model(path)
 
 
-def test_cuts_count_the_links_measured_speed(start, lend, model):
+def test_cuts_count_the_links_measured_speed(start, serve_worker, model):
     """The even cut would send a megabyte. Over a slow link, a lopsided one is better."""
     text = """g (float[256,256] x) => (y) { a = MatMul(x, w) b = MatMul(a, w) c = MatMul(b, w)
         d = ReduceMax<axes=[0]>(c) y = MatMul(d, v) }"""
-    path, worker = model(text, w=floats(256, 256), v=floats(256, 256)), lend()
+    path, worker = model(text, w=floats(256, 256), v=floats(256, 256)), serve_worker()
     config = {"model": str(path), "stages": [{}, {}]}
     assert start(config).describe()["stages"][0]["nodes"] < 4
     with closing(Relay(worker.address, bytes_per_second=10e6)) as relay:
@@ -230,9 +234,9 @@ def test_cuts_count_the_links_measured_speed(start, lend, model):
         pipeline.stop()
 
 
-def test_plan_takes_a_workers_devices(lend, model, tmp_path, start):
+def test_plan_takes_a_workers_devices(serve_worker, model, tmp_path, start):
     text = "g (float[8,512] x) => (y) { a = MatMul(x, w) y = MatMul(a, v) }"
-    path, worker = model(text, w=floats(512, 512), v=floats(512, 512)), lend()
+    path, worker = model(text, w=floats(512, 512), v=floats(512, 512)), serve_worker()
     flags = "--token-file", tmp_path / "token", "--memory", "1.5MiB", "-o", tmp_path / "p.yaml"
     done = stageline("plan", path, "--devices", f"cpu,cpu@{worker.address}", *flags, "--json")
     assert done.returncode == 0, done.stderr

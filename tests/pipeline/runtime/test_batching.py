@@ -190,7 +190,9 @@ def test_a_tolerance_accepts_effects_up_to_its_size(start, model):
     assert_same(pipeline.infer({"x": floats(3, 64)}), [floats(3, 64)], 0.05)
 
 
-def test_coupling_is_found_across_a_cut_in_a_bundle_and_on_a_worker(start, model, tmp_path, lend):
+def test_coupling_is_found_across_a_cut_in_a_bundle_and_on_a_worker(
+    start, model, tmp_path, serve_worker
+):
     body = "t = Transpose(x) m = ReduceMax<axes=[1]>(t) c = Max(m, far) a = Add(t, c)"
     path = model(f"g (float[N,4] x) => (y) {{ {body} y = Transpose(a) }}", far=np.float32(1e30))
     config = {"model": str(path), "stages": [{"until": "t"}, {}]}
@@ -199,7 +201,7 @@ def test_coupling_is_found_across_a_cut_in_a_bundle_and_on_a_worker(start, model
     with pytest.raises(ConfigError, match="ReduceMax"):
         start({"model": bundle, "batching": {}})
     with pytest.raises(ConfigError, match="ReduceMax"):
-        start(lend().hosting(config, 1) | {"batching": {}})
+        start(serve_worker().hosting(config, 1) | {"batching": {}})
 
 
 def test_a_random_model_may_be_batched(start, model):
