@@ -10,7 +10,7 @@ import onnx
 
 from benchmarks.workloads import Request
 from stageline.pipeline.core.plan import Device, Part, Placement
-from stageline.pipeline.stages import backend
+from stageline.pipeline.stages import import_backend
 from stageline.pipeline.stages.stage import ArrayOutputs
 
 
@@ -19,7 +19,7 @@ class Direct:
         graph = onnx.load(path, load_external_data=False).graph
         self._inputs = [value.name for value in graph.input]
         part = Part(str(path), self._inputs, [value.name for value in graph.output])
-        self.stage = backend(device).load(part, Placement(Device(device), [], **settings))
+        self.stage = import_backend(device).load(part, Placement(Device(device), [], **settings))
 
     def __call__(self, request: Request) -> list[np.ndarray]:
         self.stage.run([request[name] for name in self._inputs], kept := ArrayOutputs())

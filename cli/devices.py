@@ -3,14 +3,14 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from stageline.cli.terminal import out, print_json, table, working
+from stageline.pipeline.core.backends import BACKENDS
 from stageline.pipeline.core.plan import Device
 from stageline.pipeline.planner.devices import find_devices
-from stageline.pipeline.stages import KINDS
 
 
 def main(as_json: bool) -> None:
-    with working("asking the drivers"), ThreadPoolExecutor(len(KINDS)) as pool:
-        found = dict(zip(KINDS, pool.map(find_devices, KINDS), strict=True))
+    with working("asking the drivers"), ThreadPoolExecutor(len(BACKENDS)) as pool:
+        found = dict(zip(BACKENDS, pool.map(find_devices, BACKENDS), strict=True))
     present = [
         {"device": str(Device(kind, index)), "name": info.name, "replay": info.replay}
         for kind in found

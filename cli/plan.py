@@ -20,8 +20,9 @@ from stageline.pipeline.config.configure import configure
 from stageline.pipeline.config.keys import Size
 from stageline.pipeline.config.sources import model_files
 from stageline.pipeline.config.values import parse_device, parse_named_shape, parse_tcp_address
+from stageline.pipeline.core.backends import Precision
 from stageline.pipeline.core.hub import is_url
-from stageline.pipeline.core.plan import Device, Host, Precision
+from stageline.pipeline.core.plan import Device, Host
 from stageline.pipeline.graph.model import load_model
 from stageline.pipeline.partition.search import Goal
 from stageline.pipeline.planner.cutting import show_bytes

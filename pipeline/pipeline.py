@@ -126,7 +126,8 @@ class Pipeline(Calls):
         pids = (pid for stage, described in stages if not stage.site for pid in described["pids"])
         beside = fits_twice(plan, pids)
         # Only an attempt shows how much is free on a GPU or on another machine.
-        if beside and any(stage.site or stage.devices != ["cpu"] for stage in plan.stages):
+        devices = (placement.device for placement in plan.placements)
+        if beside and any(device.site or device.backend.is_gpu for device in devices):
             with suppress(ConfigError):
                 return self._engine.switch(plan, beside)
             beside = False

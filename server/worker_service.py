@@ -8,13 +8,13 @@ from contextlib import ExitStack, suppress
 import grpc
 
 from stageline.common.errors import ConfigError, InputError
+from stageline.pipeline.core.backends import BACKENDS
 from stageline.pipeline.core.ort import explain
 from stageline.pipeline.planner.devices import find_devices
 from stageline.pipeline.remote.executor import Executor
 from stageline.pipeline.remote.link import Broken, Reply
 from stageline.pipeline.remote.order import PROTOCOL, Order
 from stageline.pipeline.remote.store import Store
-from stageline.pipeline.stages import KINDS
 from stageline.pipeline.worker.protocol import Ready, Report, Task
 from stageline.proto import worker_pb2 as pb
 from stageline.proto import worker_pb2_grpc
@@ -31,7 +31,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
         self._store, self._allow_python = store, allow_python
 
     def Survey(self, request: pb.SurveyRequest, context: Context) -> pb.SurveyResponse:
-        if request.kind not in KINDS:
+        if request.kind not in BACKENDS:
             raise InputError(f"{request.kind!r:.60} is no kind of device")
         devices, reason, cores, quota = find_devices(request.kind)
         listed = (pb.SurveyResponse.Device(**each._asdict()) for each in devices)

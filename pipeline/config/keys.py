@@ -24,8 +24,9 @@ from pydantic_core import PydanticCustomError
 from stageline.common.errors import suggest
 from stageline.pipeline.config import values
 from stageline.pipeline.config.values import TcpAddress, UnixAddress
+from stageline.pipeline.core.backends import BACKENDS, Precision
 from stageline.pipeline.core.hub import is_url
-from stageline.pipeline.core.plan import Device, Precision
+from stageline.pipeline.core.plan import CPU, Device
 
 MAX_STAGES = 64
 MAX_WORKERS = 128
@@ -118,7 +119,7 @@ class Section(BaseModel):
 class StageConfig(Section):
     name: Annotated[Name, AfterValidator(_stage_name)] = ""
     """Shown in metrics and errors, and used in STAGE.OUTPUT. Default: stage0, stage1, ..."""
-    device: Choices = Field(default=[Device("cpu")])
+    device: Choices = Field(default=[CPU])
     """Where the stage runs. Of a list, the first that is present."""
     until: Annotated[list[Name], BeforeValidator(listed), Field(min_length=1)] = []
     """The tensors or nodes with which the stage ends. Left out: measured."""
@@ -167,13 +168,13 @@ class StageConfig(Section):
         spread = self.replicas if isinstance(self.replicas, list) else []
         if spread and "device" in self.model_fields_set and self.device[0] not in spread:
             raise refuse("`replicas` lists the devices already; remove this", "device")
-        if self.python and any(device.kind != "cpu" for device in [*self.device, *spread]):
+        if self.python and any(device != CPU for device in [*self.device, *spread]):
             raise refuse("a `python` stage runs on cpu; remove the other devices", "device")
         if self.python and self.precision != "fp32":
             raise refuse("a `python` stage chooses its own types; remove this", "precision")
-        if not any(device.has(self.precision) for device in spread or self.device):
-            needed = {"tf32": "a cuda device", "fp16": "a GPU", "bf16": "cpu"}[self.precision]
-            raise refuse(f"{self.precision} needs {needed}; remove this", "precision")
+        if not any(self.precision in each.backend.precisions for each in spread or self.device):
+            kinds = (kind for kind, each in BACKENDS.items() if self.precision in each.precisions)
+            raise refuse(f"{self.precision} needs {values.either(kinds)}; remove this", "precision")
         return self
 
 
@@ -357,8 +358,8 @@ class Config(Section):
             return "a `host` needs its token; add `workers: {token_file: FILE}`"
         if stage.host or not self.cluster:
             return "`resources` is for the stages of a `cluster`" if stage.resources else None
-        cuda = (each for each in stage.device if each.kind == "cuda")
-        if stage.cores or isinstance(stage.replicas, list) or any(each.index for each in cuda):
+        names_gpu = any(each.index and each.backend.ray_gpus for each in stage.device)
+        if stage.cores or isinstance(stage.replicas, list) or names_gpu:
             return "Ray picks the cores and GPUs; give `threads`, `cuda` and a count of `replicas`"
         return None
 

@@ -11,6 +11,7 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
 from stageline.pipeline.config import keys as config
 from stageline.pipeline.config import values
+from stageline.pipeline.core.backends import BACKENDS
 
 
 def _text(*examples: str, numbers: bool = False) -> JsonSchemaValue:
@@ -26,8 +27,8 @@ def _any_case(letter: re.Match[str]) -> str:
     return f"[{letter[0]}{letter[0].upper()}]"
 
 
-_DEVICE = _text("cpu", "cuda:0", "opencl", "adreno") | {
-    "pattern": re.sub("[a-z]", _any_case, "^(cpu|(cuda|opencl|adreno)(:[0-9]+)?)$")
+_DEVICE = _text(*BACKENDS, "cuda:0") | {
+    "pattern": re.sub("[a-z]", _any_case, f"^({values.DEVICE_PATTERN})$")
 }
 _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum"}
 _PARSED: dict[Callable[..., Any], JsonSchemaValue] = {

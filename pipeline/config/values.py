@@ -5,10 +5,13 @@ Each parser takes text as it was typed, or the matching Python value, and raises
 
 import ipaddress
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from stageline.pipeline.core.backends import BACKENDS
 from stageline.pipeline.core.plan import Device
 
+DEVICE_PATTERN = "|".join(kind + "(:[0-9]+)?" * each.is_gpu for kind, each in BACKENDS.items())
 _SECONDS = {"us": 1e-6, "ms": 1e-3, "": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 _MAX_SECONDS = 365 * 24 * 3600
 
@@ -37,13 +40,15 @@ def parse_cores(value: object) -> tuple[int, ...]:
 
 
 def parse_device(value: object) -> Device:
-    match = re.fullmatch(r"cpu|(cuda|opencl|adreno)(?:\s*:\s*(\d+))?", _text(value))
-    if not match:
+    text = re.sub(r"\s*:\s*", ":", _text(value))
+    if not re.fullmatch(DEVICE_PATTERN, text):
+        forms = (kind + "[:N]" * each.is_gpu for kind, each in BACKENDS.items())
         raise ValueError(
-            f"{value!r} is not a device; write cpu, cuda[:N], opencl[:N] or adreno[:N], "
+            f"{value!r} is not a device; write {either(forms)}, "
             "and put several in brackets: [cuda, cpu]"
         )
-    return Device(match[1] or "cpu", int(match[2] or 0))
+    kind, _, index = text.partition(":")
+    return Device(kind, int(index or 0))
 
 
 def parse_named_shape(value: str) -> tuple[str, tuple[int, ...]]:
@@ -106,6 +111,12 @@ def parse_ray_address(value: object) -> str:
         return "auto" if _text(value) == "auto" else str(parse_tcp_address(value))
     except ValueError:
         raise ValueError(f"{value!r} is neither `auto` nor the head's HOST:PORT") from None
+
+
+def either(choices: Iterable[str]) -> str:
+    """Such as "a, b or c"."""
+    *others, last = choices
+    return f"{', '.join(others)} or {last}" if others else last
 
 
 def _text(value: object) -> str:

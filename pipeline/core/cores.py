@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stageline.common.errors import ConfigError
-from stageline.pipeline.core.plan import Device, Placement
+from stageline.pipeline.core.plan import CPU, Placement
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def _split(cores: list[int], ways: int, allowed: float) -> list[Share]:
 
 def any_cpu() -> Placement:
     """For a plain run of ONNX Runtime, whose speed does not matter."""
-    return Placement(Device("cpu"), usable_cores(), capture=False)
+    return Placement(CPU, usable_cores(), capture=False)
 
 
 def usable_cores() -> list[int]:

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from stageline.common.arrays import Array
-from stageline.pipeline.core.plan import Placement, Precision
+from stageline.pipeline.core.backends import Precision
+from stageline.pipeline.core.plan import Placement
 
 TOLERANCE = 1e-4  # for float32 that is summed in another order
 # Times that room, for types with fewer bits: 13 fewer in float16 and TF32, and 16 in bfloat16.

@@ -4,14 +4,13 @@ import math
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from stageline.common.arrays import Array, DType, named_type, type_name
+from stageline.pipeline.core.backends import BACKENDS, Backend, Precision
 
 # A size, or the name of a size that varies, or None for one that varies and has no name.
 Dimension = int | str | None
-
-Precision = Literal["fp32", "tf32", "fp16", "bf16"]
 
 
 @dataclass(frozen=True)
@@ -84,17 +83,21 @@ Site = Host | Cluster
 
 @dataclass(frozen=True)
 class Device:
-    kind: str
+    """A processor, as one back end numbers it."""
+
+    kind: str  # a key of BACKENDS
     index: int = 0
     site: Site | None = None  # None: this machine
 
-    def __str__(self) -> str:
-        return self.kind if self.kind == "cpu" else f"{self.kind}:{self.index}"
+    @property
+    def backend(self) -> Backend:
+        return BACKENDS[self.kind]
 
-    def has(self, precision: Precision) -> bool:
-        """Whether its kind has. For bf16, the processor must too."""
-        lower = {"cpu": ["bf16"], "cuda": ["tf32", "fp16"]}.get(self.kind, ["fp16"])
-        return precision in ("fp32", *lower)
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.index}" if self.backend.is_gpu else self.kind
+
+
+CPU = Device("cpu")  # of this machine
 
 
 @dataclass(frozen=True)

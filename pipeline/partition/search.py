@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from stageline.pipeline.core.plan import Device
+from stageline.pipeline.core.plan import CPU, Device
 from stageline.pipeline.partition.balance import SLOWEST, TOTAL, at_the_start, balance, extend
 from stageline.pipeline.partition.costs import Costs, Speed
 from stageline.pipeline.partition.places import Floats
@@ -39,7 +39,7 @@ class DeviceGroup:
     @property
     def on_cpu(self) -> bool:
         """This machine's. Another's is a device like a GPU."""
-        return self.devices[0] == Device("cpu")
+        return self.devices[0] == CPU
 
 
 @dataclass(frozen=True)

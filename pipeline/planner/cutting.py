@@ -11,7 +11,7 @@ from pydantic import ByteSize
 
 from stageline.common.arrays import Array
 from stageline.common.errors import ConfigError
-from stageline.pipeline.core.plan import Device, Part
+from stageline.pipeline.core.plan import CPU, Part
 from stageline.pipeline.graph.model import Model
 from stageline.pipeline.graph.split import cut_out, save_part
 from stageline.pipeline.partition.assign import Cut, assign
@@ -75,7 +75,7 @@ def _share(
     speeds = [list(map(profiler().speed, stage.replicas, stage.devices)) for stage in stages]
     every_speed = [speed for replicas in speeds for speed in replicas]
     # Sizes take a pass of their own, and decide nothing where tensors neither move nor are limited.
-    moving = any(each.device != Device("cpu") for stage in stages for each in stage.replicas)
+    moving = any(each.device != CPU for stage in stages for each in stage.replicas)
     sizes = profiler().sizes() if moving or any(stage.config.memory for stage in stages) else {}
     costs = Costs(model.graph, row, model.specs, sizes, every_speed)
     tables = [_together(costs, replicas) for replicas in speeds]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from stageline.common.errors import ConfigError
 from stageline.pipeline.config.keys import Config, StageConfig
 from stageline.pipeline.core.cores import Demand, Share, share_cores, usable_cores
-from stageline.pipeline.core.plan import Cluster, Device, Host, Placement, Site
+from stageline.pipeline.core.plan import CPU, Cluster, Device, Host, Placement, Site
 from stageline.pipeline.planner.devices import Machines
 from stageline.pipeline.stages import cpu
 from stageline.pipeline.stages.stage import DeviceInfo
@@ -85,7 +85,7 @@ def present_gpus(config: Config) -> list[list[Placement]]:
     machines, share, found = Machines(), Share(usable_cores(), 1), []
     for stage in config.line:
         named = stage.replicas if isinstance(stage.replicas, list) else stage.device
-        gpus = [each for each in dict.fromkeys(named) if each.kind != "cpu" and not stage.host]
+        gpus = [each for each in dict.fromkeys(named) if each.backend.is_gpu and not stage.host]
         found.append(
             [_placement(stage, each, share) for each in gpus if not machines.absence(each)]
         )
@@ -111,7 +111,7 @@ def _site(config: Config, stage: StageConfig, device: Device) -> Site | None:
     if not config.cluster:
         return None
     cpus = stage.threads or int(_needs_cores(stage, device))
-    needs = {"CPU": cpus, "GPU": int(device.kind == "cuda"), **stage.resources}
+    needs = {"CPU": cpus, "GPU": device.backend.ray_gpus, **stage.resources}
     return Cluster(
         config.cluster.ray, tuple(each for each in needs.items() if each[1]), config.load_timeout
     )
@@ -120,13 +120,13 @@ def _site(config: Config, stage: StageConfig, device: Device) -> Site | None:
 def _share(machines: Machines, site: Site | None, demands: Sequence[Demand]) -> list[list[Share]]:
     if isinstance(site, Cluster):  # Ray counts cores, and does not hand out particular ones
         return [[Share([], each.threads or 1)] * len(each.needs_cores) for each in demands]
-    machine = machines.survey("cpu", site)
+    machine = machines.survey(CPU.kind, site)
     return share_cores(demands, machine.cores, machine.quota)
 
 
 def _placement(stage: StageConfig, device: Device, share: Share) -> Placement:
     """A lower precision is a permission, which one of several possible devices may not take up."""
-    if not device.has(precision := stage.precision):
+    if (precision := stage.precision) not in device.backend.precisions:
         log.info("stage %r runs in fp32, since %s has no %s", stage.name, device, precision)
         precision = "fp32"
     if precision == "bf16" and not device.site:  # another machine says so when it loads the stage
@@ -139,4 +139,4 @@ def _placement(stage: StageConfig, device: Device, share: Share) -> Placement:
 
 def _needs_cores(stage: StageConfig, device: Device) -> bool:
     """A function is light as a rule, and would only take cores away from the model."""
-    return device.kind == "cpu" and bool(stage.cores or not stage.python)
+    return device.backend.needs_cores and bool(stage.cores or not stage.python)

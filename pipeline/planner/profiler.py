@@ -84,7 +84,7 @@ class NodeProfiler:
         return replace(speed, seconds_per_byte=seconds_per_byte(site)) if site else speed
 
     def measure_speed(self, placement: Placement, batch: int = 1) -> Speed:
-        setting = f"{placement.threads} thread(s), " * (placement.device.kind == "cpu")
+        setting = f"{placement.threads} thread(s), " * placement.device.backend.needs_cores
         log.info("measuring on %s: %sbatch %d", placement.device, setting, batch)
         seconds = np.zeros(len(self._graph.nodes))
         chunks = list(self._walk(tasks.time_part, placement, batch))

@@ -1,11 +1,12 @@
 """What another machine is told of a stage. It comes from the network, so it is only ever JSON."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import Field
 
 from stageline.pipeline.core.artifact import Digest, PartRecord, Record, Relative, StageArtifact
-from stageline.pipeline.core.plan import Device, Placement, Precision
+from stageline.pipeline.core.backends import BACKENDS, Precision
+from stageline.pipeline.core.plan import Device, Placement
 
 PROTOCOL = 2
 
@@ -13,7 +14,7 @@ PROTOCOL = 2
 class Order(Record):
     part: PartRecord
     files: Annotated[dict[Relative, Digest], Field(max_length=10_000)]
-    kind: Literal["cpu", "cuda", "opencl", "adreno"]
+    kind: Annotated[str, Field(pattern=f"^({'|'.join(BACKENDS)})$")]
     index: Annotated[int, Field(ge=0)]
     cores: list[int]
     threads: Annotated[int, Field(ge=1, le=1024)]

@@ -5,18 +5,11 @@ from importlib import import_module
 from pathlib import Path
 from typing import cast
 
-from stageline.common.errors import ConfigError, extra
+from stageline.common.errors import ConfigError
 from stageline.pipeline.core import cache
+from stageline.pipeline.core.backends import BACKENDS
 from stageline.pipeline.core.plan import Part, Placement
-from stageline.pipeline.stages.stage import Backend, Found, Stage
-
-# What to install, for each kind of device.
-KINDS = {
-    "cpu": "onnxruntime",
-    "cuda": f"{extra('cuda13')}, or `cuda12` for a driver before 580 or a GPU before Turing",
-    "opencl": extra("opencl"),
-    "adreno": extra("opencl"),
-}
+from stageline.pipeline.stages.stage import BackendModule, Found, Stage
 
 
 def load_stage(part: Part, placement: Placement) -> Stage:
@@ -28,19 +21,20 @@ def load_stage(part: Part, placement: Placement) -> Stage:
         from stageline.pipeline.stages.python import PythonStage
 
         return PythonStage(part)
-    return backend(placement.device.kind).load(part, placement)
+    return import_backend(placement.device.kind).load(part, placement)
 
 
 def survey_here(kind: str) -> Found:
     """For a GPU, this loads its driver into the process."""
     try:
-        return Found(backend(kind).probe())
+        return Found(import_backend(kind).probe())
     except ConfigError as error:
         return Found([], str(error))
 
 
-def backend(kind: str) -> Backend:
+def import_backend(kind: str) -> BackendModule:
     try:
-        return cast(Backend, import_module(f"{__name__}.{kind}"))
+        return cast(BackendModule, import_module(f"{__name__}.{kind}"))
     except ImportError as error:
-        raise ConfigError(f"{str(error).strip().splitlines()[0]}; install {KINDS[kind]}") from error
+        reason = str(error).strip().splitlines()[0]
+        raise ConfigError(f"{reason}; install {BACKENDS[kind].install}") from error

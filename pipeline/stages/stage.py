@@ -85,8 +85,8 @@ class Stage(Runnable, Protocol):
     on_cpu: Sequence[str]  # for each node that its GPU cannot run, the reason
 
 
-class Backend(Protocol):
-    """A module of this package that is named after a kind of device."""
+class BackendModule(Protocol):
+    """A module of this package that is named after a key of BACKENDS."""
 
     def probe(self) -> list[DeviceInfo]:
         """The devices, by index. If there is none, raise ConfigError with what to install."""

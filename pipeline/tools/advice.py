@@ -75,7 +75,7 @@ def _uneven(profile: Profile) -> Iterator[Advice]:
         f"the time, and {stages[idle].name!r} only {profile.busy(idle):.0%}."
     )
     more = f"Give the slow stage `replicas: {len(stages[slow].replicas) + 1}`"
-    if stages[slow].replicas[0].device.kind != "cpu":
+    if stages[slow].replicas[0].device.backend.is_gpu:
         more += ", each on a GPU of its own"
     elif not stages[slow].site and _busy_threads(profile) + 0.5 > profile.cores:
         more += " on a machine with more cores"
@@ -130,7 +130,7 @@ def _eager(profile: Profile, stage: int) -> Iterator[Advice]:
     if plan.part.function:
         return
     modes = [each.mode for each in profile.slices if each.stage == stage]
-    on_gpu = plan.replicas[0].device.kind != "cpu"
+    on_gpu = plan.replicas[0].device.backend.is_gpu
     if 2 * modes.count("replay") < len(modes):
         remedy = (
             "It has strings, or shapes that depend on the data. Give those nodes a small stage of "
@@ -155,7 +155,7 @@ def _busy_threads(profile: Profile) -> float:
     return sum(
         track.busy * profile.plan.stages[track.stage].replicas[track.replica].threads
         for track in profile.tracks
-        if track.device.kind == "cpu" and not track.device.site
+        if track.device.backend.needs_cores and not track.device.site
     )
 
 

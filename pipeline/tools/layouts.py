@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from stageline.common.errors import ConfigError
+from stageline.pipeline.core.backends import Precision
 from stageline.pipeline.core.cores import Demand, share_cores, usable_cores
-from stageline.pipeline.core.plan import Device, Placement, Precision, Site
+from stageline.pipeline.core.plan import CPU, Device, Placement, Site
 from stageline.pipeline.graph.coupling.tensor import Rows
 from stageline.pipeline.graph.model import Model
 from stageline.pipeline.partition.costs import Costs, Speed
@@ -75,15 +76,16 @@ def find_layouts(
     def placement(device: Device, threads: int, precision: Precision = "fp32") -> Placement:
         """Only a CPU worker has threads. One on another machine gets all of that one's cores."""
         if not device.site:
-            threads = threads if device.kind == "cpu" else 1
+            threads = threads if device.backend.needs_cores else 1
             return Placement(device, usable_cores(), threads, precision=precision)
-        there = machines.survey("cpu", device.site)
-        ((share,),) = share_cores([Demand("", [device.kind == "cpu"])], there.cores, there.quota)
+        there = machines.survey(CPU.kind, device.site)
+        demand = Demand("", [device.backend.needs_cores])
+        ((share,),) = share_cores([demand], there.cores, there.quota)
         return Placement(device, share.cores, share.threads, precision=precision)
 
     host = measure_host()
     profiler = NodeProfiler(model, sample, min(memory for _, memory, _ in alike))
-    on_cpu = listed.count(Device("cpu"))
+    on_cpu = listed.count(CPU)
     threads = sorted({1, *(max(1, host.cores // count) for count in range(1, on_cpu + 1))})
     can_batch = goal == "throughput" and _can_batch(model, sample)
     fleets, precisions = [], dict[Device, Precision]()

@@ -135,7 +135,7 @@ class Trial:
             stage["precision"] = precision
         if site := seat.devices[0].site:
             stage["host"] = site.address
-        elif devices[0] == "cpu":
+        elif seat.devices[0].backend.needs_cores:
             stage["threads"] = layout.setting.threads
             if self._goal == "latency" and len(layout.seats) > 1:  # only one works at a time
                 stage["cores"] = usable_cores()

@@ -11,7 +11,7 @@ import onnx
 import pytest
 
 from stageline.pipeline.core.plan import Device, Part, Placement
-from stageline.pipeline.stages import backend
+from stageline.pipeline.stages import import_backend
 
 STANDIN = str(Path(__file__).with_name("standin"))
 
@@ -59,7 +59,7 @@ class Loaded:
             with on_the_standin() as cuda:
                 self.stage = cuda.load(part, placement)
         else:
-            self.stage = backend(kind).load(part, placement)
+            self.stage = import_backend(kind).load(part, placement)
         self.modes = []
 
     def __call__(self, feeds):

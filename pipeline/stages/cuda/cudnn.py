@@ -8,7 +8,7 @@ from typing import Any
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from stageline.common.arrays import Shape
-from stageline.pipeline.core.plan import Precision
+from stageline.pipeline.core.backends import Precision
 from stageline.pipeline.kernels.steps import Product, Slide
 from stageline.pipeline.kernels.tensor import FLOAT, HALF, Tensor
 from stageline.pipeline.stages.cuda.stream import Command, Stream, address
