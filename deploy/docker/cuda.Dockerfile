@@ -7,7 +7,7 @@ FROM python:3.11-slim-bookworm
 RUN apt-get update \
     && apt-get install -y --no-install-recommends tini \
     && rm -rf /var/lib/apt/lists/*
-# Or cuda12, for an older driver.
+# Use cuda12 for a driver before 580 or a GPU before Turing.
 ARG CUDA=cuda13
 RUN --mount=type=bind,target=/source,rw pip install --no-cache-dir "/source[$CUDA]"
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
