@@ -120,7 +120,7 @@ def _best_precision(
     profiler: NodeProfiler, placement: Placement, info: DeviceInfo, lower: Sequence[Precision]
 ) -> Precision:
     seconds: dict[Precision, float] = {"fp32": _total(profiler.speed(placement, info))}
-    for precision in filter(placement.device.has, lower):
+    for precision in (each for each in lower if each in placement.device.backend.precisions):
         try:
             if precision == "bf16" and not placement.device.site:
                 cpu.check_bf16()
