@@ -9,7 +9,7 @@ from stageline.common.errors import ConfigError
 from stageline.pipeline.config.keys import Size, TlsConfig
 from stageline.pipeline.config.values import parse_address
 from stageline.proto.credentials import read_token
-from stageline.server.worker import lend
+from stageline.server.worker import serve_worker
 
 
 def main(
@@ -28,4 +28,6 @@ def main(
     except ValueError as error:
         raise ConfigError("--cache-size: give a size, such as 20GiB") from error
     address, token = parsed("--listen", listen, parse_address), read_token(token_file)
-    lend(address, token, tls, size, allow_python, lambda at: print(f"ready grpc={at}", flush=True))
+    serve_worker(
+        address, token, tls, size, allow_python, lambda at: print(f"ready grpc={at}", flush=True)
+    )

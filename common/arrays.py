@@ -1,7 +1,7 @@
 """The arrays that can travel through a pipeline, and the bytes of those that hold strings."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ MAX_RANK = 32
 
 # Strings are object arrays of `str`.
 STRING: DType = np.dtype(object)
+_STRING_OVERHEAD = 50  # the bytes that Python takes for an empty one
 
 # Each type under its number in ONNX, which is also its number on the wire and in a slot.
 DTYPES: dict[int, DType] = {
@@ -80,6 +81,14 @@ def as_arrays(inputs: Inputs) -> dict[str, Array]:
     if not isinstance(inputs, Mapping):
         raise InputError(f"a request is a dict of arrays by name, not {type(inputs).__name__}")
     return {str(name): as_array(name, value) for name, value in inputs.items()}
+
+
+def size_of(arrays: Iterable[Array]) -> int:
+    """The bytes of memory that they take."""
+    return sum(
+        a.nbytes + (sum(map(len, a.flat)) + a.size * _STRING_OVERHEAD if a.dtype.hasobject else 0)
+        for a in arrays
+    )
 
 
 def pack_strings(array: Array) -> bytes:

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from stageline.common.arrays import size_of
 from stageline.common.errors import InputError, PipelineStopped, StagelineError
 from stageline.common.result import Result
 from stageline.common.waiting import Wait
@@ -15,6 +16,12 @@ from stageline.common.waiting import Wait
 Item = TypeVar("Item")
 Pending = TypeVar("Pending")
 Answer = Result | StagelineError
+
+_OVERHEAD = 1024  # bytes that count for every answer, so that tiny ones and errors are bounded too
+
+
+def answer_size(answer: Answer | None) -> int:
+    return _OVERHEAD + size_of(answer if isinstance(answer, Result) else ())
 
 
 def result_of(answer: Answer) -> Result:

@@ -18,9 +18,9 @@ from google.protobuf.message import Message
 
 from stageline.common.errors import InputError, NotAuthenticated, PipelineFull
 from stageline.common.waiting import Bell, Wait
-from stageline.pipeline.runtime.budget import Budget
 from stageline.proto import status
 from stageline.proto.messages import parse
+from stageline.server.budget import Budget
 from stageline.server.crowd import Crowd
 
 MAX_CALLS = 512  # of each method, so that none can crowd out another

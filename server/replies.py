@@ -3,8 +3,7 @@
 import threading
 
 from stageline.common.errors import StageError
-from stageline.common.stream import Answer
-from stageline.pipeline.runtime.budget import answer_size
+from stageline.common.stream import Answer, answer_size
 
 
 class ReplyCache:

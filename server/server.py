@@ -11,12 +11,12 @@ from prometheus_client import CollectorRegistry
 from stageline.common.errors import ConfigError, PipelineStopped
 from stageline.common.waiting import Wait
 from stageline.pipeline.config.keys import Config, ServerConfig
-from stageline.pipeline.runtime.budget import Budget
 from stageline.pipeline.runtime.start import start
 from stageline.pipeline.worker.linux import wait_your_turn
 from stageline.proto import kserve, pipeline_pb2
 from stageline.proto.credentials import read_token
 from stageline.proto.pipeline_pb2_grpc import add_PipelineServicer_to_server
+from stageline.server.budget import Budget
 from stageline.server.gate import Gate
 from stageline.server.health import Health
 from stageline.server.kserve import KServeService

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from stageline.common.errors import NotAllowed, PipelineStopped
 from stageline.common.waiting import RUN_TIMEOUT, check_timeout
-from stageline.pipeline.runtime.budget import Budget
 from stageline.pipeline.runtime.calls import infer
 from stageline.pipeline.runtime.engine import Engine
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto import pipeline_pb2_grpc
 from stageline.proto.messages import read_tensors, write_description
 from stageline.proto.writer import MAX_SHARED, MessageWriter
+from stageline.server.budget import Budget
 from stageline.server.gate import Context, Requests, until_sent, wait_for, wait_for_result
 from stageline.server.sessions import Sessions
 from stageline.server.stream import NativeStream

@@ -8,14 +8,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
-from stageline.common.arrays import Array, Inputs
+from stageline.common.arrays import Array, Inputs, size_of
 from stageline.common.errors import InputError, NoSession, PipelineFull
 from stageline.common.result import Result
 from stageline.common.stream import Answer
 from stageline.common.waiting import Wait
-from stageline.pipeline.runtime.budget import Budget, size_of
 from stageline.pipeline.runtime.engine import Engine
 from stageline.pipeline.runtime.session import Session
+from stageline.server.budget import Budget
 from stageline.server.replies import ReplyCache
 
 LIFETIME = 600.0  # without a call

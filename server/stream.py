@@ -7,8 +7,7 @@ from typing import Any
 from stageline.common.arrays import Inputs
 from stageline.common.errors import InputError
 from stageline.common.result import Result
-from stageline.common.stream import Answer
-from stageline.pipeline.runtime.budget import Budget, answer_size
+from stageline.common.stream import Answer, answer_size
 from stageline.pipeline.runtime.calls import EngineStream
 from stageline.pipeline.runtime.engine import Engine
 from stageline.pipeline.runtime.request import Request
@@ -16,6 +15,7 @@ from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.layouts import LayoutCache
 from stageline.proto.messages import parse, read_tensors
 from stageline.proto.writer import MAX_SHARED, MessageWriter
+from stageline.server.budget import Budget
 from stageline.server.gate import Context, Requests
 
 

@@ -21,7 +21,7 @@ SILENCE = 10  # seconds; after twice this, a pipeline that has vanished loses it
 _SERVICE = "stageline.v1.Worker"
 
 
-def lend(
+def serve_worker(
     listen: TcpAddress | UnixAddress,
     token: str,
     tls: TlsConfig | None,

@@ -7,9 +7,8 @@ from contextlib import suppress
 from stageline.common.arrays import Array, Inputs
 from stageline.common.errors import NothingPending, PipelineFull
 from stageline.common.result import Result
-from stageline.common.stream import Answer, result_of
+from stageline.common.stream import Answer, answer_size, result_of
 from stageline.common.waiting import Bell, Wait
-from stageline.pipeline.runtime.budget import answer_size
 from stageline.pipeline.runtime.calls import enter
 from stageline.pipeline.runtime.engine import Engine
 from stageline.pipeline.runtime.request import Request

@@ -1,15 +1,8 @@
 """Bounds on the bytes that are held for callers."""
 
 import threading
-from collections.abc import Iterable
 
-from stageline.common.arrays import Array
-from stageline.common.result import Result
-from stageline.common.stream import Answer
 from stageline.common.waiting import Bell
-
-_OVERHEAD = 1024  # counted for every answer, so that tiny ones and errors are bounded too
-_STRING_OVERHEAD = 50  # what Python takes for an empty one
 
 
 class Budget:
@@ -58,14 +51,3 @@ class Budget:
         before, self.held = self.held, self.held + size
         if self._whole:
             self._whole._change(min(self.held, self._limit) - min(before, self._limit))
-
-
-def size_of(arrays: Iterable[Array]) -> int:
-    return sum(
-        a.nbytes + (sum(map(len, a.flat)) + a.size * _STRING_OVERHEAD if a.dtype.hasobject else 0)
-        for a in arrays
-    )
-
-
-def answer_size(answer: Answer | None) -> int:
-    return _OVERHEAD + size_of(answer if isinstance(answer, Result) else ())
