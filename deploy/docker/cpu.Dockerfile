@@ -1,7 +1,7 @@
 # docker build -f deploy/docker/cpu.Dockerfile -t stageline:cpu .
 FROM python:3.11-slim-bookworm
 
-# Debian's package of the OpenCL driver. PoCL runs on the CPU. Leave it empty for CPU stages alone.
+# This names Debian's package of an OpenCL driver. PoCL runs on the CPU. CPU stages need none.
 ARG OPENCL_DRIVER=pocl-opencl-icd
 # Debian removes old versions, so a pin would break the build.
 # hadolint ignore=DL3008
@@ -20,5 +20,5 @@ WORKDIR /home/stageline
 EXPOSE 50051 9464
 # tini passes SIGTERM on to the server, which drains, and reaps what a killed worker had started.
 ENTRYPOINT ["tini", "--", "stageline"]
-# It refuses to start unless the file has `server.token_file`, `tls.client_ca` or `anonymous`.
+# The server refuses to start unless the file has `server.token_file`, `tls.client_ca` or `anonymous`.
 CMD ["serve", "/etc/stageline/pipeline.yaml", "--listen", "0.0.0.0:50051", "--metrics", "0.0.0.0:9464"]

@@ -22,5 +22,5 @@ WORKDIR /home/stageline
 EXPOSE 50051 9464
 # tini passes SIGTERM on to the server, which drains, and reaps what a killed worker had started.
 ENTRYPOINT ["tini", "--", "stageline"]
-# It refuses to start unless the file has `server.token_file`, `tls.client_ca` or `anonymous`.
+# The server refuses to start unless the file has `server.token_file`, `tls.client_ca` or `anonymous`.
 CMD ["serve", "/etc/stageline/pipeline.yaml", "--listen", "0.0.0.0:50051", "--metrics", "0.0.0.0:9464"]

@@ -1,4 +1,4 @@
-# Needs the KubeRay operator, and the Secret that stageline.yaml describes.
+# This file needs the KubeRay operator, and the Secret that stageline.yaml describes.
 apiVersion: v1
 kind: ConfigMap
 metadata: {name: stageline-ray}

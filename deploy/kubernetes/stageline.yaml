@@ -56,7 +56,7 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 5
             failureThreshold: 3
-          # Lets the Service forget the pod before it refuses new work.
+          # The pause lets the Service forget the pod before it refuses new work.
           lifecycle:
             preStop:
               exec: {command: [sleep, "5"]}
