@@ -1,1 +1,1 @@
-"""A planned pipeline in one file. docs/bundles.md has the format."""
+"""A planned pipeline in one file, and one stage for another machine. See docs/bundles.md."""

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from stageline.common.errors import ConfigError
-from stageline.pipeline.core.artifact import check_relative
+from stageline.pipeline.bundle.artifact import check_relative
 
 FORMAT = 1
 MANIFEST, SUMS = "manifest.json", "SHA256SUMS"

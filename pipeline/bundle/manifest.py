@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import ValidationError
 
 from stageline.pipeline.bundle.archive import Archive, opened
-from stageline.pipeline.core.artifact import PartRecord, Record, TypeName
+from stageline.pipeline.bundle.artifact import PartRecord, Record, TypeName
 from stageline.pipeline.core.plan import Dimension, Plan, StagePlan, TensorSpec
 
 SAMPLE, KERNELS = "sample.npz", "kernels"

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from stageline.pipeline.bundle.artifact import with_imports
 from stageline.pipeline.config.keys import Config, Section
-from stageline.pipeline.core.artifact import with_imports
 from stageline.pipeline.core.hub import fetch, fetch_beside
 from stageline.pipeline.graph.reader import read_model
 

@@ -7,15 +7,12 @@ import statistics
 import tempfile
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stageline.pipeline.core.hazards import FUSES_INTO_HAZARD, RULES
-
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read once, when the library starts
 
-import onnxruntime
+import onnxruntime as onnxruntime  # for other modules too
 
 OrtSession = Any
 
@@ -24,91 +21,40 @@ VERSION: str = onnxruntime.__version__
 _PROFILE_RUNS, _PROFILE_SECONDS = 9, 0.5
 _MAX_MESSAGE = 4000
 _FATAL_ONLY = 4  # failures reach us as exceptions, and need not be printed as well
-_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
-_SAVED_WEIGHTS = "session.optimized_model_external_initializers_file_name"
 
 
 def open_session(
-    model: str | bytes, *, threads: int = 1, optimize: bool = True, profile: str | None = None
+    model: str | bytes,
+    *,
+    threads: int = 1,
+    optimize: bool = True,
+    entries: Mapping[str, str] | None = None,
+    **settings: object,
 ) -> OrtSession:
-    """ONNX Runtime as it comes. A session that serves requests is opened with `open_guarded`."""
-    options = _options(threads, optimize)
-    if profile:
-        options.enable_profiling = True
-        options.profile_file_prefix = profile
-    return _open(model, options)
+    """A plain session. One that serves requests is opened with `open_guarded` instead.
 
-
-def open_guarded(model: str | bytes, *, threads: int = 1, optimize: bool = True) -> OrtSession:
-    """A session that fails where it would leave a tensor partly unwritten. See `hazards.py`.
-
-    A check reads tensors that a fusion may want to remove. So the checks go into the graph that
-    ONNX Runtime has already optimized, whose kernels and results stay as they are.
+    `entries` go into its configuration, and `settings` are attributes of its `SessionOptions`.
     """
-    guarded = _with_guards(model)
-    if optimize and (guarded or FUSES_INTO_HAZARD.encode() in _read(model)):
-        # ONNX Runtime cannot read back every graph that it writes. Then the original is guarded.
-        with suppress(Exception), tempfile.TemporaryDirectory() as folder:
-            _save_optimized(model, path := f"{folder}/optimized.onnx", threads)
-            if optimized := _with_guards(path):
-                return _open_in_order(optimized, path, _options(threads, optimize=False))
-            guarded = None  # what needed them has been optimized away
-    if guarded:
-        return _open_in_order(guarded, model, _options(threads, optimize))
-    return open_session(model, threads=threads, optimize=optimize)
-
-
-def refusal(error: Exception) -> str | None:
-    """What is wrong with the inputs, if it was a guard that failed."""
-    found = re.search(r"Name:'@guard\d+<<(.*?)>>'", str(error))
-    return found[1] if found else None
-
-
-def _options(threads: int, optimize: bool) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     options.intra_op_num_threads = threads  # giving a count also stops it from pinning threads
-    # Threads spin between the kernels of one run, and sleep as soon as it ends.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return options
-
-
-def _open(model: str | bytes, options: Any) -> OrtSession:
+    for name, value in settings.items():
+        setattr(options, name, value)
+    # Threads spin between the kernels of one run, and sleep as soon as it ends.
+    for key, entry in {"session.force_spinning_stop": "1", **(entries or {})}.items():
+        options.add_session_config_entry(key, entry)
     # With its fallback on, a failure is printed to stdout and tried again.
     return onnxruntime.InferenceSession(
         model, options, providers=["CPUExecutionProvider"], enable_fallback=False
     )
 
 
-def _open_in_order(guarded: bytes, source: str | bytes, options: Any) -> OrtSession:
-    """Among nodes of the same priority, this order is the one in which they are listed."""
-    options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
-    if isinstance(source, str):
-        options.add_session_config_entry(_WEIGHTS_FOLDER, str(Path(source).absolute().parent))
-    return _open(guarded, options)
-
-
-def _save_optimized(model: str | bytes, path: str, threads: int) -> None:
-    options = _options(threads, optimize=True)
-    options.optimized_model_filepath = path
-    options.add_session_config_entry(_SAVED_WEIGHTS, "optimized.data")
-    options.add_session_config_entry("session.disable_prepacking", "1")  # it never runs
-    _open(model, options)
-
-
-def _with_guards(model: str | bytes) -> bytes | None:
-    data = _read(model)
-    if not any(op_type.encode() in data for op_type in RULES):
-        return None
-    from stageline.pipeline.core.guards import add_guards  # it brings ONNX in
-
-    return add_guards(data)
-
-
-def _read(model: str | bytes) -> bytes:
-    return Path(model).read_bytes() if isinstance(model, str) else model
+def refusal(error: Exception) -> str | None:
+    """What is wrong with the inputs, if it was a guard that failed."""
+    found = re.search(r"Name:'@guard\d+<<(.*?)>>'", str(error))
+    return found[1] if found else None
 
 
 def shrinking() -> Any:
@@ -118,7 +64,9 @@ def shrinking() -> Any:
     return options
 
 
-class Kernel(NamedTuple):
+class KernelTime(NamedTuple):
+    """What ONNX Runtime's profiler says of one kernel."""
+
     name: str
     seconds: float
     output_bytes: int
@@ -126,13 +74,19 @@ class Kernel(NamedTuple):
 
 def profile_kernels(
     path: str, feeds: Mapping[str, Any], *, threads: int = 1, optimize: bool = True
-) -> list[Kernel]:
+) -> list[KernelTime]:
     """The main graph's kernels in running order, each with its median time.
 
     Unoptimized, the times mean little, so there is one run: enough for the sizes.
     """
     with tempfile.TemporaryDirectory() as folder:
-        session = open_session(path, threads=threads, optimize=optimize, profile=f"{folder}/run")
+        session = open_session(
+            path,
+            threads=threads,
+            optimize=optimize,
+            enable_profiling=True,
+            profile_file_prefix=f"{folder}/run",
+        )
         deadline = time.monotonic() + _PROFILE_SECONDS
         for done in range(_PROFILE_RUNS if optimize else 1):
             if done >= 3 and time.monotonic() > deadline:
@@ -152,7 +106,7 @@ def profile_kernels(
     for event in (event for run in runs for event in run):
         times.setdefault(event["name"], []).append(event["dur"] / 1e6)
     return [
-        Kernel(e["name"], statistics.median(times[e["name"]]), int(e["args"]["output_size"]))
+        KernelTime(e["name"], statistics.median(times[e["name"]]), int(e["args"]["output_size"]))
         for e in runs[0]
     ]
 

@@ -7,8 +7,9 @@ import numpy as np
 import onnx_ir as ir
 
 from stageline.common.arrays import CODES, Array
-from stageline.pipeline.core.ort import OrtSession, explain, open_guarded, refusal
+from stageline.pipeline.core.ort import OrtSession, explain
 from stageline.pipeline.graph.graph import MEASURING, reads, writes
+from stageline.pipeline.graph.guards.session import open_guarded
 from stageline.pipeline.kernels.operators import OPERATORS, NodeContext
 from stageline.pipeline.kernels.tensor import Tensor
 
@@ -45,7 +46,7 @@ class HostEvaluator:
         try:
             arrays: list[Array] = self._sessions[node].run(None, feeds)
         except Exception as error:  # ONNX Runtime's errors share no narrower base
-            raise ValueError(refusal(error) or explain(error)) from error
+            raise ValueError(explain(error)) from error
         return arrays
 
     def _isolate(self, site: NodeContext) -> bytes:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from stageline.common.arrays import Array
 from stageline.common.errors import ConfigError, InputError
+from stageline.pipeline.bundle.artifact import with_imports
 from stageline.pipeline.bundle.manifest import unpack
 from stageline.pipeline.config.keys import Config, StageConfig
-from stageline.pipeline.core.artifact import with_imports
 from stageline.pipeline.core.cores import any_cpu
 from stageline.pipeline.core.plan import (
     Part,

@@ -14,7 +14,7 @@ from stageline.common.errors import ConfigError, InputError, suggest
 from stageline.pipeline.config.yamlfile import Unquoted
 from stageline.pipeline.core.arrayfile import read_arrays
 from stageline.pipeline.core.plan import TensorSpec
-from stageline.pipeline.core.signature import Signature
+from stageline.pipeline.graph.signature import Signature
 
 GUESSED_SIZE = 32  # for a varying dimension other than the first, which is taken for a batch of 1
 ADVICE = "give typical sizes with `shapes`, or real inputs with `sample`"

@@ -19,8 +19,8 @@ from ray.exceptions import ObjectLostError, RayActorError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from stageline.common.errors import ConfigError, Unavailable
+from stageline.pipeline.bundle.artifact import pack
 from stageline.pipeline.core import cache
-from stageline.pipeline.core.artifact import pack
 from stageline.pipeline.core.plan import Cluster, Part, Placement
 from stageline.pipeline.remote.executor import Executor
 from stageline.pipeline.remote.link import Away, Broken, Link, Reply

@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 
 from stageline.common.errors import ConfigError, Unavailable
-from stageline.pipeline.core.artifact import StageArtifact, pack
+from stageline.pipeline.bundle.artifact import StageArtifact, pack
 from stageline.pipeline.core.plan import Host, Part, Placement
 from stageline.pipeline.remote.link import Broken, Link, Reply
 from stageline.pipeline.remote.order import PROTOCOL, Order

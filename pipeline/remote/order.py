@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import Field
 
-from stageline.pipeline.core.artifact import Digest, PartRecord, Record, Relative, StageArtifact
+from stageline.pipeline.bundle.artifact import Digest, PartRecord, Record, Relative, StageArtifact
 from stageline.pipeline.core.backends import BACKENDS, Precision
 from stageline.pipeline.core.plan import Device, Placement
 

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from stageline.pipeline.core.artifact import Digest
+from stageline.pipeline.bundle.artifact import Digest
 
 
 class Delivery:

@@ -19,7 +19,7 @@ from stageline.common.errors import ConfigError, PipelineStopped, Unavailable
 from stageline.common.waiting import Bell, Wait, check_timeout
 from stageline.pipeline.config.keys import Config
 from stageline.pipeline.core.plan import Plan
-from stageline.pipeline.core.signature import Signature
+from stageline.pipeline.graph.signature import Signature
 from stageline.pipeline.runtime.admission import AdmissionQueue
 from stageline.pipeline.runtime.batcher import check_size
 from stageline.pipeline.runtime.dispatcher import Dispatcher, RuntimeThread

@@ -9,7 +9,7 @@ from stageline.common.errors import ConfigError, InputError, StageError
 from stageline.common.result import Result
 from stageline.pipeline.config.keys import Config
 from stageline.pipeline.core.plan import Plan
-from stageline.pipeline.core.signature import Signature
+from stageline.pipeline.graph.signature import Signature
 from stageline.pipeline.planner.sample import ADVICE, Sampler
 from stageline.pipeline.runtime.replica import Replica
 from stageline.pipeline.runtime.rows import check_rows

@@ -18,8 +18,9 @@ from weakref import WeakKeyDictionary
 
 from stageline.common.arrays import CODES, Array
 from stageline.common.errors import ConfigError, InputError, extra
-from stageline.pipeline.core.ort import VERSION, open_guarded, profile_kernels, refusal, shrinking
+from stageline.pipeline.core.ort import VERSION, profile_kernels, refusal, shrinking
 from stageline.pipeline.core.plan import Part, Placement
+from stageline.pipeline.graph.guards.session import open_guarded
 from stageline.pipeline.stages.captures import Captures
 from stageline.pipeline.stages.stage import (
     DeviceInfo,

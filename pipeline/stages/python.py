@@ -9,7 +9,7 @@ from typing import Any
 from stageline.common.arrays import Array, as_array
 from stageline.common.errors import ConfigError, InputError, suggest
 from stageline.pipeline.core.plan import Part, TensorSpec
-from stageline.pipeline.core.signature import conform
+from stageline.pipeline.graph.signature import conform
 from stageline.pipeline.stages import cpu
 from stageline.pipeline.stages.stage import Outputs, Ran, Upcoming
 from stageline.pipeline.stages.userfile import import_file, user_code

@@ -15,6 +15,7 @@ from safetensors.numpy import save_file
 from stageline.common.arrays import Array
 from stageline.common.errors import ConfigError, StageError
 from stageline.pipeline.bundle import archive
+from stageline.pipeline.bundle.artifact import pack
 from stageline.pipeline.bundle.manifest import (
     KERNELS,
     SAMPLE,
@@ -24,7 +25,6 @@ from stageline.pipeline.bundle.manifest import (
 )
 from stageline.pipeline.config.keys import Config, stages_of
 from stageline.pipeline.core.arrayfile import write_arrays
-from stageline.pipeline.core.artifact import pack
 from stageline.pipeline.core.atomic import replacing
 from stageline.pipeline.core.cores import any_cpu
 from stageline.pipeline.core.plan import Plan, StagePlan

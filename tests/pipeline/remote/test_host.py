@@ -14,7 +14,7 @@ import trustme
 import yaml
 
 from stageline.pipeline import ConfigError, PipelineStopped, StageError
-from stageline.pipeline.core.artifact import pack
+from stageline.pipeline.bundle.artifact import pack
 from stageline.pipeline.core.plan import Device, Part, Placement
 from stageline.pipeline.graph.reader import read_model
 from stageline.pipeline.remote.order import Order

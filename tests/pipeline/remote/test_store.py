@@ -3,7 +3,7 @@ from hashlib import sha256
 
 import pytest
 
-from stageline.pipeline.core.artifact import Digest
+from stageline.pipeline.bundle.artifact import Digest
 from stageline.pipeline.remote.store import Store
 
 

@@ -9,8 +9,10 @@ import pytest
 
 from stageline.pipeline import InputError, StageError
 from stageline.pipeline.core import ort
-from stageline.pipeline.core.guards import add_guards
-from tests.pipeline.core.poison import leaks, variants, without_arena
+from stageline.pipeline.graph.guards import session as guards
+from stageline.pipeline.graph.guards.nodes import add_guards
+from stageline.pipeline.graph.guards.session import open_guarded
+from tests.pipeline.graph.poison import leaks, variants, without_arena
 from tests.support.backends import GPU_KINDS, Loaded
 from tests.support.models import floats, parse, reference
 
@@ -60,7 +62,7 @@ def loose(nodes, arrays, **options):
 @pytest.mark.parametrize("nodes", LEAKY)
 def test_no_shape_gets_unwritten_memory_into_a_result(nodes):
     arrays, model = LEAKY[nodes], loose(nodes, LEAKY[nodes])
-    plain, guarded = (without_arena(each, model) for each in (ort.open_session, ort.open_guarded))
+    plain, guarded = (without_arena(each, model) for each in (ort.open_session, open_guarded))
     feeds = dict(zip("ab", arrays, strict=True))
     np.testing.assert_array_equal(guarded.run(None, feeds), plain.run(None, feeds))
     if "Rotary" in nodes:  # which crashes on an empty head
@@ -95,7 +97,7 @@ def test_no_shape_gets_unwritten_memory_into_a_result(nodes):
 def test_a_state_that_would_stay_unwritten_is_an_error(nodes, opset, good, bad, problem):
     good, bad = ({n: floats(*s) for n, s in zip("abc", x, strict=False)} for x in (good, bad))
     model = loose(nodes, good.values(), opset=opset).SerializeToString()
-    session = ort.open_guarded(model)
+    session = open_guarded(model)
     with pytest.raises(Exception, match=problem):
         session.run(None, bad)
     np.testing.assert_array_equal(session.run(None, good), ort.open_session(model).run(None, good))
@@ -205,8 +207,8 @@ def branches(model):
 
 
 def test_the_kernels_and_the_bits_stay_those_of_onnx_runtime(branches, tmp_path):
-    ort._save_optimized(branches, own := str(tmp_path / "own.onnx"), threads=1)
-    session = ort.open_guarded(branches)
+    guards._save_optimized(branches, own := str(tmp_path / "own.onnx"), threads=1)
+    session = open_guarded(branches)
     theirs = onnx.load(own).graph.node
     ours = onnx.load_model_from_string(session._model_bytes).graph.node
     kernels = [node.op_type for node in ours if not node.output[0].startswith("@guard")]
@@ -218,6 +220,8 @@ def test_the_kernels_and_the_bits_stay_those_of_onnx_runtime(branches, tmp_path)
 
 def test_the_original_is_guarded_if_the_optimized_graph_cannot_be_read(branches, monkeypatch):
     onnx.save(onnx.load(branches), branches, save_as_external_data=True)
-    monkeypatch.setattr(ort, "_save_optimized", lambda _, path, __: Path(path).write_text("Concat"))
+    monkeypatch.setattr(
+        guards, "_save_optimized", lambda _, path, __: Path(path).write_text("Concat")
+    )
     with pytest.raises(Exception, match="cannot join 'p', 'q'"):
-        ort.open_guarded(branches).run(None, {"a": floats(1, 16, 9, 9), "b": floats(0, 16, 9, 9)})
+        open_guarded(branches).run(None, {"a": floats(1, 16, 9, 9), "b": floats(0, 16, 9, 9)})

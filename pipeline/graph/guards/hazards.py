@@ -2,7 +2,7 @@
 
 What they skip keeps the values of an earlier request, in the session's arena or in the slot. Each
 rule here adds a check that fails the run instead. The list comes from running every operator on
-empty, ill-fitting and odd inputs in poisoned memory, as `tests/pipeline/core/poison.py` does.
+empty, ill-fitting and odd inputs in poisoned memory, as `tests/pipeline/graph/poison.py` does.
 """
 
 from collections.abc import Callable, Sequence

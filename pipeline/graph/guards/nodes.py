@@ -8,9 +8,9 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from stageline.pipeline.core.hazards import RULES
 from stageline.pipeline.core.plan import Dimension
-from stageline.pipeline.core.symbolic import bodies, infer_shapes, shapes_in
+from stageline.pipeline.graph.guards.hazards import RULES
+from stageline.pipeline.graph.symbolic import bodies, infer_shapes, shapes_in
 
 _Graph = onnx.GraphProto | onnx.FunctionProto
 

@@ -12,7 +12,7 @@ from stageline.common.errors import InputError, suggest
 from stageline.pipeline.core.plan import StagePlan, TensorSpec
 
 if TYPE_CHECKING:
-    from stageline.pipeline.core.ties import Tie
+    from stageline.pipeline.graph.ties import Tie
 
 
 class Signature:
@@ -76,7 +76,7 @@ class Signature:
     @cached_property
     def _ties(self) -> "list[Tie]":
         """Most pipelines never get a request in which one name has two sizes, so this waits."""
-        from stageline.pipeline.core.ties import find_ties  # it brings ONNX in
+        from stageline.pipeline.graph.ties import find_ties  # it brings ONNX in
 
         try:
             return find_ties(list(self._specs.values()), self._stages)

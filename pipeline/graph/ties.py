@@ -13,7 +13,7 @@ import onnx
 from onnx.version_converter import ConvertError, convert_version
 
 from stageline.pipeline.core.plan import Dimension, StagePlan, TensorSpec
-from stageline.pipeline.core.symbolic import Shapes, infer_shapes, shapes_in
+from stageline.pipeline.graph.symbolic import Shapes, infer_shapes, shapes_in
 
 Axis = tuple[int, int]  # an input's position, and one of its axes
 

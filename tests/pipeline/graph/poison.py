@@ -2,7 +2,7 @@
 
 After an upgrade of ONNX Runtime, run all of ONNX's node tests this way, and add to `hazards.py`:
 
-    GLIBC_TUNABLES=glibc.malloc.tcache_count=0 python -m tests.pipeline.core.poison
+    GLIBC_TUNABLES=glibc.malloc.tcache_count=0 python -m tests.pipeline.graph.poison
 """
 
 import ctypes
@@ -17,6 +17,7 @@ import numpy as np
 import onnx
 
 from stageline.pipeline.core import ort
+from stageline.pipeline.graph.guards.session import open_guarded
 
 _M_PERTURB = -6  # has malloc fill each block with a byte of our choice
 _libc = ctypes.CDLL(None)
@@ -34,14 +35,14 @@ def variants(arrays):
 
 def without_arena(opener, model):
     """A session that takes each tensor from malloc."""
-    plain = ort._options
+    plain = ort.onnxruntime.SessionOptions
 
-    def options(*arguments, **keywords):
-        made = plain(*arguments, **keywords)
+    def options():
+        made = plain()
         made.enable_cpu_mem_arena = made.enable_mem_pattern = False
         return made
 
-    with mock.patch.object(ort, "_options", options):
+    with mock.patch.object(ort.onnxruntime, "SessionOptions", options):
         return opener(model.SerializeToString())
 
 
@@ -69,7 +70,7 @@ def _try_node_test(case):
     arrays = [np.asarray(each) for each in case.data_sets[0][0]]
     for value in (*case.model.graph.input, *case.model.graph.output):
         value.type.tensor_type.ClearField("shape")
-    session = without_arena(ort.open_guarded, case.model)
+    session = without_arena(open_guarded, case.model)
     tried = list(variants(arrays))
     if not _survives(case.name, session, tried):
         for variant in tried:
