@@ -1,17 +1,12 @@
 """The stable front of a pipeline: it owns ids, admission and metrics, while instances come and go.
 
-    open --drain--> draining --> ending --> ended
-
-Requests are admitted to the current instance. Its successor loads beside it, and takes over
-between two requests. A retired instance finishes what it has, and then loses its workers and its
-memory. Ending retires them all.
+open --drain--> draining --nothing is owed, or time is up--> ending --no instance--> ended
 """
 
 import logging
 import math
 import time
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -25,15 +20,16 @@ from stageline.pipeline.runtime.batcher import check_size
 from stageline.pipeline.runtime.dispatcher import Dispatcher, RuntimeThread
 from stageline.pipeline.runtime.failures import FailureLog
 from stageline.pipeline.runtime.files import StageFiles
-from stageline.pipeline.runtime.instance import Instance, Services
+from stageline.pipeline.runtime.instance import Instance, Rollout
 from stageline.pipeline.runtime.metrics import Gauges, Metrics
 from stageline.pipeline.runtime.request import Request
+from stageline.pipeline.runtime.router import Router, Services
 from stageline.pipeline.runtime.supervisor import State, Supervisor
 from stageline.pipeline.runtime.tracker import Refusals, RequestTracker
 from stageline.pipeline.runtime.warmup import WarmUp
 from stageline.pipeline.worker.protocol import Ready
 
-_RETRY = 0.25  # seconds, after a shortage has kept an instance from being made or started
+_PARKED = "parked: the workers start again with the next request"
 
 log = logging.getLogger(__name__)
 
@@ -58,9 +54,7 @@ class Engine:
         self._warm_up = WarmUp(plan, config)
         self._tracker = RequestTracker(self.metrics)
         self._waiting = AdmissionQueue()
-        self._current: Supervisor | None = None
-        self._successor: Supervisor | None = None
-        self._retired: list[Supervisor] = []
+        self._rollout = Rollout(self._new_instance, self._promoted, self.changed.ring)
         self._ready: list[list[Ready]] = []  # by stage: what the workers said when they loaded
         self._dispatcher = Dispatcher(self._advance, self._crashed)
         failures = FailureLog(self._dispatcher.offload)
@@ -75,8 +69,8 @@ class Engine:
     @property
     def ready(self) -> bool:
         """Whether new work is accepted, and every stage can do it."""
-        current = self._current
-        return not self.refusal and (current is None or current.sound)
+        current = self._rollout.current
+        return not self.refusal and (current is None or current.supervisor.sound)
 
     @property
     def busy(self) -> bool:
@@ -127,14 +121,15 @@ class Engine:
         except OSError as error:
             raise Unavailable(f"cannot prepare the stages: {error}") from error
         self._dispatcher.call(partial(self._nominate, new, beside))
-        Wait().until(lambda: self._dispatcher.call(self._is_settled), self.changed)
+        Wait().until(lambda: self._dispatcher.call(lambda: self._rollout.settled), self.changed)
         if self.plan is not plan or not self._ready:
             self.check_open()
-            raise new.error or ConfigError(new.instance.failure)
+            raise new.supervisor.error or ConfigError(new.router.failure)
 
     def describe(self) -> dict[str, Any]:
-        current = self._current
-        by_stage = current.stages if current else [[]] * len(self._ready)
+        current = self._rollout.current
+        by_stage = current.supervisor.stages if current else [[]] * len(self._ready)
+        stages = zip(self.plan.stages, self._ready, by_stage, strict=True)
         return {
             "name": self.plan.name,
             "inputs": [spec.describe() for spec in self.plan.inputs],
@@ -150,9 +145,7 @@ class Engine:
                     "cpu_nodes": max(each.cpu_nodes for each in ready),
                     "replay": _distinct(each.replay for each in ready),
                 }
-                for stage, ready, replicas in zip(
-                    self.plan.stages, self._ready, by_stage, strict=True
-                )
+                for stage, ready, replicas in stages
             ],
         }
 
@@ -164,15 +157,17 @@ class Engine:
             self.ended = True
             self.changed.ring()
 
-    def _new_instance(self, plan: Plan) -> Supervisor:
-        instance = Instance(plan, self._services)
-        return Supervisor(
-            instance, self._services, self._warm_up, self.files.restore, self.changed.ring
-        )
+    def _is_empty(self) -> bool:
+        return bool(self.refusal) and not self._rollout.current and self._rollout.settled
+
+    def _new_instance(self, plan: Plan) -> Instance:
+        router = Router(plan, self._services)
+        hooks = self.files.restore, self.changed.ring
+        return Instance(plan, router, Supervisor(router, self._services, self._warm_up, *hooks))
 
     def _gauges(self) -> Gauges:
-        current, stages = self._current, range(len(self.plan.stages))
-        lines = [each.instance.scheduler for each in [current, *self._retired] if each]
+        rollout, stages = self._rollout, range(len(self.plan.stages))
+        lines = [each.router.scheduler for each in [rollout.current, *rollout.retired] if each]
         return Gauges(
             len(self._tracker.open),
             [sum(each.queued(i) for each in lines) for i in stages],
@@ -212,119 +207,73 @@ class Engine:
         self._dispatcher.offload(partial(log.error, "the engine failed", exc_info=error))
         self._fail(repr(error), 0)
 
-    def _nominate(self, new: Supervisor, beside: bool) -> None:
+    def _nominate(self, new: Instance, beside: bool) -> None:
         if self.refusal:
-            new.instance.close()
-            return
-        self._successor = new
-        if self._current and (not beside or self._current.state is State.PARKED):
-            self._retire_current()
+            new.router.close()
+        else:
+            self._rollout.nominate(new, beside)
 
-    def _retire_current(self) -> None:
-        self._retired += filter(None, [self._current])
-        self._current = None
+    def _promoted(self, new: Instance) -> None:
+        plan, router, supervisor = new
+        self.plan, self.signature = plan, Signature(plan.inputs, plan.stages)
+        self._ready = [[each.ready for each in own if each.ready] for own in supervisor.stages]
+        batching = self._config.batching
+        self.capacity = len(router.slots) * (batching.max_size if batching else 1)
+        self.touch()
+        self.changed.ring()
 
     def _advance(self) -> float:
         """Do all that is due. Returns when more will be, if nothing happens."""
-        now = time.monotonic()
-        due = self._check_current(now)
-        if self._successor or self._retired or self.refusal or not self._current:
-            due = min(due, self._change_instances(now))
-        while current := self._current:
+        now, rollout = time.monotonic(), self._rollout
+        due = self._check(rollout.current, now) if rollout.current else math.inf
+        if self.refusal:
+            due = self._end_if_drained(now)
+        if not (rollout.current and rollout.settled):
+            due = min(due, rollout.advance(now))
+        while current := rollout.current:
             self._admit(now)
-            soonest = min(due, current.instance.advance(now, hurry=bool(self.refusal)))
-            if not (self._waiting and current.instance.has_room):
+            soonest = min(due, current.router.advance(now, hurry=bool(self.refusal)))
+            if not (self._waiting and current.router.has_room):
                 return soonest
-        return due
+        return 0 if self._is_empty() else due
 
     def _admit(self, now: float) -> None:
-        current = self._current
-        while current and self._waiting and current.instance.has_room:
-            if current.state is State.PARKED:
-                current.start(on_trial=False)
+        current = self._rollout.current
+        while current and self._waiting and current.router.has_room:
+            if current.supervisor.state is State.PARKED:
+                current.supervisor.start(on_trial=False)
             (request := self._waiting.pop(now)).admitted = now
-            current.instance.admit(request)
+            current.router.admit(request)
 
-    def _check_current(self, now: float) -> float:
+    def _check(self, current: Instance, now: float) -> float:
         """Act on a failure, and on the idle timeout. Returns when that can next run out."""
-        current, shutdown = self._current, self._config.shutdown
-        if not current:
-            return math.inf
-        if current.error:
-            self._fail(str(current.error), 0)
-        elif current.instance.failure and not self.failure:
-            self._fail(current.instance.failure, shutdown.drain_timeout)
-        if not shutdown.idle_timeout or self.refusal or current.state is State.PARKED:
+        _, router, supervisor = current
+        shutdown = self._config.shutdown
+        if supervisor.error:
+            self._fail(str(supervisor.error), 0)
+        elif router.failure and not self.failure:
+            self._fail(router.failure, shutdown.drain_timeout)
+        if not shutdown.idle_timeout or self.refusal:
             return math.inf
         if now < (deadline := self._tracker.last_active + shutdown.idle_timeout):
             return deadline
-        if not (self.busy or current.instance.busy or self._successor):
-            if shutdown.on_idle == "park":
-                self._retire_current()
-                parked = "parked: the workers start again with the next request"
-                self._dispatcher.offload(partial(log.info, parked))
-            elif not self.delays_idle_exit():
-                reason = f"the pipeline stopped after {shutdown.idle_timeout:g} s without a request"
-                self._drain(shutdown.drain_timeout, reason)
+        idle = not (self.busy or router.busy or self._rollout.successor)
+        if idle and shutdown.on_idle == "exit" and not self.delays_idle_exit():
+            reason = f"the pipeline stopped after {shutdown.idle_timeout:g} s without a request"
+            self._drain(shutdown.drain_timeout, reason)
+        elif idle and shutdown.on_idle == "park" and supervisor.state is not State.PARKED:
+            self._rollout.retire()
+            self._dispatcher.offload(partial(log.info, _PARKED))
         return now + shutdown.idle_timeout
 
-    def _change_instances(self, now: float) -> float:
-        due = math.inf
-        if self.refusal and self._tracker.open and now < self.drain_deadline:
-            due = self.drain_deadline
-        elif self.refusal:
-            self._end()
-        if self._successor:
-            self._advance_successor(self._successor)
-        for old in self._retired.copy():
-            due = min(due, self._advance_retired(old, now))
-        if self._ready and not (self._current or self._successor or self.refusal):
-            due = min(due, now + _RETRY)
-            with suppress(OSError):  # a parked instance can take requests while none can be had
-                self._current = self._new_instance(self.plan)
-        return 0 if self._is_empty() else due
-
-    def _advance_successor(self, new: Supervisor) -> None:
-        if new.state is State.PARKED and not self._retired:
-            new.start(on_trial=True)
-        elif new.state is State.RUNNING:
-            self._retire_current()
-            self._current, self._successor, self.plan = new, None, new.instance.plan
-            self._ready = [[each.ready for each in own if each.ready] for own in new.stages]
-            batching = self._config.batching
-            self.capacity = len(new.instance.slots) * (batching.max_size if batching else 1)
-            self.touch()
-            self.changed.ring()
-        elif new.state in (State.STOPPING, State.ENDED):
-            self._retired.append(new)
-            self._successor = None
-
-    def _advance_retired(self, old: Supervisor, now: float) -> float:
-        due = old.instance.advance(now, hurry=True)
-        if old.error:
-            old.instance.give_up(len(old.stages) - 1, str(old.error))
-        if not old.instance.busy and old.state is not State.STOPPING:
-            old.stop()
-        if old.state is State.ENDED and not old.instance.copying:
-            old.instance.close()
-            self._retired.remove(old)
-            self.changed.ring()
-            return 0  # which may let a successor start
-        return due
-
-    def _end(self) -> None:
+    def _end_if_drained(self, now: float) -> float:
+        if self._tracker.open and now < self.drain_deadline:
+            return self.drain_deadline
         for request in self._tracker.open.copy():
             error = PipelineStopped(f"request {request.id} did not finish: {self.refusal}")
             self._tracker.answer(request, error, "error")
-        self._retire_current()
-        if self._successor:
-            self._successor.stop()
-
-    def _is_settled(self) -> bool:
-        return not (self._successor or self._retired)
-
-    def _is_empty(self) -> bool:
-        return bool(self.refusal) and not (self._current or self._successor or self._retired)
+        self._rollout.end()
+        return math.inf
 
 
 def _distinct(words: Iterable[str]) -> str:

@@ -18,7 +18,7 @@ class StageFiles:
         # Not a TemporaryDirectory, which a forked child would remove when it exits.
         self.folder = Path(tempfile.mkdtemp(prefix="stageline-"))
         self._held: dict[Path, BinaryIO] = {}
-        self._lock = threading.RLock()
+        self._lock, self._closed = threading.RLock(), False
 
     def hold(self) -> None:
         """Keep hold of the files that have been added."""
@@ -37,6 +37,8 @@ class StageFiles:
     def restore(self) -> None:
         """Raises OSError."""
         with self._lock:
+            if self._closed:
+                return
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             if self.folder.lstat().st_uid != os.geteuid():
                 raise PermissionError(f"another user has taken the place of {self.folder}")
@@ -51,6 +53,7 @@ class StageFiles:
 
     def close(self) -> None:
         with self._lock:
+            self._closed = True
             while self._held:
                 self._held.popitem()[1].close()
             shutil.rmtree(self.folder, ignore_errors=True)

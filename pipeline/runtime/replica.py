@@ -7,8 +7,8 @@ from functools import partial
 from stageline.common.arrays import Array
 from stageline.pipeline.core.plan import Cluster
 from stageline.pipeline.remote.worker import RemoteWorker
-from stageline.pipeline.runtime.instance import Instance, Services
 from stageline.pipeline.runtime.restarts import RestartPolicy
+from stageline.pipeline.runtime.router import Router, Services
 from stageline.pipeline.worker.handle import WorkerHandle
 from stageline.pipeline.worker.process import WorkerProcess
 from stageline.pipeline.worker.protocol import Ready, Report, WorkerInit
@@ -20,20 +20,20 @@ _DAY = 86_400
 class Replica:
     """Starts a worker, tries it out and has it serve. One thread at a time calls these."""
 
-    def __init__(self, instance: Instance, services: Services, stage: int, number: int) -> None:
-        self.stage, self.number, self.plan = stage, number, instance.plan.stages[stage]
+    def __init__(self, router: Router, services: Services, stage: int, number: int) -> None:
+        self.stage, self.number, self.plan = stage, number, router.plan.stages[stage]
         self.policy = RestartPolicy(services.config.load_timeout)
         self.worker: WorkerHandle | None = None
         self.ready: Ready | None = None  # of its latest worker
         self.serving = False
-        self._instance, self._dispatcher = instance, services.dispatcher
+        self._router, self._dispatcher = router, services.dispatcher
         self._own: Slot | None = None  # for runs that are no request's, until the worker serves
 
     def spawn(self) -> WorkerHandle:
         """Raises OSError. The worker's first report says whether it has loaded."""
-        plan, stage = self._instance.plan, self.plan
+        plan, stage = self._router.plan, self.plan
         self._own = Slot.create(plan.tensors)
-        slots, placement = [*self._instance.slots, self._own], stage.replicas[self.number]
+        slots, placement = [*self._router.slots, self._own], stage.replicas[self.number]
         init = WorkerInit(
             stage.part, placement, stage.reads, stage.writes, stage.keep, plan.tensors
         )
@@ -50,7 +50,7 @@ class Replica:
         assert self.worker and self._own
         tensors = dict(zip(self.plan.reads, inputs, strict=True))
         self._own.write(list(tensors), list(tensors.values()), keep=())
-        self.worker.send([len(self._instance.slots)])
+        self.worker.send([len(self._router.slots)])
         return self.worker
 
     def outputs(self) -> list[Array]:
@@ -96,10 +96,10 @@ class Replica:
 
     def _attach(self, worker: WorkerHandle) -> None:
         self._dispatcher.watch(worker.reports, partial(self._hear, worker))
-        self._instance.attach(self.stage, self.number, worker)
+        self._router.attach(self.stage, self.number, worker)
 
     def _hear(self, worker: WorkerHandle) -> bool:
-        self._instance.on_reports(self.stage, self.number, reports := worker.receive())
+        self._router.on_reports(self.stage, self.number, reports := worker.receive())
         if not reports and worker.silent.is_set():
             self._dispatcher.unwatch(worker.reports)
         return bool(reports)
@@ -114,4 +114,4 @@ class Replica:
             pass
         self._dispatcher.unwatch(worker.reports)
         if not worker.alive:
-            self._instance.detach(self.stage, self.number, death)
+            self._router.detach(self.stage, self.number, death)

@@ -14,8 +14,8 @@ from functools import partial
 
 from stageline.common.errors import ConfigError, Unavailable
 from stageline.pipeline.runtime.dispatcher import RuntimeThread
-from stageline.pipeline.runtime.instance import Instance, Services
 from stageline.pipeline.runtime.replica import Replica
+from stageline.pipeline.runtime.router import Router, Services
 from stageline.pipeline.runtime.warmup import WarmUp
 from stageline.pipeline.worker.handle import WorkerHandle, one_report_each
 from stageline.pipeline.worker.linux import wait_your_turn
@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 
 
 class State(Enum):
+    """Where an instance's workers are in their life."""
+
     PARKED = auto()
     LOADING = auto()
     RUNNING = auto()
@@ -40,19 +42,19 @@ class Supervisor:
 
     def __init__(
         self,
-        instance: Instance,
+        router: Router,
         services: Services,
         warm_up: WarmUp,
         prepare: Callable[[], None],
         changed: Callable[[], None],
     ) -> None:
         """`prepare` is called before a worker starts, and `changed` when one comes or goes."""
-        self.instance = instance
+        self._router = router
         self.state = State.PARKED
         self.error: ConfigError | None = None  # why the instance cannot serve at all
         self.stages = [
-            [Replica(instance, services, i, number) for number in range(count)]
-            for i, count in enumerate(instance.plan.replica_counts)
+            [Replica(router, services, i, number) for number in range(count)]
+            for i, count in enumerate(router.plan.replica_counts)
         ]
         self._replicas = [replica for replicas in self.stages for replica in replicas]
         self._services, self._warm_up = services, warm_up
@@ -112,7 +114,7 @@ class Supervisor:
             own = (each.ready for each in (replica, *others) if each.ready)
             if (ready := max(own, key=lambda each: each.cpu_nodes)).cpu_nodes:
                 log.warning(_ON_CPU, replica.plan, ready.cpu_nodes, ready.why_cpu)
-        self._warm_up.run(self.instance.plan, self.stages)
+        self._warm_up.run(self._router.plan, self.stages)
         for replica in self._replicas:
             replica.attach()
 
@@ -141,10 +143,8 @@ class Supervisor:
         If the last worker never came through a run, the fault may be the stage's and not a
         request's. The sample tells which.
         """
-        timeout, sample = (
-            self._services.config.load_timeout,
-            self._warm_up.inputs.get(replica.stage),
-        )
+        timeout = self._services.config.load_timeout
+        sample = self._warm_up.inputs.get(replica.stage)
         try:
             report = loaded = (worker := self._spawn(replica)).next_report(timeout)
             if doubted and sample is not None and not loaded.error:
@@ -175,7 +175,7 @@ class Supervisor:
         now, stage = time.monotonic(), replica.stage
         if hopeless := all(each.policy.is_hopeless(now) for each in self.stages[stage]):
             cause = f"it cannot be restarted: {loss.error}"
-            self._services.dispatcher.call(partial(self.instance.give_up, stage, cause))
+            self._services.dispatcher.call(partial(self._router.give_up, stage, cause))
             log.error("%s: %s", replica.plan, cause)
         else:
             self._services.dispatcher.call(self._services.metrics.stages[stage].count_restart)

@@ -105,7 +105,7 @@ def test_mixed_shapes_failures_and_timeouts_from_many_threads_never_mix_rows(sta
     with ThreadPoolExecutor(16) as threads:
         list(threads.map(ask, range(1500)))
     assert metric(pipeline.metrics(), "requests_total") == 1500
-    eventually(lambda: pipeline._engine._current.instance.scheduler.idle)
+    eventually(lambda: pipeline._engine._rollout.current.router.scheduler.idle)
 
 
 @pytest.mark.parametrize(

@@ -58,31 +58,31 @@ class PlayedDispatcher:
 class PlayedWorker:
     born = 0
 
-    def __init__(self, instance, stage, replica):
-        self.instance, self.stage, self.replica, self.held = instance, stage, replica, deque()
+    def __init__(self, router, stage, replica):
+        self.router, self.stage, self.replica, self.held = router, stage, replica, deque()
 
     def send(self, slots):
         self.held += slots
 
 
 class PlayedSupervisor:
-    def __init__(self, instance, *_):
-        self.instance, self.state, self.error = instance, State.PARKED, None
-        self.stages = [[SimpleNamespace(ready=None)] for _ in instance.plan.stages]
+    def __init__(self, router, *_):
+        self.router, self.state, self.error = router, State.PARKED, None
+        self.stages = [[SimpleNamespace(ready=None)] for _ in router.plan.stages]
         self.workers, self.dead, self.lost = [], [], set()
 
     def start(self, on_trial):
         self.state = State.LOADING if on_trial else State.RUNNING
-        counts = enumerate(self.instance.plan.replica_counts)
+        counts = enumerate(self.router.plan.replica_counts)
         self.dead = [(i, replica) for i, count in counts for replica in range(count)]
 
     def stop(self):
         self.state = State.ENDED if self.state in (State.PARKED, State.ENDED) else State.STOPPING
 
     def restart(self):
-        if (worker := PlayedWorker(self.instance, *self.dead.pop(0))).stage not in self.lost:
+        if (worker := PlayedWorker(self.router, *self.dead.pop(0))).stage not in self.lost:
             self.workers.append(worker)
-            self.instance.attach(worker.stage, worker.replica, worker)
+            self.router.attach(worker.stage, worker.replica, worker)
 
 
 class AnyOrderOfEvents(RuleBasedStateMachine):
@@ -168,12 +168,12 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
     def finish(self, worker, outcome="eager", together=1):
         count = min(together, len(worker.held))
         reports = [self.run(worker, "eager" if i else outcome) for i in range(count)]
-        hear = worker.instance.on_reports
+        hear = worker.router.on_reports
         self.dispatcher.call(partial(hear, worker.stage, worker.replica, reports))
 
     def run(self, worker, outcome):
-        slot = worker.instance.slots[worker.held.popleft()]
-        stage, owners = worker.instance.plan.stages[worker.stage], self.owners(slot)
+        slot = worker.router.slots[worker.held.popleft()]
+        stage, owners = worker.router.plan.stages[worker.stage], self.owners(slot)
         assert slot.withdrawn == all(each.answer is not None for each in owners)
         if slot.withdrawn:
             return Report(0, "done")
@@ -188,8 +188,8 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
     def some_worker_dies(self, pick, running):
         worker = self.workers()[pick % len(self.workers())]
         if running and worker.held:
-            slot = worker.instance.slots[worker.held[0]]
-            stage = worker.instance.plan.stages[worker.stage]
+            slot = worker.router.slots[worker.held[0]]
+            stage = worker.router.plan.stages[worker.stage]
             slot.started = True
             slot.write(stage.writes, [np.full(7, -1)], stage.keep)  # half-way through its outputs
             for request in self.owners(slot):
@@ -200,7 +200,7 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
         supervisor.workers.remove(worker)
         supervisor.dead.append(post := (worker.stage, worker.replica))
         self.dispatcher.call(
-            partial(worker.instance.detach, *post, Report(0, "dead", error="it died"))
+            partial(worker.router.detach, *post, Report(0, "dead", error="it died"))
         )
 
     @precondition(lambda self: self.short_handed())
@@ -218,7 +218,7 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
         copies = self.dispatcher.copies
         self.dispatcher.call(copies.pop() if last else copies.popleft())
 
-    @precondition(lambda self: self.engine._is_settled())
+    @precondition(lambda self: self.engine._rollout.settled)
     @rule(beside=st.booleans())
     def switch(self, beside):
         self.steps += 1
@@ -257,7 +257,7 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
             for stage in {i for i, _ in each.dead} - {worker.stage for worker in each.workers}:
                 self.excuse(self.inputs, StageError)
                 each.lost.add(stage)
-                self.dispatcher.call(partial(each.instance.give_up, stage, "it is gone"))
+                self.dispatcher.call(partial(each.router.give_up, stage, "it is gone"))
 
     @invariant()
     def each_request_has_at_most_its_own_result_or_an_error_with_a_cause(self):
@@ -275,7 +275,7 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
     def the_bounds_hold_and_no_slot_has_two_owners(self):
         open_ = [each for each in self.inputs if each.id and each not in self.answers]
         assert len(open_) <= self.bound * len(self.those(State.RUNNING))
-        held = [(id(worker.instance), slot) for worker in self.workers() for slot in worker.held]
+        held = [(id(worker.router), slot) for worker in self.workers() for slot in worker.held]
         assert len(held) == len(set(held))
 
     def settle(self):
@@ -300,7 +300,7 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
             assert self.answers.keys() == self.inputs.keys()
             accepted = [each for each in self.inputs if each.id]
             assert sum(self.engine.metrics.requests.values()) == len(accepted)
-            assert all(each.instance.scheduler.idle for each in self.those(State.RUNNING))
+            assert all(each.router.scheduler.idle for each in self.those(State.RUNNING))
             self.engine.drain(0)
             self.settle()
             assert self.engine._is_empty(), "every instance has let go of its memory"

@@ -73,7 +73,7 @@ def assert_sound(pipeline):
         while True:
             assert set(pipeline.get_output()[0]) == {-2}
     assert pipeline.infer({"x": [3.0]}, timeout=30)[0] == -6
-    eventually(lambda: pipeline._engine._current.instance.scheduler.idle)
+    eventually(lambda: pipeline._engine._rollout.current.router.scheduler.idle)
     assert not pipeline._engine.busy
 
 

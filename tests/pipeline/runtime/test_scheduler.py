@@ -16,10 +16,14 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
         replicas=st.lists(st.sampled_from([1, 1, 2, 3]), min_size=1, max_size=4),
         depth=st.integers(1, 3),
         slots=st.integers(1, 16),
+        remote=st.sets(st.integers(0, 3), max_size=2),
     )
-    def begin(self, replicas, depth, slots):
-        self.scheduler = Scheduler(replicas, depth, slots)
+    def begin(self, replicas, depth, slots, remote):
+        self.scheduler = Scheduler(replicas, depth, slots, remote)
         self.depths = [depth, *(max(depth, each) for each in replicas)]
+        for i in remote & set(range(len(replicas))):  # each replica has three tickets under way
+            self.depths[i] = max(self.depths[i], 2 * replicas[i])
+            self.depths[i + 1] = max(self.depths[i + 1], 3 * replicas[i])
         self.stages = [[deque() for _ in range(each)] for each in replicas]
         self.turns = count()
         self.requests = {}  # by slot: the stage that it needs next, and when it joined its line

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 import numpy as np
 
-from stageline.pipeline.runtime import instance, restarts
+from stageline.pipeline.runtime import restarts, router
 from tests.support.models import floats, lookup_config
 from tests.support.observe import eventually, metric, paused, pids
 
@@ -32,7 +32,7 @@ def no_descriptors():
 def test_a_lack_of_descriptors_costs_a_delay_however_many_attempts(start, tmp_path, monkeypatch):
     monkeypatch.setattr(restarts, "BACK_OFF", (0, 0.01))
     pipeline = start(lookup_config(tmp_path, shutdown={"idle_timeout": 0.3, "on_idle": "park"}))
-    eventually(lambda: not pids(pipeline) and not pipeline._engine._retired)
+    eventually(lambda: not pids(pipeline) and not pipeline._engine._rollout.retired)
     pipeline.set_input("i", [1] * 10_000)
     with no_descriptors():
         pipeline.run()
@@ -54,9 +54,9 @@ def test_stage_files_come_back_after_a_cleaner_has_removed_them(start, model):
 
 
 def test_slots_give_back_the_memory_of_a_burst(start, model, monkeypatch):
-    monkeypatch.setattr(instance, "_TRIM_SECONDS", 0.1)
+    monkeypatch.setattr(router, "_TRIM_SECONDS", 0.1)
     pipeline = start({"model": model("g (float[N] x) => (y) { y = Neg(x) }")})
-    slots, large = pipeline._engine._current.instance.slots, {"x": np.ones(2 << 20, "f")}
+    slots, large = pipeline._engine._rollout.current.router.slots, {"x": np.ones(2 << 20, "f")}
 
     def megabytes():
         return sum(os.fstat(slot.fd).st_blocks for slot in slots) >> 11
