@@ -5,7 +5,6 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,7 @@ from stageline.pipeline.planner.params import Params, replace_weights
 from stageline.pipeline.probe.trace import inspect
 from stageline.pipeline.runtime.calls import EngineStream, infer
 from stageline.pipeline.runtime.engine import Engine
-from stageline.pipeline.runtime.memory import fits_twice
+from stageline.pipeline.runtime.memory import fits_twice, may_be_exclusive
 from stageline.pipeline.runtime.session import Session
 from stageline.pipeline.runtime.start import start
 
@@ -124,14 +123,13 @@ class Pipeline(Calls):
     def _switch(self, plan: Plan) -> None:
         stages = zip(plan.stages, self._engine.describe()["stages"], strict=True)
         pids = (pid for stage, described in stages if not stage.site for pid in described["pids"])
-        beside = fits_twice(plan, pids)
-        # Only an attempt shows how much is free on a GPU or on another machine.
-        devices = (placement.device for placement in plan.placements)
-        if beside and any(device.site or device.backend.is_gpu for device in devices):
-            with suppress(ConfigError):
-                return self._engine.switch(plan, beside)
-            beside = False
-        return self._engine.switch(plan, beside)
+        if fits_twice(plan, pids):
+            try:
+                return self._engine.switch(plan, beside=True)
+            except ConfigError:
+                if not any(map(may_be_exclusive, plan.stages)):
+                    raise
+        return self._engine.switch(plan, beside=False)
 
     def _stream(self, source: Iterable[Inputs], max_in_flight: int | None) -> Stream[Inputs, Any]:
         self._check_owner()

@@ -16,6 +16,12 @@ def fits_twice(plan: Plan, pids: Iterable[int]) -> bool:
     return all(map(_device_has_room, plan.stages)) and sum(map(_peak, pids)) < _available()
 
 
+def may_be_exclusive(stage: StagePlan) -> bool:
+    """Whether only an attempt can tell. Users' code may hold a port, and a GPU may have filled."""
+    on_gpu = any(replica.device.backend.is_gpu for replica in stage.replicas)
+    return bool(on_gpu or stage.site or stage.part.function or stage.part.ops)
+
+
 def _device_has_room(stage: StagePlan) -> bool:
     """A cluster's resources stay booked for the first instance."""
     weights = sum(file.stat().st_size for file in stage.part.files)

@@ -81,6 +81,17 @@ def test_callers_go_on_while_they_load_if_both_fit_in_memory(start, config, fits
     assert value(pipeline.infer(X)) == 802 and not any(map(alive, old))
 
 
+def test_a_python_stage_that_cannot_be_loaded_twice_gets_a_pause(start, config, tmp_path):
+    (tmp_path / "only.py").write_text(
+        "import fcntl\nlock = open(__file__)\nfcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)\n"
+        "def same(y): return {'z': y}"
+    )
+    config["stages"].append({"python": f"{tmp_path}/only.py:same"})
+    pipeline = start(config | {"sample": X})
+    pipeline.load_params(weights(2))
+    assert value(pipeline.infer(X)) == 802
+
+
 def test_some_can_be_replaced_and_they_survive_a_restart_and_a_park(start, config, tmp_path):
     pipeline = start(config | {"shutdown": {"idle_timeout": 1, "on_idle": "park"}})
     save_file({"w": weights(5)["w"]}, tmp_path / "w.safetensors")
