@@ -8,6 +8,8 @@ import zipfile
 from collections import defaultdict
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
 PACKAGES = "cli", "client", "common", "pipeline", "proto", "server"
 
@@ -32,6 +34,24 @@ def test_the_client_loads_neither_onnx_nor_a_device_library():
 def test_a_cpu_worker_loads_no_front_end():
     loaded = loaded_by("import stageline.pipeline.worker.main, stageline.pipeline.stages.cpu")
     assert not loaded & {"onnx", "grpc", "pydantic", "cupy", "pyopencl"}
+
+
+@pytest.mark.parametrize("module", ["pipeline.pipeline", "cli.serve", "pipeline.stages.segments"])
+def test_sympy_is_not_loaded_with_onnx_ir(module):
+    loaded = loaded_by(f"import stageline.{module}")
+    assert "onnx_ir" in loaded
+    assert "sympy" not in loaded, "take `ir` from stageline.pipeline.graph.ir"
+
+
+@pytest.mark.parametrize("first", ["sys", "sympy"])
+def test_a_users_own_arithmetic_on_dimensions_still_works(first):
+    script = f"""
+import {first}, stageline.pipeline.graph.ir, onnx_ir
+print((onnx_ir.SymbolicDim("max(n, 2)") + 1).evaluate({{"n": 5}}))
+import sympy
+print(issubclass(sympy.Max, sympy.Expr), onnx_ir.SymbolicDim(sympy.Symbol("n") * 2).value)
+"""
+    assert python("-c", script).split() == ["6", "True", "2*n"]
 
 
 def test_the_wheel_holds_every_source_file(tmp_path):

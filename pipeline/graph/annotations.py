@@ -8,12 +8,11 @@ as little as it takes to load, and to be optimized as the whole model would be.
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-import onnx_ir as ir
-
 from stageline.common.errors import ConfigError
 from stageline.pipeline.core.plan import TensorSpec
 from stageline.pipeline.graph.extract import inputs_of
 from stageline.pipeline.graph.graph import Graph, spec_of, writes
+from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.graph.types import infer_part, is_vector
 
 Specs = Mapping[ir.Value, TensorSpec]

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import onnx
-import onnx_ir as ir
 from onnx.external_data_helper import ExternalDataInfo
 
 from stageline.common.errors import ConfigError
 from stageline.pipeline.core.hub import blob_folders
+from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.graph.tensors import byte_size, check_size
 
 

@@ -2,10 +2,9 @@
 
 from collections.abc import Container, Iterable, Sequence
 
-import onnx_ir as ir
-
 from stageline.pipeline.core.plan import TensorSpec
 from stageline.pipeline.graph.graph import Graph, declare, needed_for, reads
+from stageline.pipeline.graph.ir import ir
 
 
 def extract(

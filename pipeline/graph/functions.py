@@ -2,10 +2,8 @@
 
 from collections.abc import Collection
 
-import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass
-
 from stageline.pipeline.core.plan import UserOperator
+from stageline.pipeline.graph.ir import ir
 
 
 def inline_functions(model: ir.Model, ops: Collection[UserOperator]) -> None:
@@ -20,4 +18,4 @@ def inline_functions(model: ir.Model, ops: Collection[UserOperator]) -> None:
         )
 
     if model.functions:
-        InlinePass(criteria=has_our_opsets)(model)
+        ir.passes.common.InlinePass(criteria=has_our_opsets)(model)

@@ -3,11 +3,10 @@
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-import onnx_ir as ir
-
 from stageline.common.arrays import CODES, DTYPES
 from stageline.common.errors import ConfigError
 from stageline.pipeline.core.plan import Dimension, TensorSpec, UserOperator
+from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.graph.quantized import dequantize_at_each_reader
 
 MEASURING = "Shape", "Size"  # these read their input's shape, not its values

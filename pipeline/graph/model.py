@@ -6,13 +6,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-import onnx_ir as ir
-
 from stageline.common.errors import ConfigError
 from stageline.pipeline.core.hub import fetch, fetch_beside
 from stageline.pipeline.core.plan import TensorSpec, UserOperator
 from stageline.pipeline.graph.functions import inline_functions
 from stageline.pipeline.graph.graph import Graph, analyse, name_of, spec_of, writes
+from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.graph.reader import read_model
 from stageline.pipeline.graph.types import infer
 from stageline.pipeline.graph.widening import widen

@@ -4,7 +4,7 @@ DequantizeLinear, an operator and QuantizeLinear run as one integer kernel, but 
 in the same stage. Cut apart they are slower, and round differently.
 """
 
-import onnx_ir as ir
+from stageline.pipeline.graph.ir import ir
 
 
 def dequantize_at_each_reader(graph: ir.Graph) -> None:

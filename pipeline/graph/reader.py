@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-import onnx_ir as ir
 from google.protobuf.message import DecodeError, Message
 
 from stageline.common.errors import ConfigError
 from stageline.pipeline.graph.external import locate
+from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.graph.split import save
 from stageline.pipeline.graph.tensors import check_size, to_dense
 from stageline.pipeline.graph.weights import SMALL_BYTES, load_lean

@@ -1,8 +1,7 @@
 """Makes a model out of one node."""
 
-import onnx_ir as ir
-
 from stageline.pipeline.graph.graph import reads, writes
+from stageline.pipeline.graph.ir import ir
 
 
 def isolate(model: ir.Model, node: ir.Node) -> ir.Model:

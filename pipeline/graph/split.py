@@ -3,12 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-import onnx_ir as ir
-
 from stageline.pipeline.core.plan import Part, TensorSpec, UserOperator
 from stageline.pipeline.graph.annotations import declarations
 from stageline.pipeline.graph.extract import all_reads, extract
 from stageline.pipeline.graph.graph import Graph, find_operator, name_of, writes
+from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.graph.weights import SMALL_BYTES
 
 

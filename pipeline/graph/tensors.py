@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 import onnx
-import onnx_ir as ir
+
+from stageline.pipeline.graph.ir import ir
 
 _FIXED_WIDTH = set(ir.DataType) - {ir.DataType.UNDEFINED, ir.DataType.STRING}
 

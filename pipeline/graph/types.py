@@ -8,14 +8,13 @@ import hashlib
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-import onnx_ir as ir
-
 from stageline.common.arrays import CODES, DTYPES
 from stageline.common.errors import ConfigError
 from stageline.pipeline.core.ort import explain, open_session
 from stageline.pipeline.core.plan import TensorSpec, UserOperator
 from stageline.pipeline.graph.extract import extract
 from stageline.pipeline.graph.graph import Graph, declare, dimensions, find_operator, name_of
+from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.graph.weights import SMALL_BYTES
 
 _ORT_TYPES = {f"tensor({ir.DataType(code).name.lower()})": dtype for code, dtype in DTYPES.items()}

@@ -10,8 +10,6 @@ result is still right. Stored as float16 at a cut or between two launches, it wo
 from collections.abc import Mapping
 from dataclasses import replace
 
-import onnx_ir as ir
-
 from stageline.common.arrays import CODES, DTYPES
 from stageline.pipeline.graph.functions import inline_functions
 from stageline.pipeline.graph.graph import (
@@ -24,6 +22,7 @@ from stageline.pipeline.graph.graph import (
     reads,
     writes,
 )
+from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.graph.types import infer
 
 _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT

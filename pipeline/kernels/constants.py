@@ -4,12 +4,12 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 
 import numpy as np
-import onnx_ir as ir
 
 from stageline.common.arrays import Array
 from stageline.pipeline.graph.extract import extract
 from stageline.pipeline.graph.graph import Graph, name_of, needed_for, reads
 from stageline.pipeline.graph.guards.session import open_guarded
+from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.graph.types import is_large
 from stageline.pipeline.kernels.tensor import FLOAT, Buffer, Tensor
 

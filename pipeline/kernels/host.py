@@ -4,12 +4,12 @@ import math
 from collections.abc import Mapping
 
 import numpy as np
-import onnx_ir as ir
 
 from stageline.common.arrays import CODES, Array
 from stageline.pipeline.core.ort import OrtSession, explain
 from stageline.pipeline.graph.graph import MEASURING, reads, writes
 from stageline.pipeline.graph.guards.session import open_guarded
+from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.kernels.operators import OPERATORS, NodeContext
 from stageline.pipeline.kernels.tensor import Tensor
 

@@ -13,10 +13,9 @@ key. So are those of an input that is an earlier stage's arithmetic on shapes.
 
 from collections.abc import Hashable, Mapping, Sequence
 
-import onnx_ir as ir
-
 from stageline.common.arrays import Array, DType
 from stageline.pipeline.graph.graph import Graph, display_name, label, reads
+from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.kernels import arena
 from stageline.pipeline.kernels.builder import Builder
 from stageline.pipeline.kernels.codegen.emit import emit

@@ -1,9 +1,9 @@
 """Which nodes a GPU stage can run."""
 
 import onnx
-import onnx_ir as ir
 
 from stageline.pipeline.graph.graph import reads, writes
+from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.kernels.codegen.source import C_TYPES
 from stageline.pipeline.kernels.operators import OPERATORS, NodeContext, Operator
 

@@ -11,7 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import onnx_ir as ir
 from numpy.typing import ArrayLike
 from safetensors import SafetensorError, safe_open
 
@@ -20,6 +19,7 @@ from stageline.common.errors import InputError, suggest
 from stageline.pipeline.config.keys import Config
 from stageline.pipeline.core.plan import Plan, TensorSpec
 from stageline.pipeline.graph.graph import name_of
+from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.graph.reader import read_model
 from stageline.pipeline.graph.split import save
 

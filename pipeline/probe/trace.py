@@ -10,13 +10,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-import onnx_ir as ir
-
 from stageline.common.arrays import Array
 from stageline.common.errors import ConfigError, InputError, StageError, suggest
 from stageline.pipeline.core.plan import Part, Placement, Plan, StagePlan
 from stageline.pipeline.graph.functions import inline_functions
 from stageline.pipeline.graph.graph import name_of, writes
+from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.graph.model import load_model
 from stageline.pipeline.graph.reader import read_model
 from stageline.pipeline.graph.split import save

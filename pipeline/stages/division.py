@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-import onnx_ir as ir
-
 from stageline.common.arrays import STRING, Array, DType
 from stageline.common.errors import ConfigError
 from stageline.pipeline.graph.graph import Graph, find_operator, label, reads, writes
+from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.kernels.lowering import steers
 from stageline.pipeline.kernels.operators import NodeContext, Operator
 from stageline.pipeline.kernels.support import built_in, obstacle

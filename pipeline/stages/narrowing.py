@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 
 import numpy as np
-import onnx_ir as ir
 
 from stageline.common.arrays import DType
 from stageline.pipeline.graph.graph import Graph, reads, writes
+from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.stages.division import Segment, find_held
 
 # Only these are faster. The others go along with them, so that they can be fused.

@@ -11,13 +11,12 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import onnx_ir as ir
-
 from stageline.common.arrays import DTYPES, Array, DType
 from stageline.common.errors import ConfigError
 from stageline.pipeline.core.plan import Part, Placement, TensorSpec
 from stageline.pipeline.graph.functions import inline_functions
 from stageline.pipeline.graph.graph import Graph, analyse, find_operator, name_of, reads, writes
+from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.graph.reader import read_model
 from stageline.pipeline.graph.split import cut_out, save
 from stageline.pipeline.graph.types import infer

@@ -6,10 +6,9 @@ Operators go by their type alone, whether they are standard, classical ML or ONN
 
 from collections.abc import Iterable, Sequence
 
-import onnx_ir as ir
-
 from stageline.pipeline.graph.coupling.shapes import Known
 from stageline.pipeline.graph.graph import writes
+from stageline.pipeline.graph.ir import ir
 
 
 def _names(text: str) -> frozenset[str]:

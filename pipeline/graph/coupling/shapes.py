@@ -10,11 +10,11 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
-import onnx_ir as ir
 
 from stageline.common.arrays import Array, Shape
 from stageline.pipeline.core.ort import open_session
 from stageline.pipeline.graph.graph import MEASURING, reads, writes
+from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.graph.single import isolate
 
 _SMALL = 4096  # the most elements of a tensor whose values are kept

@@ -6,7 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import onnx_ir as ir
 
 from stageline.common.arrays import CODES
 from stageline.pipeline.core.plan import UserOperator
@@ -23,6 +22,7 @@ from stageline.pipeline.graph.graph import (
     reads,
     writes,
 )
+from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.graph.reader import read_model
 
 

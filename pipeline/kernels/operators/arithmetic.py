@@ -3,9 +3,9 @@
 from functools import reduce
 
 import numpy as np
-import onnx_ir as ir
 
 from stageline.pipeline.graph.graph import label
+from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.kernels.builder import Builder
 from stageline.pipeline.kernels.operators.operator import (
     FLOATS_ONLY,

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
 from stageline.common.arrays import Array, DType
+from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.kernels.builder import Builder
 from stageline.pipeline.kernels.definition import Elementwise
 from stageline.pipeline.kernels.steps import Operand
