@@ -1,5 +1,7 @@
 """The command line. Each command imports its work only when it runs, so that help is quick."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -295,6 +297,7 @@ def main() -> None:
         if ending.name in ("SIGTERM", "SIGHUP") and signal.getsignal(ending) == signal.SIG_DFL:
             signal.signal(ending, lambda number, _: sys.exit(128 + number))  # unwind, and clean up
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its failures reach us as errors anyway
+    atexit.register(gc.freeze)  # or collecting the libraries' objects would delay the exit
     try:
         app(prog_name="stageline")
     except StagelineError as error:
