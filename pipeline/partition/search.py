@@ -42,8 +42,7 @@ class DeviceGroup:
         return self.devices[0] == CPU
 
 
-@dataclass(frozen=True)
-class Overheads:
+class Overheads(NamedTuple):
     """The machine's cores, and what Stageline itself takes there, in seconds."""
 
     cores: int

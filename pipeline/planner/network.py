@@ -2,7 +2,6 @@
 
 import logging
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -19,19 +18,14 @@ _BYTES = 1 << 20
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class _Link:
-    seconds_per_byte: float
-
-
 def seconds_per_byte(site: Site) -> float:
-    return cached(_Link, site.address, lambda: _measure(site)).seconds_per_byte
+    return cached(("link", site.address), lambda: _measure(site))
 
 
-def _measure(site: Site) -> _Link:
+def _measure(site: Site) -> float:
     log.info("measuring the link to %s", site)
     with tempfile.TemporaryDirectory() as folder, ProbeProcess() as probe:
         onnx.save(onnx.parser.parse_model(_ECHO), path := Path(folder, "echo.onnx"))
         part, there = Part(str(path), ["x"], ["y"]), Placement(Device("cpu", site=site), [])
         _, timing = probe.attempt(tasks.time_part, part, there, {"x": np.ones(_BYTES // 4, "f")})
-    return _Link(timing.copy / (2 * _BYTES))
+    return timing.copy / (2 * _BYTES)

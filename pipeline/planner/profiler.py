@@ -12,7 +12,7 @@ import tempfile
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -45,11 +45,6 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class _Sizes:
-    written: list[float]  # bytes, by node
-
-
-@dataclass(frozen=True)
 class _Chunk:
     nodes: range
     timing: Timing | None  # None: the device refused it
@@ -67,7 +62,7 @@ class NodeProfiler:
 
     def sizes(self) -> dict[ir.Value, float]:
         """The bytes of each tensor that depends on the request."""
-        written = cached(_Sizes, self._key, self._measure_sizes).written
+        written = cached(("sizes", self._key), self._measure_sizes)
         sizes: dict[ir.Value, float] = {
             value: self._sample[name_of(value)].nbytes for value in self._graph.inputs
         }
@@ -80,7 +75,9 @@ class NodeProfiler:
         settings = placement.threads, placement.capture, placement.precision, placement.strict
         site = placement.device.site
         key = self._key, placement.device.kind, site and site.address, device, settings, batch
-        speed = cached(Speed, key, lambda: self.measure_speed(placement, batch))
+        speed = Speed(
+            **cached(("speed", key), lambda: asdict(self.measure_speed(placement, batch)))
+        )
         return replace(speed, seconds_per_byte=seconds_per_byte(site)) if site else speed
 
     def measure_speed(self, placement: Placement, batch: int = 1) -> Speed:
@@ -106,14 +103,15 @@ class NodeProfiler:
             refusal=next((chunk.refusal for chunk in chunks if chunk.refusal), ""),
         )
 
-    def _measure_sizes(self) -> _Sizes:
+    def _measure_sizes(self) -> list[float]:
+        """The bytes that each node writes."""
         log.info("measuring the sizes of the tensors")
         written = [0.0] * len(self._graph.nodes)
         for chunk in self._walk(tasks.size_part, any_cpu(), batch=1):
             for name, size in chunk.timing.kernels if chunk.timing else ():
                 if named := re.match(r"@(\d+)@", name):
                     written[int(named[1])] = size
-        return _Sizes(written)
+        return written
 
     def _walk(self, trial: Trial, placement: Placement, batch: int) -> Iterator[_Chunk]:
         """A chunk that the device refuses is halved until the nodes to blame stand alone."""

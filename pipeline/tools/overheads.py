@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 def measure_host() -> Overheads:
     cores = max(1, int(min(len(usable_cores()), cpu_quota())))
-    return cached(Overheads, (cpu.probe(), cores), lambda: _measure(cores))
+    return Overheads(*cached(("overheads", cpu.probe(), cores), lambda: _measure(cores)))
 
 
 def _measure(cores: int) -> Overheads:

@@ -8,7 +8,7 @@ import logging
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -34,15 +34,10 @@ Refusals = Mapping[Way, Exception]
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class _Winner:
-    name: str
-
-
 class Tuner:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
-        self._key = gpu.driver.info, gpu.driver.compiler, gpu.placement.precision
+        self._key = "winner", gpu.driver.info, gpu.driver.compiler, gpu.placement.precision
         self._winners: dict[Hashable, str] = {}
 
     def choose(self, contest: Contest, refused: Refusals) -> list[Work]:
@@ -63,7 +58,7 @@ class Tuner:
         if not all(isinstance(error, Unsuited) for error in errors):
             key = contest.key, *contest.entrants
             self._winners[key] = self._winner_of(rest)
-            cache.keep((self._key, key), _Winner(self._winners[key]))
+            cache.keep((self._key, key), self._winners[key])
         return self.choose(rest, refused)
 
     def record(self, job: Job, inputs: Sequence[Array], outputs: Sequence[Array]) -> Runner | None:
@@ -88,15 +83,15 @@ class Tuner:
         return self._winner(contest.key, [*contest.entrants], partial(self._enter, contest))
 
     def _winner(self, key: Hashable, names: list[str], enter: Callable[[ExitStack], Trials]) -> str:
-        def race() -> _Winner:
+        def race() -> str:
             with ExitStack() as stack:
                 name = _fastest(enter(stack))
             self._gpu.driver.check()  # a race on a lost context has no winner to keep
-            return _Winner(name)
+            return name
 
         key = key, *names
         if len(names) > 1 and key not in self._winners:
-            self._winners[key] = cache.cached(_Winner, (self._key, key), race).name
+            self._winners[key] = cache.cached((self._key, key), race)
         return self._winners.get(key, names[0])
 
     def _enter(self, contest: Contest, stack: ExitStack) -> Trials:
