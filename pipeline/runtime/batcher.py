@@ -59,7 +59,8 @@ class Batcher:
     @property
     def deadline(self) -> float:
         """When the oldest request has waited long enough for company."""
-        return min(map(_arrival, self._groups.values()), default=math.inf) + self._max_wait
+        firsts = (group.pieces[0].request.arrived for group in self._groups.values())
+        return min(firsts, default=math.inf) + self._max_wait
 
     def add(self, request: Request) -> None:
         if rows := rows_of(request.inputs):
@@ -91,13 +92,12 @@ class Batcher:
         A batch that could still grow goes only to a `hungry` pipeline. In a busy one it would just
         wait further on, where nothing can join it. But once it is due, no full one overtakes it.
         """
-        if self._alone:
+        groups = sorted(self._groups.values(), key=lambda group: group.pieces[0].queued)
+        others_go = hungry or self._alone or any(each.rows >= self._max_size for each in groups)
+        group = next((each for each in groups if self._is_due(each, now if others_go else 0)), None)
+        if self._alone and not (group and group.pieces[0].queued < self._alone[0].queued):
             self._rows -= self._alone[0].rows
             return Batch([self._alone.popleft()])
-        groups = sorted(self._groups.values(), key=_arrival)
-        group = next((each for each in groups if each.rows >= self._max_size), None)
-        if groups and (not self.has_room or ((hungry or group) and now >= self.deadline)):
-            group = groups[0]
         if group is None:
             return None
         chosen, room = [], self._max_size
@@ -109,6 +109,10 @@ class Batcher:
             if piece.index + 1 < piece.request.pieces:
                 self._add_piece(piece.request, piece.index + 1)
         return Batch(chosen)
+
+    def _is_due(self, group: _Group, now: float) -> bool:
+        waited = now >= group.pieces[0].request.arrived + self._max_wait
+        return waited or group.rows >= self._max_size or not self.has_room
 
     def _add_piece(self, request: Request, index: int) -> None:
         start = index * self._max_size
@@ -130,7 +134,3 @@ class Batcher:
 
 def _key(piece: Piece) -> Hashable:
     return tuple(array.shape[1:] for array in piece.inputs)
-
-
-def _arrival(group: _Group) -> float:
-    return group.pieces[0].request.arrived

@@ -71,6 +71,16 @@ def check_rows(
             joined = [result[spec.name][first : first + len(alone)] for result in together]
             _compare(spec.name, np.concatenate(alone), joined, tolerance, found.rows)
 
+    def check_between(row: Row) -> None:
+        """An index past its own row must not reach another, so other neighbours change nothing."""
+        (one, _), *_, (other, _) = typical
+        with suppress(InputError, StageError):
+            first = run(one, one, row, one, one)
+            again = [run(other, other, row, other, other) for _ in range(_REPEATS)]
+            for name in (spec.name for spec in plan.outputs):
+                if is_comparable(own := first[name][2:3]):
+                    _compare(name, own, [r[name][2:3] for r in again], tolerance, Rows.INDEPENDENT)
+
     try:
         typical = [(row, run(row)) for row in given]
     except (InputError, StageError) as error:
@@ -82,6 +92,11 @@ def check_rows(
         return
     for times in (_FAR, _PAST_THRESHOLDS) if found.rows == Rows.IN_DOUBT else (_FAR,):
         check_beside([row for row, _ in valid(_outliers(given[0], times))])
+    if found.rows == Rows.IN_DOUBT and len(typical) > 1:
+        if empty := [name for name, array in sample.items() if not array.size]:
+            raise _unchecked(f"input {empty[0]!r} of the sample is empty")
+        for row in _odd_indices(given[0]):
+            check_between(row)
 
 
 def _dependent(reason: str, remedy: str = "remove `batching`") -> ConfigError:
@@ -146,6 +161,17 @@ def _outliers(row: Row, times: float) -> list[Row]:
         return array
 
     return [{name: stray(array, step) for name, array in row.items()} for step in (-1, 1, 50)]
+
+
+def _odd_indices(row: Row) -> list[Row]:
+    """Each integer input in turn, with values that a row may have no element for."""
+    lengths = {size for array in row.values() for size in array.shape[1:]}
+    return [
+        row | {name: np.full(array.shape, value).astype(array.dtype)}
+        for name, array in row.items()
+        if array.dtype.kind in "biu"
+        for value in {-1, 0, *lengths}
+    ]
 
 
 def _check_shapes(name: str, alone: Sequence[Array], batch: Array, rows: int) -> None:

@@ -239,3 +239,16 @@ def test_a_full_batch_passes_another_shape_and_a_huge_request_takes_turns(start,
     assert metric(pipeline.metrics(), "requests_in_flight") == 2
     with pytest.raises(InputError, match="16,000,000 rows, and the limit is 65,536 batches of 4"):
         pipeline.infer({"x": np.ones((16_000_000, 0), "f")})
+
+
+def test_an_index_that_can_reach_another_row_is_refused(start, model):
+    """The last token of each row, which for a mask of zeros is the last of the row before."""
+    path = model(
+        """g (float[N,T,4] x, int64[N,T] mask) => (y)
+        <int64 o = {0}, int64 i = {1}, int64[1] a = {1}>
+        { s = Shape(x) n = Gather(s, o) t = Gather(s, i) r = Range(o, n, i) starts = Mul(r, t)
+          sums = ReduceSum<keepdims=0>(mask, a) last = Sub(sums, i) at = Add(last, starts)
+          flat = Flatten<axis=2>(x) y = Gather(flat, at) }"""
+    )
+    with pytest.raises(ConfigError, match="'y' changes with the other rows"):
+        start({"model": path, "batching": {}})
