@@ -1,18 +1,22 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 SOURCES := cli client common pipeline proto server
 
 # The tests start a thousand interpreters, each of which would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench bench-all docs proto gpu-kit gpu
+.PHONY: demo check test lint bench bench-all docs proto gpu-kit gpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
+check: lint
+	$(PYTEST) --in-process
+
 test: lint
-	$(BIN)/python -m pytest --numprocesses 2
+	$(PYTEST)
 
 # mypy finds the package by its folder's name, so it gets a link named `stageline`.
 lint: $(VENV)/.dev

@@ -12,6 +12,7 @@ from stageline.pipeline import ConfigError, Pipeline
 from stageline.pipeline.core.hub import fetch
 from stageline.pipeline.planner.devices import find_devices
 from tests.support import models
+from tests.support.in_process import InProcessOnly
 
 found = cache(find_devices)
 
@@ -33,6 +34,15 @@ def compiles(text):
     return not subprocess.run(command, input=text, text=True, capture_output=True).returncode
 
 
+def pytest_addoption(parser):
+    parser.addoption("--in-process", action="store_true", help="skip tests that start a process")
+
+
+def pytest_configure(config):
+    if config.getoption("--in-process"):
+        config.pluginmanager.register(InProcessOnly())
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not found("cuda").devices:
         pytest.skip("there is no NVIDIA GPU")
@@ -52,7 +62,10 @@ def own_measurements(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def hub():
+def hub(request):
+    if request.config.getoption("--in-process"):
+        pytest.skip("it may download a model")
+
     def download(name):
         try:
             return fetch(name)
