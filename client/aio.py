@@ -1,7 +1,6 @@
 """`AsyncClient`: the same calls as `Client`, for asyncio."""
 
 import asyncio
-import time
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -9,8 +8,8 @@ from typing import Any, Literal, Self, overload
 
 from numpy.typing import ArrayLike
 
-from stageline.client.connection import Connection
-from stageline.client.steps import NO_RESULT, Call, Rpc, Steps, Value, finite
+from stageline.client.connection import Connection, Rpc
+from stageline.client.steps import Call, Pause, Steps, Value
 from stageline.client.stream import RemoteStream
 from stageline.common.arrays import Inputs
 from stageline.common.result import Result
@@ -37,8 +36,7 @@ class AsyncClient:
         key: File | None = None,
     ) -> None:
         self._connection = Connection(address, token, ca, cert, key)
-        self._steps = Steps()
-        self._fetching = asyncio.Lock()
+        self._steps = Steps(asyncio.current_task)
 
     async def set_input(self, name: str, array: ArrayLike) -> None:
         await self._do(self._steps.set_input(name, array))
@@ -47,16 +45,7 @@ class AsyncClient:
         return await self._do(self._steps.run(timeout))
 
     async def get_output(self, *, timeout: float | None = None) -> Result:
-        since = time.monotonic()
-        try:
-            async with asyncio.timeout(finite(timeout)):
-                await self._fetching.acquire()
-        except TimeoutError:
-            raise TimeoutError(NO_RESULT) from None
-        try:
-            return await self._do(self._steps.get_output(timeout, since))
-        finally:
-            self._fetching.release()
+        return await self._do(self._steps.get_output(timeout))
 
     async def infer(self, inputs: Inputs, *, timeout: float | None = None) -> Result:
         return await self._do(self._steps.infer(inputs, timeout))
@@ -85,16 +74,13 @@ class AsyncClient:
             while (answer := await loop.run_in_executor(thread, next, answers, None)) is not None:
                 yield answer
         finally:
-            stream.cancel()
+            stream.close()
             if isinstance(source, _Pulled):
                 source.cancel()
-            thread.submit(answers.close)
             thread.shutdown(wait=False)
 
     async def stop(self, *, timeout: float | None = None) -> None:
         await self._do(self._steps.stop(timeout))
-        async with self._fetching:
-            await self._do(self._steps.keep_unread())
 
     async def describe(self) -> dict[str, Any]:
         return await self._do(self._steps.describe())
@@ -103,9 +89,9 @@ class AsyncClient:
         return await self._do(self._steps.metrics())
 
     async def close(self) -> None:
-        """Disconnect. The server goes on."""
-        await self._do(self._steps.leave())
-        await asyncio.to_thread(self._connection.close)
+        """End the session, even if this call is cancelled. The server goes on."""
+        loop, key = asyncio.get_running_loop(), self._steps.session_key
+        await asyncio.shield(loop.run_in_executor(None, self._connection.close, key))
 
     async def __aenter__(self) -> Self:
         return self
@@ -118,15 +104,15 @@ class AsyncClient:
             step = next(call)
             while True:
                 try:
-                    response = await (
-                        self._rpc(step) if isinstance(step, Rpc) else asyncio.sleep(step)
-                    )
+                    response = await (self._rpc(step) if isinstance(step, Rpc) else _pause(step))
                 except BaseException as error:
                     step = call.throw(error)
                 else:
                     step = call.send(response)
         except StopIteration as done:
             return done.value  # type: ignore[no-any-return]
+        finally:
+            call.close()  # at once, if an interrupt came between two steps
 
     async def _rpc(self, rpc: Rpc) -> Any:
         loop, ended = asyncio.get_running_loop(), asyncio.Event()
@@ -136,13 +122,26 @@ class AsyncClient:
                 loop.call_soon_threadsafe(ended.set)
 
         with self._connection.explained():
-            pending = self._connection.start(*rpc)
+            pending = self._connection.start(rpc)
             try:
                 pending.add_done_callback(on_end)
                 await ended.wait()
             finally:
                 pending.cancel()
             return pending.result()
+
+
+async def _pause(pause: Pause) -> bool:
+    ready = asyncio.Event()
+
+    def look() -> None:
+        if pause.ready():
+            ready.set()
+
+    with suppress(TimeoutError), pause.bell.heard_by(look):
+        async with asyncio.timeout(pause.seconds):
+            await ready.wait()
+    return ready.is_set()
 
 
 class _Pulled(Iterator[Inputs]):

@@ -1,20 +1,19 @@
 """`Client`: a pipeline's calls, over gRPC."""
 
 import threading
-import time
 from collections.abc import Iterable
 from typing import Any
 
 from numpy.typing import ArrayLike
 
-from stageline.client.connection import Connection
-from stageline.client.steps import NO_RESULT, Call, Rpc, Steps, Value, finite
+from stageline.client.connection import Connection, Rpc
+from stageline.client.steps import Call, Pause, Steps, Value
 from stageline.client.stream import RemoteStream
 from stageline.common.arrays import Inputs
 from stageline.common.calls import Calls
 from stageline.common.result import Result
 from stageline.common.stream import Stream
-from stageline.common.waiting import RUN_TIMEOUT
+from stageline.common.waiting import RUN_TIMEOUT, Wait
 from stageline.proto.credentials import File
 
 
@@ -34,8 +33,7 @@ class Client(Calls):
         key: File | None = None,
     ) -> None:
         self._connection = Connection(address, token, ca, cert, key)
-        self._steps = Steps()
-        self._fetching = threading.Lock()
+        self._steps = Steps(threading.get_ident)
 
     def set_input(self, name: str, array: ArrayLike) -> None:
         self._do(self._steps.set_input(name, array))
@@ -44,21 +42,13 @@ class Client(Calls):
         return self._do(self._steps.run(timeout))
 
     def get_output(self, *, timeout: float | None = None) -> Result:
-        since = time.monotonic()
-        if not self._fetching.acquire(timeout=finite(timeout)):
-            raise TimeoutError(NO_RESULT)
-        try:
-            return self._do(self._steps.get_output(timeout, since))
-        finally:
-            self._fetching.release()
+        return self._do(self._steps.get_output(timeout))
 
     def infer(self, inputs: Inputs, *, timeout: float | None = None) -> Result:
         return self._do(self._steps.infer(inputs, timeout))
 
     def stop(self, *, timeout: float | None = None) -> None:
         self._do(self._steps.stop(timeout))
-        with self._fetching:
-            self._do(self._steps.keep_unread())
 
     def describe(self) -> dict[str, Any]:
         return self._do(self._steps.describe())
@@ -67,9 +57,8 @@ class Client(Calls):
         return self._do(self._steps.metrics())
 
     def close(self) -> None:
-        """Disconnect. The server goes on."""
-        self._do(self._steps.leave())
-        self._connection.close()
+        """End the session, with its inputs and unread results. The server goes on."""
+        self._connection.close(self._steps.session_key)
 
     def _stream(self, source: Iterable[Inputs], max_in_flight: int | None) -> Stream[Inputs, Any]:
         return RemoteStream(self._connection, source, max_in_flight)
@@ -86,9 +75,10 @@ class Client(Calls):
                     step = call.send(response)
         except StopIteration as done:
             return done.value  # type: ignore[no-any-return]
+        finally:
+            call.close()  # at once, if an interrupt came between two steps
 
-    def _take(self, step: Rpc | float) -> Any:
+    def _take(self, step: Rpc | Pause) -> Any:
         if isinstance(step, Rpc):
-            return self._connection.call(*step)
-        time.sleep(step)
-        return None
+            return self._connection.call(step)
+        return Wait(step.seconds).until(step.ready, step.bell)

@@ -1,14 +1,15 @@
 """A channel to a server, on which failures are Stageline's errors."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
 
 import grpc
+from google.protobuf.message_factory import GetMessageClass
 
 from stageline.common.errors import InputError, PipelineStopped, StagelineError
+from stageline.common.waiting import Wait, in_background
 from stageline.proto import pipeline_pb2 as pb
-from stageline.proto import pipeline_pb2_grpc
 from stageline.proto.credentials import File, check_token, open_channel
 from stageline.proto.status import ERROR_KEY, read_error
 
@@ -19,15 +20,27 @@ _OPTIONS = {
     "grpc.max_reconnect_backoff_ms": 1000,
     "grpc.use_local_subchannel_pool": 1,  # a new client does not inherit another's back-off
 }
-_STREAM = "/stageline.v1.Pipeline/Stream"
+_SERVICE = pb.DESCRIPTOR.services_by_name["Pipeline"]
 _CLOSED = "the client has been closed"
+_MAX_MESSAGE = 2**31 - 1  # which is protobuf's own limit
+_CLOSE_SECONDS = 1.0
 
 
 class Unreachable(PipelineStopped):
-    """The call did not get the server's answer."""
+    """The error of a call that did not get the server's answer."""
+
+
+class Rpc(NamedTuple):
+    """One call of a method, with its request as a message or as a message's bytes."""
+
+    method: str
+    request: Any
+    deadline: float | None = None
 
 
 class Connection:
+    """A channel to one server, and the token that goes with each call."""
+
     def __init__(
         self, address: str, token: str | None, ca: File | None, cert: File | None, key: File | None
     ) -> None:
@@ -36,18 +49,28 @@ class Connection:
         )
         self._address = address.removeprefix("grpc://")
         self._channel = open_channel(self._address, _OPTIONS, ca, cert, key)
-        self._stub = pipeline_pb2_grpc.PipelineStub(self._channel)
         self._closed = False
-        self._stub.Stream = self._channel.stream_stream(_STREAM)
+        self._methods: dict[str, Any] = {
+            method.name: self._channel.unary_unary(
+                f"/{_SERVICE.full_name}/{method.name}",
+                response_deserializer=GetMessageClass(method.output_type).FromString,
+            )
+            for method in _SERVICE.methods
+        }
 
-    def call(self, method: str, request: Any, deadline: float | None = None) -> Any:
-        """For `Stream`, `request` is an iterator of bytes, and so is the call that this returns."""
+    def call(self, rpc: Rpc) -> Any:
         with self.explained():
-            return getattr(self._stub, method)(request, deadline, self._metadata)
+            return self._methods[rpc.method](_bytes(rpc), rpc.deadline, self._metadata)
 
-    def start(self, method: str, request: Any, deadline: float | None) -> Any:
+    def start(self, rpc: Rpc) -> Any:
         """Returns gRPC's future. Use both within `explained`."""
-        return getattr(self._stub, method).future(request, deadline, self._metadata)
+        return self._methods[rpc.method].future(_bytes(rpc), rpc.deadline, self._metadata)
+
+    def stream(self, messages: Iterator[bytes]) -> Any:
+        """Returns gRPC's call, which yields bytes too."""
+        with self.explained():
+            method: Any = self._channel.stream_stream(f"/{_SERVICE.full_name}/Stream")
+            return method(messages, None, self._metadata)
 
     @contextmanager
     def explained(self) -> Iterator[None]:
@@ -57,18 +80,23 @@ class Connection:
             yield
         except grpc.RpcError as failure:
             raise self.error_of(failure) from None
+        except ValueError:  # which gRPC raises if the channel has been closed since
+            if self._closed:
+                raise Unreachable(_CLOSED) from None
+            raise
 
     def error_of(self, call: grpc.RpcError | grpc.Call) -> Exception:
+        if self._closed:
+            return Unreachable(_CLOSED)
         trailers: Any = call.trailing_metadata() or ()
         if error := dict(trailers).get(ERROR_KEY):
             return read_error(pb.Error.FromString(error))
         match call.code():
             case grpc.StatusCode.UNAVAILABLE | grpc.StatusCode.CANCELLED:
-                lost = (
+                return Unreachable(
                     f"cannot reach a server at {self._address}; check that it is running and, "
-                    "if it has TLS, the certificates"
+                    f"if it has TLS, the certificates ({call.details()})"
                 )
-                return Unreachable(_CLOSED if self._closed else f"{lost} ({call.details()})")
             case grpc.StatusCode.DEADLINE_EXCEEDED:
                 return TimeoutError(f"the server at {self._address} did not answer in time")
             case grpc.StatusCode.RESOURCE_EXHAUSTED:
@@ -76,9 +104,30 @@ class Connection:
             case code:
                 return StagelineError(f"{self._address} answered {code.name}: {call.details()}")
 
-    def close(self) -> None:
-        self._closed = True
-        self._channel.close()
+    def close(self, session: str) -> None:
+        """End the session, if there is one, and disconnect.
+
+        A signal handler may have interrupted a call that holds one of gRPC's locks. So another
+        thread does the work, and this one does not wait for it for long.
+        """
+        self._closed, done = True, Wait(2 * _CLOSE_SECONDS)
+        request = pb.SetInputRequest(session=session, close=True).SerializeToString()
+
+        def disconnect() -> None:
+            with self._channel, suppress(grpc.RpcError, ValueError):
+                if session:
+                    self._methods["SetInput"](request, _CLOSE_SECONDS, self._metadata)
+            done.abandon()
+
+        in_background(disconnect)
+        done.until(lambda: False)
+
+
+def _bytes(rpc: Rpc) -> bytes:
+    data = rpc.request if isinstance(rpc.request, bytes) else rpc.request.SerializeToString()
+    if len(data) > _MAX_MESSAGE:
+        raise too_large(f"{len(data):,} bytes")
+    return data
 
 
 def too_large(sizes: str | None) -> InputError:

@@ -1,20 +1,19 @@
 """Each of a client's calls, as the RPCs that it takes. `Client` and `AsyncClient` carry them out.
 
 A call is a generator. It yields an `Rpc` and is sent the response or thrown the error, or it yields
-a number of seconds to pause for.
+a `Pause`. Ctrl-C may end it at any line, and a signal handler may make another call there.
 """
 
-import threading
 import time
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Hashable
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 from numpy.typing import ArrayLike
 
-from stageline.client.connection import Unreachable
-from stageline.client.tags import Tags
+from stageline.client.connection import Rpc, Unreachable
+from stageline.client.session import ClientSession
 from stageline.common.arrays import Inputs, as_arrays
 from stageline.common.errors import (
     InputError,
@@ -22,105 +21,95 @@ from stageline.common.errors import (
     NothingPending,
     PipelineFull,
     PipelineStopped,
-    StageError,
     StagelineError,
 )
 from stageline.common.result import Result
 from stageline.common.stream import Answer, result_of
-from stageline.common.waiting import check_timeout
+from stageline.common.waiting import Bell, check_timeout
 from stageline.proto import pipeline_pb2 as pb
-from stageline.proto.messages import add_tensors, read_description, read_result
+from stageline.proto.messages import read_description, read_result
+from stageline.proto.writer import MessageWriter
 
 # The server keeps a call's timeout, since only it knows whether a request was accepted or a result
 # taken. gRPC's deadline comes this much later, for a server that does not answer at all.
 _GRACE = 5.0
-_FOREVER = 1e9  # seconds; neither gRPC nor a lock can wait for infinity
+_FOREVER = 1e9  # seconds; gRPC cannot wait for infinity
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
+_STOPPED = "the pipeline has been stopped"
 
-NO_RESULT = "no result came in time; a later get_output() will return it"
 
+class Pause(NamedTuple):
+    """A wait of some seconds, which ends early once `ready` is true, at a ring of the bell."""
 
-class Rpc(NamedTuple):
-    method: str
-    request: Any
-    deadline: float | None = None
+    seconds: float
+    ready: Callable[[], bool] = lambda: False
+    bell: Bell = Bell()
 
 
 Value = TypeVar("Value")
-Call = Generator[Rpc | float, Any, Value]
-InSession = pb.SetInputRequest | pb.RunRequest | pb.GetOutputRequest
+Call = Generator[Rpc | Pause, Any, Value]
 
 
 class Steps:
-    """`get_output` and `keep_unread` have to take turns. The rest may run side by side."""
+    """A client's calls and their state. `caller` tells which thread or task is calling."""
 
-    def __init__(self) -> None:
-        self._session = ""
-        self._accepted = self._received = 0  # runs in this session, and their answers
-        self._tags = Tags()
-        self._kept: deque[Answer] | None = None  # what was unread when `stop` ended the server
-        self._lock = threading.Lock()
+    def __init__(self, caller: Callable[[], Hashable]) -> None:
+        self._caller = caller
+        self._session: ClientSession | None = None
+        self._stopped = False
+        self._kept: deque[Answer] = deque()  # what was unread when `stop` ended the server
+        self._fetchers: dict[Hashable, None] = {}  # those that take turns to fetch, in order
+        self._turn_ended = Bell()
+
+    @property
+    def session_key(self) -> str:
+        return session.key if (session := self._session) else ""
 
     def set_input(self, name: str, array: ArrayLike) -> Call[None]:
-        request = pb.SetInputRequest()
-        add_tensors(request.inputs, as_arrays({name: array}).items())
-        yield from self._in_session("SetInput", request)
+        inputs = as_arrays({name: array}).items()
+        session = yield from self._open(None)
+        request = MessageWriter.of(pb.SetInputRequest(session=session.key), "inputs", inputs)
+        yield from self._ask(session, Rpc("SetInput", request.join()))
 
     def run(self, timeout: float | None) -> Call[int]:
-        request = pb.RunRequest(timeout_seconds=finite(timeout), tag=self._tags.new())
+        session = yield from self._open(timeout)
+        tag = session.new_tag()
+        request = pb.RunRequest(session=session.key, timeout_seconds=_finite(timeout), tag=tag)
         try:
-            response: pb.RunResponse = yield from self._in_session("Run", request, timeout)
+            id: int = (yield from self._ask(session, Rpc("Run", request, _deadline(timeout)))).id
         except BaseException as error:
             if not isinstance(error, PipelineFull | InputError):
-                self._tags.lose(request.tag)
+                session.lose(tag)
             raise
-        with self._lock:
-            self._accepted += 1
-        return response.id
+        session.accepted += 1
+        return id
 
-    def get_output(self, timeout: float | None, since: float) -> Call[Result]:
-        """The timeout has been running `since` the call began to wait for its turn."""
-        if self._kept is None:
-            return (yield from self._fetch(timeout and max(0, since + timeout - time.monotonic())))
-        if self._kept:
-            return result_of(self._kept.popleft())
-        raise (
-            NothingPending if timeout is None else PipelineStopped("the pipeline has been stopped")
-        )
+    def get_output(self, timeout: float | None) -> Call[Result]:
+        end = time.monotonic() + _finite(timeout)
+        return self._in_turn(self._next_result(timeout, end), timeout)
 
     def infer(self, inputs: Inputs, timeout: float | None) -> Call[Result]:
-        request, pause = pb.InferRequest(timeout_seconds=timeout), _FIRST_PAUSE
-        add_tensors(request.inputs, as_arrays(inputs).items())
-        end = time.monotonic() + finite(timeout)
+        arrays, pause = as_arrays(inputs).items(), _FIRST_PAUSE
+        end = time.monotonic() + _finite(timeout)
+        data = MessageWriter.of(pb.InferRequest(timeout_seconds=timeout), "inputs", arrays).join()
+        request = data
         while True:
             try:
                 return read_result((yield Rpc("Infer", request, _deadline(timeout))))
             except PipelineFull:  # if there is time left, the server had no room for us to wait in
                 if (left := end - time.monotonic() - pause) <= 0:
                     raise
-            yield pause
-            request.timeout_seconds, pause = left, min(2 * pause, _LONGEST_PAUSE)
+            yield Pause(pause)
+            # Of a field that a message has twice, the later value counts.
+            request = data + pb.InferRequest(timeout_seconds=left).SerializeToString()
+            pause = min(2 * pause, _LONGEST_PAUSE)
 
     def stop(self, timeout: float | None) -> Call[None]:
-        request = pb.StopRequest(session=self._session, timeout_seconds=check_timeout(timeout))
-        if self._kept is None:
+        request = pb.StopRequest(session=self.session_key, timeout_seconds=check_timeout(timeout))
+        if not self._stopped:
             yield Rpc("Stop", request)
-
-    def keep_unread(self) -> Call[None]:
-        """After `stop`: the server exits once it owes nothing."""
-        if self._kept is not None:
-            return
-        kept = self._kept = deque[Answer]()
-        while self._session:
-            try:
-                kept.append((yield from self._fetch(None)))
-            except (NothingPending, NoSession):
-                break
-            except Unreachable as error:  # it went sooner, and each loss is reported
-                kept += [error] * (self._accepted - self._received)
-                break
-            except (StageError, InputError, PipelineStopped) as error:
-                kept.append(error)
+            self._stopped = True
+        yield from self._in_turn(self._keep_unread(), None)
 
     def describe(self) -> Call[dict[str, Any]]:
         return read_description((yield Rpc("Describe", pb.DescribeRequest())))
@@ -129,45 +118,92 @@ class Steps:
         description: pb.Description = yield Rpc("Describe", pb.DescribeRequest(metrics=True))
         return description.metrics
 
-    def leave(self) -> Call[None]:
-        if self._session:
-            with suppress(StagelineError, TimeoutError):
-                request = pb.SetInputRequest(session=self._session, close=True)
-                yield Rpc("SetInput", request, 1)
+    def _in_turn(self, call: Call[Value], timeout: float | None) -> Call[Value]:
+        """Fetches side by side would all get one answer. Ctrl-C could leave a lock locked."""
+        caller = self._caller()
 
-    def _fetch(self, timeout: float | None) -> Call[Result]:
+        def may_go() -> bool:
+            # A signal handler shares the place of the call that it interrupts, and gives it up.
+            return caller not in list(self._fetchers)[1:]
+
+        def leave() -> None:
+            self._fetchers.pop(caller, None)
+            self._turn_ended.ring()
+
+        try:
+            try:
+                self._fetchers[caller] = None
+                if not (may_go() or (yield Pause(_finite(timeout), may_go, self._turn_ended))):
+                    raise TimeoutError(
+                        "no result came in time; a later get_output() will return it"
+                    )
+                return (yield from call)
+            finally:
+                leave()
+        finally:
+            leave()  # again, since Ctrl-C can cut the first time short
+
+    def _next_result(self, timeout: float | None, end: float) -> Call[Result]:
+        while not self._kept:
+            if self._stopped and not self._session:
+                raise NothingPending if timeout is None else PipelineStopped(_STOPPED)
+            session = yield from self._open(timeout)
+            answer = yield from self._fetch(session, timeout and max(0, end - time.monotonic()))
+            if answer is not None:
+                return result_of(answer)
+        return result_of(self._kept.popleft())
+
+    def _keep_unread(self) -> Call[None]:
+        """A stopped server exits once it owes nothing."""
+        if session := self._session:
+            try:
+                with suppress(NothingPending, NoSession):
+                    while True:
+                        if (answer := (yield from self._fetch(session, None))) is not None:
+                            self._kept.append(answer)
+            except Unreachable as error:  # it went sooner, and each loss is reported
+                self._kept += [error] * (session.accepted - session.received)
+            self._session = None
+
+    def _fetch(self, session: ClientSession, timeout: float | None) -> Call[Answer | None]:
+        """None if a signal handler has fetched that answer meanwhile."""
+        received = session.received
         request = pb.GetOutputRequest(
-            timeout_seconds=timeout, received=self._received, lost_runs=self._tags.lost()
+            session=session.key, timeout_seconds=timeout, received=received, lost_runs=session.lost
         )
+        answer: Answer
         try:
-            result = yield from self._in_session("GetOutput", request, timeout)
-        except (StageError, InputError, PipelineStopped) as error:
-            self._received += bool(error.id)
-            raise
-        self._received += 1
-        return read_result(result)
+            rpc = Rpc("GetOutput", request, _deadline(timeout))
+            answer = read_result((yield from self._ask(session, rpc)))
+        except StagelineError as error:
+            if not error.id and session.received == received:
+                raise
+            answer = error
+        return answer if session.claim(received) else None
 
-    def _in_session(
-        self, method: str, request: InSession, timeout: float | None = None
-    ) -> Call[Any]:
-        deadline = _deadline(timeout)
-        if not self._session:
-            opened = yield Rpc("SetInput", pb.SetInputRequest(), deadline)
-            with self._lock:
-                self._session = self._session or opened.session  # another call may have been first
-        request.session = self._session
+    def _open(self, timeout: float | None) -> Call[ClientSession]:
+        while not (session := self._session):
+            opened = yield Rpc("SetInput", pb.SetInputRequest(), _deadline(timeout))
+            session = ClientSession(opened.session)
+            self._session = self._session or session
+            if self._session is not session:  # another call was first
+                request = pb.SetInputRequest(session=session.key, close=True)
+                yield Rpc("SetInput", request, _deadline(timeout))
+        return session
+
+    def _ask(self, session: ClientSession, rpc: Rpc) -> Call[Any]:
         try:
-            return (yield Rpc(method, request, deadline))
+            return (yield rpc)
         except NoSession:
-            if self._session == request.session:
-                self._session, self._accepted, self._received = "", 0, 0
+            if self._session is session:
+                self._session = None
             raise
 
 
-def finite(timeout: float | None) -> float:
+def _finite(timeout: float | None) -> float:
     check_timeout(timeout)
     return _FOREVER if timeout is None else min(timeout, _FOREVER)
 
 
 def _deadline(timeout: float | None) -> float | None:
-    return None if timeout is None else finite(timeout) + _GRACE
+    return None if timeout is None else _finite(timeout) + _GRACE

@@ -3,24 +3,25 @@
 import queue
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import grpc
 
-from stageline.client.connection import Connection, too_large
+from stageline.client.connection import Connection, Rpc, too_large
 from stageline.common.arrays import Inputs, as_arrays
 from stageline.common.stream import Answer, End, Stream
-from stageline.common.waiting import Wait
+from stageline.common.waiting import Wait, in_background, uninterrupted
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.layouts import LayoutCache, read_answers
 from stageline.proto.writer import MessageWriter
 
 _WINDOW = 256  # by default the server's flow control sets the pace, and this is seldom reached
+_DESCRIBE = Rpc("Describe", pb.DescribeRequest())
 
 
 class RemoteStream(Stream[Inputs, None]):
-    """Responses come in the order of the requests, so a request needs no record of its own."""
+    """A stream to a server. Responses come in order, so a request needs no record of its own."""
 
     def __init__(
         self, connection: Connection, source: Iterable[Inputs], max_in_flight: int | None
@@ -35,27 +36,22 @@ class RemoteStream(Stream[Inputs, None]):
         self._layout = LayoutCache()
         self._answered: deque[Answer] = deque()
         self._call: Any = None
-        self._cancelled = False
 
-    def cancel(self) -> None:
-        """From another thread than the caller's, whose wait then raises."""
-        self._cancelled = True
+    def abandon(self) -> None:
+        self._sending.abandon()
+        self._outgoing.put(None)
         if self._call:
-            self._call.cancel()
+            in_background(self._call.cancel)  # the collector may have come from within gRPC
 
-    @contextmanager
-    def _open(self) -> Iterator[None]:
-        with self._connection.explained():
-            self._call = self._connection.call("Stream", self._messages())
-            try:
-                self._call.add_done_callback(self._on_done)
-                if self._cancelled:
-                    self._call.cancel()
-                yield
-            finally:
-                self._call.cancel()
-                self._outgoing.put(None)
-                self._sending.abandon()
+    def _open(self) -> AbstractContextManager[None]:
+        uninterrupted(self._start)  # or Ctrl-C could leave a call that nothing refers to
+        return nullcontext()
+
+    def _start(self) -> None:
+        self._call = self._connection.stream(self._messages())
+        self._call.add_done_callback(self._on_done)
+        if self._sending.abandoned:
+            self._call.cancel()
 
     def _messages(self) -> Iterator[bytes]:
         while (first := self._outgoing.get()) is not None:
@@ -72,7 +68,7 @@ class RemoteStream(Stream[Inputs, None]):
         self._owe(End(self._connection.error_of(call)))
 
     def _submit(self, item: Inputs) -> None:
-        self._limits = self._limits or self._connection.call("Describe", pb.DescribeRequest())
+        self._limits = self._limits or self._connection.call(_DESCRIBE)
         max_message, max_shared = self._limits.max_message, self._limits.max_shared
         request = MessageWriter.of_request(as_arrays(item).items(), shared=max_shared > 0).join()
         if len(request) > max_message:  # the server would end the whole stream
@@ -89,6 +85,9 @@ class RemoteStream(Stream[Inputs, None]):
         return True  # the wait is gRPC's
 
     def _collect(self, pending: None) -> Answer:
-        if not self._answered:
-            self._answered += read_answers(next(self._call), self._layout)
+        try:
+            if not self._answered:
+                self._answered += read_answers(next(self._call), self._layout)
+        except grpc.RpcError as failure:
+            raise self._connection.error_of(failure) from None
         return self._answered.popleft()

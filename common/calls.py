@@ -13,7 +13,7 @@ from stageline.common.waiting import RUN_TIMEOUT
 
 
 class Calls(ABC):
-    """Timeouts are in seconds. 0 never waits, and None waits as long as it takes."""
+    """A pipeline's calls. Timeouts are in seconds: 0 never waits, and None has no limit."""
 
     @abstractmethod
     def set_input(self, name: str, array: ArrayLike) -> None:

@@ -4,7 +4,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -32,13 +32,13 @@ def result_of(answer: Answer) -> Result:
 
 @dataclass(frozen=True)
 class End:
-    """No answers follow, because the source ran out or because of `error`."""
+    """The mark that no answers follow, because the source ran out or because of `error`."""
 
     error: BaseException | None = None
 
 
 class Stream(ABC, Generic[Item, Pending]):
-    """Items in, answers out in order.
+    """A run of requests, with items going in and answers coming out in order.
 
         source --reader thread--> _submit --> owed --> _collect --caller's thread--> answers
 
@@ -59,7 +59,11 @@ class Stream(ABC, Generic[Item, Pending]):
 
     @abstractmethod
     def _open(self) -> AbstractContextManager[None]:
-        """Hold what the stream needs. Leaving cancels its requests and unblocks `_submit`."""
+        """Hold what the stream needs while it is read."""
+
+    @abstractmethod
+    def abandon(self) -> None:
+        """Cancel its requests and unblock `_submit`. Any thread may do so, at any moment, again."""
 
     @abstractmethod
     def _submit(self, item: Item) -> None:
@@ -74,12 +78,16 @@ class Stream(ABC, Generic[Item, Pending]):
         """A request's result or error. Raising ends the stream."""
 
     def answers(self, return_errors: bool) -> Generator[Answer, None, None]:
-        with self._open():
-            threading.Thread(target=self._read, name="stageline-stream", daemon=True).start()
-            try:
+        try:
+            with self._open(), closing(self):
+                threading.Thread(target=self._read, name="stageline-stream", daemon=True).start()
                 yield from self._answers(return_errors)
-            finally:
-                self._reading.abandon()
+        finally:
+            self.close()  # again, since Ctrl-C can cut the first time short
+
+    def close(self) -> None:
+        self._reading.abandon()
+        self.abandon()
 
     def _owe(self, owed: Pending | InputError | End) -> None:
         self._owed.append(owed)

@@ -1,6 +1,5 @@
 """Blocking waits that a deadline, another thread or a signal handler can end."""
 
-import _thread
 import math
 import queue
 import threading
@@ -23,7 +22,7 @@ def check_timeout(timeout: float | None) -> float | None:
 
 
 class Bell:
-    """Rung after something changed, so that those who care look at it again."""
+    """A notice that something has changed, on which its listeners look at it again."""
 
     def __init__(self) -> None:
         self.listeners: set[Callable[[], None]] = set()
@@ -44,7 +43,7 @@ class Bell:
 
 
 class Wait:
-    """One call's patience: all its blocking steps share one deadline. One thread waits on it."""
+    """The deadline that all blocking steps of one call share. One thread waits on it."""
 
     def __init__(self, timeout: float | None = None) -> None:
         self.timeout = check_timeout(timeout)
@@ -88,8 +87,16 @@ class Wait:
             self._wakes.get()
 
 
+def in_background(job: Callable[[], object]) -> None:
+    """Start the job on a thread that gets no signals, and holds none of its caller's locks."""
+    try:
+        threading.Thread(target=job, name="stageline-job", daemon=True).start()
+    except RuntimeError:  # there are no new threads while the interpreter exits
+        job()
+
+
 def uninterrupted(job: Callable[[], Value]) -> Value:
-    """Do the job on a thread that gets no signals. If the caller is interrupted, it goes on."""
+    """Do the job in the background and wait for it. If the caller is interrupted, it goes on."""
     outcome: queue.SimpleQueue[list[Value] | BaseException] = queue.SimpleQueue()
 
     def work() -> None:
@@ -98,7 +105,7 @@ def uninterrupted(job: Callable[[], Value]) -> Value:
         except BaseException as error:
             outcome.put(error)
 
-    _thread.start_new_thread(work, ())  # in one step, which `threading` would not take
+    in_background(work)
     if isinstance(found := outcome.get(), BaseException):
         raise found
     return found[0]

@@ -60,7 +60,7 @@ def open_channel(
     cert: File | None = None,
     key: File | None = None,
 ) -> grpc.Channel:
-    """It has TLS if there is any certificate."""
+    """The channel has TLS if any certificate is given."""
     if bool(cert) != bool(key):
         raise ConfigError("a client certificate needs both `cert` and `key`")
     if _is_here(address):  # a proxy would take it for its own machine

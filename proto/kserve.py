@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool
 
-from stageline.common.arrays import DTYPES, STRING, Array, DType
+from stageline.common.arrays import DTYPES, STRING, Array, DType, pack_strings
 from stageline.common.errors import InputError, suggest
 from stageline.common.result import Result
-from stageline.proto.messages import check_sendable, check_shape, decode, encode
+from stageline.proto.messages import check_sendable, check_shape, decode
 
 Message = Any
 
@@ -67,7 +67,8 @@ def write_outputs(response: Message, result: Result, names: Sequence[str]) -> No
     check_sendable(result.id, arrays)
     for name, array in zip(names, arrays, strict=True):
         response.outputs.add(name=name, datatype=DATATYPES[array.dtype], shape=array.shape)
-        response.raw_output_contents.append(encode(array))
+        data = pack_strings(array) if array.dtype == STRING else array.tobytes()
+        response.raw_output_contents.append(data)
 
 
 def _read_input(tensor: Message, raw: bytes | None) -> Array:

@@ -21,43 +21,43 @@ from stageline.proto.writer import MessageWriter
 
 
 class LayoutCache:
-    """Until it has been cut, it fits nothing."""
+    """The layout of the last message that was parsed. At first, no message fits it."""
 
     def __init__(self) -> None:
         self.names: tuple[str, ...] = ()
         self._size = -1
         self._fixed: list[tuple[bytes, int]] = []  # each with its offset
-        self._holes: list[tuple[Shape, DType, int]] = []
+        self._arrays: list[tuple[Shape, DType, int]] = []
 
-    def cut(self, frame: MessageWriter, names: Iterable[str], arrays: Iterable[Array]) -> None:
+    def store(self, message: MessageWriter, names: Iterable[str], arrays: Iterable[Array]) -> None:
         """Strings and bools are left to the parser, as not all bytes are valid ones."""
         if any(array.dtype.kind in "Ob" for array in arrays):
             return
-        self.names, self._size, self._fixed, self._holes = tuple(names), 0, [], []
-        for part in frame.parts:
+        self.names, self._size, self._fixed, self._arrays = tuple(names), 0, [], []
+        for part in message.parts:
             if isinstance(part, bytes):
                 self._fixed.append((part, self._size))
                 self._size += len(part)
             else:
-                self._holes.append((part.shape, part.dtype, self._size))
+                self._arrays.append((part.shape, part.dtype, self._size))
                 self._size += part.nbytes
 
-    def lift(self, data: bytes) -> list[Array] | None:
-        """Views of the frame's arrays in `data`, if it fits."""
+    def views(self, data: bytes) -> list[Array] | None:
+        """The arrays in `data`, if it fits the layout."""
         if len(data) != self._size or not all(starmap(data.startswith, self._fixed)):
             return None
-        return [np.ndarray(shape, dtype, data, at) for shape, dtype, at in self._holes]
+        return [np.ndarray(shape, dtype, data, at) for shape, dtype, at in self._arrays]
 
 
 def read_answers(data: bytes, layout: LayoutCache) -> list[Answer]:
-    """Of a StreamResponse."""
-    if lifted := layout.lift(data):
-        id, _ = read_varint(lifted[0].tobytes(), 0)
-        return [Result(id, layout.names, map(np.ndarray.copy, lifted[1:]))]
+    """The answers in a StreamResponse."""
+    if views := layout.views(data):
+        id, _ = read_varint(views[0].tobytes(), 0)
+        return [Result(id, layout.names, map(np.ndarray.copy, views[1:]))]
     message = pb.StreamResponse.FromString(data)
     first, *more = answers = list(map(_read_answer, message.shared[:] or [message]))
     if isinstance(first, Result) and not more:
-        layout.cut(MessageWriter.of_response(first, bool(message.shared)), first.keys(), first)
+        layout.store(MessageWriter.of_response(first, bool(message.shared)), first.keys(), first)
     return answers
 
 

@@ -1,4 +1,4 @@
-"""Arrays, results and descriptions as protobuf messages, and back."""
+"""Reads and checks the arrays and results in messages, and converts descriptions both ways."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -6,7 +6,6 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
-from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 from google.protobuf.message import DecodeError, Message
 
 from stageline.common.arrays import (
@@ -18,7 +17,6 @@ from stageline.common.arrays import (
     DType,
     Shape,
     named_type,
-    pack_strings,
     type_name,
     unpack_strings,
 )
@@ -29,14 +27,14 @@ from stageline.proto import pipeline_pb2 as pb
 
 MAX_TENSOR_BYTES = (2 << 30) - (1 << 20)  # in one message
 
-# Of a request. None of these is bounded by its size in bytes, as the memory that it takes must be.
+# A request's size in bytes bounds none of these, and so does not bound the memory that it takes.
 MAX_OUTLINE = 256 << 10
 MAX_STRINGS = 1 << 22
 MAX_EXTENT = 1 << 31  # the product of a tensor's sizes other than 0
 
 
 def parse(from_bytes: Callable[[bytes], Message], data: bytes) -> Message:
-    """A request from anyone."""
+    """Parse a request that anyone may have sent."""
     try:
         if len(data) > MAX_OUTLINE:
             parts = outline(data, range(len(data)), from_bytes(b"").DESCRIPTOR)
@@ -45,18 +43,6 @@ def parse(from_bytes: Callable[[bytes], Message], data: bytes) -> Message:
         return from_bytes(data)
     except (DecodeError, ValueError) as error:
         raise InputError(f"the message cannot be read: {error}") from error
-
-
-def add_tensors(
-    field: RepeatedCompositeFieldContainer[pb.Tensor], arrays: Iterable[tuple[str, Array]]
-) -> None:
-    """Build the tensors in place: passing finished ones to a constructor copies them again."""
-    for name, array in arrays:
-        field.add(name=name, dtype=CODES[array.dtype], shape=array.shape, data=encode(array))
-
-
-def encode(array: Array) -> bytes:
-    return pack_strings(array) if array.dtype == STRING else array.tobytes()
 
 
 def read_tensors(tensors: Sequence[pb.Tensor]) -> dict[str, Array]:

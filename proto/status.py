@@ -14,6 +14,8 @@ _MAX_MESSAGE_BYTES = 1500
 
 
 class _Kind(NamedTuple):
+    """A kind of error, in Python, in the protocol and in gRPC."""
+
     error: type[Exception]
     number: pb.Error.Kind
     code: StatusCode

@@ -39,7 +39,7 @@ class SurveyResponse(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., devices: _Optional[_Iterable[_Union[SurveyResponse.Device, _Mapping]]] = ..., reason: _Optional[str] = ..., cores: _Optional[_Iterable[int]] = ..., quota: _Optional[float] = ...) -> None: ...
 
 class ToStage(_message.Message):
-    __slots__ = ("order", "chunk", "job")
+    __slots__ = ("load", "chunk", "job")
     class Chunk(_message.Message):
         __slots__ = ("file", "data")
         FILE_FIELD_NUMBER: _ClassVar[int]
@@ -54,13 +54,13 @@ class ToStage(_message.Message):
         task: int
         inputs: _containers.RepeatedCompositeFieldContainer[_pipeline_pb2.Tensor]
         def __init__(self, task: _Optional[int] = ..., inputs: _Optional[_Iterable[_Union[_pipeline_pb2.Tensor, _Mapping]]] = ...) -> None: ...
-    ORDER_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
-    order: bytes
+    load: bytes
     chunk: ToStage.Chunk
     job: ToStage.Job
-    def __init__(self, order: _Optional[bytes] = ..., chunk: _Optional[_Union[ToStage.Chunk, _Mapping]] = ..., job: _Optional[_Union[ToStage.Job, _Mapping]] = ...) -> None: ...
+    def __init__(self, load: _Optional[bytes] = ..., chunk: _Optional[_Union[ToStage.Chunk, _Mapping]] = ..., job: _Optional[_Union[ToStage.Job, _Mapping]] = ...) -> None: ...
 
 class FromStage(_message.Message):
     __slots__ = ("missing", "report", "outputs", "broken")

@@ -63,7 +63,7 @@ class WorkerServicer(object):
     def Host(self, request_iterator, context):
         """Runs one stage for as long as the call lasts.
 
-        pipeline: order          worker: missing
+        pipeline: load           worker: missing
         pipeline: chunk ...      worker: the report on loading
         pipeline: job ...        worker: a report for each, in order
 

@@ -1,4 +1,4 @@
-"""Results and a stream's requests, written straight to the bytes of their messages.
+"""Messages that hold tensors, written straight to their bytes.
 
 Protobuf's own way copies a tensor four times, and this once. The numbers are `pipeline.proto`'s.
 """
@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from google.protobuf.message import Message
 
 from stageline.common.arrays import CODES, Array, DType, Shape, pack_strings
 from stageline.common.errors import StagelineError
@@ -32,41 +33,46 @@ class MessageWriter:
         self.parts, self.size = list(parts), sum(map(len, parts))
 
     @classmethod
+    def of(cls, rest: Message, field: str, arrays: Iterable[tuple[str, Array]]) -> "MessageWriter":
+        """Any message: the `rest` of it, with the arrays as the tensors in `field`."""
+        number = rest.DESCRIPTOR.fields_by_name[field].number
+        return cls(rest.SerializeToString())._add_tensors(number, arrays)
+
+    @classmethod
     def of_request(cls, inputs: Iterable[tuple[str, Array]], shared: bool) -> "MessageWriter":
         """A StreamRequest. Shared ones can be joined to one, as can shared responses."""
-        frame = cls()._add_tensors(pb.StreamRequest.INPUTS_FIELD_NUMBER, inputs)
-        return frame._nest(pb.StreamRequest.SHARED_FIELD_NUMBER) if shared else frame
+        writer = cls()._add_tensors(pb.StreamRequest.INPUTS_FIELD_NUMBER, inputs)
+        return writer.nest(pb.StreamRequest.SHARED_FIELD_NUMBER) if shared else writer
 
     @classmethod
     def of_response(cls, answer: Answer, shared: bool) -> "MessageWriter":
         try:
-            frame = cls.of_result(result_of(answer))._nest(pb.StreamResponse.RESULT_FIELD_NUMBER)
+            writer = cls.of_result(result_of(answer)).nest(pb.StreamResponse.RESULT_FIELD_NUMBER)
         except StagelineError as error:
-            frame = cls(pb.StreamResponse(error=write_error(error)).SerializeToString())
-        return frame._nest(pb.StreamResponse.SHARED_FIELD_NUMBER) if shared else frame
+            writer = cls(pb.StreamResponse(error=write_error(error)).SerializeToString())
+        return writer.nest(pb.StreamResponse.SHARED_FIELD_NUMBER) if shared else writer
 
     @classmethod
     def of_result(cls, result: Result) -> "MessageWriter":
         check_sendable(result.id, result)
-        frame = cls(_ID, np.frombuffer(varint(result.id), np.uint8))  # an array, as it varies
+        writer = cls(_ID, np.frombuffer(varint(result.id), np.uint8))  # an array, as it varies
         outputs = zip(result.keys(), result, strict=True)
-        return frame._add_tensors(pb.Result.OUTPUTS_FIELD_NUMBER, outputs)
+        return writer._add_tensors(pb.Result.OUTPUTS_FIELD_NUMBER, outputs)
 
     def join(self) -> bytes:
         return b"".join(self.parts)
 
     def _add_tensors(self, field: int, arrays: Iterable[tuple[str, Array]]) -> "MessageWriter":
         for name, array in arrays:
-            data: Any = (
-                pack_strings(array) if array.dtype.hasobject else np.asarray(array, order="C")
-            )
-            size = len(data) if array.dtype.hasobject else array.nbytes
+            is_text = array.dtype.hasobject
+            data: Any = pack_strings(array) if is_text else np.asarray(array, order="C")
+            size = len(data) if is_text else array.nbytes
             head = _tensor_head(field, name, array.dtype, array.shape, size)
             self.parts += head, data
             self.size += len(head) + size
         return self
 
-    def _nest(self, field: int) -> "MessageWriter":
+    def nest(self, field: int) -> "MessageWriter":
         """Become a message that has what this one was in `field`."""
         head = _field_head(field, self.size)
         self.parts.insert(0, head)
@@ -74,11 +80,15 @@ class MessageWriter:
         return self
 
 
+def numbered(arrays: Iterable[Array]) -> list[tuple[str, Array]]:
+    """Names for tensors that go by position."""
+    return [(str(i), array) for i, array in enumerate(arrays)]
+
+
 @lru_cache(1024)
 def _tensor_head(field: int, name: str, dtype: DType, shape: Shape, size: int) -> bytes:
-    head = pb.Tensor(
-        name=name, dtype=pb.DataType.Name(CODES[dtype]), shape=shape
-    ).SerializeToString()
+    code: Any = CODES[dtype]
+    head = pb.Tensor(name=name, dtype=code, shape=shape).SerializeToString()
     head += _field_head(pb.Tensor.DATA_FIELD_NUMBER, size)
     return _field_head(field, len(head) + size) + head
 

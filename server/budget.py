@@ -1,4 +1,4 @@
-"""Bounds on the bytes that are held for callers."""
+"""Bounds on what a server holds for callers."""
 
 import threading
 
@@ -6,7 +6,7 @@ from stageline.common.waiting import Bell
 
 
 class Budget:
-    """Bytes held, against a limit. A caller's share also counts towards the whole."""
+    """An amount that is held, against a limit. A caller's share also counts towards the whole."""
 
     def __init__(self, limit: int, whole: "Budget | None" = None) -> None:
         self.held = 0

@@ -1,29 +1,23 @@
-"""What every call passes before its handler runs: the token, the limits, the parser.
+"""What every gRPC call passes before its handler runs: the token, the limits, the parser.
 
 It also turns the handler's errors into statuses.
 """
 
-import hmac
 import sys
-import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Any
 
 import grpc
-from google.protobuf.message import Message
 
-from stageline.common.errors import InputError, NotAuthenticated, PipelineFull
-from stageline.common.waiting import Bell, Wait
+from stageline.common.errors import InputError, PipelineFull
+from stageline.common.waiting import Wait
 from stageline.proto import status
 from stageline.proto.messages import parse
 from stageline.server.budget import Budget
-from stageline.server.crowd import Crowd
-
-MAX_CALLS = 512  # of each method, so that none can crowd out another
+from stageline.server.limits import MAX_CALLS, EvictingSet, Limits, weight
 
 _KSERVE = "/inference.GRPCInferenceService/"
 _HEALTH = (  # these need no token
@@ -32,19 +26,9 @@ _HEALTH = (  # these need no token
     f"{_KSERVE}ServerLive",
     f"{_KSERVE}ServerReady",
 )
-_SMALL = 16 << 10  # such a message is never refused for its size, so that results can be fetched
 
 Context = grpc.ServicerContext
 Handler = Any  # grpc.RpcMethodHandler, which is generic only in its stubs
-
-
-def _weight(data: bytes) -> int:
-    """It is held as it came, as a message, and as arrays."""
-    return 3 * len(data) if len(data) > _SMALL else 0
-
-
-def _serialize(serializer: Callable[[Message], bytes], response: Message | bytes) -> bytes:
-    return response if isinstance(response, bytes) else serializer(response)
 
 
 class Requests(Iterator[Any]):
@@ -59,7 +43,7 @@ class Requests(Iterator[Any]):
 
     def next_bytes(self) -> bytes:
         self.release()
-        size = _weight(data := next(self._data))
+        size = weight(data := next(self._data))
         if size and not self._wait.until(lambda: self._own.take(size), self._own.freed):
             raise StopIteration
         return data
@@ -73,85 +57,46 @@ class Requests(Iterator[Any]):
 
 
 class Gate(grpc.ServerInterceptor):
-    def __init__(
-        self, token: str | None, max_buffered: int, on_full: Callable[[str], None]
-    ) -> None:
-        """`on_full` gets the method of each call that there is no room for."""
-        self._on_full = on_full
-        self.call_ended = Bell()
-        self._token = token and token.encode()
-        self._requests = Budget(max_buffered)
-        self._calls: Counter[str] = Counter()
-        self._crowds = {method: Crowd(MAX_CALLS) for method in _HEALTH}
-        self._lock = threading.Lock()
+    """The interceptor that applies a server's limits."""
 
-    @property
-    def is_quiet(self) -> bool:
-        """Whether no call is open, other than for health or reflection."""
-        with self._lock:
-            return all(method.startswith("/grpc.") for method in +self._calls)
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._checks = {method: EvictingSet(MAX_CALLS) for method in _HEALTH}
 
     def intercept_service(
         self, continuation: Callable[[Any], Handler], details: grpc.HandlerCallDetails
     ) -> Handler:
-        handler = continuation(details)
-        if handler is None:
+        if (handler := continuation(details)) is None:
             return None
-        write = partial(_serialize, handler.response_serializer)
+
+        def write(response: Any) -> Any:
+            return response if type(response) is bytes else handler.response_serializer(response)
+
+        def respond_once(messages: Iterator[bytes], context: Context) -> Any:
+            (response,) = respond(messages, context)
+            return response
+
         # A single request is taken as a stream too. That way it is read only if it is let in.
+        respond = partial(self._respond, details, handler)
         if handler.response_streaming:
-            stream = partial(self._stream, details, handler)
-            return grpc.stream_stream_rpc_method_handler(stream, None, write)
-        single = partial(self._single, details, handler)
-        return grpc.stream_unary_rpc_method_handler(single, None, write)
+            return grpc.stream_stream_rpc_method_handler(respond, None, write)
+        return grpc.stream_unary_rpc_method_handler(respond_once, None, write)
 
-    def _single(
-        self, details: Any, handler: Handler, messages: Iterator[bytes], context: Context
-    ) -> Any:
-        with self._admitted(details, context) as held:
-            return handler.unary_unary(self._read(details, handler, messages, held), context)
-
-    def _stream(
+    def _respond(
         self, details: Any, handler: Handler, messages: Iterator[bytes], context: Context
     ) -> Iterator[Any]:
-        with self._admitted(details, context) as held:
-            if handler.request_streaming:
-                requests = Requests(messages, handler, self._requests, wait_for(context))
-                held.callback(requests.close)
-                yield from handler.stream_stream(requests, context)
-            else:
-                yield from handler.unary_stream(
-                    self._read(details, handler, messages, held), context
-                )
-
-    def _read(
-        self, details: Any, handler: Handler, messages: Iterator[bytes], held: ExitStack
-    ) -> Message:
-        if (data := next(messages, None)) is None:
-            raise InputError("the call has no message")
-        if size := _weight(data):
-            if details.method in _HEALTH:  # which needs no token, so it gets no room
-                raise InputError("the message is too large for a health check")
-            if not self._requests.take(size):
-                self._on_full(details.method)
-                raise PipelineFull(
-                    "too many bytes are waiting, and the request was not accepted; "
-                    "try again or raise `server.max_buffered`"
-                )
-            held.callback(self._requests.remove, size)
-        return parse(handler.request_deserializer, data)
-
-    @contextmanager
-    def _admitted(self, details: Any, context: Context) -> Iterator[ExitStack]:
         try:
             with until_sent(context) as held:
-                if crowd := self._crowds.get(details.method):
-                    crowd.join(context, context.cancel)
-                    held.callback(crowd.leave, context)
+                self._admit(details, context, held)
+                if handler.request_streaming:
+                    requests = Requests(messages, handler, self._limits.buffered, wait_for(context))
+                    yield from handler.stream_stream(held.enter_context(closing(requests)), context)
+                    return
+                request = parse(handler.request_deserializer, self._read(details, messages, held))
+                if handler.response_streaming:
+                    yield from handler.unary_stream(request, context)
                 else:
-                    self._authenticate(details)
-                    self._take_place(details.method, held)
-                yield held
+                    yield handler.unary_unary(request, context)
         except status.REPORTED as error:
             message = status.write_error(error)
             context.set_trailing_metadata(((status.ERROR_KEY, message.SerializeToString()),))
@@ -160,25 +105,21 @@ class Gate(grpc.ServerInterceptor):
                 code = grpc.StatusCode.UNAVAILABLE  # as Triton has it
             context.abort(code, message.message)
 
-    def _authenticate(self, details: Any) -> None:
-        if self._token:
-            given = dict(details.invocation_metadata).get("authorization", "")
-            scheme, _, token = given.encode(errors="replace").partition(b" ")
-            if scheme.lower() != b"bearer" or not hmac.compare_digest(token.strip(), self._token):
-                raise NotAuthenticated("the token is wrong" if given else "a token is needed")
+    def _admit(self, details: Any, context: Context, held: ExitStack) -> None:
+        if checks := self._checks.get(details.method):
+            checks.add(context, context.cancel)
+            held.callback(checks.discard, context)
+        else:
+            self._limits.authenticate(dict(details.invocation_metadata).get("authorization", ""))
+            self._limits.admit_call(details.method, held)
 
-    def _take_place(self, method: str, held: ExitStack) -> None:
-        held.callback(self._count, method, -1)
-        if self._count(method, +1) > MAX_CALLS:
-            self._on_full(method)
-            raise PipelineFull(f"{MAX_CALLS} calls of this kind are open; try again later")
-
-    def _count(self, method: str, change: int) -> int:
-        with self._lock:
-            self._calls[method] = calls = self._calls[method] + change
-        if not calls:
-            self.call_ended.ring()
-        return calls
+    def _read(self, details: Any, messages: Iterator[bytes], held: ExitStack) -> bytes:
+        if (data := next(messages, None)) is None:
+            raise InputError("the call has no message")
+        if details.method in _HEALTH and weight(data):  # it needs no token, so it gets no room
+            raise InputError("the message is too large for a health check")
+        self._limits.admit_message(details.method, data, held)
+        return data
 
 
 @contextmanager
@@ -201,7 +142,7 @@ def wait_for(context: Context, timeout: float | None = None) -> Wait:
 
 
 def wait_for_result(context: Context, timeout: float | None) -> Wait:
-    """It knows the call's own deadline too, which decides its turn at the entrance."""
+    """A wait that has the call's own deadline too, by which the admission queue orders it."""
     wait = wait_for(context, timeout)
     wait.deadline = min(wait.deadline, time.monotonic() + context.time_remaining())
     return wait

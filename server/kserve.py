@@ -34,6 +34,8 @@ _RESPONSES: dict[str, Any] = {
 
 
 class KServeService:
+    """KServe's methods, on the pipeline that the native service has."""
+
     def __init__(self, native: PipelineService) -> None:
         self._native = native
 
@@ -128,9 +130,8 @@ class KServeService:
         plan, asked = served.engine.plan, deque[tuple[str, list[str]]]()
 
         def unpack(request: Message) -> Inputs:
-            asked.append(
-                (request.id, wanted := list[str]())
-            )  # first, since it gets an answer in any case
+            wanted: list[str] = []
+            asked.append((request.id, wanted))  # first, since it gets an answer in any case
             if problem := _unknown(plan, request.model_name, request.model_version):
                 raise InputError(problem)
             wanted += _wanted(plan, request)

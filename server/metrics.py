@@ -12,8 +12,8 @@ from typing import Any
 from prometheus_client import CollectorRegistry, MetricsHandler
 
 from stageline.pipeline.config.values import TcpAddress
-from stageline.server.crowd import Crowd
 from stageline.server.health import Health
+from stageline.server.limits import EvictingSet
 
 
 class MetricsServer(ThreadingTCPServer):
@@ -26,19 +26,19 @@ class MetricsServer(ThreadingTCPServer):
         self, address: TcpAddress, registry: CollectorRegistry, health: Health, limit: int
     ) -> None:
         self.health = health
-        self._crowd = Crowd(limit)
+        self._connections = EvictingSet(limit)
         self._descriptors = threading.Semaphore(limit)
         found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
         self.address_family, *_, bound = found[0]
         super().__init__((str(bound[0]), address.port), _Handler.factory(registry))
 
     def process_request(self, request: Any, client_address: Any) -> None:
-        self._crowd.join(request, partial(_hang_up, request))
+        self._connections.add(request, partial(_hang_up, request))
         self._descriptors.acquire()  # waits until the connection that gave way is closed
         super().process_request(request, client_address)
 
     def close_request(self, request: Any) -> None:
-        self._crowd.leave(request)
+        self._connections.discard(request)
         super().close_request(request)
         self._descriptors.release()
 
@@ -48,6 +48,8 @@ class MetricsServer(ThreadingTCPServer):
 
 
 class _Handler(MetricsHandler):
+    """The answers on one connection."""
+
     server: MetricsServer
     timeout = 30  # seconds of silence
 

@@ -20,8 +20,9 @@ from stageline.common.errors import ConfigError, Unavailable
 from stageline.pipeline.config.keys import TlsConfig
 from stageline.pipeline.config.values import TcpAddress, UnixAddress
 from stageline.proto.credentials import read_authorities, read_identity
-from stageline.server.gate import MAX_CALLS, Gate
+from stageline.server.gate import Gate
 from stageline.server.health import Health
+from stageline.server.limits import MAX_CALLS, Limits
 from stageline.server.metrics import MetricsServer
 
 MAX_CONNECTIONS = 10_000
@@ -34,6 +35,8 @@ _FLUSH_SECONDS = 1.0  # for the last replies to leave
 
 
 class Port(NamedTuple):
+    """The settings of a gRPC port."""
+
     listen: TcpAddress | UnixAddress
     tls: TlsConfig | None
     max_message: int
@@ -43,7 +46,7 @@ class Port(NamedTuple):
 @contextmanager
 def grpc_port(
     config: Port,
-    gate: Gate,
+    limits: Limits,
     checks: Health,
     services: Iterable[Callable[[grpc.Server], object]],
     files: Iterable[Any],
@@ -58,7 +61,7 @@ def grpc_port(
         "grpc.http2.min_ping_interval_without_data_ms": 5000,  # lets them notice us vanish
     }
     threads = ThreadPoolExecutor(_MAX_THREADS, "stageline-call")
-    server = grpc.server(threads, interceptors=[gate], options=list(options.items()))
+    server = grpc.server(threads, interceptors=[Gate(limits)], options=list(options.items()))
     for add in services:
         add(server)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)

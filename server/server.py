@@ -17,9 +17,9 @@ from stageline.proto import kserve, pipeline_pb2
 from stageline.proto.credentials import read_token
 from stageline.proto.pipeline_pb2_grpc import add_PipelineServicer_to_server
 from stageline.server.budget import Budget
-from stageline.server.gate import Gate
 from stageline.server.health import Health
 from stageline.server.kserve import KServeService
+from stageline.server.limits import Limits
 from stageline.server.ports import Port, grpc_port, metrics_port
 from stageline.server.service import PipelineService, Served
 from stageline.server.sessions import Sessions
@@ -41,7 +41,7 @@ def serve(config: Config, on_ready: Callable[[str, str], None]) -> None:
     allow_stop = settings.listen.is_local if settings.allow_stop is None else settings.allow_stop
     service = PipelineService(allow_stop, settings.max_message)
     token = read_token(settings.token_file) if settings.token_file else None
-    gate = Gate(token, settings.max_buffered, service.count_refusal)
+    limits = Limits(token, settings.max_buffered, service.count_refusal)
     health, registry = Health("stageline.v1.Pipeline"), CollectorRegistry()
 
     with ExitStack() as stack:
@@ -49,7 +49,7 @@ def serve(config: Config, on_ready: Callable[[str, str], None]) -> None:
         port = Port(settings.listen, settings.tls, settings.max_message, silence=60)
         services = partial(add_PipelineServicer_to_server, service), KServeService(service).add_to
         files = pipeline_pb2.DESCRIPTOR, kserve.SERVICE.file
-        address = stack.enter_context(grpc_port(port, gate, health, services, files))
+        address = stack.enter_context(grpc_port(port, limits, health, services, files))
         log.info("listening on %s", address)
         engine = start(config)
         stack.callback(engine.stop, 0)
@@ -70,7 +70,7 @@ def serve(config: Config, on_ready: Callable[[str, str], None]) -> None:
             engine.drain(config.shutdown.drain_timeout, "the server is shutting down")
             Wait().until(lambda: engine.refusal, engine.refusing)
         log.info("%s; delivering what clients are owed", engine.refusal)
-        _deliver(service, served, gate, signals)
+        _deliver(service, served, limits, signals)
     if engine.failure:
         raise PipelineStopped(engine.failure)
 
@@ -95,10 +95,11 @@ def _serve(served: Served, signals: Signals) -> None:
         Wait(served.sessions.expire()).until(over, signals.arrived, served.engine.refusing)
 
 
-def _deliver(service: PipelineService, served: Served, gate: Gate, signals: Signals) -> None:
+def _deliver(service: PipelineService, served: Served, limits: Limits, signals: Signals) -> None:
     def done() -> bool:
-        settled = gate.is_quiet and not served.sessions.owe_results()
+        quiet = all("ServerReflection" in method for method in limits.open_methods())
+        settled = quiet and not served.sessions.owe_results()
         return settled or signals.count > 1 or time.monotonic() >= service.deadline()
 
     while not done():  # the deadline can move either way, so it is looked at afresh
-        Wait(0.1).until(done, signals.arrived, gate.call_ended)
+        Wait(0.05).until(done, signals.arrived)

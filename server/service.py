@@ -33,6 +33,8 @@ class Served:
 
 
 class PipelineService(pipeline_pb2_grpc.PipelineServicer):
+    """Stageline's own methods, which pipeline.proto describes."""
+
     def __init__(self, allow_stop: bool, max_message: int) -> None:
         self.served: Served | None = None  # None while the pipeline loads
         self._allow_stop = allow_stop
@@ -57,7 +59,7 @@ class PipelineService(pipeline_pb2_grpc.PipelineServicer):
         if not request.session:
             return pb.SetInputResponse(session=sessions.open(inputs))
         with sessions.use(request.session, request.close) as session:
-            if request.clear:
+            if request.clear or request.close:
                 session.clear()
             else:
                 session.set_inputs(inputs)

@@ -16,11 +16,11 @@ from stageline.common.waiting import Wait
 from stageline.pipeline.runtime.engine import Engine
 from stageline.pipeline.runtime.session import Session
 from stageline.server.budget import Budget
+from stageline.server.limits import SMALL
 from stageline.server.replies import ReplyCache
 
 LIFETIME = 600.0  # without a call
 MAX_SESSIONS = 10_000
-_SMALL = 16 << 10  # a session may always have inputs of this size
 
 
 class ServedSession(Session):
@@ -45,7 +45,6 @@ class ServedSession(Session):
         If it has `received` one answer fewer than it was given, it gets the last one again. Runs
         with a tag in `lost_runs`, which it takes to have failed, are skipped.
         """
-
         return self._wait_for(partial(self._give, received, lost_runs), wait)
 
     def _give(self, received: int | None, lost_runs: Sequence[range]) -> Answer | None:
@@ -79,7 +78,7 @@ class ServedSession(Session):
         with self._lock:
             before = size_of(self._inputs.values())
             after = size_of({**self._inputs, **inputs}.values())
-            if after <= max(before, _SMALL):
+            if after <= max(before, SMALL):  # any session may have small inputs
                 self._room.add(after - before)
             elif not self._room.take(after - before):
                 raise PipelineFull(
@@ -100,6 +99,8 @@ class ServedSession(Session):
 
 @dataclass
 class _Entry:
+    """A session and its use."""
+
     session: ServedSession
     calls: int = 0
     last_used: float = field(default_factory=time.monotonic)

@@ -8,7 +8,7 @@ from stageline.common.waiting import Bell
 
 
 class Signals:
-    """Counts SIGTERM, SIGHUP and Ctrl-C. The first asks to drain, the second to stop at once."""
+    """A count of SIGTERM, SIGHUP and Ctrl-C. The first drains, and the second stops at once."""
 
     def __init__(self) -> None:
         self.count = 0

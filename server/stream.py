@@ -20,6 +20,8 @@ from stageline.server.gate import Context, Requests
 
 
 class ServedStream(EngineStream[Any]):
+    """A stream whose items are a call's messages."""
+
     def __init__(
         self, engine: Engine, messages: Requests, unpack: Callable[[Any], Inputs], unsent: Budget
     ) -> None:
@@ -88,8 +90,8 @@ class NativeStream(ServedStream):
                 yield waiting.popleft()  # so that nothing here keeps a large message alive
 
     def _split(self, data: bytes) -> deque[Any]:
-        if lifted := self._layout.lift(data):
-            return deque([dict(zip(self._layout.names, lifted, strict=True))])
+        if views := self._layout.views(data):
+            return deque([dict(zip(self._layout.names, views, strict=True))])
         message: Any = parse(pb.StreamRequest.FromString, data)
         shared = message.shared[:]
         if shared and message.inputs:
@@ -105,6 +107,6 @@ class NativeStream(ServedStream):
             return item
         inputs = read_tensors(item.inputs)
         if self._is_lone:
-            frame = MessageWriter.of_request(inputs.items(), shared=isinstance(item, pb.Inputs))
-            self._layout.cut(frame, inputs, inputs.values())
+            message = MessageWriter.of_request(inputs.items(), shared=isinstance(item, pb.Inputs))
+            self._layout.store(message, inputs, inputs.values())
         return inputs

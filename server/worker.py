@@ -10,8 +10,8 @@ from stageline.pipeline.config.values import TcpAddress, UnixAddress
 from stageline.pipeline.core import cache
 from stageline.pipeline.remote.store import Store
 from stageline.proto import worker_pb2, worker_pb2_grpc
-from stageline.server.gate import Gate
 from stageline.server.health import Health
+from stageline.server.limits import Limits
 from stageline.server.ports import Port, grpc_port
 from stageline.server.signals import Signals
 from stageline.server.worker_service import WorkerService
@@ -38,8 +38,8 @@ def serve_worker(
         raise ConfigError(f"cannot keep uploads: {error}; set XDG_CACHE_HOME") from error
     health = Health(_SERVICE, is_ready=lambda: True)
     add = partial(worker_pb2_grpc.add_WorkerServicer_to_server, WorkerService(store, allow_python))
-    gate = Gate(token, max_buffered=8 << 30, on_full=lambda method: None)
+    limits = Limits(token, max_buffered=8 << 30)
     port = Port(listen, tls, max_message=2 << 30, silence=SILENCE)
-    with grpc_port(port, gate, health, [add], [worker_pb2.DESCRIPTOR]) as address:
+    with grpc_port(port, limits, health, [add], [worker_pb2.DESCRIPTOR]) as address:
         on_ready(str(address))
         Wait().until(lambda: signals.count, signals.arrived)

@@ -4,28 +4,31 @@ import logging
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from typing import Any
 
 import grpc
 
 from stageline.common.errors import ConfigError, InputError
+from stageline.common.waiting import in_background
 from stageline.pipeline.core.backends import BACKENDS
 from stageline.pipeline.core.ort import explain
 from stageline.pipeline.planner.devices import find_devices
 from stageline.pipeline.remote.executor import Executor
 from stageline.pipeline.remote.link import Broken, Reply
-from stageline.pipeline.remote.order import PROTOCOL, Order
+from stageline.pipeline.remote.load import PROTOCOL, LoadRequest
 from stageline.pipeline.remote.store import Store
 from stageline.pipeline.worker.protocol import Ready, Report, Task
 from stageline.proto import worker_pb2 as pb
 from stageline.proto import worker_pb2_grpc
-from stageline.proto.messages import MAX_TENSOR_BYTES, add_tensors, read_tensors
+from stageline.proto.messages import MAX_TENSOR_BYTES, read_tensors
+from stageline.proto.writer import MessageWriter, numbered
 from stageline.server.gate import Context
 
 log = logging.getLogger(__name__)
 
 
 class WorkerService(worker_pb2_grpc.WorkerServicer):
-    """Lends this machine's devices to pipelines elsewhere."""
+    """The service that runs stages on this machine's devices, for pipelines elsewhere."""
 
     def __init__(self, store: Store, allow_python: bool) -> None:
         self._store, self._allow_python = store, allow_python
@@ -39,30 +42,31 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             protocol=PROTOCOL, devices=listed, reason=reason, cores=cores, quota=quota
         )
 
-    def Host(self, messages: Iterator[pb.ToStage], context: Context) -> Iterator[pb.FromStage]:
+    def Host(self, messages: Iterator[pb.ToStage], context: Context) -> Iterator[Any]:
         # The call can end while this generator is at a `yield`, and then it never runs again.
         held = ExitStack()
         try:
-            order = Order.model_validate_json(next(messages, pb.ToStage()).order)
-            if order.part.has_python and not self._allow_python:
+            load = LoadRequest.model_validate_json(next(messages, pb.ToStage()).load)
+            if load.part.has_python and not self._allow_python:
                 raise ConfigError(
                     "its worker runs Python only if it is started with --allow-python"
                 )
-            delivery = held.enter_context(self._store.receiving(order.files))
-            if not context.add_callback(held.close):
+            upload = held.enter_context(self._store.receiving(load.files))
+            # Callbacks run on the thread that serves all calls, and a process can be slow to die.
+            if not context.add_callback(lambda: in_background(held.close)):
                 return
-            yield pb.FromStage(missing=delivery.missing)
-            while any(delivery.missing.values()):
+            yield pb.FromStage(missing=upload.missing)
+            while any(upload.missing.values()):
                 chunk = next(messages, pb.ToStage()).chunk
-                delivery.write(chunk.file, chunk.data)
-            delivery.finish()
-            executor = Executor(order.part.within(delivery.folder), order.placement)
+                upload.write(chunk.file, chunk.data)
+            upload.finish()
+            executor = Executor(load.part.within(upload.folder), load.placement)
             held.callback(executor.close)
             if not context.is_active():
                 return
             if not (loaded := executor.open()).error:
                 pid = Ready.read(loaded).pid
-                log.info("%s runs on %s in process %d", context.peer(), order.kind, pid)
+                log.info("%s runs on %s in process %d", context.peer(), load.kind, pid)
                 threading.Thread(target=_feed, args=(messages, executor), daemon=True).start()
             yield _write(Reply(loaded))
             while not loaded.error:
@@ -81,11 +85,10 @@ def _feed(messages: Iterator[pb.ToStage], executor: Executor) -> None:
     executor.kill()
 
 
-def _write(reply: Reply) -> pb.FromStage:
+def _write(reply: Reply) -> bytes:
     report, outputs = reply
     if sum(array.nbytes for array in outputs) > MAX_TENSOR_BYTES:
         problem = f"its outputs are over the {MAX_TENSOR_BYTES:,} bytes of a link"
         report, outputs = Report(report.serial, "failed", error=problem), ()
     message = pb.FromStage(report=report.encode())
-    add_tensors(message.outputs, ((str(i), array) for i, array in enumerate(outputs)))
-    return message
+    return MessageWriter.of(message, "outputs", numbered(outputs)).join()

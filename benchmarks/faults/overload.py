@@ -17,7 +17,7 @@ from benchmarks.rounds import interleave, ratio
 from benchmarks.workloads import Workload
 from stageline.pipeline.tools.load import throughput
 from stageline.proto import pipeline_pb2 as pb
-from stageline.proto.messages import add_tensors
+from stageline.proto.writer import MessageWriter
 from tests.support.observe import resident_bytes
 from tests.support.serving import Server, serving
 
@@ -31,9 +31,8 @@ def overload(folder: Path, workload: Workload, seconds: float, rounds: int) -> d
     config = {"model": str(workload.path), "sample": "sample.npz"}
     config["stages"] = [{"cores": max(os.sched_getaffinity(0))}]
     config["server"] = {"max_buffered": _BUFFERED}
-    request = pb.InferRequest()
-    add_tensors(request.inputs, workload.request.items())
-    message, chance = request.SerializeToString(), random.Random(0)
+    message = MessageWriter.of(pb.InferRequest(), "inputs", workload.request.items()).join()
+    chance = random.Random(0)
     outcomes, health, memory = Counter[str](), [], []
 
     def full() -> float:

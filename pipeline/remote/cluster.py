@@ -23,8 +23,8 @@ from stageline.pipeline.bundle.artifact import pack
 from stageline.pipeline.core import cache
 from stageline.pipeline.core.plan import Cluster, Part, Placement
 from stageline.pipeline.remote.executor import Executor
-from stageline.pipeline.remote.link import Away, Broken, Link, Reply
-from stageline.pipeline.remote.order import Order
+from stageline.pipeline.remote.link import Away, Broken, Reply
+from stageline.pipeline.remote.load import LoadRequest
 from stageline.pipeline.remote.store import Store
 from stageline.pipeline.stages import survey_here
 from stageline.pipeline.stages.stage import Found
@@ -48,20 +48,21 @@ class StagelineActor:
     def survey(self, kind: str) -> Found:
         return survey_here(kind)
 
-    def expect(self, order: Order) -> list[str]:
+    def expect(self, request: LoadRequest) -> list[str]:
         (folder := cache.folder("uploads")).mkdir(parents=True, exist_ok=True)
         limit = shutil.disk_usage(folder).total // 2
         store = Store(folder, limit, "set XDG_CACHE_HOME to a larger disk on that node")
-        self._order, self._delivery = order, self._held.enter_context(store.receiving(order.files))
-        return list(self._delivery.missing)
+        receiving = store.receiving(request.files)
+        self._request, self._upload = request, self._held.enter_context(receiving)
+        return list(self._upload.missing)
 
     def write(self, name: str, data: bytes) -> None:
-        self._delivery.write(name, data)
+        self._upload.write(name, data)
 
     def load(self) -> Report:
-        self._delivery.finish()
-        part = self._order.part.within(self._delivery.folder)
-        self._executor = Executor(part, self._order.placement)
+        self._upload.finish()
+        part = self._request.part.within(self._upload.folder)
+        self._executor = Executor(part, self._request.placement)
         return self._executor.open()
 
     def do(self, task: Task, stay: Sequence[bool], *inputs: Any) -> Reply:
@@ -93,15 +94,11 @@ def survey(site: Cluster, kind: str) -> Found:
     return found
 
 
-def connect(site: Cluster, part: Part, placement: Placement, probe: bool = False) -> Link:
-    return ActorLink(site, part, placement, probe)
-
-
 class ActorLink:
     """A `Link` to an actor of its own."""
 
-    def __init__(self, site: Cluster, part: Part, placement: Placement, as_probe: bool) -> None:
-        self._site, self._part, self._placement, self._as_probe = site, part, placement, as_probe
+    def __init__(self, site: Cluster, part: Part, placement: Placement, probe: bool) -> None:
+        self._site, self._part, self._placement, self._as_probe = site, part, placement, probe
         self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._actor: Any = None
         self._received = 0
@@ -110,14 +107,14 @@ class ActorLink:
 
     def open(self) -> Report:
         artifact = pack(self._part)
-        order = Order.of(artifact, self._placement)
+        request = LoadRequest.of(artifact, self._placement)
         with self._lock:
             if not self._closed:
                 self._actor = (_start_probe if self._as_probe else _start)(self._site)
         if (actor := self._actor) is None:
             raise Broken("it has no actor")
         with _explained():
-            missing = actor.expect.remote(order)
+            missing = actor.expect.remote(request)
             if not ray.wait([missing], timeout=10)[0]:
                 log.warning("waiting for Ray to find room for %s", dict(self._site.resources))
             for name, data in artifact.chunks(ray.get(missing)):
@@ -150,6 +147,9 @@ class ActorLink:
             self._replies.put(None)
             if self._actor is not None and ray.is_initialized():
                 ray.kill(self._actor)
+
+
+connect = ActorLink
 
 
 def _outcome(pending: Any) -> Reply:

@@ -21,9 +21,9 @@ _SLOTS = 3  # one being filled, one being run and one being read
 
 
 class Executor:
-    """Runs one stage for a pipeline elsewhere. One thread may send while another receives.
+    """A stage that runs for a pipeline elsewhere. One thread may send while another receives.
 
-    Make it on a thread that outlives it.
+    Make it on a thread that outlives it, since its process dies with that thread.
     """
 
     def __init__(self, part: Part, placement: Placement) -> None:
@@ -38,10 +38,11 @@ class Executor:
             ]
             self._worker = stack.enter_context(closing(WorkerProcess(init, self._slots)))
             self._resources = stack.pop_all()
-        self._turns, self._room = itertools.cycle(range(_SLOTS)), threading.Semaphore(_SLOTS)
+        self._numbers, self._room = itertools.cycle(range(_SLOTS)), threading.Semaphore(_SLOTS)
         self._sent: deque[tuple[Slot, str]] = deque()  # each with what kept it from being filled
         self._sending, self._receiving = threading.Lock(), threading.Lock()
-        self._lent: Slot | None = None  # the one that the last reply's outputs lie in
+        self._being_read: Slot | None = None  # it holds the last reply's outputs
+        self._closed = False
 
     def open(self) -> Report:
         with self._receiving:
@@ -51,7 +52,7 @@ class Executor:
         self._room.acquire()
         with self._sending:
             self.check()
-            slot, problem = self._slots[number := next(self._turns)], ""
+            slot, problem = self._slots[number := next(self._numbers)], ""
             try:
                 if task is not Task.SKIP:
                     slot.write(self._reads, inputs, keep=())
@@ -63,18 +64,18 @@ class Executor:
     def receive(self) -> Reply:
         """The outputs are views, which hold until the next call."""
         with self._receiving:
-            if self._lent:
-                self._lent.trim()
+            if self._being_read:
+                self._being_read.trim()
                 self._room.release()
             report = self._next_report()
-            self._lent, problem = self._sent.popleft()
+            self._being_read, problem = self._sent.popleft()
             if problem:
                 return Reply(Report(report.serial, "failed", error=problem))
             ran = report.outcome in MODES
-            return Reply(report, list(map(self._lent.read, self._writes)) if ran else ())
+            return Reply(report, list(map(self._being_read.read, self._writes)) if ran else ())
 
     def check(self) -> None:
-        if not self._worker.alive:
+        if self._closed or not self._worker.alive:
             raise Broken(self._worker.finish().error)
 
     def kill(self) -> None:
@@ -83,14 +84,15 @@ class Executor:
 
     def close(self) -> None:
         """Likewise, and free everything."""
+        self._closed = True
         self.kill()
         self._room.release()
         with self._sending, self._receiving:
-            self._lent = None
+            self._being_read = None
             self._resources.close()
 
     def _next_report(self) -> Report:
-        report = self._worker.next_report()
+        report = self._worker.finish() if self._closed else self._worker.next_report()
         if report.outcome == "dead" and self._worker.loaded:
             raise Broken(report.error)
         return report

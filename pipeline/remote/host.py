@@ -2,7 +2,7 @@
 
 import queue
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import grpc
@@ -10,15 +10,17 @@ import grpc
 from stageline.common.errors import ConfigError, Unavailable
 from stageline.pipeline.bundle.artifact import StageArtifact, pack
 from stageline.pipeline.core.plan import Host, Part, Placement
-from stageline.pipeline.remote.link import Broken, Link, Reply
-from stageline.pipeline.remote.order import PROTOCOL, Order
+from stageline.pipeline.remote.link import Broken, Reply
+from stageline.pipeline.remote.load import PROTOCOL, LoadRequest
 from stageline.pipeline.stages.stage import DeviceInfo, Found
 from stageline.pipeline.worker.protocol import Report, Task, read_reports
 from stageline.proto import worker_pb2 as pb
 from stageline.proto.credentials import open_channel, read_token
-from stageline.proto.messages import add_tensors, read_tensors
+from stageline.proto.messages import read_tensors
 from stageline.proto.worker_pb2_grpc import WorkerStub
+from stageline.proto.writer import MessageWriter, numbered
 
+_HOST = "/stageline.v1.Worker/Host"
 _OPTIONS = {
     "grpc.max_receive_message_length": -1,
     "grpc.min_reconnect_backoff_ms": 5000,  # which is also the time that connecting may take
@@ -44,16 +46,12 @@ def survey(site: Host, kind: str) -> Found:
     return Found(devices, answer.reason, list(answer.cores), answer.quota)
 
 
-def connect(site: Host, part: Part, placement: Placement, probe: bool = False) -> Link:
-    return HostLink(site, part, placement)
-
-
 class HostLink:
     """A `Link` that is one gRPC call."""
 
-    def __init__(self, site: Host, part: Part, placement: Placement) -> None:
+    def __init__(self, site: Host, part: Part, placement: Placement, probe: bool) -> None:
         self._site, self._part, self._placement = site, part, placement
-        self._outgoing: queue.SimpleQueue[Iterator[pb.ToStage] | None] = queue.SimpleQueue()
+        self._outgoing: queue.SimpleQueue[Iterable[bytes] | None] = queue.SimpleQueue()
         self._channel: grpc.Channel | None = None
         self._call: Any = None
         self._closed = False
@@ -61,22 +59,21 @@ class HostLink:
 
     def open(self) -> Report:
         artifact = pack(self._part)
-        order = Order.of(artifact, self._placement).model_dump_json().encode()
-        self._outgoing.put(iter([pb.ToStage(order=order)]))
+        load = LoadRequest.of(artifact, self._placement).model_dump_json().encode()
+        self._outgoing.put([pb.ToStage(load=load).SerializeToString()])
         with self._lock:
             if self._closed:
                 raise Broken("the link was closed")
             self._channel, metadata = _dial(self._site)
             messages = (each for some in iter(self._outgoing.get, None) for each in some)
-            self._call = WorkerStub(self._channel).Host(messages, metadata=metadata)
+            host: Any = self._channel.stream_stream(_HOST, None, pb.FromStage.FromString)
+            self._call = host(messages, metadata=metadata)
         self._outgoing.put(_chunks(artifact, self._next().missing))
         return self.receive().report
 
     def send(self, task: Task, inputs: Sequence[Any], stay: Sequence[bool] = ()) -> None:
-        message = pb.ToStage()
-        message.job.task = task
-        add_tensors(message.job.inputs, ((str(i), array) for i, array in enumerate(inputs)))
-        self._outgoing.put(iter([message]))
+        job = MessageWriter.of(pb.ToStage.Job(task=task), "inputs", numbered(inputs))
+        self._outgoing.put([job.nest(pb.ToStage.JOB_FIELD_NUMBER).join()])
 
     def receive(self) -> Reply:
         message = self._next()
@@ -101,10 +98,13 @@ class HostLink:
         return message
 
 
-def _chunks(artifact: StageArtifact, names: Sequence[str]) -> Iterator[pb.ToStage]:
+connect = HostLink
+
+
+def _chunks(artifact: StageArtifact, names: Sequence[str]) -> Iterator[bytes]:
     """Each is read only when the connection has taken the one before."""
     for name, data in artifact.chunks(name for name in names if name in artifact.files):
-        yield pb.ToStage(chunk=pb.ToStage.Chunk(file=name, data=data))
+        yield pb.ToStage(chunk=pb.ToStage.Chunk(file=name, data=data)).SerializeToString()
 
 
 def _dial(site: Host) -> tuple[grpc.Channel, list[tuple[str, str]]]:

@@ -9,7 +9,7 @@ from stageline.pipeline.worker.protocol import Report, Task
 
 
 class Broken(OSError):
-    """The link, or the worker at its end, is gone for good."""
+    """The error for a link, or a worker at its end, that is gone for good."""
 
 
 class Away(NamedTuple):
@@ -47,5 +47,5 @@ class Transport(Protocol):
     def survey(self, site: Any, kind: str) -> Found:
         """Raises ConfigError if the site cannot be reached."""
 
-    def connect(self, site: Any, part: Part, placement: Placement, probe: bool = False) -> Link:
+    def connect(self, site: Any, part: Part, placement: Placement, probe: bool) -> Link:
         """A `probe` is there for a moment, beside a pipeline that may hold all resources."""

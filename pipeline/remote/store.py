@@ -2,7 +2,7 @@
 
     files/DIGEST     each file that has arrived whole
     held/ANY/...     the files of a stage that is running, as hard links under their own names
-    turns/XX         locked during an upload, so that replicas send their files once
+    locks/XX         locked during an upload, so that replicas send their files once
 
 A held folder is locked by its owner, so one that can be locked is left over from a dead process.
 """
@@ -18,15 +18,15 @@ from pathlib import Path
 from stageline.pipeline.bundle.artifact import Digest
 
 
-class Delivery:
+class Upload:
     """One stage's files. `write` those that are `missing`, then `finish`."""
 
     def __init__(
-        self, folder: Path, files: Mapping[str, Digest], known: Path, turn: ExitStack
+        self, folder: Path, files: Mapping[str, Digest], known: Path, lock: ExitStack
     ) -> None:
         self.folder = folder
         self.missing: dict[str, int] = {}  # with the bytes still to come
-        self._files, self._known, self._turn = files, known, turn
+        self._files, self._known, self._lock = files, known, lock
 
     def write(self, name: str, data: bytes) -> None:
         if len(data) > self.missing.get(name, -1):
@@ -43,10 +43,12 @@ class Delivery:
             path.chmod(0o400)
             with suppress(FileExistsError):
                 os.link(path, self._known / digest.sha256)
-        self._turn.close()
+        self._lock.close()
 
 
 class Store:
+    """The folder of uploads. `remedy` ends the error for files that do not fit."""
+
     def __init__(self, root: Path, limit: int, remedy: str = "raise --cache-size") -> None:
         self._root, self._limit, self._remedy = root, limit, remedy
         self._known, self._held = root / "files", root / "held"
@@ -56,33 +58,33 @@ class Store:
             self._make_room(0)
 
     @contextmanager
-    def receiving(self, files: Mapping[str, Digest]) -> Iterator[Delivery]:
+    def receiving(self, files: Mapping[str, Digest]) -> Iterator[Upload]:
         """The files stay for as long as the block lasts. Raises OSError if they do not fit."""
         with ExitStack() as stack:
             with _locked(self._root):
                 folder = Path(tempfile.mkdtemp(dir=self._held))
                 stack.enter_context(_locked(folder))
                 stack.callback(shutil.rmtree, folder, ignore_errors=True)
-            turn = stack.enter_context(ExitStack())
-            turn.enter_context(_locked(self._turn_of(files)))
-            delivery = Delivery(folder, files, self._known, turn)
+            lock = stack.enter_context(ExitStack())
+            lock.enter_context(_locked(self._lock_of(files)))
+            upload = Upload(folder, files, self._known, lock)
             for name, digest in files.items():
                 if not self._recall(digest, folder / name):
-                    delivery.missing[name] = digest.size
+                    upload.missing[name] = digest.size
             with _locked(self._root):
-                if not self._make_room(sum(delivery.missing.values())):
+                if not self._make_room(sum(upload.missing.values())):
                     raise OSError(
                         f"its {sum(each.size for each in files.values()):,} bytes do not fit in "
                         f"the cache of {self._limit:,} there; {self._remedy}"
                     )
-                for name, size in delivery.missing.items():
+                for name, size in upload.missing.items():
                     with (folder / name).open("xb") as file:
                         file.truncate(size)  # so that it counts from now on
-            yield delivery
+            yield upload
 
-    def _turn_of(self, files: Mapping[str, Digest]) -> Path:
+    def _lock_of(self, files: Mapping[str, Digest]) -> Path:
         largest = max(files.values(), key=lambda each: each.size, default=None)
-        folder = self._root / "turns" / (largest.sha256[:2] if largest else "")
+        folder = self._root / "locks" / (largest.sha256[:2] if largest else "")
         folder.mkdir(parents=True, exist_ok=True)
         return folder
 

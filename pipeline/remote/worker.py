@@ -32,7 +32,7 @@ class RemoteWorker(WorkerHandle):
         self._init, self._slots, self._stay = init, slots, stay
         site = init.placement.device.site
         assert site
-        self._link = transport(site).connect(site, init.part, init.placement)
+        self._link = transport(site).connect(site, init.part, init.placement, probe=False)
         self._under_way: deque[tuple[Slot, float, str]] = deque()  # with the time, and any problem
         self._last_reply = 0.0
         with ExitStack() as stack:

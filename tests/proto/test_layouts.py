@@ -14,17 +14,17 @@ arrays = st.dictionaries(st.sampled_from("abc"), numbers | strings, min_size=1)
 
 @settings(derandomize=True, deadline=None, max_examples=300)
 @given(arrays, st.integers(0, 200), st.integers(0, 255))
-def test_a_stencil_reads_a_changed_message_as_the_parser_does_or_not_at_all(inputs, at, byte):
-    frame, layout = MessageWriter.of_request(inputs.items(), shared=False), LayoutCache()
-    layout.cut(frame, inputs, inputs.values())
+def test_a_cached_layout_reads_a_changed_message_as_the_parser_does_or_not_at_all(inputs, at, byte):
+    writer, layout = MessageWriter.of_request(inputs.items(), shared=False), LayoutCache()
+    layout.store(writer, inputs, inputs.values())
     plain = all(array.dtype.kind in "fiu" for array in inputs.values())
-    assert bool(layout.lift(frame.join())) == plain
-    changed = bytearray(frame.join())
+    assert bool(layout.views(writer.join())) == plain
+    changed = bytearray(writer.join())
     changed[at % len(changed)] = byte
-    if lifted := layout.lift(bytes(changed)):
+    if views := layout.views(bytes(changed)):
         parsed = read_tensors(pb.StreamRequest.FromString(changed).inputs)
         assert tuple(parsed) == layout.names
-        for ours, right in zip(lifted, parsed.values(), strict=True):
+        for ours, right in zip(views, parsed.values(), strict=True):
             np.testing.assert_array_equal(ours, right, strict=True)
 
 

@@ -177,9 +177,10 @@ def test_a_lost_reply_does_not_put_results_out_of_step(serve, tmp_path):
 
         first = run(1)
         lose(client.run)
+        session = client._steps._session
         for _ in range(2000):  # as many retries as failed meanwhile
-            client._steps._tags.lose(client._steps._tags.new())
-        assert len(client._steps._tags.lost()) == 1
+            session.lose(session.new_tag())
+        assert len(session.lost) == 1
         second = run(2)
         lose(client.get_output)
         results = [client.get_output() for _ in range(2)]

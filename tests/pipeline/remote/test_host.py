@@ -17,7 +17,7 @@ from stageline.pipeline import ConfigError, PipelineStopped, StageError
 from stageline.pipeline.bundle.artifact import pack
 from stageline.pipeline.core.plan import Device, Part, Placement
 from stageline.pipeline.graph.reader import read_model
-from stageline.pipeline.remote.order import Order
+from stageline.pipeline.remote.load import LoadRequest
 from stageline.pipeline.runtime import restarts
 from stageline.proto import worker_pb2 as pb
 from stageline.proto.worker_pb2_grpc import WorkerStub
@@ -195,15 +195,15 @@ def test_an_upload_can_name_no_file_outside_its_folder(serve_worker, model, tmp_
     proto.graph.initializer[0].ClearField("raw_data")
     path.write_bytes(proto.SerializeToString())
     artifact = pack(Part(str(path), ["x"], ["y"]))
-    order = Order.of(artifact, Placement(Device("cpu"), [])).model_dump_json()
+    load = LoadRequest.of(artifact, Placement(Device("cpu"), [])).model_dump_json()
     chunks = [pb.ToStage(chunk={"file": n, "data": d}) for n, d in artifact.chunks(artifact.files)]
     with grpc.insecure_channel(serve_worker().address) as channel:
         for text, problem in (
-            (order, "outside its folder"),
-            (order.replace("0/model", "../model"), "leaves its folder"),
-            (order.replace('"cpu"', '"python"'), "kind"),
+            (load, "outside its folder"),
+            (load.replace("0/model", "../model"), "leaves its folder"),
+            (load.replace('"cpu"', '"python"'), "kind"),
         ):
-            messages = iter([pb.ToStage(order=text.encode()), *chunks])
+            messages = iter([pb.ToStage(load=text.encode()), *chunks])
             replies = WorkerStub(channel).Host(
                 messages, metadata=[("authorization", "Bearer secret")]
             )

@@ -11,7 +11,9 @@ from stageline.pipeline.core.plan import Device, Placement
 PROTOCOL = 2
 
 
-class Order(Record):
+class LoadRequest(Record):
+    """A stage to load: its part, its files' digests and its placement."""
+
     part: PartRecord
     files: Annotated[dict[Relative, Digest], Field(max_length=10_000)]
     kind: Annotated[str, Field(pattern=f"^({'|'.join(BACKENDS)})$")]
