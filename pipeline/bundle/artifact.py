@@ -3,13 +3,14 @@
 import ast
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+import numpy as np
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator
 
-from stageline.common.arrays import DTYPES, named_type, type_name
+from stageline.common.arrays import DTYPES, DType, named_type, type_name
 from stageline.pipeline.core.plan import Part, UserOperator
 
 _CHUNK = 1 << 20
@@ -21,14 +22,15 @@ def check_relative(name: str) -> str:
     return name
 
 
-def _known(name: str) -> str:
+def _parse_type(given: object) -> DType:
+    name = type_name(given) if isinstance(given, np.dtype) else str(given)
     if name not in map(type_name, DTYPES.values()):
         raise ValueError(f"{name!r} is not a type")
-    return name
+    return named_type(name)
 
 
 Relative = Annotated[str, AfterValidator(check_relative)]
-TypeName = Annotated[str, AfterValidator(_known)]
+TypeName = Annotated[DType, PlainValidator(_parse_type), PlainSerializer(type_name)]
 
 
 class Record(BaseModel):
@@ -59,9 +61,9 @@ class PartRecord(Record):
     inputs: list[str]
     outputs: list[str]
     nodes: int
-    shapes: list[str]
+    shapes: tuple[str, ...]
     function: str
-    types: list[TypeName]
+    types: tuple[TypeName, ...]
     ops: list[OperatorRecord]
 
     @property
@@ -69,25 +71,8 @@ class PartRecord(Record):
         return bool(self.function or self.ops)
 
     def within(self, folder: Path) -> Part:
-        ops = (
-            UserOperator(
-                str(folder / op.path),
-                op.domain,
-                op.name,
-                named_type(op.returns) if op.returns else None,
-            )
-            for op in self.ops
-        )
-        return Part(
-            str(folder / self.path),
-            self.inputs,
-            self.outputs,
-            self.nodes,
-            tuple(self.shapes),
-            self.function,
-            tuple(map(named_type, self.types)),
-            tuple(ops),
-        )
+        ops = (UserOperator(str(folder / o.path), o.domain, o.name, o.returns) for o in self.ops)
+        return replace(Part(**dict(self)), path=str(folder / self.path), ops=tuple(ops))
 
 
 @dataclass(frozen=True)
@@ -112,33 +97,14 @@ def pack(part: Part) -> StageArtifact:
     def add(main: str) -> str:
         path = Path(main)
         folder = folders.setdefault(path.parent, str(len(folders)))
-        own = (
-            with_imports(path)
-            if path.suffix == ".py"
-            else filter(Path.exists, [path, Path(f"{path}.data")])
-        )
+        own = with_imports(path) if path.suffix == ".py" else part.files
         files.update({f"{folder}/{each.relative_to(path.parent)}": each for each in sorted(own)})
         return f"{folder}/{path.name}"
 
-    record = PartRecord(
-        path=add(part.path),
-        inputs=part.inputs,
-        outputs=part.outputs,
-        nodes=part.nodes,
-        shapes=list(part.shapes),
-        function=part.function,
-        types=list(map(type_name, part.types)),
-        ops=[
-            OperatorRecord(
-                path=add(op.path),
-                domain=op.domain,
-                name=op.name,
-                returns=None if op.returns is None else type_name(op.returns),
-            )
-            for op in part.ops
-        ],
-    )
-    return StageArtifact(record, files)
+    kept = {name: getattr(part, name) for name in PartRecord.model_fields}
+    kept["path"] = add(part.path)
+    kept["ops"] = [vars(op) | {"path": add(op.path)} for op in part.ops]
+    return StageArtifact(PartRecord(**kept), files)
 
 
 def with_imports(script: Path) -> set[Path]:

@@ -5,17 +5,13 @@ another size. But an exporter's annotations go stale, and inference can be wrong
 as little as it takes to load, and to be optimized as the whole model would be.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from stageline.common.errors import ConfigError
 from stageline.pipeline.core.plan import TensorSpec
-from stageline.pipeline.graph.extract import inputs_of
-from stageline.pipeline.graph.graph import Graph, spec_of, writes
-from stageline.pipeline.graph.ir import ir
-from stageline.pipeline.graph.types import infer_part, is_vector
-
-Specs = Mapping[ir.Value, TensorSpec]
+from stageline.pipeline.graph.graph import Graph, all_writes, spec_of
+from stageline.pipeline.graph.types import Specs, infer_part, is_vector
 
 
 def declarations(graph: Graph, nodes: Sequence[ir.Node], specs: Specs) -> list[TensorSpec]:
@@ -24,8 +20,8 @@ def declarations(graph: Graph, nodes: Sequence[ir.Node], specs: Specs) -> list[T
     A tensor that crosses the cut is declared with its rank. If that is not enough, the lengths of
     vectors are added, and then every size.
     """
-    crossing = [value for value in inputs_of(graph, nodes) if value.producer()]
-    inner = [value for node in nodes for value in writes(node) if value in specs]
+    crossing = [value for value in graph.inputs_of(nodes) if value.producer()]
+    inner = [value for value in all_writes(nodes) if value in specs]
     named = dict(_named(graph, inner, specs))
     whole = {value: specs[value] for value in [*crossing, *inner]}
     ranks = {value: _without_sizes(specs[value]) for value in crossing}

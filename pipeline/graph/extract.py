@@ -3,8 +3,15 @@
 from collections.abc import Container, Iterable, Sequence
 
 from stageline.pipeline.core.plan import TensorSpec
-from stageline.pipeline.graph.graph import Graph, declare, needed_for, reads
-from stageline.pipeline.graph.ir import ir
+from stageline.pipeline.graph.graph import (
+    Graph,
+    all_reads,
+    all_writes,
+    declare,
+    needed_for,
+    reads,
+    writes,
+)
 
 
 def extract(
@@ -23,14 +30,14 @@ def extract(
     ordered = [node for node in main if node in own]
     weights = [value for value in all_reads(ordered) if value.is_initializer()]
     part = ir.GraphView(
-        [*inputs_of(graph, nodes), *(weight for weight in weights if weight in as_inputs)],
+        [*graph.inputs_of(nodes), *(weight for weight in weights if weight in as_inputs)],
         outputs,
         nodes=ordered,
         initializers=[weight for weight in weights if weight not in as_inputs],
         opset_imports=main.opset_imports,
         name="stage",
     ).clone()
-    values = {v.name: v for v in [*part.inputs, *(v for node in part for v in node.outputs)]}
+    values = {v.name: v for v in [*part.inputs, *all_writes(part)]}
     for spec in declared:
         declare(values[spec.name], spec)
     # ONNX Runtime refuses a model in which two nodes share a name.
@@ -38,15 +45,26 @@ def extract(
     for node in part:
         node.name = None if node.name in taken else node.name
         taken.add(node.name)
-    # Before IR version 4, weights had to be listed as inputs.
-    version = max(graph.model.ir_version, 4)
-    return ir.Model(part, ir_version=version, functions=list(graph.model.functions.values()))
+    return _model_like(graph.model, part)
 
 
-def all_reads(nodes: Iterable[ir.Node]) -> list[ir.Value]:
-    return list(dict.fromkeys(value for node in nodes for value in reads(node)))
+def isolate(model: ir.Model, node: ir.Node) -> ir.Model:
+    """A model of one node. Its inputs are `reads(node)`, without types, and its outputs `writes`.
+
+    They are named by position, so nodes that are alike give the same model.
+    """
+    opsets = {"": 17} | model.opset_imports
+    view = ir.GraphView(reads(node), writes(node), nodes=[node], opset_imports=opsets, name="node")
+    graph = view.clone()
+    graph[0].name = ""
+    graph[0].metadata_props.clear()
+    for prefix, values in ("@x", graph.inputs), ("@y", graph.outputs):
+        for i, value in enumerate(values):
+            value.name = f"{prefix}{i}"
+            value.type = value.shape = value.const_value = None
+    return _model_like(model, graph)
 
 
-def inputs_of(graph: Graph, nodes: Sequence[ir.Node]) -> list[ir.Value]:
-    own = set(nodes)
-    return [v for v in all_reads(nodes) if v.producer() not in own and not graph.is_constant(v)]
+def _model_like(model: ir.Model, graph: ir.Graph) -> ir.Model:
+    version = max(model.ir_version, 4)  # before that, weights had to be listed as inputs
+    return ir.Model(graph, ir_version=version, functions=list(model.functions.values()))

@@ -41,6 +41,17 @@ class Graph:
     def is_constant(self, value: ir.Value) -> bool:
         return value.is_initializer() or value.producer() in self.constants
 
+    def inputs_of(self, nodes: Collection[ir.Node]) -> list[ir.Value]:
+        """What these nodes have to be given: all that they read but their own and the constants."""
+        own = set(nodes)
+        return [v for v in all_reads(nodes) if v.producer() not in own and not self.is_constant(v)]
+
+    def outputs_of(self, nodes: Collection[ir.Node]) -> list[ir.Value]:
+        """What the other nodes and the caller read of theirs."""
+        own, results = set(nodes), (value for _, value in self.outputs)
+        wanted = {*results, *all_reads(node for node in self.nodes if node not in own)}
+        return [value for value in all_writes(nodes) if value in wanted]
+
     def random_values(self) -> set[ir.Value]:
         """The tensors that depend on a random draw."""
         found: set[ir.Value] = set()
@@ -55,12 +66,10 @@ class Graph:
         One in float16 is held in float32, unless it is only looked up.
         """
         own = list(nodes)
-        own += needed_for(v for node in own for v in reads(node) if self.is_constant(v))
-        tensors: dict[object, ir.TensorProtocol | None] = {
-            value: value.const_value for node in own for value in reads(node)
-        }
+        own += needed_for(filter(self.is_constant, all_reads(own)))
+        tensors: dict[object, ir.TensorProtocol | None] = {v: v.const_value for v in all_reads(own)}
         tensors |= {n: n.attributes.get_tensor("value") for n in own if n.op_type == "Constant"}
-        computed = {value for node in own if node.op_type != "Gather" for value in reads(node)}
+        computed = {*all_reads(node for node in own if node.op_type != "Gather")}
         return {
             key: tensor.nbytes
             * (2 if tensor.dtype == ir.DataType.FLOAT16 and key in computed else 1)
@@ -80,7 +89,7 @@ def analyse(
         raise ConfigError("its graph has a cycle; export it again") from error
     dequantize_at_each_reader(graph)
     live = needed_for(graph.outputs)
-    for value in [*graph.outputs, *(value for node in live for value in reads(node))]:
+    for value in [*graph.outputs, *all_reads(live)]:
         if not (value.producer() or value.is_initializer() or value.is_graph_input()):
             raise ConfigError(f"nothing in it writes the tensor {value.name!r}; export it again")
 
@@ -182,13 +191,21 @@ def reads(node: ir.Node) -> list[ir.Value]:
     """The node's inputs, and whatever its bodies read from the graph around it."""
     found = dict.fromkeys(value for value in node.inputs if value is not None)
     for body in bodies(node):
-        used = [*body.outputs, *(value for inner in body for value in reads(inner))]
+        used = [*body.outputs, *all_reads(body)]
         found |= dict.fromkeys(value for value in used if _home(value) is not body)
     return list(found)
 
 
 def writes(node: ir.Node) -> list[ir.Value]:
     return [value for value in node.outputs if value.name]
+
+
+def all_reads(nodes: Iterable[ir.Node]) -> list[ir.Value]:
+    return list(dict.fromkeys(value for node in nodes for value in reads(node)))
+
+
+def all_writes(nodes: Iterable[ir.Node]) -> list[ir.Value]:
+    return [value for node in nodes for value in writes(node)]
 
 
 def needed_for(values: Iterable[ir.Value]) -> set[ir.Node]:
@@ -214,9 +231,15 @@ def bodies(node: ir.Node) -> Iterator[ir.Graph]:
             yield attribute.as_graph()
 
 
+def may_train(dropout: ir.Node) -> bool:
+    """Whether a Dropout may drop anything."""
+    mode = dropout.inputs[2] if len(dropout.inputs) > 2 else None
+    fixed = None if mode is None else ir.convenience.get_const_tensor(mode)
+    return mode is not None and (fixed is None or bool(fixed.numpy()))
+
+
 def _is_random(node: ir.Node, model: ir.Model) -> bool:
-    if node.op_type == "Dropout" and node.inputs[2:] and (training := node.inputs[2]) is not None:
-        fixed = ir.convenience.get_const_tensor(training)
-        return fixed is None or bool(fixed.numpy())
+    if node.op_type == "Dropout" and may_train(node):
+        return True
     inner = [*model.functions.get(node.op_identifier(), ()), *(n for b in bodies(node) for n in b)]
     return node.op_type in _RANDOM or any(_is_random(each, model) for each in inner)

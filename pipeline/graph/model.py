@@ -10,8 +10,7 @@ from stageline.common.errors import ConfigError
 from stageline.pipeline.core.hub import fetch, fetch_beside
 from stageline.pipeline.core.plan import TensorSpec, UserOperator
 from stageline.pipeline.graph.functions import inline_functions
-from stageline.pipeline.graph.graph import Graph, analyse, name_of, spec_of, writes
-from stageline.pipeline.graph.ir import ir
+from stageline.pipeline.graph.graph import Graph, all_writes, analyse, name_of, spec_of
 from stageline.pipeline.graph.reader import read_model
 from stageline.pipeline.graph.types import infer
 from stageline.pipeline.graph.widening import widen
@@ -32,7 +31,7 @@ class Model:
         with about(self.source):
             if (graph := widen(self.graph)) is self.graph:
                 return self
-            digest, specs = infer(graph, [value for node in graph.nodes for value in writes(node)])
+            digest, specs = infer(graph, all_writes(graph.nodes))
         return replace(self, graph=graph, digest=digest, specs=specs)
 
 
@@ -48,7 +47,7 @@ def load_model(
             inline_functions(model, ops)
         graph = analyse(model, shapes, ops)
         inputs = [_plain("input", name_of(value), spec_of(value)) for value in graph.inputs]
-        digest, specs = infer(graph, [value for node in graph.nodes for value in writes(node)])
+        digest, specs = infer(graph, all_writes(graph.nodes))
         outputs = []
         for (name, value), told in zip(graph.outputs, declared, strict=True):
             spec = _plain("output", name, specs.get(value))

@@ -1,28 +1,25 @@
 """Cuts parts out of a graph, and saves them as the models that stages load."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from stageline.pipeline.core.plan import Part, TensorSpec, UserOperator
+import onnx_ir as ir
+
+from stageline.pipeline.core.plan import Part, UserOperator
 from stageline.pipeline.graph.annotations import declarations
-from stageline.pipeline.graph.extract import all_reads, extract
-from stageline.pipeline.graph.graph import Graph, find_operator, name_of, writes
-from stageline.pipeline.graph.ir import ir
+from stageline.pipeline.graph.extract import extract
+from stageline.pipeline.graph.graph import Graph, find_operator, name_of
+from stageline.pipeline.graph.types import Specs
 from stageline.pipeline.graph.weights import SMALL_BYTES
 
 
-def cut_out(
-    graph: Graph, nodes: Sequence[ir.Node], specs: Mapping[ir.Value, TensorSpec]
-) -> ir.Model:
+def cut_out(graph: Graph, nodes: Sequence[ir.Node], specs: Specs) -> ir.Model:
     """A model of `nodes` that writes whatever the other nodes and the caller read of theirs.
 
     A tensor has the same name in every model that it is in.
     """
-    own = set(nodes)
-    wanted = {value for _, value in graph.outputs}
-    wanted.update(all_reads(node for node in graph.nodes if node not in own))
-    outputs = [value for node in nodes for value in writes(node) if value in wanted]
-    return extract(graph, nodes, outputs, declared=declarations(graph, nodes, specs))
+    declared = declarations(graph, nodes, specs)
+    return extract(graph, nodes, graph.outputs_of(nodes), declared=declared)
 
 
 def save(model: ir.Model, path: Path) -> None:

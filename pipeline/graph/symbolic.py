@@ -52,12 +52,19 @@ def bodies(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
     return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
 
 
-def _forget(graph: onnx.GraphProto, is_body: bool = False) -> None:
-    graph.ClearField("value_info")
-    for value in (*graph.output, *(graph.input if is_body else ())):
-        if value.type.HasField("tensor_type"):
-            value.type.tensor_type.ClearField("shape")
-        else:
-            value.ClearField("type")
-    for body in (body for node in graph.node for body in bodies(node)):
-        _forget(body, is_body=True)
+def graphs_in(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
+    """The graph itself, and then its bodies at every depth."""
+    graphs = [graph]
+    for each in graphs:
+        graphs += (body for node in each.node for body in bodies(node))
+    return graphs
+
+
+def _forget(main: onnx.GraphProto) -> None:
+    for graph in graphs_in(main):
+        graph.ClearField("value_info")
+        for value in (*graph.output, *(() if graph is main else graph.input)):
+            if value.type.HasField("tensor_type"):
+                value.type.tensor_type.ClearField("shape")
+            else:
+                value.ClearField("type")

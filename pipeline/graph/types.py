@@ -13,9 +13,17 @@ from stageline.common.errors import ConfigError
 from stageline.pipeline.core.ort import explain, open_session
 from stageline.pipeline.core.plan import TensorSpec, UserOperator
 from stageline.pipeline.graph.extract import extract
-from stageline.pipeline.graph.graph import Graph, declare, dimensions, find_operator, name_of
-from stageline.pipeline.graph.ir import ir
+from stageline.pipeline.graph.graph import (
+    Graph,
+    all_writes,
+    declare,
+    dimensions,
+    find_operator,
+    name_of,
+)
 from stageline.pipeline.graph.weights import SMALL_BYTES
+
+Specs = dict[ir.Value, TensorSpec]
 
 _ORT_TYPES = {f"tensor({ir.DataType(code).name.lower()})": dtype for code, dtype in DTYPES.items()}
 # What arithmetic on single sizes is made of. Each writes a tensor, and never a sequence.
@@ -33,7 +41,7 @@ def is_vector(spec: TensorSpec) -> bool:
     return len(spec.shape or ()) == 1
 
 
-def infer(graph: Graph, values: Sequence[ir.Value]) -> tuple[str, dict[ir.Value, TensorSpec]]:
+def infer(graph: Graph, values: Sequence[ir.Value]) -> tuple[str, Specs]:
     """A digest of all but the large weights, and the specs of those `values` that are plain.
 
     A model that does not load without its annotations gets them back: first only those of the
@@ -52,12 +60,21 @@ def infer(graph: Graph, values: Sequence[ir.Value]) -> tuple[str, dict[ir.Value,
     return infer_part(graph, graph.nodes, values)
 
 
+def infer_all(graph: Graph) -> tuple[Specs, dict[ir.Value, ir.DataType]]:
+    """The specs of the computed tensors, constants too, and the types of those and the rest."""
+    live = {*graph.nodes, *graph.constants}
+    _, specs = infer(graph, all_writes(node for node in graph.model.graph if node in live))
+    given = [*graph.inputs, *graph.model.graph.initializers.values()]
+    types = {v: v.dtype for v in given if isinstance(v.type, ir.TensorType) and v.dtype}
+    return specs, types | {value: ir.DataType(CODES[spec.dtype]) for value, spec in specs.items()}
+
+
 def infer_part(
     graph: Graph,
     nodes: Sequence[ir.Node],
     values: Sequence[ir.Value],
     declared: Iterable[TensorSpec] = (),
-) -> tuple[str, dict[ir.Value, TensorSpec]]:
+) -> tuple[str, Specs]:
     """Like `infer`, for a model of just `nodes`, with the annotations in `declared`."""
     large = set(filter(is_large, graph.model.graph.initializers.values()))
     model = extract(graph, nodes, values, as_inputs=large, declared=declared)

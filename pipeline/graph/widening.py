@@ -22,8 +22,7 @@ from stageline.pipeline.graph.graph import (
     reads,
     writes,
 )
-from stageline.pipeline.graph.ir import ir
-from stageline.pipeline.graph.types import infer
+from stageline.pipeline.graph.types import infer_all
 
 _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 
@@ -45,15 +44,11 @@ def widen(graph: Graph) -> Graph:
     if graph.model.functions:
         inline_functions(graph.model, graph.ops)
         graph = _analyse_again(graph)
-    live = {*graph.nodes, *graph.constants}
-    nodes = [node for node in graph.model.graph if node in live]
-    _, specs = infer(graph, [value for node in nodes for value in writes(node)])
-    types = {value: ir.DataType(CODES[spec.dtype]) for value, spec in specs.items()}
-    given = [*graph.inputs, *graph.model.graph.initializers.values()]
-    types |= {v: v.dtype for v in given if isinstance(v.type, ir.TensorType) and v.dtype}
+    _, types = infer_all(graph)
     graph.model.opset_imports.setdefault("", 17)
     widening = _Widening(graph, types)
-    for node in nodes:
+    live = {*graph.nodes, *graph.constants}
+    for node in [node for node in graph.model.graph if node in live]:
         widening.rewrite(node)
     widening.narrow_outputs()
     for value in widening.wide:

@@ -7,7 +7,7 @@ import numpy as np
 
 from stageline.common.arrays import Array
 from stageline.pipeline.graph.extract import extract
-from stageline.pipeline.graph.graph import Graph, name_of, needed_for, reads
+from stageline.pipeline.graph.graph import Graph, all_reads, name_of, needed_for, reads
 from stageline.pipeline.graph.guards.session import open_guarded
 from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.graph.types import is_large
@@ -18,7 +18,7 @@ _WIDENING = ir.DataType.FLOAT16, ir.DataType.FLOAT
 
 def evaluate_constants(graph: Graph, nodes: Iterable[ir.Node]) -> dict[ir.Value, Tensor]:
     """Those that the nodes read."""
-    values = dict.fromkeys(v for node in nodes for v in reads(node) if graph.is_constant(v))
+    values = [*filter(graph.is_constant, all_reads(nodes))]
     tensors = {value: tensor for value in values if (tensor := _stored(value))}
     if computed := [value for value in values if value not in tensors]:
         tensors |= zip(computed, map(Tensor.constant, _fold(graph, computed)), strict=True)
@@ -40,7 +40,7 @@ def _stored(value: ir.Value) -> Tensor | None:
 
 
 def _fold(graph: Graph, values: Sequence[ir.Value]) -> list[Array]:
-    large = {weight for node in needed_for(values) for weight in reads(node) if is_large(weight)}
+    large = {*filter(is_large, all_reads(needed_for(values)))}
     model = extract(graph, [], values, as_inputs=large)
     session = open_guarded(ir.to_proto(model).SerializeToString(), optimize=False)
     feeds = {name_of(weight): weight.const_value.numpy() for weight in large if weight.const_value}

@@ -1,4 +1,4 @@
-"""How an elementwise operator is defined, be it ours or a user's."""
+"""How a user defines an elementwise operator."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence

@@ -7,15 +7,15 @@ import numpy as np
 
 from stageline.common.arrays import CODES, Array
 from stageline.pipeline.core.ort import OrtSession, explain
+from stageline.pipeline.graph.extract import isolate
 from stageline.pipeline.graph.graph import MEASURING, reads, writes
 from stageline.pipeline.graph.guards.session import open_guarded
-from stageline.pipeline.graph.ir import ir
-from stageline.pipeline.kernels.operators import OPERATORS, NodeContext
+from stageline.pipeline.kernels.operators import NodeContext
 from stageline.pipeline.kernels.tensor import Tensor
 
 
 class HostEvaluator:
-    """Evaluates single nodes: with NumPy if they are defined so, else in ONNX Runtime."""
+    """An evaluator of single nodes, in ONNX Runtime."""
 
     def __init__(self, model: ir.Model) -> None:
         self._model = model
@@ -33,10 +33,6 @@ class HostEvaluator:
         if node.op_type in MEASURING:
             shape = tensors[site.input(0)].shape[site.attribute("start") : site.attribute("end")]
             return [np.array(math.prod(shape) if node.op_type == "Size" else shape, np.int64)]
-        known = None if node.domain else OPERATORS.get(node.op_type)
-        if known and known.definition:
-            inputs = [tensors[site.input(i)].values() for i in range(len(node.inputs))]
-            return [known.definition.evaluate(inputs, site.attributes, site.dtype)]
         if node not in self._sessions:
             alone = self._isolate(site)
             if alone not in self._alike:
@@ -50,16 +46,7 @@ class HostEvaluator:
         return arrays
 
     def _isolate(self, site: NodeContext) -> bytes:
-        """A model of just this node, with nothing in it that tells the node from its like."""
-        node, opsets = site.node, self._model.opset_imports
-        view = ir.GraphView(reads(node), writes(node), nodes=[node], opset_imports=opsets, name="g")
-        graph = view.clone()
-        graph[0].name = ""
-        graph[0].metadata_props.clear()
-        for i, (value, copy) in enumerate(zip(reads(node), graph.inputs, strict=True)):
-            copy.name, copy.shape, copy.const_value = f"@x{i}", None, None
+        model = isolate(self._model, site.node)
+        for value, copy in zip(reads(site.node), model.graph.inputs, strict=True):
             copy.dtype = ir.DataType(CODES[site.types[value]])
-        for i, copy in enumerate(graph.outputs):
-            copy.name = f"@y{i}"
-        version = max(self._model.ir_version, 4)
-        return ir.to_proto(ir.Model(graph, ir_version=version)).SerializeToString()
+        return ir.to_proto(model).SerializeToString()

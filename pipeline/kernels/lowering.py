@@ -14,8 +14,7 @@ key. So are those of an input that is an earlier stage's arithmetic on shapes.
 from collections.abc import Hashable, Mapping, Sequence
 
 from stageline.common.arrays import Array, DType
-from stageline.pipeline.graph.graph import Graph, display_name, label, reads
-from stageline.pipeline.graph.ir import ir
+from stageline.pipeline.graph.graph import Graph, all_reads, display_name, label
 from stageline.pipeline.kernels import arena
 from stageline.pipeline.kernels.builder import Builder
 from stageline.pipeline.kernels.codegen.emit import emit
@@ -43,9 +42,7 @@ class Lowering:
         self._inputs, self._outputs = ends
         self._opset = graph.opset
         self._host = HostEvaluator(graph.model)
-        self._constants = {
-            v: constants[v] for node in operators for v in reads(node) if v in constants
-        }
+        self._constants = {v: constants[v] for v in all_reads(operators) if v in constants}
         ours = [
             node for node, operator in operators.items() if operator and built_in(node) is operator
         ]

@@ -9,8 +9,11 @@ from stageline.common.arrays import CODES, Array
 from stageline.common.errors import ConfigError
 from stageline.pipeline.core.plan import UserOperator
 from stageline.pipeline.graph.graph import label, reads, writes
+from stageline.pipeline.kernels.builder import Builder
 from stageline.pipeline.kernels.definition import Elementwise, defined_in
-from stageline.pipeline.kernels.operators import NodeContext
+from stageline.pipeline.kernels.operators import Call, NodeContext, Operator
+from stageline.pipeline.kernels.steps import Operand
+from stageline.pipeline.kernels.tensor import Tensor
 from stageline.pipeline.stages.stage import Outputs, Ran, Upcoming
 from stageline.pipeline.stages.userfile import import_file, user_code
 
@@ -46,6 +49,16 @@ def definition_for(site: NodeContext, operator: UserOperator) -> Elementwise:
     except ValueError as error:
         raise ConfigError(f"the {label(node)} does not fit {operator.path}: {error}") from error
     return definition
+
+
+def gpu_operator(definition: Elementwise) -> Operator:
+    def lower(builder: Builder, call: Call) -> Tensor:
+        operands: dict[str, Operand] = dict(zip(definition.inputs, call.tensors(), strict=True))
+        for name, value in definition.settings(call.attributes).items():
+            operands[name] = np.float32(value) if isinstance(value, float) else np.int64(value)
+        return builder.map(definition.kernel, call.dtype, **operands)
+
+    return Operator(lower)
 
 
 class NumpyNode:

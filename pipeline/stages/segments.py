@@ -4,32 +4,39 @@ Its segments run in turn, and their tensors pass through the host. Usually there
 """
 
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from stageline.common.arrays import DTYPES, Array, DType
+import onnx_ir as ir
+
+from stageline.common.arrays import DTYPES, Array
 from stageline.common.errors import ConfigError
-from stageline.pipeline.core.plan import Part, Placement, TensorSpec
+from stageline.pipeline.core.plan import Part, Placement
 from stageline.pipeline.graph.functions import inline_functions
-from stageline.pipeline.graph.graph import Graph, analyse, find_operator, name_of, reads, writes
-from stageline.pipeline.graph.ir import ir
+from stageline.pipeline.graph.graph import (
+    Graph,
+    all_reads,
+    analyse,
+    find_operator,
+    name_of,
+    reads,
+)
 from stageline.pipeline.graph.reader import read_model
 from stageline.pipeline.graph.split import cut_out, save
-from stageline.pipeline.graph.types import infer
+from stageline.pipeline.graph.types import Specs, infer_all
 from stageline.pipeline.graph.widening import widen
 from stageline.pipeline.kernels.constants import evaluate_constants
 from stageline.pipeline.kernels.lowering import Lowering
 from stageline.pipeline.kernels.operators import NodeContext
 from stageline.pipeline.stages import cpu
-from stageline.pipeline.stages.division import Segment, divide
+from stageline.pipeline.stages.division import Segment, divide, split_off_bf16
 from stageline.pipeline.stages.gpu.driver import Driver
 from stageline.pipeline.stages.gpu.gpu import Gpu
 from stageline.pipeline.stages.gpu.segment import GpuSegment
-from stageline.pipeline.stages.narrowing import narrow
 from stageline.pipeline.stages.ops import NumpyNode
 from stageline.pipeline.stages.stage import ArrayOutputs, Mode, Outputs, Ran, Runnable, Upcoming
 
@@ -47,14 +54,15 @@ class SegmentedStage:
         model = read_model(Path(part.path))
         inline_functions(model, part.ops)
         graph = widen(analyse(model, part.shapes, part.ops))
-        specs, types = _find_types(graph)
+        specs, codes = infer_all(graph)
+        types = {value: DTYPES[code] for value, code in codes.items() if code in DTYPES}
         division = divide(graph, types, gpu=driver is not None)
         if placement.strict and division.on_cpu:
             remedy = "move the cut with `until`, put the stage on cpu, or turn `strict` off"
             raise ConfigError(f"cannot run the {division.on_cpu[0]}; {remedy}")
         segments = division.segments
         if placement.precision == "bf16":
-            segments = narrow(graph, segments, types)
+            segments = split_off_bf16(graph, segments, types)
         info = driver.info if driver else cpu.probe()[0]
         self.device_name = info.name
         self.on_cpu: Sequence[str] = division.on_cpu
@@ -65,15 +73,13 @@ class SegmentedStage:
         outside = (n for s in segments if s.engine in ("gpu", "numpy") for n in s.nodes)
         constants = evaluate_constants(graph, outside)
         # A GPU has its own copy. NumPy reads them at every run.
-        self._constants = {
-            value: constants[value].values()
-            for segment in segments
-            for node in (segment.nodes if segment.engine == "numpy" else ())
-            for value in filter(graph.is_constant, reads(node))
-        }
+        in_numpy = all_reads(n for s in segments if s.engine == "numpy" for n in s.nodes)
+        self._constants = {v: constants[v].values() for v in in_numpy if graph.is_constant(v)}
         self._steps: list[_Step] = []
-        ends = _find_ends(graph, segments)
-        for segment, (inputs, outputs) in zip(segments, ends, strict=True):
+        for segment in segments:
+            inputs, outputs = graph.inputs_of(segment.nodes), graph.outputs_of(segment.nodes)
+            if len(segments) == 1 and segment.engine == "gpu":
+                inputs, outputs = [*self._inputs], self._outputs
             runs: Runnable
             node = next(iter(segment.nodes))
             if gpu and segment.engine == "gpu":
@@ -140,36 +146,8 @@ def _open(
         return Bf16Segment(replace(names, path=path), placement, exact)
 
 
-def _find_types(graph: Graph) -> tuple[dict[ir.Value, TensorSpec], dict[ir.Value, DType]]:
-    """The specs of the computed tensors, and the types of all that are plain."""
-    used = dict.fromkeys(value for node in graph.nodes for value in [*reads(node), *writes(node)])
-    _, specs = infer(graph, [value for value in used if value.producer()])
-    given = {v: v.dtype for v in used if not v.producer() and isinstance(v.type, ir.TensorType)}
-    types = {value: DTYPES[code] for value, code in given.items() if code in DTYPES}
-    return specs, types | {value: spec.dtype for value, spec in specs.items()}
-
-
-def _find_ends(
-    graph: Graph, segments: Sequence[Segment]
-) -> list[tuple[list[ir.Value], list[ir.Value]]]:
-    """What each segment is given, and what it gives."""
-    results = [value for _, value in graph.outputs]
-    if len(segments) == 1 and segments[0].engine == "gpu":
-        return [([*graph.inputs], results)]
-    inputs = []
-    for segment in segments:
-        used = dict.fromkeys(value for node in segment.nodes for value in reads(node))
-        outer = (value for value in used if value.producer() not in segment.nodes)
-        inputs.append([value for value in outer if not graph.is_constant(value)])
-    wanted = {*results, *(value for own in inputs for value in own)}
-    return [
-        (own, [value for node in segment.nodes for value in writes(node) if value in wanted])
-        for segment, own in zip(segments, inputs, strict=True)
-    ]
-
-
 @contextmanager
-def _write(graph: Graph, segment: Segment, specs: Mapping[ir.Value, TensorSpec]) -> Iterator[str]:
+def _write(graph: Graph, segment: Segment, specs: Specs) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
         save(cut_out(graph, [*segment.nodes], specs), Path(folder, "segment.onnx"))
         yield f"{folder}/segment.onnx"

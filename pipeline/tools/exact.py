@@ -15,10 +15,10 @@ from onnx.reference import ReferenceEvaluator
 from stageline.common.arrays import CODES, Array
 from stageline.pipeline.core.ort import open_session
 from stageline.pipeline.core.plan import Part, Placement, UserOperator
+from stageline.pipeline.graph.extract import isolate
 from stageline.pipeline.graph.functions import inline_functions
 from stageline.pipeline.graph.graph import find_operator, name_of, needed_for, reads, writes
 from stageline.pipeline.graph.reader import read_model
-from stageline.pipeline.graph.single import isolate
 from stageline.pipeline.kernels.definition import defined_in
 from stageline.pipeline.probe import tasks
 from stageline.pipeline.probe.tasks import Arrays

@@ -5,35 +5,24 @@ rule here adds a check that fails the run instead. The list comes from running e
 empty, ill-fitting and odd inputs in poisoned memory, as `tests/pipeline/graph/poison.py` does.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import TYPE_CHECKING
 
 from stageline.pipeline.core.plan import Dimension
 
-Node = Any  # a NodeProto: a worker imports ONNX only for a model that names one of these operators
+if TYPE_CHECKING:  # a worker imports ONNX only for a model that names one of these operators
+    from onnx import NodeProto as Node
 
-
-class Guard(Protocol):
-    """Adds nodes beside one node. Tensors go by name."""
-
-    def shape(self, tensor: str) -> Sequence[Dimension] | None:
-        """As far as it is certain. Sizes that have the same name are equal."""
-
-    def add(self, op_type: str, *inputs: str | int | list[int], **attributes: int) -> str: ...
-
-    def size(self, tensor: str) -> str: ...
-
-    def total_size(self, sequence: str) -> str: ...
-
-    def require_zero(self, count: str, problem: str) -> None:
-        """The run ends here if the count, which is never negative, is above zero."""
+    from stageline.pipeline.graph.guards.nodes import Guard
 
 
 def _concat(node: Node, guard: Guard) -> None:
     """An empty input is never compared with the others, but its length on the axis is counted."""
     parts = node.input[2::3] if node.op_type == "QLinearConcat" else node.input[:]
-    others = {_other_sizes(guard.shape(part), _attribute(node, "axis")) for part in parts}
+    others = {_other_sizes(guard.shapes.get(part), _attribute(node, "axis")) for part in parts}
     if None in others or len(others) > 1:
         _require_filled(guard, node.output[0], [guard.size(part) for part in parts], parts)
 
@@ -53,7 +42,7 @@ def _attention(node: Node, guard: Guard) -> None:
 def _quantized_product(weights: int, node: Node, guard: Guard) -> None:
     """A sum of no terms is skipped, where the float kernels write zero."""
     factor = node.input[weights]
-    if _may_be_empty(guard.shape(factor)):
+    if _may_be_empty(guard.shapes.get(factor)):
         skipped = guard.add("Mul", _is_empty(guard, factor), guard.size(node.output[0]))
         guard.require_zero(skipped, f"cannot multiply by {factor!r}, which is empty")
 
@@ -61,7 +50,7 @@ def _quantized_product(weights: int, node: Node, guard: Guard) -> None:
 def _recurrence(steps: int, node: Node, guard: Guard) -> None:
     """Without a step the final state is skipped, and without rows the process aborts."""
     sequence = node.input[steps]
-    if _may_be_empty(guard.shape(sequence)):
+    if _may_be_empty(guard.shapes.get(sequence)):
         guard.require_zero(_is_empty(guard, sequence), f"cannot run on the empty {sequence!r}")
 
 
@@ -75,7 +64,7 @@ def _scan(node: Node, guard: Guard) -> None:
 def _rotary_embedding(node: Node, guard: Guard) -> None:
     """Values are rotated in pairs, so the last one of an odd head is skipped."""
     x, heads = node.input[0], _attribute(node, "num_heads") or 1
-    known = guard.shape(x) or [None]
+    known = guard.shapes.get(x) or [None]
     pair_by_rank = [2, 2, 2, 2 * heads, 2]  # at rank 3, the last axis holds all the heads
     is_even = isinstance(known[-1], int) and known[-1] % (2 * heads if len(known) == 3 else 2) == 0
     if not is_even and not _attribute(node, "rotary_embedding_dim"):

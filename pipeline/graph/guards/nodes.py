@@ -1,6 +1,7 @@
 """Adds the checks of `hazards.py` to a model, as nodes that fail when one of them does not hold."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
@@ -8,9 +9,8 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from stageline.pipeline.core.plan import Dimension
 from stageline.pipeline.graph.guards.hazards import RULES
-from stageline.pipeline.graph.symbolic import bodies, infer_shapes, shapes_in
+from stageline.pipeline.graph.symbolic import Shapes, bodies, graphs_in, infer_shapes, shapes_in
 
 _Graph = onnx.GraphProto | onnx.FunctionProto
 
@@ -25,16 +25,10 @@ def add_guards(data: bytes) -> bytes | None:
     if not _guarded(data, inferred):
         return None
     # A join may pass over an empty tensor of any shape, from which inference has taken its sizes.
-    _forget_sizes(inferred)
-    return _guarded(data, inferred)
-
-
-def _forget_sizes(graph: onnx.GraphProto) -> None:
-    for value in (*graph.value_info, *graph.output):
+    for value in (v for graph in graphs_in(inferred) for v in (*graph.value_info, *graph.output)):
         for dim in value.type.tensor_type.shape.dim:
             dim.Clear()
-    for body in (body for node in graph.node for body in bodies(node)):
-        _forget_sizes(body)
+    return _guarded(data, inferred)
 
 
 def _guarded(data: bytes, inferred: onnx.GraphProto) -> bytes | None:
@@ -45,18 +39,13 @@ def _guarded(data: bytes, inferred: onnx.GraphProto) -> bytes | None:
     return model.SerializeToString() if next(serials) else None
 
 
-def _guard(
-    graph: _Graph,
-    inferred: _Graph,
-    outer: Mapping[str, Sequence[Dimension]],
-    serials: Iterator[int],
-) -> None:
+def _guard(graph: _Graph, inferred: _Graph, outer: Shapes, serials: Iterator[int]) -> None:
     shapes = {**outer, **shapes_in(inferred)} if isinstance(inferred, onnx.GraphProto) else outer
     nodes = []
     for node, annotated in zip(graph.node, inferred.node, strict=True):
         for body, annotated_body in zip(bodies(node), bodies(annotated), strict=True):
             _guard(body, annotated_body, shapes, serials)
-        guard = _Guard(node, shapes, serials)
+        guard = Guard(node, shapes, serials)
         if node.op_type in RULES and node.domain in ("", "ai.onnx", "com.microsoft"):
             RULES[node.op_type](node, guard)
         nodes += guard.in_order()
@@ -65,26 +54,20 @@ def _guard(
         graph.node.extend(nodes)
 
 
-class _Guard:
-    """The nodes that check one node."""
+@dataclass
+class Guard:
+    """The nodes that check one node. Tensors go by name."""
 
-    def __init__(
-        self,
-        node: onnx.NodeProto,
-        shapes: Mapping[str, Sequence[Dimension]],
-        serials: Iterator[int],
-    ) -> None:
-        self._node, self._shapes, self._serials = node, shapes, serials
-        self._added: list[onnx.NodeProto] = []
+    _node: onnx.NodeProto
+    shapes: Shapes  # as far as they are certain; sizes that have the same name are equal
+    _serials: Iterator[int]
+    _added: list[onnx.NodeProto] = field(default_factory=list)
 
     def in_order(self) -> list[onnx.NodeProto]:
         """A check goes first if it can, since some kernels crash on what it refuses."""
         reads = {name for node in self._added for name in node.input}
         goes_first = reads.isdisjoint(self._node.output)
         return [*self._added, self._node] if goes_first else [self._node, *self._added]
-
-    def shape(self, tensor: str) -> Sequence[Dimension] | None:
-        return self._shapes.get(tensor)
 
     def add(self, op_type: str, *inputs: str | int | list[int], **attributes: Any) -> str:
         names = [each if isinstance(each, str) else self._constant(each) for each in inputs]
@@ -98,7 +81,7 @@ class _Guard:
 
     def total_size(self, sequence: str) -> str:
         index, going, before = self._name(), self._name(), self._name()
-        step = _Guard(self._node, {}, self._serials)
+        step = Guard(self._node, {}, self._serials)
         after = step.add("Add", before, step.size(step.add("SequenceAt", sequence, index)))
         still_going = step.add("Identity", going)
         inputs = [_scalar(index), _scalar(going, onnx.TensorProto.BOOL), _scalar(before)]
@@ -107,7 +90,10 @@ class _Guard:
         return self.add("Loop", self.add("SequenceLength", sequence), "", 0, body=body)
 
     def require_zero(self, count: str, problem: str) -> None:
-        """Any other index is out of range. ONNX Runtime's error quotes the node's name."""
+        """End the run unless the count, which is never negative, is zero.
+
+        Any other is an index out of range, and ONNX Runtime's error quotes the node's name.
+        """
         output, node = self.add("Gather", [0], count), self._node
         where = f"node {node.name!r}" if node.name else f"that makes {node.output[0]!r}"
         self._added[-1].name = f"{output}<<the {node.op_type} {where} {problem}>>"

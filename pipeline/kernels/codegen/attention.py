@@ -13,13 +13,13 @@ from stageline.pipeline.kernels.builder import COPY
 from stageline.pipeline.kernels.codegen.body import Body
 from stageline.pipeline.kernels.codegen.source import THREADS, constants, launch
 from stageline.pipeline.kernels.fusion import MAX_ARGUMENTS, Group
-from stageline.pipeline.kernels.operators.elementwise import is_nan, where
+from stageline.pipeline.kernels.operators.elementwise import FORMULAS
 from stageline.pipeline.kernels.operators.normalization import SOFTMAX
 from stageline.pipeline.kernels.program import Launch, Target
 from stageline.pipeline.kernels.steps import Argument, Product
 from stageline.pipeline.kernels.tensor import Buffer, Tensor
 
-_GUARD = is_nan.kernel, where.kernel
+_GUARD = FORMULAS["IsNaN"], FORMULAS["Where"]
 _QUERIES = 16
 _MAX_WIDTH = 128  # of a head, so that all fits in an Adreno's 32 KiB of local memory
 

@@ -4,8 +4,7 @@ from functools import reduce
 
 import numpy as np
 
-from stageline.pipeline.graph.graph import label
-from stageline.pipeline.graph.ir import ir
+from stageline.pipeline.graph.graph import label, may_train
 from stageline.pipeline.kernels.builder import Builder
 from stageline.pipeline.kernels.operators.operator import (
     FLOATS_ONLY,
@@ -181,13 +180,7 @@ def triangle(builder: Builder, call: Call) -> Tensor:
     )
 
 
-def _is_training(node: ir.Node) -> bool:
-    mode = node.inputs[2] if len(node.inputs) > 2 else None
-    fixed = None if mode is None else ir.convenience.get_const_tensor(mode)
-    return mode is not None and (fixed is None or bool(fixed.numpy()))
-
-
-@operator("Dropout", limits={"for training": lambda site: _is_training(site.node)})
+@operator("Dropout", limits={"for training": lambda site: may_train(site.node)})
 def dropout(builder: Builder, call: Call) -> list[Tensor]:
     x, kept = call.tensor(0), call.opset >= 12  # before that, the CPU's mask is all zeros
     return [x, Tensor.constant(np.array(kept)).broadcast(x.shape)]

@@ -9,13 +9,11 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
+import onnx_ir as ir
 
 from stageline.common.arrays import Array, DType
 from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.kernels.builder import Builder
-from stageline.pipeline.kernels.definition import Elementwise
-from stageline.pipeline.kernels.steps import Operand
 from stageline.pipeline.kernels.tensor import Tensor
 
 
@@ -76,9 +74,8 @@ class Call(NodeContext):
 
 
 Lower = Callable[[Builder, Call], Tensor | Sequence[Tensor]]
-Limits = Mapping[
-    str, Callable[[NodeContext], object]
-]  # each completes "GPU stages do not have it ..."
+# Each key completes "GPU stages do not have it ...".
+Limits = Mapping[str, Callable[[NodeContext], object]]
 
 FLOATS_ONLY: Limits = {"for integers": lambda site: site.types[site.input(0)].kind != "f"}
 
@@ -88,20 +85,6 @@ class Operator:
     lower: Lower
     on_host: Container[int] = ()  # the inputs whose values decide shapes
     limits: Limits = field(default_factory=dict)
-    definition: Elementwise | None = None
-
-    @classmethod
-    def of(cls, definition: Elementwise, for_integers: str | None = None) -> "Operator":
-        """`for_integers` is a text to use for those, in place of the definition's."""
-
-        def lower(builder: Builder, call: Call) -> Tensor:
-            operands: dict[str, Operand] = dict(zip(definition.inputs, call.tensors(), strict=True))
-            for name, value in definition.settings(call.attributes).items():
-                operands[name] = np.float32(value) if isinstance(value, float) else np.int64(value)
-            special = for_integers if call.dtype.kind in "iu" else None
-            return builder.map(special or definition.kernel, call.dtype, **operands)
-
-        return cls(lower, definition=definition)
 
     def apply(self, builder: Builder, call: Call) -> dict[ir.Value, Tensor]:
         """An operator may compute in a wider type than its outputs have."""

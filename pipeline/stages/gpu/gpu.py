@@ -1,6 +1,6 @@
 """What the programs of one worker share on its device: kernels, weights and working memory."""
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
@@ -11,6 +11,7 @@ from stageline.pipeline.kernels.program import Launch, Program, Way, Work
 from stageline.pipeline.kernels.tensor import Buffer, Tensor
 from stageline.pipeline.stages.gpu.driver import Command, Driver, Job, Memory, Region
 from stageline.pipeline.stages.gpu.modules import Modules
+from stageline.pipeline.stages.stage import Runnable
 
 
 class Loaded(NamedTuple):
@@ -32,16 +33,11 @@ class Refused(Exception):
         self.errors = errors
 
 
-class Tenant(Protocol):
-    def close(self) -> None:
-        """Drop every program that it has loaded."""
-
-
 class Gpu:
     def __init__(self, driver: Driver, placement: Placement) -> None:
         self.driver, self.placement = driver, placement
         self.modules = Modules(driver)
-        self.tenants: WeakSet[Tenant] = WeakSet()
+        self.segments: WeakSet[Runnable] = WeakSet()  # closing one drops its programs
         self._memories: WeakKeyDictionary[Buffer, Memory] = WeakKeyDictionary()
         self._arena: Region | None = None
 
@@ -76,9 +72,9 @@ class Gpu:
         return Loaded(program, Region(arena, 0, program.arena_size), job)
 
     def make_room(self) -> None:
-        """An arena is freed only once no tenant has a program in it."""
-        for tenant in self.tenants:
-            tenant.close()
+        """An arena is freed only once no segment has a program in it."""
+        for segment in self.segments:
+            segment.close()
         self._arena = None
 
     def _arena_for(self, size: int) -> Memory:

@@ -42,7 +42,7 @@ class GpuSegment:
         self._captures: Captures[Capture] = Captures()
         self._warned = False
         self._logged: set[str] = set()  # reasons for refusals
-        gpu.tenants.add(self)
+        gpu.segments.add(self)
 
     def run(
         self, inputs: Sequence[Array], outputs: Outputs, upcoming: Upcoming | None = None

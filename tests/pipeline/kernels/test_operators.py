@@ -3,13 +3,13 @@
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
 
 from stageline.pipeline import ConfigError
 from stageline.pipeline.kernels import support
 from stageline.pipeline.kernels.codegen import dialects
 from stageline.pipeline.kernels.operators import OPERATORS
+from stageline.pipeline.kernels.operators.elementwise import FORMULAS
 from stageline.pipeline.kernels.program import Target
 from tests.pipeline.kernels import chance
 from tests.pipeline.kernels.cases import case, loads, lower, node_tests, run_together
@@ -40,18 +40,6 @@ def test_random_windows_resizes_and_graphs_agree_with_onnx_runtime(kind, tmp_pat
     assert all("dilated" in reason for reason in on_cpu.values())
 
 
-def test_the_numpy_versions_pass_the_node_tests():
-    checked = set()
-    for each in node_tests():
-        (node,) = each.model.graph.node
-        if definition := OPERATORS[node.op_type].definition:
-            given = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
-            inputs = [each.feeds[name] for name in node.input]
-            each.check([definition.evaluate(inputs, given, each.expected[0].dtype)], None)
-            checked.add(node.op_type)
-    assert checked == {name for name, operator in OPERATORS.items() if operator.definition}
-
-
 def test_every_operator_has_a_case():
     nodes = (node for each in [*CASES, *node_tests()] for node in each.model.graph.node)
     assert {node.op_type for node in nodes} >= set(OPERATORS)
@@ -71,7 +59,7 @@ def test_nvrtc_compiles_every_kind_of_kernel(tmp_path):
     tall = case("MatMul(a, b)", a=(200, 8), b=(8, 8))
     one_each = {each.model.graph.node[0].op_type: each for each in node_tests() if loads(each)}
     programs = [lower(each, tmp_path) for each in CASES]
-    programs += [lower(one_each[name], tmp_path) for name in one_each if OPERATORS[name].definition]
+    programs += [lower(one_each[name], tmp_path) for name in one_each if name in FORMULAS]
     for each in tall, FUSED[-2][1]:
         programs.append(lower(each, tmp_path, Target(half=True, choose=every_entrant)))
     kernels = {launch.kernel for program in programs for launch in program.launches}
