@@ -20,13 +20,13 @@ MANIFEST, SUMS = "manifest.json", "SHA256SUMS"
 
 MAX_BYTES = 256 << 30  # unpacked
 MAX_MEMBERS = 100_000
-MAX_TEXT = 32 << 20  # of the manifest, and of the checksums
+MAX_TEXT = 32 << 20  # bytes in the manifest, and in the checksums
 
 _DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, RuntimeError
 
 
 class Archive:
-    """Nothing is handed out before its checksum has been compared."""
+    """An open bundle. It hands nothing out before comparing its checksum."""
 
     def __init__(self, path: Path, archive: zipfile.ZipFile) -> None:
         self._path, self._zip = path, archive

@@ -34,10 +34,14 @@ TypeName = Annotated[DType, PlainValidator(_parse_type), PlainSerializer(type_na
 
 
 class Record(BaseModel):
+    """Frozen data that travels as JSON, and is checked when it arrives."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
 class Digest(Record):
+    """A file's checksum and size."""
+
     sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
     size: Annotated[int, Field(ge=0)]
 
@@ -48,6 +52,8 @@ class Digest(Record):
 
 
 class OperatorRecord(Record):
+    """A `UserOperator` as JSON."""
+
     path: Relative
     domain: str
     name: str
@@ -77,8 +83,10 @@ class PartRecord(Record):
 
 @dataclass(frozen=True)
 class StageArtifact:
+    """A part's record, and the files behind it."""
+
     record: PartRecord
-    files: Mapping[str, Path]  # by the names that the record uses
+    files: Mapping[str, Path]  # the keys are the names that the record uses
 
     def digests(self) -> dict[str, Digest]:
         return {name: Digest.of(path) for name, path in self.files.items()}

@@ -15,26 +15,32 @@ from stageline.pipeline.core.plan import Dimension, Plan, StagePlan, TensorSpec
 SAMPLE, KERNELS = "sample.npz", "kernels"
 
 
-class _Tensor(Record):
+class TensorRecord(Record):
+    """A `TensorSpec` as JSON."""
+
     name: str
     dtype: TypeName
     shape: list[Dimension] | None
 
 
 class StageRecord(Record):
+    """A `StagePlan` as JSON, without its replicas."""
+
     name: str
-    part: PartRecord  # whose paths start from stages/NUMBER
+    part: PartRecord  # its paths start from stages/NUMBER
     reads: list[int]
     writes: list[int]
     keep: list[int]
 
 
 class Manifest(Record):
+    """The content of `manifest.json`."""
+
     format: int = 1
     config: dict[str, Any]
     has_weights: bool
-    inputs: list[_Tensor]
-    outputs: list[_Tensor]
+    inputs: list[TensorRecord]
+    outputs: list[TensorRecord]
     results: list[int]
     stages: list[StageRecord]
 

@@ -63,6 +63,8 @@ def parse_sample(value: object, info: ValidationInfo) -> Path | dict[str, Any]:
 
 
 class Function(NamedTuple):
+    """A function in a user's file."""
+
     path: Path
     name: str
 
@@ -117,6 +119,8 @@ class Section(BaseModel):
 
 
 class StageConfig(Section):
+    """One stage."""
+
     name: Annotated[Name, AfterValidator(_stage_name)] = ""
     """Shown in metrics and errors, and used in STAGE.OUTPUT. Default: stage0, stage1, ..."""
     device: Choices = Field(default=[CPU])
@@ -179,6 +183,8 @@ class StageConfig(Section):
 
 
 class BatchingConfig(Section):
+    """The rules for joining requests into batches."""
+
     max_size: Annotated[int, BeforeValidator(_not_bool), Field(ge=1, le=65_536)] = 16
     """Rows in one batch."""
     max_wait: Duration = 0.0
@@ -188,6 +194,8 @@ class BatchingConfig(Section):
 
 
 class QueueConfig(Section):
+    """The bounds on what waits."""
+
     depth: Count = 4
     """Requests or batches that may wait before each stage."""
     unread: Size = ByteSize(1 << 30)
@@ -195,6 +203,8 @@ class QueueConfig(Section):
 
 
 class ShutdownConfig(Section):
+    """The rules for stopping."""
+
     drain_timeout: Duration = 30.0
     """How long accepted requests get to finish."""
     idle_timeout: Period | None = None
@@ -204,6 +214,8 @@ class ShutdownConfig(Section):
 
 
 class TlsConfig(Section):
+    """The server's TLS files."""
+
     cert: File
     """The server's certificate, as PEM."""
     key: File
@@ -213,6 +225,8 @@ class TlsConfig(Section):
 
 
 class ServerConfig(Section):
+    """The settings of `stageline serve`."""
+
     listen: Annotated[TcpAddress | UnixAddress, PlainValidator(values.parse_address)] = TcpAddress(
         "127.0.0.1", 50051
     )
@@ -236,6 +250,8 @@ class ServerConfig(Section):
 
 
 class WorkersConfig(Section):
+    """The credentials for stages that have a `host`."""
+
     token_file: File
     """Holds the token that the workers ask for."""
     ca: File | None = None
@@ -243,11 +259,15 @@ class WorkersConfig(Section):
 
 
 class ClusterConfig(Section):
+    """The Ray cluster to join."""
+
     ray: Annotated[str, PlainValidator(values.parse_ray_address)]
     """`auto`, or HOST:PORT of the cluster's head."""
 
 
 class Config(Section):
+    """A pipeline's whole configuration."""
+
     name: Name | None = None
     """Shown in metrics and errors, and the KServe model name. Default: the model file's stem."""
     model: Model | None = None

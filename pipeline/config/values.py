@@ -68,6 +68,8 @@ def parse_replicas(value: object) -> int | list[Device]:
 
 @dataclass(frozen=True)
 class TcpAddress:
+    """A host and a port."""
+
     host: str
     port: int
 
@@ -84,6 +86,8 @@ class TcpAddress:
 
 @dataclass(frozen=True)
 class UnixAddress:
+    """The path of a Unix socket."""
+
     path: str
     is_local = True
 

@@ -13,12 +13,12 @@ from stageline.common.errors import ConfigError
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 40
-MAX_VALUES = 200_000  # with aliases expanded, as is the next
+MAX_VALUES = 200_000  # this and the next are counted with aliases expanded
 MAX_TEXT = 8 << 20
 
 _TOO_MUCH = f"over {MAX_DEPTH} levels, {MAX_VALUES:,} values or {MAX_TEXT >> 20} MiB of text"
 
-_HINTS = (  # for what is at or just before a syntax error
+_HINTS = (  # these explain what is at or just before a syntax error
     (rb"\t", "YAML does not allow a tab here; use spaces"),
     (rb"\xc2\xa0", "there is a no-break space here or on the line before; type a plain one"),
     (rb"```", "remove the Markdown fence, ```"),
@@ -32,6 +32,8 @@ class Unquoted(str):
 
 
 class YamlFile:
+    """A file's data, and the line of each value."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._lines: dict[Place, int] = {}

@@ -19,7 +19,7 @@ class Backend:
     install: str  # the advice for when its module cannot be imported
     is_gpu: bool = False  # its devices are numbered, and have a driver and memory of their own
     needs_cores: bool = False  # its workers compute on `threads` threads, and so share out cores
-    ray_gpus: int = 0  # for each worker; Ray counts and hands out only some vendors' GPUs
+    ray_gpus: int = 0  # each worker needs so many; Ray hands out only some vendors' GPUs
 
 
 BACKENDS = {

@@ -9,7 +9,7 @@ from stageline.common.arrays import Array
 from stageline.pipeline.core.backends import Precision
 from stageline.pipeline.core.plan import Placement
 
-TOLERANCE = 1e-4  # for float32 that is summed in another order
+TOLERANCE = 1e-4  # this allows for float32 that is summed in another order
 # Times that room, for types with fewer bits: 13 fewer in float16 and TF32, and 16 in bfloat16.
 _ROOM: dict[Precision, int] = {"fp32": 1, "tf32": 100, "fp16": 100, "bf16": 500}
 
@@ -42,7 +42,7 @@ def tolerance_for(array: Array, tolerance: float = TOLERANCE) -> float:
 
 
 def widened(tolerance: float, placements: Iterable[Placement], float16: bool = False) -> float:
-    """For what comes out of these workers, running a model that may have `float16` tensors."""
+    """The tolerance for these workers' results, from a model that may have `float16` tensors."""
     rooms = [_ROOM[each.precision] for each in placements]
     return tolerance * max(*rooms, _ROOM["fp16" if float16 else "fp32"])
 

@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 
 class HubFile(NamedTuple):
+    """A file in a repository on Hugging Face."""
+
     repository: str
     revision: str | None
     file: str

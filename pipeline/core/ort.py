@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read once, when the library starts
 
-import onnxruntime as onnxruntime  # for other modules too
+import onnxruntime as onnxruntime  # other modules take it from here
 
 OrtSession = Any
 
@@ -95,7 +95,7 @@ def profile_kernels(
         events = json.loads(Path(session.end_profiling()).read_bytes())
 
     runs: list[list[dict[str, Any]]] = [[]]
-    for event in events:  # in the order in which they ended
+    for event in events:  # they are listed as they ended
         if event["name"] == "model_run":
             runs.append([])
         elif event["name"].endswith("_kernel_time"):

@@ -15,6 +15,8 @@ Dimension = int | str | None
 
 @dataclass(frozen=True)
 class TensorSpec:
+    """A tensor's name, type and shape."""
+
     name: str
     dtype: DType
     shape: tuple[Dimension, ...] | None  # None: any rank
@@ -60,7 +62,7 @@ class Host:
     address: str
     token_file: Path
     ca: Path | None = None
-    timeout: float = field(default=600, compare=False, repr=False)  # for trying a stage out there
+    timeout: float = field(default=600, compare=False, repr=False)  # it bounds a probe task
 
     def __str__(self) -> str:
         return self.address
@@ -68,11 +70,11 @@ class Host:
 
 @dataclass(frozen=True)
 class Cluster:
-    """Wherever Ray finds these resources."""
+    """A place in a Ray cluster: any node that has these resources."""
 
     address: str
     resources: tuple[tuple[str, float], ...]
-    timeout: float = field(default=600, compare=False, repr=False)  # for trying a stage out there
+    timeout: float = field(default=600, compare=False, repr=False)  # it bounds a probe task
 
     def __str__(self) -> str:
         return "the Ray cluster"
@@ -97,7 +99,7 @@ class Device:
         return f"{self.kind}:{self.index}" if self.backend.is_gpu else self.kind
 
 
-CPU = Device("cpu")  # of this machine
+CPU = Device("cpu")  # this machine's processor
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,7 @@ class UserOperator:
 
 @dataclass(frozen=True)
 class Part:
-    """What a stage computes: an ONNX file, or a function in a Python file."""
+    """A stage's computation: an ONNX file, or a function in a Python file."""
 
     path: str
     inputs: list[str]
@@ -120,8 +122,8 @@ class Part:
     nodes: int = 0
     shapes: tuple[str, ...] = ()  # the inputs that follow from the request's shapes alone
     function: str = ""
-    types: tuple[DType, ...] = ()  # of a function's outputs
-    ops: tuple[UserOperator, ...] = ()  # those that its nodes use
+    types: tuple[DType, ...] = ()  # the types of a function's outputs
+    ops: tuple[UserOperator, ...] = ()  # the operators that its nodes use
     cache: str = ""  # a folder of kernels that were compiled beforehand
 
     @property
@@ -133,7 +135,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Placement:
-    """Where and how one worker runs a part."""
+    """The device, cores and settings with which one worker runs a part."""
 
     device: Device
     cores: list[int]  # empty: any
@@ -153,8 +155,8 @@ class StagePlan:
     reads: list[int]  # the tensor behind each of the part's inputs
     writes: list[int]
     keep: list[int]  # the earlier tensors that the outputs must not overwrite
-    timeout: float = math.inf  # for one run
-    memory: float = math.inf  # that each replica may use
+    timeout: float = math.inf  # seconds for one run
+    memory: float = math.inf  # bytes that each replica may use
 
     @property
     def devices(self) -> list[str]:
@@ -171,6 +173,8 @@ class StagePlan:
 
 @dataclass(frozen=True)
 class Plan:
+    """A pipeline's stages, and the numbered tensors between them."""
+
     name: str
     inputs: tuple[TensorSpec, ...]  # input i is tensor i
     outputs: tuple[TensorSpec, ...]

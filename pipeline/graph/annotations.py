@@ -15,7 +15,7 @@ from stageline.pipeline.graph.types import Specs, infer_part, is_vector
 
 
 def declarations(graph: Graph, nodes: Sequence[ir.Node], specs: Specs) -> list[TensorSpec]:
-    """For a model of `nodes`. `specs` are as inferred for the whole graph.
+    """The annotations for a model of `nodes`. `specs` are as inferred for the whole graph.
 
     A tensor that crosses the cut is declared with its rank. If that is not enough, the lengths of
     vectors are added, and then every size.

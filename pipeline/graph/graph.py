@@ -19,7 +19,7 @@ _RANDOM = frozenset(
 
 @dataclass(frozen=True)
 class Graph:
-    """Each of `nodes` goes to exactly one stage.
+    """A model's nodes in running order. Each of `nodes` goes to exactly one stage.
 
     Nodes that compute only from weights are not among them: they are copied into every stage
     that reads them, so that their values need not travel with each request.
@@ -32,7 +32,7 @@ class Graph:
     inputs: tuple[ir.Value, ...]
     outputs: tuple[tuple[str, ir.Value], ...]  # each is written by one of `nodes`
     ops: Collection[UserOperator]
-    annotations: Mapping[ir.Value, TensorSpec]  # as the exporter left them, which may be stale
+    annotations: Mapping[ir.Value, TensorSpec]  # the exporter's, which may be stale
 
     @property
     def opset(self) -> int:

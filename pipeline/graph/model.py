@@ -18,11 +18,13 @@ from stageline.pipeline.graph.widening import widen
 
 @dataclass(frozen=True)
 class Model:
+    """A model's graph, with the specs of its tensors."""
+
     source: str
     path: Path
     graph: Graph
-    digest: str  # of everything but the values of its large weights
-    specs: dict[ir.Value, TensorSpec]  # of each computed tensor that can travel between stages
+    digest: str  # it covers everything but the values of the large weights
+    specs: dict[ir.Value, TensorSpec]  # a tensor that is not here cannot travel between stages
     inputs: list[TensorSpec]
     outputs: list[tuple[TensorSpec, str]]  # each with the name of the tensor behind it
 

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 
 class Signature:
+    """A pipeline's inputs, against which requests are checked."""
+
     def __init__(self, specs: Iterable[TensorSpec], stages: Sequence[StagePlan] = ()) -> None:
         """The models of the `stages` tell which inputs have to agree with each other."""
         self._specs, self._stages = {spec.name: spec for spec in specs}, stages

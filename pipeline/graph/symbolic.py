@@ -37,7 +37,7 @@ def infer_shapes(
 
 
 def shapes_in(graph: onnx.GraphProto) -> Shapes:
-    """Of the graph's own tensors whose rank is known."""
+    """The shapes of the graph's own tensors whose rank is known."""
     shapes: Shapes = {weight.name: tuple(weight.dims) for weight in graph.initializer}
     for value in (*graph.value_info, *graph.output, *graph.input):
         if value.type.tensor_type.HasField("shape"):

@@ -26,6 +26,8 @@ _BROADCASTING = {
 
 
 class Tie(NamedTuple):
+    """Two axes that a node needs equally long."""
+
     broadcasts: bool  # then either size may also be 1
     first: Axis
     second: Axis
@@ -38,7 +40,7 @@ def find_ties(inputs: Sequence[TensorSpec], stages: Sequence[StagePlan]) -> list
     Inference loses a size where two names meet. So it is repeated, with one name for tied axes.
     When that finds no more, a broadcast is assumed to keep the size of an input's axis.
     """
-    search = _Search(inputs, stages)
+    search = _TieSearch(inputs, stages)
     ties: list[Tie] = []
     for _ in range(_MAX_ROUNDS):
         if found := sorted(set(search.meetings())):
@@ -49,8 +51,8 @@ def find_ties(inputs: Sequence[TensorSpec], stages: Sequence[StagePlan]) -> list
     return ties
 
 
-class _Search:
-    """Follows the inputs' axes through the stages, each under a symbol of its own."""
+class _TieSearch:
+    """A search that follows the inputs' axes through the stages, each under its own symbol."""
 
     def __init__(self, inputs: Sequence[TensorSpec], stages: Sequence[StagePlan]) -> None:
         self._inputs = inputs
@@ -72,7 +74,7 @@ class _Search:
             i: tuple(self._symbols.get((i, axis)) for axis in range(len(spec.shape or ())))
             for i, spec in enumerate(self._inputs)
         }
-        assumes = any(self._assumed)  # which is wrong for a size of 1
+        assumes = any(self._assumed)  # an assumption is wrong for a size of 1
         for i, (stage, model) in enumerate(self._models):
             given = dict(
                 zip(stage.part.inputs, (known.get(t, ()) for t in stage.reads), strict=True)
@@ -112,7 +114,7 @@ class _Search:
         return before != self._assumed
 
     def _own(self, shape: Sequence[Dimension]) -> tuple[str | None, ...]:
-        """Only the symbols. The names that inference makes up mean nothing in another round."""
+        """The shape in our symbols alone, as the names that inference makes up last one round."""
         return tuple(self._symbols[self._axes[s]] if s in self._axes else None for s in shape)
 
 

@@ -85,11 +85,11 @@ class _Widening:
 
     def __init__(self, graph: Graph, types: Mapping[ir.Value, ir.DataType]) -> None:
         self._graph, self._types = graph, types
-        self.wide: set[ir.Value] = set()  # were float16, and are float32 now
+        self.wide: set[ir.Value] = set()  # these were float16, and are float32 now
         # Those of them that come from a cast. As in ONNX Runtime, only another cast sees them
         # rounded: a model casts there and back for no other reason.
         self._cast: set[ir.Value] = set()
-        self._copies: dict[ir.Value, ir.Value] = {}  # in the other one of the two types
+        self._copies: dict[ir.Value, ir.Value] = {}  # each value in the other type
         self._names = {value.name for value in types}
 
     def rewrite(self, node: ir.Node) -> None:
@@ -123,7 +123,7 @@ class _Widening:
     def _rewrite_cast(self, node: ir.Node, source: ir.Value) -> None:
         result = node.outputs[0]
         if self._types[result] == _HALF:
-            folded = self._graph.is_constant(source)  # which ONNX Runtime does in float16
+            folded = self._graph.is_constant(source)  # ONNX Runtime folds it in float16
             node.op_type = "Cast"
             node.attributes["to"] = ir.AttrInt64("to", _HALF if folded else _FLOAT)
             node.resize_inputs(1)

@@ -24,7 +24,7 @@ def place(
     last_use = {buffer: step for step, buffers in enumerate(uses) for buffer in buffers}
 
     offsets: dict[Buffer, int] = {}
-    live: list[Buffer] = []  # by offset
+    live: list[Buffer] = []  # these are sorted by offset
     for step, buffers in enumerate(uses):
         for buffer in buffers:
             if buffer not in offsets:

@@ -28,6 +28,8 @@ COPY = Formula(("x",), "x")
 
 
 class Builder:
+    """The steps of a program so far, and the methods that add one."""
+
     def __init__(self, half: bool = False) -> None:
         """With `half`, the factors of products are stored as float16."""
         self.node = ""  # the name of the one being lowered
@@ -35,7 +37,7 @@ class Builder:
         self.fault = Tensor.empty(INT, ())
         self.faults: list[str] = []
         self._half = half
-        self._written: dict[Buffer, int] = {}  # by which step, last
+        self._written: dict[Buffer, int] = {}  # the last step that wrote each
         self._copies: dict[tuple[Tensor, DType, tuple[int, ...]], Tensor] = {}
 
     def map(self, formula: str, into: Tensor | DType, /, **operands: Operand | float) -> Tensor:

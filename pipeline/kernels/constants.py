@@ -17,7 +17,7 @@ _WIDENING = ir.DataType.FLOAT16, ir.DataType.FLOAT
 
 
 def evaluate_constants(graph: Graph, nodes: Iterable[ir.Node]) -> dict[ir.Value, Tensor]:
-    """Those that the nodes read."""
+    """The values of the constants that the nodes read."""
     values = [*filter(graph.is_constant, all_reads(nodes))]
     tensors = {value: tensor for value in values if (tensor := _stored(value))}
     if computed := [value for value in values if value not in tensors]:

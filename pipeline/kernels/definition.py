@@ -13,6 +13,8 @@ from stageline.common.arrays import Array, DType
 
 @dataclass(frozen=True)
 class Elementwise:
+    """A user's operator, in C and in NumPy."""
+
     domain: str
     name: str
     kernel: str
@@ -34,7 +36,7 @@ class Elementwise:
         return found | {name: float(found[name]) for name in floats}
 
     def evaluate(self, inputs: Sequence[Array], given: Mapping[str, Any], dtype: DType) -> Array:
-        """With NumPy. The result has the type and shape that the kernel's would have."""
+        """Run the NumPy version. The result has the type and shape that the kernel's would have."""
         with np.errstate(all="ignore"):
             result = np.asarray(self.function(*inputs, **self.settings(given))).astype(dtype)
         return np.broadcast_to(result, np.broadcast_shapes(*(x.shape for x in inputs)))

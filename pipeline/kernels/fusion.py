@@ -31,14 +31,16 @@ MAX_ARGUMENTS = 84
 
 @dataclass(eq=False)
 class Group:
+    """Steps that become one kernel."""
+
     size: int
     run: int  # within so many neighbours, every tensor has one stride
     head: Producer | Product | None = None
     maps: list[Map] = field(default_factory=list)
-    length: int = 0  # of the rows that it reduces
+    length: int = 0  # the length of the rows that it reduces
     values: list[Tensor] = field(default_factory=list)  # the head's result, then each map's
     stored: list[Tensor] = field(default_factory=list)  # the values that are needed outside
-    arguments: int = 0  # at most, for the maps
+    arguments: int = 0  # the most that the maps take
 
     @property
     def steps(self) -> list[Step]:

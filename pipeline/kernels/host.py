@@ -23,18 +23,20 @@ class HostEvaluator:
         self._sessions: dict[ir.Node, OrtSession] = {}
 
     def evaluate(
-        self, site: NodeContext, tensors: Mapping[ir.Value, Tensor]
+        self, context: NodeContext, tensors: Mapping[ir.Value, Tensor]
     ) -> dict[ir.Value, Tensor]:
-        arrays = zip(writes(site.node), self._arrays(site, tensors), strict=True)
+        arrays = zip(writes(context.node), self._arrays(context, tensors), strict=True)
         return {value: Tensor.constant(array) for value, array in arrays}
 
-    def _arrays(self, site: NodeContext, tensors: Mapping[ir.Value, Tensor]) -> list[Array]:
-        node = site.node
+    def _arrays(self, context: NodeContext, tensors: Mapping[ir.Value, Tensor]) -> list[Array]:
+        node = context.node
         if node.op_type in MEASURING:
-            shape = tensors[site.input(0)].shape[site.attribute("start") : site.attribute("end")]
+            shape = tensors[context.input(0)].shape[
+                context.attribute("start") : context.attribute("end")
+            ]
             return [np.array(math.prod(shape) if node.op_type == "Size" else shape, np.int64)]
         if node not in self._sessions:
-            alone = self._isolate(site)
+            alone = self._isolate(context)
             if alone not in self._alike:
                 self._alike[alone] = open_guarded(alone, optimize=False)
             self._sessions[node] = self._alike[alone]
@@ -45,8 +47,8 @@ class HostEvaluator:
             raise ValueError(explain(error)) from error
         return arrays
 
-    def _isolate(self, site: NodeContext) -> bytes:
-        model = isolate(self._model, site.node)
-        for value, copy in zip(reads(site.node), model.graph.inputs, strict=True):
-            copy.dtype = ir.DataType(CODES[site.types[value]])
+    def _isolate(self, context: NodeContext) -> bytes:
+        model = isolate(self._model, context.node)
+        for value, copy in zip(reads(context.node), model.graph.inputs, strict=True):
+            copy.dtype = ir.DataType(CODES[context.types[value]])
         return ir.to_proto(model).SerializeToString()

@@ -29,6 +29,8 @@ from stageline.pipeline.kernels.tensor import Tensor
 
 
 class Lowering:
+    """The compiler of one segment, which makes a program for each set of shapes."""
+
     def __init__(
         self,
         graph: Graph,

@@ -9,6 +9,8 @@ from stageline.pipeline.kernels.tensor import Buffer, Tensor
 
 
 class Kernel(NamedTuple):
+    """A kernel's source."""
+
     name: str  # a digest of the rest
     text: str
     functions: tuple[str, ...]  # the text of those that it calls
@@ -16,7 +18,7 @@ class Kernel(NamedTuple):
 
 @dataclass(frozen=True)
 class Launch:
-    """`groups` work-groups of `threads` threads each, both in one dimension."""
+    """A kernel's launch: `groups` work-groups of `threads` threads each, in one dimension."""
 
     nodes: tuple[str, ...]
     kernel: Kernel
@@ -25,7 +27,7 @@ class Launch:
     arguments: tuple[Operand, ...]
 
     @property
-    def way(self) -> "Way":
+    def variant(self) -> "Variant":
         return self.nodes, self.kernel.name
 
 
@@ -41,46 +43,49 @@ class LibraryCall:
         return self.product.a, self.product.b, self.product.out
 
     @property
-    def way(self) -> "Way":
+    def variant(self) -> "Variant":
         return self.nodes, "library"
 
 
 Work = Launch | LibraryCall
-Way = tuple[tuple[str, ...], str]  # which nodes, and by what: the same if they are lowered again
+# The nodes, and what computes them. It stays the same if they are lowered again.
+Variant = tuple[tuple[str, ...], str]
 
 
 @dataclass(frozen=True)
-class Contest:
-    """Ways to do the same work. The first suits every device."""
+class TuningTask:
+    """Work with several candidate implementations. The first suits every device."""
 
-    key: Hashable  # contests with the same key are taken to have the same winner
+    key: Hashable  # tasks with the same key are taken to have the same winner
     operations: int
     reads: Sequence[Tensor]
     writes: Sequence[Tensor]
-    entrants: Mapping[str, Callable[[], list[Work]]]
+    candidates: Mapping[str, Callable[[], list[Work]]]
 
 
-def first_entrant(contest: Contest) -> list[Work]:
-    return next(iter(contest.entrants.values()))()
+def first_candidate(task: TuningTask) -> list[Work]:
+    return next(iter(task.candidates.values()))()
 
 
 @dataclass(frozen=True)
 class Target:
-    """What code is made for."""
+    """The properties of a device that its code depends on."""
 
     # A CPU: work-groups have one thread, which takes many neighbours at once in its vector unit.
     serial: bool = False
     half: bool = False  # the factors of products are stored as float16
     libraries: Collection[str] = ()  # it has one for "matrices", for "convolutions"
-    choose: Callable[[Contest], list[Work]] = first_entrant
+    choose: Callable[[TuningTask], list[Work]] = first_candidate
 
 
 @dataclass(frozen=True)
 class Program:
+    """Launches in running order, and the places of their buffers."""
+
     launches: Sequence[Work]
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
     # Kernels cannot raise. If there are faults, a last output is set to n for faults[n - 1].
     faults: Sequence[str]
-    offsets: dict[Buffer, int]  # in the arena
+    offsets: dict[Buffer, int]  # they count bytes into the arena
     arena_size: int

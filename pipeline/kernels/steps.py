@@ -32,7 +32,7 @@ class Formula(NamedTuple):
 
 @dataclass(frozen=True)
 class Map:
-    """out[i] = formula(operands[0][i], ...)"""
+    """An elementwise step: out[i] = formula(operands[0][i], ...)."""
 
     node: str
     formula: Formula
@@ -47,7 +47,7 @@ class Map:
 
 @dataclass(frozen=True)
 class Reduce(Map):
-    """Each row of `length` elements is folded by `formula`. The operands are the start and x.
+    """A step that folds each row of `length` elements by `formula`. Its operands: the start, and x.
 
     `out` repeats each result along its row. A row of x has one stride.
     """
@@ -78,7 +78,7 @@ class Producer:
 
 
 class Slide(NamedTuple):
-    """How a window moves along one axis of an image."""
+    """A window's movement along one axis of an image."""
 
     size: int
     window: int
@@ -91,6 +91,8 @@ class Slide(NamedTuple):
 
 @dataclass(frozen=True)
 class Window:
+    """The sliding window of a convolution or a pool."""
+
     slides: tuple[Slide, ...]
     transposed: bool = False
 
@@ -137,7 +139,7 @@ class Window:
 
 @dataclass(frozen=True)
 class Product:
-    """out[i, j] = a[i, j] @ b[i, j], where i and j count batches. `out` fills its buffer.
+    """A matrix product: out[i, j] = a[i, j] @ b[i, j] for batches i and j. `out` fills its buffer.
 
     With a `window` it is a convolution. Then `a` is dense, [images, *pixels, channels], and stands
     for a matrix that is never built: a row for each output pixel, holding the channels of group j

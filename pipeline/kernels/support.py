@@ -14,23 +14,24 @@ def built_in(node: ir.Node) -> Operator | None:
     return None if node.domain else OPERATORS.get(node.op_type)
 
 
-def obstacle(site: NodeContext, operator: Operator | None) -> str | None:
+def obstacle(context: NodeContext, operator: Operator | None) -> str | None:
     """Why the node cannot run there, if it cannot."""
     if operator is None:
         return "GPU stages do not have this operator"
-    if operator is built_in(site.node) and _is_newer_than_ours(site):
+    if operator is built_in(context.node) and _is_newer_than_ours(context):
         return f"GPU stages have it as it was up to opset {NEWEST_OPSET}"
-    for value in [*reads(site.node), *writes(site.node)]:
-        if (dtype := site.types.get(value)) is None or dtype not in C_TYPES:
+    for value in [*reads(context.node), *writes(context.node)]:
+        if (dtype := context.types.get(value)) is None or dtype not in C_TYPES:
             return f"GPU stages do not have the type of {value.name!r}, {dtype or 'an unusual one'}"
-    limits = (limit for limit, applies in operator.limits.items() if applies(site))
+    limits = (limit for limit, applies in operator.limits.items() if applies(context))
     return next((f"GPU stages do not have it {limit}" for limit in limits), None)
 
 
-def _is_newer_than_ours(site: NodeContext) -> bool:
-    newer = site.opset > NEWEST_OPSET
+def _is_newer_than_ours(context: NodeContext) -> bool:
+    newer = context.opset > NEWEST_OPSET
     return (
-        newer and onnx.defs.get_schema(site.node.op_type, site.opset).since_version > NEWEST_OPSET
+        newer
+        and onnx.defs.get_schema(context.node.op_type, context.opset).since_version > NEWEST_OPSET
     )
 
 

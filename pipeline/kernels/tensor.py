@@ -37,7 +37,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Tensor:
-    """Strides and the offset count elements."""
+    """A strided view of a buffer. The strides and the offset count elements."""
 
     buffer: Buffer
     shape: Shape

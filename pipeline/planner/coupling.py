@@ -12,7 +12,7 @@ from stageline.common.errors import StageError
 from stageline.pipeline.core.cores import any_cpu
 from stageline.pipeline.core.plan import Plan
 from stageline.pipeline.graph.coupling.shapes import Known
-from stageline.pipeline.graph.coupling.tensor import Finding, Rows, Tensor, worst
+from stageline.pipeline.graph.coupling.tensor import BatchTensor, Finding, Rows, worst
 from stageline.pipeline.graph.coupling.walk import Walk
 from stageline.pipeline.probe.trace import trace
 
@@ -37,7 +37,7 @@ def judge_plan(plan: Plan, sample: Mapping[str, Array], max_rows: int) -> Findin
             finding = worst([*(tensor.finding for tensor in inputs), own])
             for tensor in stage.writes:
                 small, large = returned.get(tensor, (Known(), Known()))
-                slot[tensor] = Tensor(small, large, from_request=True, finding=finding)
+                slot[tensor] = BatchTensor(small, large, from_request=True, finding=finding)
         else:
             walk = Walk(Path(part.path), counts, part.ops)
             outputs = walk.outputs(dict(zip(part.inputs, inputs, strict=True)))
@@ -51,12 +51,12 @@ def _counts(max_rows: int) -> Counts:
     return 2, max(3, max_rows)
 
 
-def _batched(array: Array, counts: Counts) -> Tensor:
+def _batched(array: Array, counts: Counts) -> BatchTensor:
     small, large = (Known(ir.DataType(CODES[array.dtype]), (n, *array.shape[1:])) for n in counts)
-    return Tensor(small, large, from_request=True)
+    return BatchTensor(small, large, from_request=True)
 
 
-def _conclude(outputs: Iterable[tuple[str, Tensor]], counts: Counts) -> Finding:
+def _conclude(outputs: Iterable[tuple[str, BatchTensor]], counts: Counts) -> Finding:
     findings = []
     for name, tensor in outputs:
         findings.append(tensor.finding)

@@ -30,13 +30,15 @@ sys.modules |= dict.fromkeys(["openvino.tools.ovc", "openvino_telemetry"])  # ty
 openvino = import_module("openvino")
 
 _OPEN = -1
-_MAX_SHAPES = 1 << 16  # whose verdicts are kept
+_MAX_SHAPES = 1 << 16  # so many verdicts are kept
 _PROFILE_RUNS = 5
 
 log = logging.getLogger(__name__)
 
 
 class Bf16Segment:
+    """A segment in OpenVINO, with its fp32 version, `exact`, to check it and to fall back on."""
+
     def __init__(self, part: Part, placement: Placement, exact: Runnable) -> None:
         self._core, self._exact, self._capture = openvino.Core(), exact, placement.capture
         try:
@@ -52,7 +54,7 @@ class Bf16Segment:
             "ENABLE_CPU_PINNING": False,  # the worker is on its cores already
             "SNIPPETS_MODE": "DISABLE",  # its fused attention is wrong for a fixed batch of 1
         }
-        self._shapes: list[Shape] = []  # that it is compiled for
+        self._shapes: list[Shape] = []  # the model is compiled for these
         self._request: Any = None
         self._agrees: dict[tuple[object, ...], bool] = {}
         self._warned = False
@@ -112,7 +114,7 @@ class Bf16Segment:
             problem = f"it is off by {error:.2g}" if error > self._tolerance else ""
         except RuntimeError as failure:
             problem = f"OpenVINO fails: {explain(failure):.200}"
-            if request is self._request:  # which a failure leaves in an unknown state
+            if request is self._request:  # a failure leaves it in an unknown state
                 self._request = self._compile(self._shapes) if self._shapes else None
         if not problem and request is not self._request:
             self._shapes, self._request, self._agrees = shapes, request, {}

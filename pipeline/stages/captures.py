@@ -10,7 +10,7 @@ Capture = TypeVar("Capture")
 
 
 class Captures(Generic[Capture]):
-    """When it is full, the capture that has gone unused the longest is dropped."""
+    """An LRU cache that returns what it drops, for its owner to release."""
 
     def __init__(self) -> None:
         self._captures: OrderedDict[Hashable, Capture] = OrderedDict()

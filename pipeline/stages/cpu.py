@@ -33,7 +33,7 @@ from stageline.pipeline.stages.stage import (
 )
 
 _CPUINFO = Path("/proc/cpuinfo")
-_SMALL_RUNS = 64  # in a row, after which the memory of a far larger one is given back
+_SMALL_RUNS = 64  # after so many in a row, the memory of a far larger run is given back
 _REPLAYED = Ran("replay")
 
 
@@ -64,12 +64,16 @@ def load(part: Part, placement: Placement) -> Stage:
 
 
 class _Bound(NamedTuple):
+    """A session's binding, and the arrays that it points into."""
+
     inputs: Sequence[Array]
     outputs: Sequence[Array]
     binding: Any
 
 
 class CpuStage:
+    """A `Stage` that is one session of ONNX Runtime."""
+
     on_cpu: Sequence[str] = ()
 
     def __init__(

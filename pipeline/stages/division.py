@@ -1,4 +1,4 @@
-"""Divides a stage's nodes into segments, each of which one engine runs in one go."""
+"""Divides a stage's nodes into segments, each of which one library runs in one go."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -35,13 +35,17 @@ _ON_SHAPES = {"Cast", "Gather"}
 
 @dataclass
 class Segment:
-    engine: RunsOn
+    """Consecutive nodes that one library runs."""
+
+    runs_on: RunsOn
     # For a GPU: the operator of each node, or None for arithmetic on shapes.
     nodes: dict[ir.Node, Operator | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Division:
+    """A stage's segments, in running order."""
+
     segments: list[Segment]
     on_cpu: list[str]  # for each node that the GPU cannot run, the reason
 
@@ -50,21 +54,21 @@ def divide(graph: Graph, types: Mapping[ir.Value, DType], gpu: bool) -> Division
     segments: list[Segment] = []
     on_cpu: list[str] = []
     for node, is_held in zip(graph.nodes, _find_held(graph, types), strict=False):
-        site = NodeContext(node, graph.opset, types)
+        context = NodeContext(node, graph.opset, types)
         own = find_operator(node, graph.ops)
-        operator = gpu_operator(definition_for(site, own)) if own else built_in(node)
+        operator = gpu_operator(definition_for(context, own)) if own else built_in(node)
         last = segments[-1] if segments else None
-        engine: RunsOn = "numpy" if own else "onnxruntime"
+        runs_on: RunsOn = "numpy" if own else "onnxruntime"
         if own and is_held:
             raise ConfigError(f"the {label(node)} comes between a sequence and its reader")
-        if gpu and _is_shape_arithmetic(graph, site):
-            engine, operator = engine if last and last.engine == engine else "gpu", None
+        if gpu and _is_shape_arithmetic(graph, context):
+            runs_on, operator = runs_on if last and last.runs_on == runs_on else "gpu", None
         elif gpu:
-            reason = obstacle(site, operator) or (is_held and "a sequence is in use around it")
-            engine = engine if reason else "gpu"
+            reason = obstacle(context, operator) or (is_held and "a sequence is in use around it")
+            runs_on = runs_on if reason else "gpu"
             on_cpu += [f"{label(node)}: {reason}"] if reason else []
-        if last is None or last.engine != engine or _must_end(last, graph, node, operator):
-            segments.append(Segment(engine))
+        if last is None or last.runs_on != runs_on or _must_end(last, graph, node, operator):
+            segments.append(Segment(runs_on))
         segments[-1].nodes[node] = operator
     return Division(segments, on_cpu)
 
@@ -75,16 +79,16 @@ def _find_held(graph: Graph, types: Mapping[ir.Value, DType]) -> Array:
     return crossing(spans, {value: 1 for value in spans if value not in types}, len(graph.nodes))
 
 
-def _is_shape_arithmetic(graph: Graph, site: NodeContext) -> bool:
-    values = [*reads(site.node), *writes(site.node)]
-    plain = all(site.types.get(value, STRING) != STRING for value in values)
-    return plain and graph.shapes.issuperset(writes(site.node))
+def _is_shape_arithmetic(graph: Graph, context: NodeContext) -> bool:
+    values = [*reads(context.node), *writes(context.node)]
+    plain = all(context.types.get(value, STRING) != STRING for value in values)
+    return plain and graph.shapes.issuperset(writes(context.node))
 
 
 def _must_end(segment: Segment, graph: Graph, node: ir.Node, operator: Operator | None) -> bool:
     """A value that steers shapes has to be on the host before the launches that it steers."""
-    if segment.engine != "gpu":
-        return segment.engine == "numpy"
+    if segment.runs_on != "gpu":
+        return segment.runs_on == "numpy"
     late = (value for value in steers(node, operator) if value not in graph.shapes)
     return any(value.producer() in segment.nodes for value in late)
 
@@ -100,7 +104,7 @@ def split_off_bf16(
     held = dict(zip(graph.nodes, _find_held(graph, types), strict=False))
     divided: list[Segment] = []
     for segment in segments:
-        if segment.engine != "onnxruntime":
+        if segment.runs_on != "onnxruntime":
             divided.append(segment)
             continue
         for fit, run in groupby(
@@ -109,7 +113,7 @@ def split_off_bf16(
             nodes = dict.fromkeys(run)
             if fit and any(node.op_type in PRODUCTS for node in nodes):
                 divided.append(Segment("openvino", nodes))
-            elif divided and divided[-1].engine == "onnxruntime":
+            elif divided and divided[-1].runs_on == "onnxruntime":
                 divided[-1].nodes |= nodes
             else:
                 divided.append(Segment("onnxruntime", nodes))

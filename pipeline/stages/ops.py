@@ -33,19 +33,19 @@ def list_operators(paths: Sequence[str]) -> tuple[UserOperator, ...]:
     return tuple(operator for _, operator in found.values())
 
 
-def definition_for(site: NodeContext, operator: UserOperator) -> Elementwise:
+def definition_for(context: NodeContext, operator: UserOperator) -> Elementwise:
     """Raises ConfigError unless the node and the definition fit."""
     found = defined_in(vars(import_file(operator.path)))
     definition = next(d for d in found if (d.domain, d.name) == (operator.domain, operator.name))
-    node = site.node
+    node = context.node
     try:
         if len(node.inputs) != len(definition.inputs):
             raise ValueError(f"it takes {len(definition.inputs)} input(s), not {len(node.inputs)}")
-        if unknown := site.attributes.keys() - definition.attributes.keys():
+        if unknown := context.attributes.keys() - definition.attributes.keys():
             raise ValueError(f"it has no keyword-only parameter for the attribute {min(unknown)!r}")
-        if not site.types.keys() >= {*reads(node), *writes(node)}:
+        if not context.types.keys() >= {*reads(node), *writes(node)}:
             raise ValueError("it takes only plain tensors")
-        definition.settings(site.attributes)
+        definition.settings(context.attributes)
     except ValueError as error:
         raise ConfigError(f"the {label(node)} does not fit {operator.path}: {error}") from error
     return definition
@@ -64,11 +64,11 @@ def gpu_operator(definition: Elementwise) -> Operator:
 class NumpyNode:
     """A segment that is the NumPy version of one node."""
 
-    def __init__(self, site: NodeContext, operator: UserOperator) -> None:
-        self._site, self._path = site, operator.path
-        self._definition = definition_for(site, operator)
+    def __init__(self, context: NodeContext, operator: UserOperator) -> None:
+        self._context, self._path = context, operator.path
+        self._definition = definition_for(context, operator)
         self._positions = [
-            reads(site.node).index(site.input(i)) for i in range(len(site.node.inputs))
+            reads(context.node).index(context.input(i)) for i in range(len(context.node.inputs))
         ]
 
     def run(
@@ -81,7 +81,7 @@ class NumpyNode:
     def time_nodes(self, inputs: Sequence[Array]) -> list[tuple[str, float]]:
         started = time.monotonic()
         self._evaluate(inputs)
-        return [(self._site.node.name or "", time.monotonic() - started)]
+        return [(self._context.node.name or "", time.monotonic() - started)]
 
     def close(self) -> None:
         pass
@@ -90,5 +90,7 @@ class NumpyNode:
         # The function may change its arguments, which others have yet to read.
         arguments = [inputs[position].copy() for position in self._positions]
         with user_code(self._path):
-            result = self._definition.evaluate(arguments, self._site.attributes, self._site.dtype)
+            result = self._definition.evaluate(
+                arguments, self._context.attributes, self._context.dtype
+            )
         return np.asarray(result, order="C")

@@ -43,13 +43,17 @@ from stageline.pipeline.stages.stage import ArrayOutputs, Mode, Outputs, Ran, Ru
 _LEAST_FIRST: tuple[Mode, ...] = ("replay", "eager", "capture")
 
 
-class _Step(NamedTuple):
+class _LoadedSegment(NamedTuple):
+    """A segment that is ready to run, with the tensors that it reads and writes."""
+
     runs: Runnable
     inputs: Sequence[ir.Value]
     outputs: Sequence[ir.Value]
 
 
 class SegmentedStage:
+    """A `Stage` that runs its segments in turn."""
+
     def __init__(self, part: Part, placement: Placement, driver: Driver | None) -> None:
         model = read_model(Path(part.path))
         inline_functions(model, part.ops)
@@ -70,19 +74,19 @@ class SegmentedStage:
 
         self._inputs, self._outputs = graph.inputs, [value for _, value in graph.outputs]
         self.gpu = gpu = Gpu(driver, placement) if driver else None
-        outside = (n for s in segments if s.engine in ("gpu", "numpy") for n in s.nodes)
+        outside = (n for s in segments if s.runs_on in ("gpu", "numpy") for n in s.nodes)
         constants = evaluate_constants(graph, outside)
         # A GPU has its own copy. NumPy reads them at every run.
-        in_numpy = all_reads(n for s in segments if s.engine == "numpy" for n in s.nodes)
+        in_numpy = all_reads(n for s in segments if s.runs_on == "numpy" for n in s.nodes)
         self._constants = {v: constants[v].values() for v in in_numpy if graph.is_constant(v)}
-        self._steps: list[_Step] = []
+        self._steps: list[_LoadedSegment] = []
         for segment in segments:
             inputs, outputs = graph.inputs_of(segment.nodes), graph.outputs_of(segment.nodes)
-            if len(segments) == 1 and segment.engine == "gpu":
+            if len(segments) == 1 and segment.runs_on == "gpu":
                 inputs, outputs = [*self._inputs], self._outputs
             runs: Runnable
             node = next(iter(segment.nodes))
-            if gpu and segment.engine == "gpu":
+            if gpu and segment.runs_on == "gpu":
                 lowering = Lowering(graph, segment.nodes, (inputs, outputs), types, constants)
                 runs = GpuSegment(lowering, gpu)
             elif own := find_operator(node, graph.ops):
@@ -90,7 +94,7 @@ class SegmentedStage:
             else:
                 names = Part("", [*map(name_of, inputs)], [*map(name_of, outputs)])
                 runs = _open(segment, names, placement, partial(_write, graph, segment, specs))
-            self._steps.append(_Step(runs, inputs, outputs))
+            self._steps.append(_LoadedSegment(runs, inputs, outputs))
         self._last_reads = {v: step for step in self._steps for v in step.inputs}
         self._is_whole = [step[1:] for step in self._steps] == [([*self._inputs], self._outputs)]
 
@@ -121,7 +125,7 @@ class SegmentedStage:
         for segment in self.segments:
             segment.close()
 
-    def _run(self, step: _Step, values: dict[ir.Value, Array]) -> Ran:
+    def _run(self, step: _LoadedSegment, values: dict[ir.Value, Array]) -> Ran:
         kept = ArrayOutputs()
         ran = step.runs.run([values[value] for value in step.inputs], kept)
         values.update(zip(step.outputs, kept.arrays, strict=True))
@@ -138,9 +142,9 @@ def _open(
     file: Callable[[], AbstractContextManager[str]],
 ) -> Runnable:
     exact = cpu.CpuStage(names, placement, file)
-    if segment.engine == "onnxruntime":
+    if segment.runs_on == "onnxruntime":
         return exact
-    from stageline.pipeline.stages.bf16 import Bf16Segment  # which is an extra
+    from stageline.pipeline.stages.bf16 import Bf16Segment  # OpenVINO is an extra
 
     with file() as path:
         return Bf16Segment(replace(names, path=path), placement, exact)

@@ -18,6 +18,8 @@ Upcoming = Callable[[], Sequence[Array] | None]
 
 
 class DeviceInfo(NamedTuple):
+    """A device, as its driver describes it."""
+
     name: str
     replay: str
     memory: int  # in bytes
@@ -29,17 +31,19 @@ class Found(NamedTuple):
 
     devices: list[DeviceInfo]
     reason: str = ""
-    cores: Sequence[int] = ()  # for the CPU: those that may be used,
-    quota: float = 0.0  # and how many cores' worth of time
+    cores: Sequence[int] = ()  # the CPU's cores that may be used
+    quota: float = 0.0  # how many cores' worth of time may be used
 
 
 class Ran(NamedTuple):
+    """The report of one run."""
+
     mode: Mode
     copy_seconds: float = 0.0
 
 
 class Outputs(Protocol):
-    """Where a stage puts all its outputs, in order. Each call replaces the one before."""
+    """The place for a stage's outputs, all in order. Each call replaces the one before."""
 
     def reserve(self, layouts: Sequence[TensorLayout]) -> list[Array]:
         """Arrays for the stage to fill in place. Not for strings."""
@@ -80,6 +84,8 @@ class Runnable(Protocol):
 
 
 class Stage(Runnable, Protocol):
+    """A part that is loaded on a device."""
+
     device_name: str
     replay: str
     on_cpu: Sequence[str]  # for each node that its GPU cannot run, the reason

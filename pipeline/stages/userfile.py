@@ -51,7 +51,7 @@ def user_code(path: str) -> Iterator[None]:
 
 
 def _exit_as_python_would(error: BaseException) -> NoReturn:
-    """But without the exit handlers, which are the parent's."""
+    """The exit handlers are skipped, since they are the parent's."""
     status = 1
     try:
         if isinstance(error, SystemExit) and isinstance(error.code, int | None):

@@ -112,7 +112,7 @@ def test_a_tile_that_the_compiler_refuses_drops_out(recordings, monkeypatch, cap
     monkeypatch.setattr(tuner, "MIN_OPERATIONS", 0)
     monkeypatch.setenv("ADRENO_REJECT", "ROWS = 64")
     assert recordings(40) == 3
-    assert "'64x64' drops out of a race" in caplog.text and "too large" in caplog.text
+    assert "'64x64' is left out of tuning" in caplog.text and "too large" in caplog.text
 
 
 def test_a_kernel_that_has_no_other_way_is_named_with_the_compilers_log(recordings, monkeypatch):

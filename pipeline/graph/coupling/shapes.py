@@ -40,14 +40,14 @@ class Known(NamedTuple):
 
 
 class Inference:
-    """Asks ONNX Runtime, which also knows its own operators, once for nodes that are alike."""
+    """Shape inference by ONNX Runtime, which knows its own operators. Like nodes share a result."""
 
     def __init__(self, model: ir.Model) -> None:
         self._model = model
         self._answers: dict[bytes, list[Known]] = {}
 
     def outputs(self, node: ir.Node, known: Mapping[ir.Value, Known]) -> list[Known]:
-        """For each of `writes(node)`."""
+        """What is known of each of `writes(node)`."""
         inputs = [known[value] for value in reads(node)]
         if node.op_type == "Constant" and (tensor := node.attributes.get_tensor("value")):
             return [Known.of(tensor)]

@@ -18,18 +18,21 @@ class Rows(IntEnum):
 
 
 class Finding(NamedTuple):
+    """A verdict on the rows, and the reason for it."""
+
     rows: Rows = Rows.INDEPENDENT
     reason: str = ""
 
 
 def worst(findings: Iterable[Finding]) -> Finding:
-    """Of those that are equally bad, the first."""
+    """The worst finding, or the first of those that are equally bad."""
     return max(findings, key=lambda finding: finding.rows, default=Finding())
 
 
-class Tensor(NamedTuple):
-    """Along the axis that grows with a batch of n, index i belongs to row (i // run) % n.
+class BatchTensor(NamedTuple):
+    """A tensor in a small batch and in a large one.
 
+    Along the axis that grows with a batch of n, index i belongs to row (i // run) % n.
     So `run` is 1 for [n, 8], 8 for that flattened, and 1 for its transpose flattened.
     """
 

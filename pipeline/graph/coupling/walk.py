@@ -11,7 +11,7 @@ from stageline.common.arrays import CODES
 from stageline.pipeline.core.plan import UserOperator
 from stageline.pipeline.graph.coupling.axes import ELEMENTWISE, FILLS, RESHAPES, SIZE_INPUT, mixes
 from stageline.pipeline.graph.coupling.shapes import Inference, Known
-from stageline.pipeline.graph.coupling.tensor import Finding, Rows, Tensor, worst
+from stageline.pipeline.graph.coupling.tensor import BatchTensor, Finding, Rows, worst
 from stageline.pipeline.graph.functions import inline_functions
 from stageline.pipeline.graph.graph import (
     MEASURING,
@@ -40,23 +40,23 @@ class Walk:
                 value.shape = None
         self._counts, self._ops = counts, ops
         self._inference = Inference(model)
-        self._tensors: dict[ir.Value, Tensor] = {}
+        self._tensors: dict[ir.Value, BatchTensor] = {}
 
-    def outputs(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def outputs(self, inputs: Mapping[str, BatchTensor]) -> dict[str, BatchTensor]:
         graph = self._model.graph
-        self._tensors = {value: inputs.get(name_of(value), Tensor()) for value in graph.inputs}
+        self._tensors = {value: inputs.get(name_of(value), BatchTensor()) for value in graph.inputs}
         return dict(zip(map(name_of, graph.outputs), self._follow(graph), strict=True))
 
-    def _follow(self, graph: ir.Graph) -> list[Tensor]:
+    def _follow(self, graph: ir.Graph) -> list[BatchTensor]:
         for value in graph.initializers.values():
             known = Known.of(value.const_value) if value.const_value else Known()
-            self._tensors[value] = Tensor(known, known)
+            self._tensors[value] = BatchTensor(known, known)
         for node in graph:
             outputs = self._branch(node) if node.op_type == "If" else self._compute(node)
             self._tensors.update(zip(writes(node), outputs, strict=False))
         return [self._tensors[value] for value in graph.outputs]
 
-    def _branch(self, node: ir.Node) -> list[Tensor]:
+    def _branch(self, node: ir.Node) -> list[BatchTensor]:
         """Both branches count, since other requests may take the other one."""
         condition = self._tensors[reads(node)[0]]
         findings = [condition.finding]
@@ -73,9 +73,9 @@ class Walk:
                 output = pair[0 if np.all(condition.small.values) else 1]
             elif len(layouts) == 1:
                 small, large = (k._replace(values=None) for k in (pair[0].small, pair[0].large))
-                output = Tensor(small, large, run=pair[0].run)
+                output = BatchTensor(small, large, run=pair[0].run)
             else:
-                output = Tensor(Known(pair[0].small.dtype), Known(pair[0].large.dtype))
+                output = BatchTensor(Known(pair[0].small.dtype), Known(pair[0].large.dtype))
             found = [*findings, *(each.finding for each in pair)]
             if not output.is_computed and any(each.counts_rows for each in pair):
                 found.append(_doubt(node, "reads the number of rows"))
@@ -83,11 +83,11 @@ class Walk:
             outputs.append(output._replace(from_request=from_request, finding=worst(found)))
         return outputs
 
-    def _compute(self, node: ir.Node) -> list[Tensor]:
+    def _compute(self, node: ir.Node) -> list[BatchTensor]:
         read = {value: self._tensors[value] for value in reads(node)}
         small = self._infer(node, {value: tensor.small for value, tensor in read.items()})
         large = self._infer(node, {value: tensor.large for value, tensor in read.items()})
-        outputs = list(map(Tensor, small, large))
+        outputs = list(map(BatchTensor, small, large))
         if node.op_type in MEASURING:
             unknown = _doubt(node, "reads a shape that only a run can tell")
             return outputs if outputs[0].is_computed else [outputs[0]._replace(finding=unknown)]
@@ -116,7 +116,9 @@ class Walk:
                 return [Known(dtype, np.broadcast_shapes(*shapes))]
         return [Known(dtype)]
 
-    def _coupling(self, node: ir.Node, sources: Sequence[Tensor], output: Tensor) -> Finding | None:
+    def _coupling(
+        self, node: ir.Node, sources: Sequence[BatchTensor], output: BatchTensor
+    ) -> Finding | None:
         def coupled(how: str) -> Finding:
             return Finding(Rows.COUPLED, f"the {label(node)} {how}")
 
@@ -135,7 +137,7 @@ class Walk:
         return None
 
     def _uncertainty(
-        self, node: ir.Node, sources: Sequence[Tensor], output: Tensor, run: int | None
+        self, node: ir.Node, sources: Sequence[BatchTensor], output: BatchTensor, run: int | None
     ) -> Finding:
         if not any(each.from_request or each.growing or each.counts_rows for each in sources):
             return Finding()  # it is the same for every batch
@@ -152,8 +154,8 @@ class Walk:
             return _doubt(node, "may move values from one row to another")
         return Finding()
 
-    def _inputs(self, node: ir.Node) -> list[Tensor]:
-        return [Tensor() if value is None else self._tensors[value] for value in node.inputs]
+    def _inputs(self, node: ir.Node) -> list[BatchTensor]:
+        return [BatchTensor() if value is None else self._tensors[value] for value in node.inputs]
 
     def _mixes(self, node: ir.Node, only_requests: bool = False) -> list[bool | None]:
         if find_operator(node, self._ops):  # these are elementwise by definition
@@ -166,7 +168,9 @@ class Walk:
             for axis in tensor.growing
         ]
 
-    def _run(self, node: ir.Node, sources: Sequence[Tensor], output: Tensor) -> int | None:
+    def _run(
+        self, node: ir.Node, sources: Sequence[BatchTensor], output: BatchTensor
+    ) -> int | None:
         """The output's `run`, if its elements can be given to rows at all."""
         carriers = [source for source in sources if source.growing]
         if not all(each.is_sized and len(each.growing) == 1 for each in [*carriers, output]):
@@ -186,7 +190,7 @@ class Walk:
         return run if len(repeats) == 1 and not repeats.pop()[1] else None
 
 
-def _extent(tensor: Tensor) -> tuple[tuple[int, int], int]:
+def _extent(tensor: BatchTensor) -> tuple[tuple[int, int], int]:
     """The two lengths of its axis that grows, and the stride of that axis."""
     (axis,), small, large = tensor.growing, tensor.small.sizes, tensor.large.sizes
     assert small and large

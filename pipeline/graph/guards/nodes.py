@@ -59,7 +59,7 @@ class Guard:
     """The nodes that check one node. Tensors go by name."""
 
     _node: onnx.NodeProto
-    shapes: Shapes  # as far as they are certain; sizes that have the same name are equal
+    shapes: Shapes  # they are certain, and sizes that have the same name are equal
     _serials: Iterator[int]
     _added: list[onnx.NodeProto] = field(default_factory=list)
 

@@ -21,10 +21,12 @@ from stageline.pipeline.kernels.tensor import Buffer, Tensor
 
 _GUARD = FORMULAS["IsNaN"], FORMULAS["Where"]
 _QUERIES = 16
-_MAX_WIDTH = 128  # of a head, so that all fits in an Adreno's 32 KiB of local memory
+_MAX_WIDTH = 128  # a head this wide still fits in an Adreno's 32 KiB of local memory
 
 
 class Attention(NamedTuple):
+    """Three groups that together compute attention."""
+
     scores: Group
     softmax: Group
     mixing: Group
@@ -48,7 +50,7 @@ def find(groups: Sequence[Group], outputs: Sequence[Tensor]) -> Iterator[Attenti
         readers[x.buffer].append(None)
 
     def only_reader(group: Group) -> Group | None:
-        """Of the group's only result, which fills a buffer in the order of its domain."""
+        """The reader of the group's only result, if that fills a buffer in its domain's order."""
         value = group.values[-1]
         whole = value == Tensor.whole(value.buffer, [value.buffer.count])
         found = readers[value.buffer]
@@ -70,7 +72,7 @@ def _is_matrix_product(group: Group) -> bool:
 
 
 def _is_softmax(group: Group, scores: Group) -> bool:
-    """It may be followed by a guard, and with half precision by a copy into float16."""
+    """The softmax may be followed by a guard, and with half precision by a copy into float16."""
     formulas = [step.formula.body for step in group.maps]
     rest = formulas[len(SOFTMAX) + 2 * _is_guarded(group) :]
     return (

@@ -13,6 +13,8 @@ from stageline.pipeline.kernels.tensor import Tensor
 
 
 class Body:
+    """The C text of a group's maps, and the arguments that it needs."""
+
     def __init__(self, group: Group, stored: Iterable[Tensor], prefix: str = "m") -> None:
         """Every name that it declares starts with `prefix`."""
         self.nodes = [step.node for step in group.steps]

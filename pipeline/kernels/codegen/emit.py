@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from stageline.pipeline.kernels.codegen import attention, maps
 from stageline.pipeline.kernels.codegen.products import multiply
 from stageline.pipeline.kernels.fusion import Group
-from stageline.pipeline.kernels.program import Contest, Target, Work
+from stageline.pipeline.kernels.program import Target, TuningTask, Work
 from stageline.pipeline.kernels.steps import Product
 from stageline.pipeline.kernels.tensor import Tensor
 
@@ -32,9 +32,9 @@ def _attend(found: attention.Attention, target: Target) -> list[Work]:
     first, _ = found.products
     outers, inners, queries, depth = first.a.shape
     sizes = (size.bit_length() for size in (outers * inners, queries, first.b.shape[3], depth))
-    entrants: dict[str, Callable[[], list[Work]]] = {
+    candidates: dict[str, Callable[[], list[Work]]] = {
         "fused": lambda: [attention.fused(found, target)],
         "apart": lambda: [work for group in found for work in _alone(group, target)],
     }
     key, operations = ("attention", str(first.a.dtype), *sizes), 2 * first.out.size * depth
-    return target.choose(Contest(key, operations, found.reads, found.mixing.stored, entrants))
+    return target.choose(TuningTask(key, operations, found.reads, found.mixing.stored, candidates))

@@ -7,7 +7,7 @@ from functools import partial
 from stageline.pipeline.kernels.codegen.maps import elements
 from stageline.pipeline.kernels.codegen.tiles import GPU_TILES, SERIAL_TILES, Tile, tiled
 from stageline.pipeline.kernels.fusion import Group
-from stageline.pipeline.kernels.program import Contest, LibraryCall, Target, Work
+from stageline.pipeline.kernels.program import LibraryCall, Target, TuningTask, Work
 from stageline.pipeline.kernels.steps import Producer, Product
 from stageline.pipeline.kernels.tensor import Buffer
 
@@ -19,14 +19,14 @@ def multiply(group: Group, target: Target) -> list[Work]:
     depth = product.b.shape[2]
     usual, *others = SERIAL_TILES if target.serial else GPU_TILES
     tiles = [usual, *(tile for tile in others if tile.rows < 2 * rows)]
-    entrants: dict[str, Callable[[], list[Work]]] = {
+    candidates: dict[str, Callable[[], list[Work]]] = {
         str(tile): partial(_own, group, tile) for tile in tiles
     }
     if product.library in target.libraries:
-        entrants["library"] = partial(_library, group, product, target)
+        candidates["library"] = partial(_library, group, product, target)
     sizes = (size.bit_length() for size in (outers * inners, rows, columns, depth))
     key = product.library, str(product.a.dtype), product.b.is_constant, _layout(product), *sizes
-    return target.choose(Contest(key, group.size * depth, group.reads, group.stored, entrants))
+    return target.choose(TuningTask(key, group.size * depth, group.reads, group.stored, candidates))
 
 
 def _layout(product: Product) -> Hashable:

@@ -31,7 +31,7 @@ C_TYPES: dict[DType, str] = {
     np.dtype("bool"): "unsigned char",
 }
 
-THREADS = 64  # of a GPU's work-group, unless it is tuned: few enough for any kernel on any GPU
+THREADS = 64  # an untuned work-group has so many: few enough for any kernel on any GPU
 
 
 def pointer_type(dtype: DType) -> str:

@@ -14,6 +14,8 @@ from stageline.pipeline.kernels.tensor import HALF, Tensor
 
 
 class Tile(NamedTuple):
+    """The block of a product's result that one work-group computes."""
+
     rows: int
     columns: int
     patch_rows: int  # each thread keeps a patch of the tile in registers

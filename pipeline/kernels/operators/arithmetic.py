@@ -54,7 +54,7 @@ def divide(builder: Builder, call: Call) -> Tensor:
 
 @operator(
     "Mod",
-    limits={"for floats without `fmod`": lambda s: s.dtype.kind == "f" and not s.attribute("fmod")},
+    limits={"for floats without `fmod`": lambda c: c.dtype.kind == "f" and not c.attribute("fmod")},
 )
 def modulo(builder: Builder, call: Call) -> Tensor:
     x, y = call.tensors()
@@ -85,8 +85,8 @@ def _divisor(builder: Builder, call: Call) -> Tensor:
 @operator(
     "Pow",
     limits={
-        "for an integer to a float power": lambda site: (
-            site.dtype.kind != "f" and site.types[site.input(1)].kind == "f"
+        "for an integer to a float power": lambda context: (
+            context.dtype.kind != "f" and context.types[context.input(1)].kind == "f"
         )
     },
 )
@@ -131,7 +131,7 @@ def cast(builder: Builder, call: Call) -> Tensor:
     return builder.map("(i64)x" if wraps else "x", dtype, x=x)
 
 
-_UNBLOCKED: Limits = {"with `block_size`": lambda site: site.attribute("block_size")}
+_UNBLOCKED: Limits = {"with `block_size`": lambda context: context.attribute("block_size")}
 
 
 @operator("DequantizeLinear", limits=_UNBLOCKED)
@@ -180,7 +180,7 @@ def triangle(builder: Builder, call: Call) -> Tensor:
     )
 
 
-@operator("Dropout", limits={"for training": lambda site: may_train(site.node)})
+@operator("Dropout", limits={"for training": lambda context: may_train(context.node)})
 def dropout(builder: Builder, call: Call) -> list[Tensor]:
     x, kept = call.tensor(0), call.opset >= 12  # before that, the CPU's mask is all zeros
     return [x, Tensor.constant(np.array(kept)).broadcast(x.shape)]

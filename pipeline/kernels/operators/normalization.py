@@ -80,7 +80,7 @@ def rms_normalization(builder: Builder, call: Call) -> Tensor:
 @operator(
     "InstanceNormalization",
     "GroupNormalization",
-    limits={"with a scale for each group": lambda s: s.attribute("num_groups") and s.opset < 21},
+    limits={"with a scale for each group": lambda c: c.attribute("num_groups") and c.opset < 21},
 )
 def group_normalization(builder: Builder, call: Call) -> Tensor:
     x, scale, bias = call.tensors()
@@ -106,8 +106,8 @@ def lp_normalization(builder: Builder, call: Call) -> Tensor:
 @operator(
     "BatchNormalization",
     limits={
-        "for training": lambda site: site.attribute("training_mode") or site.gives(1),
-        "with `spatial` off": lambda site: not site.attribute("spatial", 1),
+        "for training": lambda context: context.attribute("training_mode") or context.gives(1),
+        "with `spatial` off": lambda context: not context.attribute("spatial", 1),
     },
 )
 def batch_normalization(builder: Builder, call: Call) -> Tensor:

@@ -27,7 +27,7 @@ class NodeContext:
 
     @property
     def dtype(self) -> DType:
-        """Of the first output."""
+        """The type of the first output."""
         return self.types[self.node.outputs[0]]
 
     @property
@@ -53,6 +53,8 @@ class NodeContext:
 
 @dataclass(frozen=True)
 class Call(NodeContext):
+    """A node with its input tensors, for one set of shapes."""
+
     _tensors: Mapping[ir.Value, Tensor]
 
     def tensor(self, position: int) -> Tensor:
@@ -77,11 +79,13 @@ Lower = Callable[[Builder, Call], Tensor | Sequence[Tensor]]
 # Each key completes "GPU stages do not have it ...".
 Limits = Mapping[str, Callable[[NodeContext], object]]
 
-FLOATS_ONLY: Limits = {"for integers": lambda site: site.types[site.input(0)].kind != "f"}
+FLOATS_ONLY: Limits = {"for integers": lambda context: context.types[context.input(0)].kind != "f"}
 
 
 @dataclass(frozen=True)
 class Operator:
+    """An operator as GPU stages run it."""
+
     lower: Lower
     on_host: Container[int] = ()  # the inputs whose values decide shapes
     limits: Limits = field(default_factory=dict)

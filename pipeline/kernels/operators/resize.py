@@ -23,10 +23,12 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "ceil": np.ceil,
 }
 _LIMITS: Limits = {
-    "before opset 11": lambda site: site.opset < 11,
-    "with `tf_crop_and_resize`": lambda site: site.attribute(_TRANSFORM) == "tf_crop_and_resize",
-    "for integers, unless `nearest`": lambda site: (
-        site.dtype.kind != "f" and site.attribute("mode", "nearest") != "nearest"
+    "before opset 11": lambda context: context.opset < 11,
+    "with `tf_crop_and_resize`": lambda context: (
+        context.attribute(_TRANSFORM) == "tf_crop_and_resize"
+    ),
+    "for integers, unless `nearest`": lambda context: (
+        context.dtype.kind != "f" and context.attribute("mode", "nearest") != "nearest"
     ),
 }
 

@@ -19,14 +19,14 @@ from stageline.pipeline.kernels.steps import Argument, Slide, Window
 from stageline.pipeline.kernels.tensor import FLOAT, Tensor
 
 
-def _pads_itself(site: NodeContext) -> bool:
-    return bool(site.attribute("auto_pad", "").startswith("SAME"))
+def _pads_itself(context: NodeContext) -> bool:
+    return bool(context.attribute("auto_pad", "").startswith("SAME"))
 
 
-def _is_disputed(site: NodeContext) -> bool:
+def _is_disputed(context: NodeContext) -> bool:
     """The standard and ONNX Runtime disagree on these."""
-    overhangs = site.attribute("ceil_mode") and site.attribute("count_include_pad")
-    return max(site.attribute("dilations", [1])) > 1 and (overhangs or _pads_itself(site))
+    overhangs = context.attribute("ceil_mode") and context.attribute("count_include_pad")
+    return max(context.attribute("dilations", [1])) > 1 and (overhangs or _pads_itself(context))
 
 
 _LIMITS: Limits = {"dilated, with `auto_pad` or a counted overhang": _is_disputed}
@@ -80,7 +80,7 @@ def _convolve(builder: Builder, call: Call, window: Window, weights: Tensor) -> 
     return builder.map("x + y", FLOAT, x=out, y=along(1, out.rank, call.tensor(2), out.shape[1]))
 
 
-@operator("MaxPool", limits={**_LIMITS, "with indices": lambda site: site.gives(1)})
+@operator("MaxPool", limits={**_LIMITS, "with indices": lambda context: context.gives(1)})
 def max_pool(builder: Builder, call: Call) -> Tensor:
     value = "seen ? sums[at] : -3.402823466e38f"  # a dilated window can miss the image
     return _pool(builder, call, "-INFINITY", "x > sums[at] ? x : sums[at]", value)
@@ -141,7 +141,7 @@ def _sizes(window: Window) -> list[int]:
 
 
 def _slides(call: Call, image: Tensor, windows: Sequence[int]) -> list[Slide]:
-    """As the node gives them, with no size of the output yet."""
+    """The slides as the node gives them, with no size of the output yet."""
     rank = len(windows)
     if not rank or image.rank != rank + 2 or min(windows) < 1:
         raise ValueError(f"a window of {list(windows)} does not fit input {list(image.shape)}")
@@ -161,7 +161,7 @@ def _slides(call: Call, image: Tensor, windows: Sequence[int]) -> list[Slide]:
 
 
 def _share(call: Call, padding: int) -> tuple[int, int]:
-    """Before and after. The halves are rounded towards zero, as on the CPU."""
+    """The padding before and after. The halves are rounded towards zero, as on the CPU."""
     before = int((padding + (call.attribute("auto_pad") != "SAME_UPPER")) / 2)
     return before, padding - before
 

@@ -18,8 +18,8 @@ from stageline.pipeline.kernels.steps import Product
 from stageline.pipeline.stages.cuda import nvrtc
 from stageline.pipeline.stages.cuda.cublas import Cublas
 from stageline.pipeline.stages.cuda.cudnn import Cudnn
-from stageline.pipeline.stages.cuda.runners import CopiesInside, CopiesOutside, Graph, Staging
-from stageline.pipeline.stages.cuda.stream import Command, Stream, address
+from stageline.pipeline.stages.cuda.runners import CopiesInside, CopiesOutside, CudaGraph, Staging
+from stageline.pipeline.stages.cuda.stream import Command, CudaStream, address
 from stageline.pipeline.stages.gpu.driver import Job, Memory, Module, Region, Runner, launch_each
 from stageline.pipeline.stages.segments import SegmentedStage
 from stageline.pipeline.stages.stage import DeviceInfo
@@ -71,6 +71,8 @@ def _obstacle(index: int) -> str | None:
 
 
 class CudaDriver:
+    """The `Driver` of one CUDA device."""
+
     prelude = dialects.CUDA
     serial = builds_singly = False
 
@@ -80,8 +82,8 @@ class CudaDriver:
         self.info = _describe(placement.device.index)
         self._architecture = f"sm_{device.compute_capability}"
         self.compiler = f"{nvrtc.version()} for {self._architecture}"
-        self._stream = Stream(self.info)
-        self._staging = Staging(self._stream, Stream(self.info))
+        self._stream = CudaStream(self.info)
+        self._staging = Staging(self._stream, CudaStream(self.info))
         workspace = Region(self.allocate(_WORKSPACE_BYTES), 0, _WORKSPACE_BYTES)
         self.libraries: dict[str, Cublas | Cudnn] = {}
         for kind, library in ("matrices", Cublas), ("convolutions", Cudnn):
@@ -138,7 +140,7 @@ class CudaDriver:
     def recorders(self, job: Job) -> dict[str, Callable[[], Runner]]:
         ways: dict[str, Callable[[], Runner]] = {
             "graph of kernels": lambda: CopiesOutside(
-                self._staging, job, [Graph(self._stream, job.commands)]
+                self._staging, job, [CudaGraph(self._stream, job.commands)]
             )
         }
         if sum(region.size for region in [*job.inputs, *job.outputs]) <= _MAX_BYTES_IN_A_GRAPH:

@@ -17,7 +17,7 @@ from cuda.pathfinder import load_nvidia_dynamic_lib
 from stageline.pipeline.core.backends import Precision
 from stageline.pipeline.kernels.steps import Product
 from stageline.pipeline.kernels.tensor import HALF, Tensor
-from stageline.pipeline.stages.cuda.stream import Command, Stream, address
+from stageline.pipeline.stages.cuda.stream import Command, CudaStream, address
 from stageline.pipeline.stages.gpu.driver import Region, Unsuited
 
 _p, _i, _z = c_void_p, c_int, c_size_t
@@ -41,7 +41,9 @@ _IN_COMPUTE_TYPE = 2  # split sums are joined in float32, and in a fixed order
 _ONE, _ZERO = c_float(1), c_float(0)
 
 
-class _Result(ctypes.Structure):
+class _Heuristic(ctypes.Structure):
+    """A `cublasLtMatmulHeuristicResult_t`."""
+
     _fields_ = (
         ("algorithm", c_uint64 * 8),
         ("workspace", c_size_t),
@@ -51,7 +53,9 @@ class _Result(ctypes.Structure):
 
 
 class Cublas:
-    def __init__(self, stream: Stream, workspace: Region, precision: Precision) -> None:
+    """A cuBLASLt handle on one stream."""
+
+    def __init__(self, stream: CudaStream, workspace: Region, precision: Precision) -> None:
         self._library = ctypes.CDLL(load_nvidia_dynamic_lib("cublasLt").abs_path)
         for name, arguments in _SIGNATURES.items():
             getattr(self._library, f"cublasLt{name}").argtypes = arguments
@@ -82,7 +86,7 @@ class Cublas:
                 (),
                 {**wishes, **room, _REDUCTION_MASK: c_uint32(_IN_COMPUTE_TYPE)},
             )
-            result, found = _Result(), c_int()
+            result, found = _Heuristic(), c_int()
             asked = self._handle, operation, *layouts, layouts[2], preference
             self._call("MatmulAlgoGetHeuristic", *asked, 1, byref(result), byref(found))
             if not found.value or result.state:
@@ -107,7 +111,7 @@ class Cublas:
     def _layout(
         self, make: Callable[..., c_void_p], x: Tensor, batched: int
     ) -> tuple[c_void_p, bool]:
-        """Of the transpose of x. Or of x itself, if that is the one that lies column by column."""
+        """The layout of x's transpose, or of x itself if that lies column by column."""
         for turned, (along, across) in (False, (3, 2)), (True, (2, 3)):
             rows, columns = x.shape[along], x.shape[across]
             pitch = x.strides[across] if columns > 1 else rows

@@ -11,7 +11,7 @@ from stageline.common.arrays import Shape
 from stageline.pipeline.core.backends import Precision
 from stageline.pipeline.kernels.steps import Product, Slide
 from stageline.pipeline.kernels.tensor import FLOAT, HALF, Tensor
-from stageline.pipeline.stages.cuda.stream import Command, Stream, address
+from stageline.pipeline.stages.cuda.stream import Command, CudaStream, address
 from stageline.pipeline.stages.gpu.driver import Region, Unsuited
 
 _NO_AXIS = Slide(size=1, window=1, stride=1, dilation=1, before=0, after=0, out=1)
@@ -19,7 +19,9 @@ _MAX_PLANS = 1024
 
 
 class Cudnn:
-    def __init__(self, stream: Stream, workspace: Region, precision: Precision) -> None:
+    """A cuDNN handle on one stream, with its cache of plans."""
+
+    def __init__(self, stream: CudaStream, workspace: Region, precision: Precision) -> None:
         for name in "cudart", "cudnn":  # the front end looks for them only among what is loaded
             load_nvidia_dynamic_lib(name)
         self._cudnn = cudnn = import_module("cudnn")

@@ -10,7 +10,7 @@ def version() -> str:
 
 
 def architectures() -> tuple[int, ...]:
-    """Those that it compiles for, such as 75 for sm_75."""
+    """The architectures that NVRTC compiles for, such as 75 for sm_75."""
     return tuple(nvrtc.getSupportedArchs())
 
 

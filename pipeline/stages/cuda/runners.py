@@ -17,17 +17,17 @@ import numpy as np
 from cupy.cuda import runtime
 
 from stageline.common.arrays import Array
-from stageline.pipeline.stages.cuda.stream import Command, Stream, address
+from stageline.pipeline.stages.cuda.stream import Command, CudaStream, address
 from stageline.pipeline.stages.gpu.driver import Job, Region
 from stageline.pipeline.stages.stage import Upcoming
 
 _ALIGNMENT = 256
 
 
-class Graph:
+class CudaGraph:
     """Commands that were captured from the stream, library calls included. It is a command too."""
 
-    def __init__(self, stream: Stream, commands: Sequence[Command]) -> None:
+    def __init__(self, stream: CudaStream, commands: Sequence[Command]) -> None:
         self._stream, self._commands = stream.native, commands  # their modules and plans must last
         gc.disable()  # a destructor that frees device memory would invalidate the capture
         try:
@@ -73,7 +73,7 @@ class Pinned:
 
 
 def _starts(sizes: Iterable[int]) -> list[int]:
-    """Of tensors that lie side by side, and then their end."""
+    """The offsets of tensors that lie side by side, and then their end."""
     return [0, *accumulate(-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes)]
 
 
@@ -81,25 +81,25 @@ def _end(regions: Sequence[Region]) -> int:
     return _starts(region.size for region in regions)[-1]
 
 
-def _scatter(stream: Stream, regions: Sequence[Region], block: int, pinned: bool) -> None:
+def _scatter(stream: CudaStream, regions: Sequence[Region], block: int, pinned: bool) -> None:
     for region, start in zip(regions, _starts(r.size for r in regions), strict=False):
         stream.copy(address(region), block + start, region.size, "up" if pinned else "across")
 
 
-def _gather(stream: Stream, regions: Sequence[Region], block: int) -> None:
+def _gather(stream: CudaStream, regions: Sequence[Region], block: int) -> None:
     for region, start in zip(regions, _starts(r.size for r in regions), strict=False):
         stream.copy(block + start, address(region), region.size, "down")
 
 
 class CopiesInside:
-    """One graph does it all. That takes the fewest calls, and nothing overlaps."""
+    """A runner that is one graph, copies included: the fewest calls, but nothing overlaps."""
 
-    def __init__(self, stream: Stream, job: Job) -> None:
+    def __init__(self, stream: CudaStream, job: Job) -> None:
         self._stream = stream
         self._in, self._out = Pinned(_end(job.inputs)), Pinned(_end(job.outputs))
         upload = partial(_scatter, stream, job.inputs, self._in.address, pinned=True)
         download = partial(_gather, stream, job.outputs, self._out.address)
-        self._graph = Graph(stream, [upload, *job.commands, download])
+        self._graph = CudaGraph(stream, [upload, *job.commands, download])
 
     def run(
         self, inputs: Sequence[Array], outputs: Sequence[Array], upcoming: Upcoming | None = None
@@ -120,26 +120,26 @@ class CopiesInside:
 
 
 class Staging:
-    """Takes a request's inputs to the device on a second stream, while the one before computes.
+    """Buffers that take a request's inputs to the device while the request before computes.
 
-        slot --host--> pinned --side stream--> waiting room --main stream--> the job's inputs
+        slot --host--> pinned --side stream--> staging buffer --main stream--> the job's inputs
 
     The job's own inputs cannot be written so early: the request before is still using them.
     """
 
-    def __init__(self, main: Stream, side: Stream) -> None:
+    def __init__(self, main: CudaStream, side: CudaStream) -> None:
         self.main, self._side = main, side
         self._in, self._out = Pinned(0), Pinned(0)
-        self._room = cupy.cuda.Memory(self._in.size)
+        self._buffer = cupy.cuda.Memory(self._in.size)
         self._waiting: Sequence[Array] | None = None
 
     def send(self, inputs: Sequence[Array]) -> None:
         self._waiting = None
         self._side.synchronize()  # it may still be reading the pinned memory
         if (size := _starts(array.nbytes for array in inputs)[-1]) > self._in.size:
-            self._room, self._in = _grown(size, self._in.size)
+            self._buffer, self._in = _grown(size, self._in.size)
         self._in.write(inputs)
-        self._side.copy(self._room.ptr, self._in.address, size, "up")
+        self._side.copy(self._buffer.ptr, self._in.address, size, "up")
         self._waiting = inputs
 
     def deliver(self, inputs: Sequence[Array], regions: Sequence[Region]) -> None:
@@ -147,8 +147,8 @@ class Staging:
             self.send(inputs)
         self._waiting = None
         self.main.wait_for(self._side)
-        _scatter(self.main, regions, self._room.ptr, pinned=False)
-        self._side.wait_for(self.main)  # the room is free again only after that
+        _scatter(self.main, regions, self._buffer.ptr, pinned=False)
+        self._side.wait_for(self.main)  # the buffer is free again only after that
 
     def fetch(self, regions: Sequence[Region]) -> Pinned:
         if (size := _end(regions)) > self._out.size:
@@ -166,7 +166,7 @@ def _grown(size: int, before: int) -> tuple[cupy.cuda.Memory, Pinned]:
 
 
 class CopiesOutside:
-    """The commands, be they kernels or one graph, with uploads that overlap the run before."""
+    """A runner of kernels or of one graph, whose uploads overlap the run before."""
 
     def __init__(self, staging: Staging, job: Job, commands: Sequence[Command]) -> None:
         self._staging, self._job, self._commands = staging, job, commands

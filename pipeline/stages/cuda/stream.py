@@ -23,7 +23,9 @@ def address(region: Region) -> int:
     return int(region.memory.ptr) + region.offset
 
 
-class Stream:
+class CudaStream:
+    """A CuPy stream, whose failure ends the worker."""
+
     def __init__(self, device: DeviceInfo) -> None:
         self._device = device
         self.native = cupy.cuda.Stream(non_blocking=True)  # the default one cannot capture
@@ -34,7 +36,7 @@ class Stream:
         if size:
             runtime.memcpyAsync(to, of, size, _DIRECTIONS[direction], self.pointer)
 
-    def wait_for(self, other: "Stream") -> None:
+    def wait_for(self, other: "CudaStream") -> None:
         """What is queued here from now on starts after what is queued there so far."""
         other._mark.record(other.native)
         self.native.wait_event(other._mark)

@@ -20,11 +20,11 @@ log = logging.getLogger(__name__)
 
 
 class Unsuited(Exception):
-    """This device cannot do the work in this way. It may in another."""
+    """A refusal to do the work in this way, which the device may still do in another."""
 
 
 class LaunchError(Exception):
-    """The command at `position` in a job could not be launched."""
+    """A failure to launch the command at `position` in a job."""
 
     def __init__(self, position: int, error: Exception) -> None:
         super().__init__(f"a launch failed: {error}")
@@ -32,12 +32,16 @@ class LaunchError(Exception):
 
 
 class Region(NamedTuple):
+    """A range of bytes in device memory."""
+
     memory: Memory
     offset: int
     size: int
 
 
 class Job(NamedTuple):
+    """Commands, and the regions through which their inputs and outputs pass."""
+
     commands: Sequence[Command]
     inputs: Sequence[Region]
     outputs: Sequence[Region]
@@ -55,6 +59,8 @@ class Runner(Protocol):
 
 
 class Driver(Protocol):
+    """A vendor's calls for one device."""
+
     info: DeviceInfo
     compiler: str  # with `info`, this settles what comes of a text
     prelude: str

@@ -7,7 +7,7 @@ import numpy as np
 
 from stageline.common.arrays import Array
 from stageline.pipeline.core.plan import Placement
-from stageline.pipeline.kernels.program import Launch, Program, Way, Work
+from stageline.pipeline.kernels.program import Launch, Program, Variant, Work
 from stageline.pipeline.kernels.tensor import Buffer, Tensor
 from stageline.pipeline.stages.gpu.driver import Command, Driver, Job, Memory, Region
 from stageline.pipeline.stages.gpu.modules import Modules
@@ -15,7 +15,7 @@ from stageline.pipeline.stages.stage import Runnable
 
 
 class Loaded(NamedTuple):
-    """A job holds no reference to the memory that it uses. This does."""
+    """A program on the device. It keeps its memory alive, which its job does not."""
 
     program: Program
     scratch: Region
@@ -25,15 +25,17 @@ class Loaded(NamedTuple):
         return [np.empty(tensor.shape, tensor.dtype) for tensor in self.program.outputs]
 
 
-class Refused(Exception):
-    """Some launches of a program, each with the error that it met on the device."""
+class LaunchesRefused(Exception):
+    """The failure of some launches of a program, each with the error that it met."""
 
-    def __init__(self, errors: dict[Way, Exception]) -> None:
+    def __init__(self, errors: dict[Variant, Exception]) -> None:
         super().__init__("; ".join(dict.fromkeys(map(str, errors.values()))))
         self.errors = errors
 
 
 class Gpu:
+    """A device, with the kernels, weights and arena that a worker's programs share."""
+
     def __init__(self, driver: Driver, placement: Placement) -> None:
         self.driver, self.placement = driver, placement
         self.modules = Modules(driver)
@@ -42,7 +44,7 @@ class Gpu:
         self._arena: Region | None = None
 
     def load(self, program: Program) -> Loaded:
-        """Raises Refused if any launches cannot be built or bound."""
+        """Raises LaunchesRefused if any launches cannot be built or bound."""
         self.modules.provide(each for each in program.launches if isinstance(each, Launch))
         arena = self._arena_for(program.arena_size)
 
@@ -65,9 +67,9 @@ class Gpu:
             except MemoryError:
                 raise
             except Exception as error:  # each vendor has its own
-                errors[each.way] = error
+                errors[each.variant] = error
         if errors:
-            raise Refused(errors)
+            raise LaunchesRefused(errors)
         job = Job(commands, [*map(locate, program.inputs)], [*map(locate, program.outputs)])
         return Loaded(program, Region(arena, 0, program.arena_size), job)
 
@@ -86,7 +88,7 @@ class Gpu:
         return self._arena.memory
 
     def _own_memory(self, buffer: Buffer) -> Memory:
-        """Of a buffer that is not in the arena."""
+        """The memory of a buffer that is not in the arena."""
         if buffer not in self._memories:
             memory = self._allocate(buffer.size)
             if buffer.size and buffer.data:

@@ -15,10 +15,12 @@ from stageline.pipeline.kernels.codegen.dialects import module_text
 from stageline.pipeline.kernels.program import Kernel, Launch
 from stageline.pipeline.stages.gpu.driver import Driver, Module
 
-_SHELF = "kernels"
+_CACHE_FOLDER = "kernels"
 
 
 class Modules:
+    """The compiled kernels of one device."""
+
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._key = driver.info.name, driver.info.driver, driver.compiler, _digest(self._text([]))
@@ -50,8 +52,12 @@ class Modules:
         return kernel.name in self._by_kernel or self._recall(kernel)
 
     def _recall(self, kernel: Kernel) -> bool:
-        name = (cache.read(_SHELF, (self._key, kernel.name)) or b"").decode()
-        if name and name not in self._by_name and (binary := cache.read(_SHELF, (self._key, name))):
+        name = (cache.read(_CACHE_FOLDER, (self._key, kernel.name)) or b"").decode()
+        if (
+            name
+            and name not in self._by_name
+            and (binary := cache.read(_CACHE_FOLDER, (self._key, name)))
+        ):
             with suppress(Exception):  # a driver may refuse what an older one made
                 self._by_name[name] = self._driver.load(binary)
         if name in self._by_name:
@@ -60,10 +66,10 @@ class Modules:
 
     def _keep(self, kernels: Sequence[Kernel], binary: bytes) -> None:
         module, name = self._driver.load(binary), _digest(self._text(kernels))
-        cache.write(_SHELF, (self._key, name), binary)
+        cache.write(_CACHE_FOLDER, (self._key, name), binary)
         for kernel in kernels:
             self._by_kernel[kernel.name] = module
-            cache.write(_SHELF, (self._key, kernel.name), name.encode())
+            cache.write(_CACHE_FOLDER, (self._key, kernel.name), name.encode())
 
     def _text(self, kernels: Sequence[Kernel]) -> str:
         return module_text(self._driver.prelude, kernels)

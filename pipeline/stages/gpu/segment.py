@@ -15,10 +15,10 @@ import numpy as np
 
 from stageline.common.arrays import Array
 from stageline.pipeline.kernels.lowering import Lowering
-from stageline.pipeline.kernels.program import Target, Way
+from stageline.pipeline.kernels.program import Target, Variant
 from stageline.pipeline.stages.captures import Captures
 from stageline.pipeline.stages.gpu.driver import Job, LaunchError, Runner
-from stageline.pipeline.stages.gpu.gpu import Gpu, Loaded, Refused
+from stageline.pipeline.stages.gpu.gpu import Gpu, LaunchesRefused, Loaded
 from stageline.pipeline.stages.gpu.tuner import Refusals, Tuner
 from stageline.pipeline.stages.stage import Mode, Outputs, Ran, Upcoming
 
@@ -30,11 +30,15 @@ T = TypeVar("T")
 
 
 class Capture(NamedTuple):
+    """A loaded program, and its runner: a recording, if the driver makes them."""
+
     loaded: Loaded
     runner: Runner
 
 
 class GpuSegment:
+    """A segment on a GPU, with a capture for each shape."""
+
     def __init__(self, lowering: Lowering, gpu: Gpu) -> None:
         self._lowering, self._gpu, self._tuner = lowering, gpu, Tuner(gpu)
         driver, half = gpu.driver, gpu.placement.precision == "fp16"
@@ -70,14 +74,14 @@ class GpuSegment:
 
     def _in_any_way(self, attempt: Callable[[Refusals], T]) -> T:
         """What won for a similar product may fail for one of these, which then goes another way."""
-        refused: dict[Way, Exception] = {}
+        refused: dict[Variant, Exception] = {}
         while True:
             try:
                 result = attempt(refused)
                 break
             except Exception as error:
                 self._gpu.driver.check()
-                if not isinstance(error, Refused):
+                if not isinstance(error, LaunchesRefused):
                     raise
                 errors = error.errors
             if errors.keys() <= refused.keys():  # those launches have no other way
@@ -108,7 +112,9 @@ class GpuSegment:
         except Exception as error:
             _release(self._captures.drop(key))  # or this shape might fail for good
             if isinstance(error, LaunchError):
-                raise Refused({loaded.program.launches[error.position].way: error}) from error
+                raise LaunchesRefused(
+                    {loaded.program.launches[error.position].variant: error}
+                ) from error
             raise
         if fault and fault[0]:
             raise IndexError(faults[int(fault[0]) - 1])

@@ -79,6 +79,8 @@ def _find_recorder(device: Device) -> Recorder | None:
 
 
 class OpenClDriver:
+    """The `Driver` of one OpenCL device."""
+
     libraries: Collection[str] = ()
 
     def __init__(self, device: Device) -> None:
@@ -103,7 +105,7 @@ class OpenClDriver:
 
     @contextmanager
     def fatal(self) -> Iterator[None]:
-        """For calls that a working context does not refuse: waits, and copies of its buffers.
+        """End the worker on an error from calls that a working context takes: waits and copies.
 
         Each driver reports a lost context in its own way: through `clFinish`, through the event of
         the command that died, or only through the next copy.
@@ -179,6 +181,8 @@ class OpenClDriver:
 
 
 class OpenClRunner:
+    """A `Runner` that copies, replays and waits on the driver's one queue."""
+
     def __init__(self, driver: OpenClDriver, job: Job, recording: Recording) -> None:
         self._driver, self._job, self._recording = driver, job, recording
 
@@ -193,7 +197,7 @@ class OpenClRunner:
         try:
             events = self._recording.replay()
         except Exception:
-            driver.check()  # which also waits for what was launched
+            driver.check()  # this also waits for what was launched
             raise
         with driver.fatal():
             driver.queue.finish()

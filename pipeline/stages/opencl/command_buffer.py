@@ -35,6 +35,8 @@ _SIGNATURES = {
 
 
 class CommandBuffers:
+    """The `Recorder` that Khronos's extension provides."""
+
     name = "command_buffer"
 
     def __init__(self, functions: Functions, queue_properties: int) -> None:

@@ -16,30 +16,38 @@ _LOADER = ctypes.CDLL(cl._cl.__file__)  # this finds the ICD loader that PyOpenC
 
 
 class BoundKernel(NamedTuple):
+    """A kernel whose arguments are set, with its global and local size."""
+
     kernel: Any
     size: int
     threads: int
 
     @property
     def arguments(self) -> tuple[object, ...]:
-        """From the kernel to the local size, as every call that launches takes them."""
+        """The arguments from the kernel to the local size, as every launching call takes them."""
         sizes = byref(c_size_t(self.size)), byref(c_size_t(self.threads))
         return self.kernel.int_ptr, 1, None, *sizes
 
 
 class Recording(NamedTuple):
+    """Launches that can be replayed."""
+
     replay: Callable[[], Sequence[Event]]  # only the events say whether the kernels ran
     close: Callable[[], None]
 
 
 class Recorder(Protocol):
+    """An extension that records launches."""
+
     name: str
-    queue_properties: int  # which the queue that replays must have
+    queue_properties: int  # the queue that replays must have these
 
     def record(self, queue: Any, launches: Sequence[BoundKernel]) -> Recording: ...
 
 
 class Functions:
+    """An extension's C functions, by name."""
+
     def __init__(self, functions: Mapping[str, Callable[..., Any]]) -> None:
         self._functions = functions
 

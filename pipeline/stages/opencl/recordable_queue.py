@@ -23,7 +23,7 @@ from stageline.pipeline.stages.opencl.extension import (
 
 _EXTENSION = "cl_qcom_recordable_queues"
 _RECORDABLE = 1 << 30  # a queue's property, which allows no other beside it
-_MAX_LAUNCHES = 0x41DE  # in one recording
+_MAX_LAUNCHES = 0x41DE  # the query for how many one recording holds
 _LIBRARIES = "libOpenCL_adreno.so.1", "libOpenCL.so"
 
 _p, _u, _z, _status = c_void_p, c_uint32, c_size_t, c_int32
@@ -34,11 +34,13 @@ _SIGNATURES = {
     "clEnqueueRecordingQCOM": CFUNCTYPE(_status, _p, _p, *[_z, _p] * 4, _u, _p, _p),
     "clReleaseRecordingQCOM": CFUNCTYPE(_status, _p),
 }
-_NO_UPDATES = (0, None) * 4  # of arguments, offsets, global and local sizes
+_NO_UPDATES = (0, None) * 4  # a replay changes no arguments, offsets, global or local sizes
 _NO_EVENTS = 0, None, None
 
 
 class RecordableQueues:
+    """The `Recorder` that Qualcomm's extension provides."""
+
     name = "qcom_recording"
     queue_properties = 0
 

@@ -53,15 +53,15 @@ def test_the_manual_lists_the_operators():
 def test_nvrtc_compiles_every_kind_of_kernel(tmp_path):
     from stageline.pipeline.stages.cuda.nvrtc import compile_for
 
-    def every_entrant(contest):
-        return [launch for entrant in contest.entrants.values() for launch in entrant()]
+    def every_candidate(task):
+        return [launch for candidate in task.candidates.values() for launch in candidate()]
 
     tall = case("MatMul(a, b)", a=(200, 8), b=(8, 8))
     one_each = {each.model.graph.node[0].op_type: each for each in node_tests() if loads(each)}
     programs = [lower(each, tmp_path) for each in CASES]
     programs += [lower(one_each[name], tmp_path) for name in one_each if name in FORMULAS]
     for each in tall, FUSED[-2][1]:
-        programs.append(lower(each, tmp_path, Target(half=True, choose=every_entrant)))
+        programs.append(lower(each, tmp_path, Target(half=True, choose=every_candidate)))
     kernels = {launch.kernel for program in programs for launch in program.launches}
     assert len(kernels) > 150
     assert compile_for("sm_90", dialects.module_text(dialects.CUDA, kernels)).startswith(b"\x7fELF")

@@ -10,7 +10,7 @@ import pytest
 from stageline.pipeline.kernels import arena
 from stageline.pipeline.kernels.codegen import attention, dialects, maps
 from stageline.pipeline.kernels.codegen.tiles import GPU_TILES, SERIAL_TILES, tiled
-from stageline.pipeline.kernels.program import first_entrant
+from stageline.pipeline.kernels.program import first_candidate
 from stageline.pipeline.stages.gpu.tuner import Tuner
 from stageline.pipeline.stages.opencl.backend import OpenClDriver, probe
 from tests.pipeline.kernels.cases import case, run_together, weight
@@ -28,7 +28,7 @@ def a_block_for_each_buffer(monkeypatch):
     assert "Oclgrind" in probe()[0].name
     place = arena.place
     monkeypatch.setattr(arena, "place", lambda *given: replace(place(*given), offsets={}))
-    monkeypatch.setattr(Tuner, "choose", lambda _, contest, refused: first_entrant(contest))
+    monkeypatch.setattr(Tuner, "choose", lambda _, task, refused: first_candidate(task))
 
 
 @pytest.fixture(params=["gpu", "cpu"])

@@ -1,4 +1,4 @@
-"""Entrants that fail, in a race and after it."""
+"""Candidates that fail, during tuning and after it."""
 
 import os
 import sys
@@ -65,16 +65,16 @@ def break_tiles(monkeypatch, stage, step, but=FIRST_TILES):
 
 @each_kind
 @pytest.mark.parametrize("step", ["build", "bind", "launch"])
-def test_an_entrant_that_fails_drops_out(kind, step, layer, monkeypatch, caplog):
+def test_a_candidate_that_fails_drops_out(kind, step, layer, monkeypatch, caplog):
     with closing(Loaded(kind, layer)) as stage:
         break_tiles(monkeypatch, stage, step)
         check(stage, layer, 9)
-    assert "drops out of a race" in caplog.text
+    assert "is left out of tuning" in caplog.text
 
 
 @each_kind
 @pytest.mark.parametrize("step", ["build", "bind", "launch"])
-def test_the_first_entrant_has_to_work(kind, step, layer, monkeypatch):
+def test_the_first_candidate_has_to_work(kind, step, layer, monkeypatch):
     with closing(Loaded(kind, layer)) as stage:
         break_tiles(monkeypatch, stage, step, but=())
         with pytest.raises(Exception, match=r"a fault of the test's|a launch failed"):
@@ -95,7 +95,7 @@ def test_a_winner_on_record_that_fails_is_replaced(kind, step, layer, monkeypatc
         assert ("takes another way for node 'y'" in caplog.text) == expected
 
 
-def test_an_entrant_that_fails_while_it_is_timed_does_not_win():
+def test_a_candidate_that_fails_while_it_is_timed_does_not_win():
     assert tuner._fastest({"first": lambda: sum(range(100_000)), "second": fail}) == "first"
     with pytest.raises(RuntimeError):
         tuner._fastest({"first": fail, "second": int})
@@ -129,7 +129,7 @@ def test_a_convolution_that_cudnn_cannot_execute_drops_out(tmp_path, monkeypatch
     monkeypatch.setattr(standin("cudnn").pygraph, "execute", fail)
     each = case("Conv<strides=[2]>(x, w)", x=(1, 8, 9), w=weight(8, 8, 3))
     assert run_together("cuda-standin", [each], tmp_path) == ({}, {})
-    assert "'library' drops out of a race: a launch failed: a fault" in caplog.text
+    assert "'library' is left out of tuning: a launch failed: a fault" in caplog.text
 
 
 @pytest.mark.standin
@@ -146,7 +146,7 @@ def test_a_way_to_record_that_fails_leaves_the_other(on_record, layer, monkeypat
 
 @pytest.mark.standin
 @pytest.mark.parametrize("call", ["bind_library", "allocate"])
-def test_a_lost_context_is_not_a_failing_entrant(call, layer, monkeypatch):
+def test_a_lost_context_is_not_a_failing_candidate(call, layer, monkeypatch):
     cuda = standin("cupy.cuda")
 
     def lose(*_):
