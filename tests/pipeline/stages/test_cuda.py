@@ -82,7 +82,7 @@ def test_a_product_that_the_library_refuses_falls_back_alone(kind, tmp_path, mon
     assert caplog.text.count("node 'y2': odd rows") == 1
 
 
-def test_a_product_with_gaps_does_not_race_for_one_without(kind, tmp_path, monkeypatch):
+def test_a_product_with_gaps_is_not_tuned_for_one_without(kind, tmp_path, monkeypatch):
     favour(monkeypatch, "library")
     each = case(
         "s = Slice(a, zero, end, one, two) y1 = MatMul(s, w) y2 = MatMul(b, w)",

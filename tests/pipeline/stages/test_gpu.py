@@ -32,14 +32,14 @@ def run_once(kind, path, forbidden=()):
 
 
 def test_a_second_start_compiles_and_tunes_nothing(kind, layer, monkeypatch):
-    raced, fastest = [], tuner._fastest
+    timed, fastest = [], tuner._fastest
     monkeypatch.setattr(tuner, "MIN_OPERATIONS", 0)
-    monkeypatch.setattr(tuner, "_fastest", lambda trials: raced.append(trials) or fastest(trials))
+    monkeypatch.setattr(tuner, "_fastest", lambda trials: timed.append(trials) or fastest(trials))
     run_once(kind, layer)
-    assert len(raced[0]) > 2
-    raced.clear()
+    assert len(timed[0]) > 2
+    timed.clear()
     run_once(kind, layer, forbidden=["compile"])
-    assert not raced
+    assert not timed
 
 
 def test_damaged_entries_are_rebuilt(kind, layer, monkeypatch):
@@ -54,7 +54,7 @@ def test_damaged_entries_are_rebuilt(kind, layer, monkeypatch):
     run_once(kind, layer, forbidden=["compile"])
 
 
-def test_an_entrant_that_computes_something_else_cannot_win(kind, layer, monkeypatch, caplog):
+def test_a_candidate_that_computes_something_else_cannot_win(kind, layer, monkeypatch, caplog):
     from stageline.pipeline.kernels.codegen import tiles
 
     def first_is_right(group, tile, tiled=tiles.tiled):
@@ -89,7 +89,7 @@ def test_memory_is_flat_over_many_shapes_and_weights_are_there_once(kind, layer,
                 for rows in *shapes, *range(2, 10):  # so that the same captures are held each time
                     stage({"x": floats(rows, 24)})
                 gc.collect()
-                held.append(tracemalloc.get_traced_memory()[0])
+                held.append(tracemalloc.get_ttimed_memory()[0])
         finally:
             tracemalloc.stop()
     assert held[1] - held[0] < 100_000

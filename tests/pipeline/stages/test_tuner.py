@@ -141,7 +141,7 @@ def test_a_way_to_record_that_fails_leaves_the_other(on_record, layer, monkeypat
             check(stage, layer, 9)
         monkeypatch.setattr(standin("stageline.pipeline.stages.cuda.backend"), "CopiesInside", fail)
         check(stage, layer, 10)
-    assert "'graph with copies' drops out" in caplog.text and "cannot record" not in caplog.text
+    assert "'graph with copies' is left out" in caplog.text and "cannot record" not in caplog.text
 
 
 @pytest.mark.standin
