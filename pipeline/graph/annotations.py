@@ -11,6 +11,7 @@ from dataclasses import replace
 from stageline.common.errors import ConfigError
 from stageline.pipeline.core.plan import TensorSpec
 from stageline.pipeline.graph.graph import Graph, all_writes, spec_of
+from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.graph.types import Specs, infer_part, is_vector
 
 

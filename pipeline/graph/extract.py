@@ -12,6 +12,7 @@ from stageline.pipeline.graph.graph import (
     reads,
     writes,
 )
+from stageline.pipeline.graph.ir import ir
 
 
 def extract(

@@ -11,6 +11,7 @@ from stageline.pipeline.core.hub import fetch, fetch_beside
 from stageline.pipeline.core.plan import TensorSpec, UserOperator
 from stageline.pipeline.graph.functions import inline_functions
 from stageline.pipeline.graph.graph import Graph, all_writes, analyse, name_of, spec_of
+from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.graph.reader import read_model
 from stageline.pipeline.graph.types import infer
 from stageline.pipeline.graph.widening import widen

@@ -3,12 +3,11 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import onnx_ir as ir
-
 from stageline.pipeline.core.plan import Part, UserOperator
 from stageline.pipeline.graph.annotations import declarations
 from stageline.pipeline.graph.extract import extract
 from stageline.pipeline.graph.graph import Graph, find_operator, name_of
+from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.graph.types import Specs
 from stageline.pipeline.graph.weights import SMALL_BYTES
 

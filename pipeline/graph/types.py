@@ -21,6 +21,7 @@ from stageline.pipeline.graph.graph import (
     find_operator,
     name_of,
 )
+from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.graph.weights import SMALL_BYTES
 
 Specs = dict[ir.Value, TensorSpec]

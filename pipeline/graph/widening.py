@@ -22,6 +22,7 @@ from stageline.pipeline.graph.graph import (
     reads,
     writes,
 )
+from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.graph.types import infer_all
 
 _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT

@@ -10,6 +10,7 @@ from stageline.pipeline.core.ort import OrtSession, explain
 from stageline.pipeline.graph.extract import isolate
 from stageline.pipeline.graph.graph import MEASURING, reads, writes
 from stageline.pipeline.graph.guards.session import open_guarded
+from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.kernels.operators import NodeContext
 from stageline.pipeline.kernels.tensor import Tensor
 

@@ -15,6 +15,7 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from stageline.common.arrays import Array, DType
 from stageline.pipeline.graph.graph import Graph, all_reads, display_name, label
+from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.kernels import arena
 from stageline.pipeline.kernels.builder import Builder
 from stageline.pipeline.kernels.codegen.emit import emit

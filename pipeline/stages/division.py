@@ -6,7 +6,6 @@ from itertools import groupby
 from typing import Literal
 
 import numpy as np
-import onnx_ir as ir
 
 from stageline.common.arrays import STRING, Array, DType
 from stageline.common.errors import ConfigError

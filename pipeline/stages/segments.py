@@ -11,8 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import onnx_ir as ir
-
 from stageline.common.arrays import DTYPES, Array
 from stageline.common.errors import ConfigError
 from stageline.pipeline.core.plan import Part, Placement
@@ -25,6 +23,7 @@ from stageline.pipeline.graph.graph import (
     name_of,
     reads,
 )
+from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.graph.reader import read_model
 from stageline.pipeline.graph.split import cut_out, save
 from stageline.pipeline.graph.types import Specs, infer_all

@@ -15,6 +15,7 @@ from stageline.common.arrays import Array, Shape
 from stageline.pipeline.core.ort import open_session
 from stageline.pipeline.graph.extract import isolate
 from stageline.pipeline.graph.graph import MEASURING, reads, writes
+from stageline.pipeline.graph.ir import ir
 
 _SMALL = 4096  # the most elements of a tensor whose values are kept
 _SCALES = 8  # the most floats that can decide a shape, as those of a Resize do

@@ -9,8 +9,6 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import onnx_ir as ir
-
 from stageline.common.arrays import Array, DType
 from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.kernels.builder import Builder

@@ -34,13 +34,6 @@ Refusals = Mapping[Variant, Exception]
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class _Winner:
-    """The cache's record of the fastest candidate."""
-
-    name: str
-
-
 class Tuner:
     """The autotuner of one device."""
 
@@ -92,15 +85,15 @@ class Tuner:
         return self._winner(task.key, [*task.candidates], partial(self._prepare, task))
 
     def _winner(self, key: Hashable, names: list[str], prepare: Callable[[ExitStack], Runs]) -> str:
-        def measure() -> _Winner:
+        def measure() -> str:
             with ExitStack() as stack:
                 name = _fastest(prepare(stack))
             self._gpu.driver.check()  # times from a lost context must not be kept
-            return _Winner(name)
+            return name
 
         key = key, *names
         if len(names) > 1 and key not in self._winners:
-            self._winners[key] = cache.cached(_Winner, (self._key, key), measure).name
+            self._winners[key] = cache.cached((self._key, key), measure)
         return self._winners.get(key, names[0])
 
     def _prepare(self, task: TuningTask, stack: ExitStack) -> Runs:
