@@ -54,7 +54,7 @@ class Loaded:
         graph = onnx.load(path, load_external_data=False).graph
         self.inputs = [value.name for value in graph.input]
         part = Part(str(path), self.inputs, [value.name for value in graph.output], ops=ops)
-        placement = Placement(Device(kind), cores=[], **settings)
+        placement = Placement(Device(kind.removesuffix("-standin")), cores=[], **settings)
         if kind == "cuda-standin":
             with on_the_standin() as cuda:
                 self.stage = cuda.load(part, placement)
