@@ -23,7 +23,7 @@ from stageline.pipeline import Pipeline
 from stageline.pipeline.core.plan import Device
 from stageline.pipeline.graph.model import load_model
 from stageline.pipeline.partition.costs import Costs, Speed
-from stageline.pipeline.partition.search import DeviceGroup, Overheads, Search, Setting
+from stageline.pipeline.partition.layouts import DeviceGroup, LayoutSearch, Overheads, Setting
 from stageline.pipeline.tools.load import throughput
 
 # Where a person would cut: after whole blocks or layers, around the middle.
@@ -67,18 +67,18 @@ def search_seconds(nodes: int, folder: Path) -> float:
     model = load_model(str(folder / "chain.onnx"))
     random = np.random.default_rng(0)
     settings = [Setting(threads, batch) for threads in (1, 2, 4) for batch in (1, 4, 16)]
-    fleets = [
+    groups = [
         DeviceGroup(
             devices, 1 << 30, {each: Speed(random.random(nodes).tolist()) for each in settings}
         )
         for devices in [(Device("cpu"),) * 4, (Device("cuda"), Device("cuda", 1))]
     ]
     started = time.monotonic()
-    speeds = [fleet.speeds[settings[0]] for fleet in fleets]
+    speeds = [group.speeds[settings[0]] for group in groups]
     costs = Costs(
         model.graph, model.graph.nodes, model.specs, dict.fromkeys(model.specs, 4), speeds
     )
-    assert Search(costs, fleets, Overheads(4, *[1e-4] * 4), "throughput").best_first()
+    assert LayoutSearch(costs, groups, Overheads(4, *[1e-4] * 4), "throughput").best_first()
     return time.monotonic() - started
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from stageline.cli.target import Target, opened, sample_for
+from stageline.cli.target import Endpoint, opened, sample_for
 from stageline.cli.terminal import duration, out, print_json, table, working
 from stageline.pipeline.stages.stage import PHASES
 from stageline.pipeline.tools.load import Stages, bottleneck, latencies, measure_stages
@@ -12,7 +12,7 @@ from stageline.pipeline.tools.load import Stages, bottleneck, latencies, measure
 _SERVER_BATCH = 4  # a server may batch, so it is sent more at once than it needs if it does not
 
 
-def main(target: Target, seconds: float, sample_file: Path | None, as_json: bool) -> None:
+def main(target: Endpoint, seconds: float, sample_file: Path | None, as_json: bool) -> None:
     with opened(target) as (pipeline, config):
         name = pipeline.describe()["name"]
         request = sample_for(pipeline, config, sample_file)

@@ -15,7 +15,7 @@ _MAX_TICKS = 8
 
 
 @dataclass(frozen=True)
-class Window:
+class TimeWindow:
     """The stretch of a timeline that is drawn."""
 
     start: float
@@ -37,12 +37,12 @@ class Window:
         return [i * step for i in range(math.ceil(0.95 * self.seconds / step))]
 
 
-def choose_window(profile: Profile) -> Window:
+def choose_window(profile: Profile) -> TimeWindow:
     """In the middle, away from filling and draining, and short enough to tell the runs apart."""
     total = max(each.end for each in profile.slices)
     runs = statistics.fmean(len(t.slices) for t in profile.tracks if t.stage == profile.slowest)
     share = min(1, _RUNS_ACROSS / max(1, runs), _MAX_BARS / len(profile.slices))
-    return Window(total * (1 - share) / 2, total * share)
+    return TimeWindow(total * (1 - share) / 2, total * share)
 
 
 def stack_detours(traffic: Sequence[Traffic]) -> list[tuple[Traffic, int]]:

@@ -7,6 +7,8 @@ from datetime import UTC, datetime
 
 
 class _JsonLines(logging.Formatter):
+    """A log format with one JSON object a line."""
+
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         entry = {"time": time, "level": record.levelname, "logger": record.name}

@@ -124,9 +124,9 @@ def run(
 ) -> None:
     """Stream files through a pipeline."""
     from stageline.cli import run
-    from stageline.cli.target import Target
+    from stageline.cli.target import Endpoint
 
-    raise typer.Exit(run.main(Target(target, token_file, ca, cert, key), inputs, output, json))
+    raise typer.Exit(run.main(Endpoint(target, token_file, ca, cert, key), inputs, output, json))
 
 
 @app.command(epilog=_examples("devices --json"))
@@ -152,17 +152,21 @@ def bench(
 ) -> None:
     """Measure throughput, latency and each stage's share of the time."""
     from stageline.cli import bench
-    from stageline.cli.target import Target
+    from stageline.cli.target import Endpoint
 
-    bench.main(Target(target, token_file, ca, cert, key), seconds, sample, json)
+    bench.main(Endpoint(target, token_file, ca, cert, key), seconds, sample, json)
 
 
 class Goal(StrEnum):
+    """The choices of --goal."""
+
     throughput = "throughput"
     latency = "latency"
 
 
 class Lower(StrEnum):
+    """The choices of --allow."""
+
     bf16 = "bf16"
     fp16 = "fp16"
     tf32 = "tf32"
@@ -252,7 +256,7 @@ def build(
     ] = True,
     json: Json = False,
 ) -> None:
-    """Write one file that starts anywhere, with no cutting, measuring or network."""
+    """Write one file that starts anywhere, with no cutting, measuring or downloading."""
     from stageline.cli import build
 
     build.main(config, output, weights, json)
@@ -274,7 +278,7 @@ def worker(
     ] = False,
     log_json: LogJson = False,
 ) -> None:
-    """Lend this machine's devices to pipelines elsewhere."""
+    """Run the stages of pipelines elsewhere on this machine's devices."""
     from stageline.cli import worker
     from stageline.cli.logs import log_to_stderr
 

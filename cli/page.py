@@ -12,7 +12,7 @@ from stageline.pipeline.tools.advice import advise
 from stageline.pipeline.tools.profile import Profile
 
 
-class Standings(NamedTuple):
+class Ranking(NamedTuple):
     """The layouts that `plan` ran, as text."""
 
     columns: tuple[str, ...]  # after the layout's name
@@ -20,7 +20,7 @@ class Standings(NamedTuple):
     notes: list[str]
 
 
-def render_page(profile: Profile, standings: Standings | None = None) -> str:
+def render_page(profile: Profile, ranking: Ranking | None = None) -> str:
     templates = Environment(
         loader=FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -31,7 +31,7 @@ def render_page(profile: Profile, standings: Standings | None = None) -> str:
     templates.filters.update(duration=duration, bytes=show_bytes, percent="{:.0%}".format)
     return templates.get_template("page.html").render(
         profile=profile,
-        standings=standings,
+        ranking=ranking,
         advice=advise(profile),
         window=choose_window(profile),
         detours=stack_detours(profile.traffic),

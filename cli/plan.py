@@ -11,7 +11,7 @@ import yaml
 from pydantic import TypeAdapter
 
 from stageline.cli.outfile import check_outputs, write_output
-from stageline.cli.page import Standings, render_page
+from stageline.cli.page import Ranking, render_page
 from stageline.cli.stamp import HTML, YAML, check_unedited, stamped
 from stageline.cli.target import started
 from stageline.cli.terminal import duration, out, parsed, print_json, table, working
@@ -24,12 +24,12 @@ from stageline.pipeline.core.backends import Precision
 from stageline.pipeline.core.hub import is_url
 from stageline.pipeline.core.plan import Device, Host
 from stageline.pipeline.graph.model import load_model
-from stageline.pipeline.partition.search import Goal
+from stageline.pipeline.partition.layouts import Goal
 from stageline.pipeline.planner.cutting import show_bytes
 from stageline.pipeline.planner.sample import Sampler
-from stageline.pipeline.tools.layouts import DeviceSlot, find_layouts
+from stageline.pipeline.tools.candidates import DeviceSlot, find_layouts
 from stageline.pipeline.tools.profile import take_profile
-from stageline.pipeline.tools.trial import Entry, Trial
+from stageline.pipeline.tools.trial import Candidate, Trial
 
 _COLUMNS = "Predicted", "Measured", "Memory", "Resident"
 _PROFILE_SECONDS = 2
@@ -59,7 +59,7 @@ def main(
             check_unedited(path, comment)
 
     def write(path: Path, text: str, comment: str) -> None:
-        if not force:  # the race takes long enough for someone to edit the file
+        if not force:  # the trial takes long enough for someone to edit the file
             check_unedited(path, comment)
         write_output(path, stamped(text, comment))
 
@@ -72,15 +72,15 @@ def main(
         else:
             common["shapes"] = {name: list(array.shape) for name, array in sample.items()}
         layouts = find_layouts(model, sample, workers, goal, lower)
-        entries = Trial(model, sample, common, goal, layouts).run()
+        candidates = Trial(model, sample, common, goal, layouts).run()
 
-    report = _Report(entries, goal, layouts.lower_bound)
+    report = _Findings(candidates, goal, layouts.lower_bound)
     write(output, report.as_yaml(output.parent), YAML)
     if html:
         config = configure(output)
         with started(config) as pipeline, working("profiling the winner"):
             profile = take_profile(pipeline, config, sample, _PROFILE_SECONDS)
-        write(html, render_page(profile, report.standings()), HTML)
+        write(html, render_page(profile, report.ranking()), HTML)
     if as_json:
         print_json(report.as_json() | {"written": str(output)})
     else:
@@ -119,40 +119,42 @@ def parse_workers(
         ) from error
 
 
-class _Report:
-    def __init__(self, entries: Sequence[Entry], goal: Goal, lower_bound: float) -> None:
-        self._entries, self._goal, self._bound = entries, goal, lower_bound
-        self._winner = entries[0]
+class _Findings:
+    """The outcome of a trial, as a table, as JSON and as a configuration."""
+
+    def __init__(self, candidates: Sequence[Candidate], goal: Goal, lower_bound: float) -> None:
+        self._candidates, self._goal, self._bound = candidates, goal, lower_bound
+        self._winner = candidates[0]
 
     def as_json(self) -> dict[str, Any]:
         layouts = [
             {
-                "layout": _name(entry),
-                "plain": entry.layout.is_plain,
-                "config": entry.keys,
-                "predicted": entry.layout.seconds,
-                "measured": None if entry.failure else entry.seconds,
-                "predicted_memory": round(entry.layout.memory),
-                "resident_memory": entry.resident,
-                "failure": entry.failure or None,
+                "layout": _name(candidate),
+                "plain": candidate.layout.is_plain,
+                "config": candidate.keys,
+                "predicted": candidate.layout.seconds,
+                "measured": None if candidate.failure else candidate.seconds,
+                "predicted_memory": round(candidate.layout.memory),
+                "resident_memory": candidate.resident,
+                "failure": candidate.failure or None,
             }
-            for entry in self._entries
+            for candidate in self._candidates
         ]
         return {"goal": self._goal, "lower_bound": self._bound, "layouts": layouts}
 
-    def standings(self) -> Standings:
+    def ranking(self) -> Ranking:
         rows, left_out = [], []
-        for entry in self._entries:
-            if entry.failure:
-                left_out.append(f"Left out {_name(entry)}: {entry.failure}")
+        for candidate in self._candidates:
+            if candidate.failure:
+                left_out.append(f"Left out {_name(candidate)}: {candidate.failure}")
             else:
-                speeds = map(self._speed, (entry.layout.seconds, entry.seconds))
-                memory = map(show_bytes, (entry.layout.memory, entry.resident))
-                rows.append([_name(entry), *speeds, *memory])
-        return Standings(_COLUMNS, rows, left_out + self._conclusions())
+                speeds = map(self._speed, (candidate.layout.seconds, candidate.seconds))
+                memory = map(show_bytes, (candidate.layout.memory, candidate.resident))
+                rows.append([_name(candidate), *speeds, *memory])
+        return Ranking(_COLUMNS, rows, left_out + self._conclusions())
 
     def show(self) -> None:
-        columns, (winner, *others), notes = self.standings()
+        columns, (winner, *others), notes = self.ranking()
         rows = table("Layout", numbers=columns)
         rows.add_row(*winner, style="bold")
         for row in others:
@@ -171,9 +173,10 @@ class _Report:
             keys["workers"] = {k: os.path.relpath(v, folder.resolve()) for k, v in access.items()}
         stages = keys.pop("stages")
         text = "".join(f"# {line}\n" for line in self._conclusions()) + _dump(keys) + "stages:\n"
-        for stage, seat in zip(stages, self._winner.layout.seats, strict=True):
-            text += f"# {len(seat.nodes)} nodes, about {show_bytes(seat.memory)} in each worker\n"
-            text += _dump([stage])
+        for stage_keys, stage in zip(stages, self._winner.layout.stages, strict=True):
+            size = show_bytes(stage.memory)
+            text += f"# {len(stage.nodes)} nodes, about {size} in each worker\n"
+            text += _dump([stage_keys])
         return text
 
     def _conclusions(self) -> list[str]:
@@ -185,7 +188,7 @@ class _Report:
             f"Predicted {predicted} and measured {measured}, which is "
             f"{self._bound / winner.seconds:.0%} as fast as the bound of {bound}.",
         ]
-        if len(winner.layout.seats) == 1:
+        if len(winner.layout.stages) == 1:
             lines.append("Splitting does not pay here, so this is one stage.")
         return lines
 
@@ -193,19 +196,19 @@ class _Report:
         return duration(seconds) if self._goal == "latency" else f"{1 / seconds:,.1f}/s"
 
 
-def _name(entry: Entry) -> str:
+def _name(candidate: Candidate) -> str:
     """Such as "cuda:0 > 2 x cpu, 4 threads, batch 16"."""
     stages = [
         " + ".join(
-            f"{seat.devices.count(each)} x {each}".removeprefix("1 x ")
+            f"{stage.devices.count(each)} x {each}".removeprefix("1 x ")
             + f"@{each.site}" * bool(each.site)
-            for each in dict.fromkeys(seat.devices)
+            for each in dict.fromkeys(stage.devices)
         )
-        for seat in entry.layout.seats
+        for stage in candidate.layout.stages
     ]
-    threads, batch = entry.layout.setting
+    threads, batch = candidate.layout.setting
     notes = [f"{threads} threads"] * (threads > 1) + [f"batch {batch}"] * (batch > 1)
-    notes += sorted({each["precision"] for each in entry.keys["stages"] if "precision" in each})
+    notes += sorted({each["precision"] for each in candidate.keys["stages"] if "precision" in each})
     return ", ".join([" > ".join(stages), *notes])
 
 

@@ -6,7 +6,7 @@ from itertools import chain
 from pathlib import Path
 
 from stageline.cli.outfile import check_outputs
-from stageline.cli.target import Target, opened
+from stageline.cli.target import Endpoint, opened
 from stageline.cli.terminal import counter, duration, err, out, print_json
 from stageline.common.arrays import Inputs
 from stageline.common.calls import Calls
@@ -16,7 +16,7 @@ from stageline.common.stream import Answer
 from stageline.pipeline.core.arrayfile import read_arrays, write_arrays
 
 
-def main(target: Target, inputs: Sequence[Path], folder: Path, as_json: bool) -> int:
+def main(target: Endpoint, inputs: Sequence[Path], folder: Path, as_json: bool) -> int:
     """Returns the exit status. A file that fails does not keep the others from running."""
     outputs = _prepare_outputs(target, inputs, folder)
     written: list[str] = []
@@ -44,7 +44,7 @@ def main(target: Target, inputs: Sequence[Path], folder: Path, as_json: bool) ->
     return max((2 if isinstance(error, InputError) else 1 for error in failed.values()), default=0)
 
 
-def _prepare_outputs(target: Target, inputs: Sequence[Path], folder: Path) -> dict[Path, Path]:
+def _prepare_outputs(target: Endpoint, inputs: Sequence[Path], folder: Path) -> dict[Path, Path]:
     """Where each result goes. Refuses, before anything starts, a call that would lose a file."""
     for path in inputs:
         if not path.is_file():

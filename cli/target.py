@@ -21,7 +21,9 @@ if TYPE_CHECKING:
 SCHEME = "grpc://"
 
 
-class Target(NamedTuple):
+class Endpoint(NamedTuple):
+    """A configuration to start, or a server's address with the files for reaching it."""
+
     where: str
     token_file: Path | None
     ca: Path | None
@@ -38,7 +40,7 @@ class Target(NamedTuple):
 
 
 @contextmanager
-def opened(target: Target) -> Iterator[tuple[Calls, Config | None]]:
+def opened(target: Endpoint) -> Iterator[tuple[Calls, Config | None]]:
     where, token_file, *certificates = target
     if where.startswith(SCHEME):
         from stageline.client import Client

@@ -65,6 +65,8 @@ def working(on: str) -> Iterator[None]:
 
 
 class _StatusHandler(logging.Handler):
+    """A log handler that prints warnings, and shows anything less beside the spinner."""
+
     def __init__(self, status: Status) -> None:
         super().__init__()
         self._status = status

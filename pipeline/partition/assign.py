@@ -11,6 +11,8 @@ from stageline.pipeline.graph.graph import Graph, name_of, needed_for, reads, wr
 
 @dataclass(frozen=True)
 class Cut:
+    """The end of a stage, as the configuration names it."""
+
     stage: str
     until: Sequence[str] = ()  # none: wherever balances best
 

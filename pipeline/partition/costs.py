@@ -3,6 +3,7 @@
 Each cost is a table, in which [i, j] is for the nodes from place i to place j.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ MAX_PLACES = 400  # the tables grow with its square, and cuts cannot be timed fi
 
 @dataclass(frozen=True)
 class Speed:
-    """How one device runs a graph, with some number of threads and some batch size."""
+    """The measured speed of one device on a graph, at one thread count and batch size."""
 
     seconds: Sequence[float]  # for each of the graph's nodes; infinite if it cannot run it
     seconds_per_byte: float = 0.0  # of the tensors that go in and out
@@ -30,6 +31,8 @@ class Speed:
 
 
 class Costs:
+    """The tables of time and memory for one row of a graph's nodes."""
+
     def __init__(
         self,
         graph: Graph,
@@ -58,14 +61,15 @@ class Costs:
         peaks = np.concatenate([[0], np.maximum.reduceat(live, self.places.at[:-1])])
         self._live = np.maximum.accumulate(np.triu(np.tile(peaks, (len(peaks), 1)), 1), axis=1)
 
-    def seconds(self, speed: Speed, batch: int = 1) -> Floats:
-        """Infinite for a run that is empty, or has a node that the device cannot run."""
+    def seconds(self, speed: Speed, batch: int = 1, memory: float = math.inf) -> Floats:
+        """Infinite for a run that is empty, exceeds `memory`, or that the device cannot run."""
         times = self._of_row(speed)
         total, refused = (
             self._between(each) for each in (np.nan_to_num(times, posinf=0), np.isinf(times))
         )
         total += self._moved * batch * speed.seconds_per_byte
-        return np.where((refused > 0) | np.tri(len(total), dtype=bool), np.inf, total)
+        barred = (refused > 0) | (self.memory(batch) > memory) | np.tri(len(total), dtype=bool)
+        return np.where(barred, np.inf, total)
 
     def memory(self, batch: int = 1) -> Floats:
         """The weights, and the most that tensors take at one time."""

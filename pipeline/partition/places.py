@@ -22,7 +22,7 @@ EPILOGUES = frozenset(
 
 @dataclass(frozen=True)
 class Places:
-    """Place i is just before row[at[i]]. The first and the last are the ends of the row."""
+    """The possible cuts, and both ends of the row. Place i is just before row[at[i]]."""
 
     at: NDArray[np.intp]
     price: Floats  # about the number of tensors that cross there

@@ -1,214 +1,86 @@
-"""Searches cuts, the order of devices, replicas, threads and batch size together.
+"""The search for cuts: the cheapest ways to share a row of nodes among a line of stages.
 
-For each thread count and batch size, a line of stages is grown one stage at a time. Of the lines
-that have used the same workers in as many stages, only the best way to each place is kept. That
-makes the search polynomial in the number of workers, where trying every order is not.
+A line is grown one stage at a time. Of the lines that are equally long and in the same state, only
+the cheapest to each place is kept. That makes the search polynomial in the number of workers, where
+trying every order is not. Measured cuts are the case with one choice of stage at each step.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import islice, pairwise, product
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from stageline.pipeline.core.plan import CPU, Device
-from stageline.pipeline.partition.balance import SLOWEST, TOTAL, at_the_start, balance, extend
-from stageline.pipeline.partition.costs import Costs, Speed
-from stageline.pipeline.partition.places import Floats
+from stageline.pipeline.partition.places import Floats, Places
 
-Goal = Literal["throughput", "latency"]
+SLACK = 1.01  # cuts this close to the best are as good, since the costs are measurements
 
-_FINALISTS = 12  # for each thread count and batch size
+# Shape arithmetic stays with its readers, where it can be folded, unless that costs this much.
+_TIDY_SLACK = 1.25
 
+# From the stages' costs to the line's: the slowest sets the throughput, and all add to the latency.
+Combine = np.ufunc
+SLOWEST: Combine = np.maximum
+TOTAL: Combine = np.add
 
-class Setting(NamedTuple):
-    threads: int  # of each CPU worker
-    batch: int  # requests in one run
-
-
-@dataclass(frozen=True, eq=False)
-class DeviceGroup:
-    """Workers that are interchangeable: one on each of `devices`, which may repeat."""
-
-    devices: tuple[Device, ...]
-    memory: float  # for each
-    speeds: Mapping[Setting, Speed]
-
-    @property
-    def on_cpu(self) -> bool:
-        """This machine's. Another's is a device like a GPU."""
-        return self.devices[0] == CPU
+Choice = TypeVar("Choice")
+State = TypeVar("State", bound=Hashable)
 
 
-class Overheads(NamedTuple):
-    """The machine's cores, and what Stageline itself takes there, in seconds."""
+class Line(NamedTuple, Generic[Choice]):
+    """Stages that take the whole row between them, and what that costs."""
 
-    cores: int
-    request: float  # CPU time in the front process for each request,
-    run: float  # and for each run of a stage
-    worker: float  # CPU time in a worker around each run
-    hop: float  # what each stage adds to the latency
+    cost: float
+    stages: list[Choice]
+    bounds: list[int]  # stage k runs from place bounds[k] to place bounds[k + 1]
 
 
-@dataclass(frozen=True)
-class StageLayout:
-    """One stage of a layout."""
+def search(
+    start: State,
+    choices: Callable[[State], Iterable[tuple[Choice, Floats, State]]],
+    places: int,
+    combine: Combine,
+) -> Iterator[Line[Choice]]:
+    """The cheapest line of each length to each state, the shortest first.
 
-    devices: tuple[Device, ...]  # one for each replica
-    nodes: range
-    memory: float  # that each replica needs
+    `choices` gives each stage that may come next, with its table of costs and the state after it.
+    """
+    # For each place: the least cost to get there, and the stages that do, with where each ends.
+    reached: dict[State, tuple[Floats, list[tuple[tuple[Choice, int], ...]]]]
+    reached = {start: (np.array([0, *[np.inf] * (places - 1)]), [()] * places)}
+    while reached:
+        shorter, reached = reached, {}
+        for state, (costs, paths) in shorter.items():
+            if np.isfinite(costs[-1]):
+                ends = [end for _, end in paths[-1]]
+                yield Line(float(costs[-1]), [stage for stage, _ in paths[-1]], [0, *ends])
+            for stage, table, after in choices(state):
+                options = combine(costs[:, None], table)
+                starts, least = options.argmin(axis=0).tolist(), options.min(axis=0)
+                best, kept = reached.setdefault(after, (np.full(places, np.inf), [()] * places))
+                for place in np.flatnonzero(least < best).tolist():
+                    kept[place] = (*paths[starts[place]], (stage, place))
+                np.minimum(best, least, out=best)
 
 
-@dataclass(frozen=True)
-class Layout:
-    seats: tuple[StageLayout, ...]
-    setting: Setting
-    seconds: float  # between results for throughput, or of one request for latency
-
-    @property
-    def memory(self) -> float:
-        return sum(seat.memory * len(seat.devices) for seat in self.seats)
-
-    @property
-    def is_plain(self) -> bool:
-        return len(self.seats) == 1 and self.setting.batch == 1
+def balance(
+    tables: Sequence[Floats], places: Places, combine: Combine = SLOWEST
+) -> Line[int] | None:
+    """The best cuts for stages with these costs, or None if every choice costs infinitely much."""
+    best = _lowest_priced(tables, places.price, combine)
+    tidy = _lowest_priced([np.where(places.tidy, t, np.inf) for t in tables], places.price, combine)
+    return tidy if best and tidy and tidy.cost <= best.cost * _TIDY_SLACK else best
 
 
-Line = tuple[
-    tuple[DeviceGroup, int], ...
-]  # each stage's kind of worker, and its number of replicas
+def _lowest_priced(tables: Sequence[Floats], price: Floats, combine: Combine) -> Line[int] | None:
+    """Of all the ways in which no stage is dearer than in the best, the one of the lowest price."""
+    best = _cheapest(tables, combine)
+    if best is None or combine is TOTAL:
+        return best
+    priced = _cheapest([np.where(t <= best.cost * SLACK, price, np.inf) for t in tables], TOTAL)
+    return priced and priced._replace(cost=best.cost)
 
 
-class Search:
-    def __init__(
-        self, costs: Costs, fleets: Sequence[DeviceGroup], host: Overheads, goal: Goal
-    ) -> None:
-        self._costs, self._fleets, self._host, self._goal = costs, fleets, host, goal
-        self._combine = SLOWEST if goal == "throughput" else TOTAL
-        self._tables = {
-            (fleet, setting): self._table(fleet, setting)
-            for fleet in fleets
-            for setting in fleet.speeds
-        }
-        self._settings = sorted({setting for _, setting in self._tables})
-
-    def best_first(self) -> list[Layout]:
-        lines = ((line, each) for each in self._settings for line in self._finalists(each))
-        layouts = {(each.seats, each.setting): each for each in self._lay_out_all(lines)}
-        return sorted(layouts.values(), key=lambda layout: layout.seconds)
-
-    def plain(self) -> list[Layout]:
-        """What one would try without cutting: one worker with all threads, and whole replicas."""
-        lines = []
-        for fleet in self._fleets:
-            for count in {1, len(fleet.devices) if self._goal == "throughput" else 1}:
-                threads = max(1, self._host.cores // count) if fleet.on_cpu else None
-                fitting = [each for each in fleet.speeds if each.batch == 1]
-                setting = next((each for each in fitting if each.threads == threads), fitting[0])
-                lines.append((((fleet, count),), setting))
-        return self._lay_out_all(iter(lines))
-
-    def lower_bound(self) -> float:
-        """The seconds that no layout beats at the measured speeds: cuts and queues cost nothing."""
-        per_request = {
-            fleet: np.min(
-                [
-                    np.array(speed.seconds) / setting.batch * self._occupies(fleet, setting)
-                    for setting, speed in fleet.speeds.items()
-                ],
-                axis=0,
-            )
-            for fleet in self._fleets
-        }
-        if self._goal == "latency":
-            return float(np.min(list(per_request.values()), axis=0).sum())
-        # Charge each node to whichever fleet does it cheapest, at any rates of exchange between the
-        # fleets' time: their weighted load cannot be less. The rates used are their overall speeds.
-        rates = {f: 1 / max(t[np.isfinite(t)].sum(), 1e-9) for f, t in per_request.items()}
-        work = np.min([rates[fleet] * times for fleet, times in per_request.items()], axis=0).sum()
-        units = {f: self._host.cores if f.on_cpu else len(set(f.devices)) for f in self._fleets}
-        cpu = max((rates[f] for f in self._fleets if f.on_cpu), default=0) * self._host.cores
-        return float(work / (cpu + sum(rates[f] * units[f] for f in self._fleets if not f.on_cpu)))
-
-    def _occupies(self, fleet: DeviceGroup, setting: Setting) -> int:
-        return setting.threads if fleet.on_cpu and self._goal == "throughput" else 1
-
-    def _table(self, fleet: DeviceGroup, setting: Setting) -> Floats:
-        overhead = self._host.worker if self._goal == "throughput" else self._host.hop
-        seconds = self._costs.seconds(fleet.speeds[setting], setting.batch) + overhead
-        return np.where(self._costs.memory(setting.batch) <= fleet.memory, seconds, np.inf)
-
-    def _finalists(self, setting: Setting) -> list[Line]:
-        fleets = [fleet for fleet in self._fleets if setting in fleet.speeds]
-        counts = [len(fleet.devices) for fleet in fleets]
-        places = len(self._costs.places.at)
-        # By workers used and number of stages: the least cost to each place, and the line to it.
-        start: tuple[Floats, list[Line]] = at_the_start(places), [()] * places
-        states = {(0,) * len(fleets): {0: start}}
-        finished: list[tuple[float, Line]] = []
-        for used in product(*(range(count + 1) for count in counts)):
-            for stages, (reach, lines) in states.pop(used, {}).items():
-                if np.isfinite(reach[-1]):
-                    finished.append((reach[-1], lines[-1]))
-                for i, replicas in self._next_stages(fleets, used, setting):
-                    table = self._tables[fleets[i], setting] / replicas
-                    costs, starts = extend(reach, table, self._combine)
-                    after = (*used[:i], used[i] + replicas, *used[i + 1 :])
-                    empty: tuple[Floats, list[Line]] = np.full(places, np.inf), [()] * places
-                    best, kept = states.setdefault(after, {}).setdefault(stages + 1, empty)
-                    for place in np.flatnonzero(costs < best):
-                        kept[place] = (*lines[starts[place]], (fleets[i], replicas))
-                    np.minimum(best, costs, out=best)
-        # This ranking ignores that workers compete for cores, so the shortest lines stay in too.
-        finished.sort(key=lambda each: each[0])
-        return [line for i, (_, line) in enumerate(finished) if i < _FINALISTS or len(line) <= 2]
-
-    def _next_stages(
-        self, fleets: Sequence[DeviceGroup], used: Sequence[int], setting: Setting
-    ) -> Iterator[tuple[int, int]]:
-        """Each fleet's position, with each number of replicas that it can still supply."""
-        for i, fleet in enumerate(fleets):
-            left = len(fleet.devices) - used[i]
-            if self._goal == "latency":
-                left = min(left, 1)
-            elif fleet.on_cpu and setting.threads > 1:
-                taken = sum(count for each, count in zip(fleets, used, strict=True) if each.on_cpu)
-                left = min(left, self._host.cores // setting.threads - taken)
-            yield from ((i, replicas) for replicas in range(1, left + 1))
-
-    def _lay_out_all(self, lines: Iterator[tuple[Line, Setting]]) -> list[Layout]:
-        return [layout for each in lines if (layout := self._lay_out(*each))]
-
-    def _lay_out(self, line: Line, setting: Setting) -> Layout | None:
-        tables = [self._tables[fleet, setting] / replicas for fleet, replicas in line]
-        cuts = balance(tables, self._costs.places, self._combine)
-        if cuts is None:
-            return None
-        spare = {fleet: iter(fleet.devices) for fleet, _ in line}
-        at, memory = self._costs.places.at, self._costs.memory(setting.batch)
-        seats, seconds = [], []
-        for (fleet, replicas), run in zip(line, pairwise(cuts.bounds), strict=True):
-            devices = tuple(islice(spare[fleet], replicas))
-            seats.append(StageLayout(devices, range(*at[list(run)]), float(memory[run])))
-            seconds.append(float(self._tables[fleet, setting][run]))
-        predicted = sum(seconds)
-        if self._goal == "throughput":
-            predicted = self._period(line, seats, seconds, setting) / setting.batch
-        if not any(fleet.on_cpu for fleet, _ in line):
-            setting = setting._replace(threads=1)
-        return Layout(tuple(seats), setting, predicted)
-
-    def _period(
-        self, line: Line, seats: Sequence[StageLayout], seconds: Sequence[float], setting: Setting
-    ) -> float:
-        """The time for one batch of whatever is busiest: a stage, a GPU, the front or the cores."""
-        front = self._host.request * setting.batch + self._host.run * len(line)
-        loads = defaultdict[object, float](float)
-        cores = front
-        for (fleet, replicas), seat, time in zip(line, seats, seconds, strict=True):
-            cores += time * fleet.speeds[setting].cores
-            for replica, device in enumerate(seat.devices):
-                loads[(seat, replica) if fleet.on_cpu else device] += time / replicas
-        return max(front, cores / self._host.cores, *loads.values())
+def _cheapest(tables: Sequence[Floats], combine: Combine) -> Line[int] | None:
+    in_order = {k: [(k, table, k + 1)] for k, table in enumerate(tables)}
+    lines = search(0, lambda k: in_order.get(k, []), len(tables[0]), combine)
+    return next((line for line in lines if len(line.stages) == len(tables)), None)

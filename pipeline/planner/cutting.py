@@ -1,5 +1,6 @@
 """Cuts a model for a given line of stages, within each one's memory."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from itertools import pairwise
@@ -15,11 +16,12 @@ from stageline.pipeline.core.plan import CPU, Part
 from stageline.pipeline.graph.model import Model
 from stageline.pipeline.graph.split import cut_out, save_part
 from stageline.pipeline.partition.assign import Cut, assign
-from stageline.pipeline.partition.balance import balance
 from stageline.pipeline.partition.costs import Costs, Speed
 from stageline.pipeline.partition.places import Floats, Places
+from stageline.pipeline.partition.search import balance
 from stageline.pipeline.planner.placing import Placed
 from stageline.pipeline.planner.profiler import NodeProfiler
+from stageline.pipeline.probe.process import ProbeProcess
 
 
 def cut_model(
@@ -28,9 +30,11 @@ def cut_model(
     """Write the parts into `folder`, which this creates. `sample` is called only to measure."""
     if len(stages) > 1:  # whole, it is left to ONNX Runtime, or to the GPU stage that loads it
         model = model.widened()
-    profiler = cache(lambda: NodeProfiler(model, sample(), min(stage.memory for stage in stages)))
     cuts = [Cut(stage.config.name, stage.config.until) for stage in stages]
-    rows = assign(model.graph, cuts, model.specs, partial(_share, model, stages, profiler))
+    with ProbeProcess() as probe:
+        memory = min(stage.memory for stage in stages)
+        profiler = cache(lambda: NodeProfiler(probe, model, sample(), memory))
+        rows = assign(model.graph, cuts, model.specs, partial(_share, model, stages, profiler))
     for stage, row in zip(stages, rows, strict=True):
         if (weights := sum(model.graph.weights_of(row).values())) > stage.memory:
             raise ConfigError(
@@ -78,15 +82,10 @@ def _share(
     moving = any(each.device != CPU for stage in stages for each in stage.replicas)
     sizes = profiler().sizes() if moving or any(stage.config.memory for stage in stages) else {}
     costs = Costs(model.graph, row, model.specs, sizes, every_speed)
-    tables = [_together(costs, replicas) for replicas in speeds]
-    memory = costs.memory()
-    fitting = [
-        np.where(memory <= stage.memory, table, np.inf)
-        for stage, table in zip(stages, tables, strict=True)
-    ]
-    if best := balance(fitting, costs.places):
+    tables = [_together(costs, own, each.memory) for own, each in zip(speeds, stages, strict=True)]
+    if best := balance(tables, costs.places):
         return [row[start:end] for start, end in pairwise(costs.places.at[best.bounds])]
-    if enough := least_memory(costs, tables):
+    if enough := least_memory(costs, [_together(costs, own, math.inf) for own in speeds]):
         raise ConfigError(
             f"no cuts fit the memory of {which}; give each `memory: {enough}`, or add stages"
         )
@@ -97,8 +96,8 @@ def _share(
     )
 
 
-def _together(costs: Costs, replicas: Sequence[Speed]) -> Floats:
+def _together(costs: Costs, replicas: Sequence[Speed], memory: float) -> Floats:
     """The seconds between results of a stage whose replicas share the work."""
-    tables = np.array([costs.seconds(speed) for speed in replicas]) + 1e-9
+    tables = np.array([costs.seconds(speed, memory=memory) for speed in replicas]) + 1e-9
     with np.errstate(divide="ignore"):
         return np.where(np.isfinite(tables).all(axis=0), 1 / (1 / tables).sum(axis=0), np.inf)

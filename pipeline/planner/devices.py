@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def find_devices(kind: str) -> Found:
-    """Of this machine."""
+    """On this machine."""
     if not BACKENDS[kind].is_gpu:  # there is no driver to keep out of this process
         return survey_here(kind)._replace(cores=usable_cores(), quota=cpu_quota())
     try:
@@ -29,7 +29,7 @@ def find_devices(kind: str) -> Found:
 
 
 class Machines:
-    """Asks each driver once."""
+    """The devices of every machine. Each driver is asked once."""
 
     def __init__(self) -> None:
         self._found: dict[tuple[str, Site | None], Found] = {}

@@ -27,5 +27,5 @@ def _measure(site: Site) -> float:
     with tempfile.TemporaryDirectory() as folder, ProbeProcess() as probe:
         onnx.save(onnx.parser.parse_model(_ECHO), path := Path(folder, "echo.onnx"))
         part, there = Part(str(path), ["x"], ["y"]), Placement(Device("cpu", site=site), [])
-        _, timing = probe.attempt(tasks.time_part, part, there, {"x": np.ones(_BYTES // 4, "f")})
+        _, timing = probe.run(tasks.time_part, part, there, {"x": np.ones(_BYTES // 4, "f")})
     return timing.copy / (2 * _BYTES)

@@ -29,6 +29,8 @@ _KINDS = {"F": "float", "I": "int", "U": "uint", "BF": "bfloat"}
 
 
 class _Given(NamedTuple):
+    """A new weight, which has not been read yet."""
+
     type: str
     shape: Shape
     read: Callable[[], Array]

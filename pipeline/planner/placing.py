@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from stageline.common.errors import ConfigError
 from stageline.pipeline.config.keys import Config, StageConfig
+from stageline.pipeline.core.backends import Precision
 from stageline.pipeline.core.cores import Demand, Share, share_cores, usable_cores
 from stageline.pipeline.core.plan import CPU, Cluster, Device, Host, Placement, Site
 from stageline.pipeline.planner.devices import Machines
@@ -23,7 +24,7 @@ class Placed:
     config: StageConfig
     replicas: list[Placement]
     devices: list[DeviceInfo]  # of each replica
-    absence: str = ""  # why it has neither, which will do for a bundle whose cuts are named
+    absence: str = ""  # why it has neither; a bundle whose cuts are named needs none
 
     @property
     def memory(self) -> float:
@@ -55,6 +56,14 @@ def place_present(config: Config) -> list[Placed]:
         except ConfigError as error:
             placed[stage.name] = Placed(stage, [], [], absence=str(error))
     return list(placed.values())
+
+
+def place_alone(
+    machines: Machines, device: Device, threads: int | None, precision: Precision
+) -> Placement:
+    """For a stage that has its machine to itself, as one does while `plan` measures."""
+    stage = StageConfig.model_construct(threads=threads, precision=precision)
+    return _settle(machines, [(stage, [device])])[0].replicas[0]
 
 
 def _settle(machines: Machines, line: Sequence[tuple[StageConfig, list[Device]]]) -> list[Placed]:

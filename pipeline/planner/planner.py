@@ -1,6 +1,6 @@
 """From a `Config` to a `Plan`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -11,12 +11,7 @@ from stageline.pipeline.bundle.artifact import with_imports
 from stageline.pipeline.bundle.manifest import unpack
 from stageline.pipeline.config.keys import Config, StageConfig
 from stageline.pipeline.core.cores import any_cpu
-from stageline.pipeline.core.plan import (
-    Part,
-    Plan,
-    TensorSpec,
-    UserOperator,
-)
+from stageline.pipeline.core.plan import Part, Plan, TensorSpec, UserOperator
 from stageline.pipeline.graph.model import Model, load_model
 from stageline.pipeline.graph.reader import runnable
 from stageline.pipeline.graph.split import used_operators
@@ -27,6 +22,7 @@ from stageline.pipeline.planner.sample import Sampler
 from stageline.pipeline.planner.wiring import Offer, Source, Wiring
 from stageline.pipeline.probe import tasks
 from stageline.pipeline.probe.process import ProbeProcess
+from stageline.pipeline.probe.trace import Tracer
 from stageline.pipeline.stages import python
 
 Sample = Callable[[], Mapping[str, Array]]
@@ -64,7 +60,7 @@ def _plan(config: Config, line: Sequence[Placed], folder: Path) -> Plan:
         own = folder / str(list(placed).index(stages[0].name))
         return cut_model(model, [placed[stage.name] for stage in stages], sample, own)
 
-    plan = unpack(config.bundle, folder) if config.bundle else _Line(config).plan(divide)
+    plan = unpack(config.bundle, folder) if config.bundle else _Builder(config).plan(divide)
     stages = (
         replace(stage, replicas=own.replicas, timeout=own.config.timeout, memory=own.memory)
         for stage, own in zip(plan.stages, line, strict=True)
@@ -90,7 +86,8 @@ def make_reference(config: Config, folder: Path) -> Plan:
             )
         ]
 
-    plan = unpack(config.bundle, folder) if config.bundle else _Line(config, True).plan(keep_whole)
+    builder = _Builder(config, whole=True)
+    plan = unpack(config.bundle, folder) if config.bundle else builder.plan(keep_whole)
     stages = tuple(replace(stage, replicas=[any_cpu()]) for stage in plan.stages)
     return _with_weights(replace(plan, stages=stages), config, folder)
 
@@ -104,8 +101,8 @@ def _with_weights(plan: Plan, config: Config, folder: Path) -> Plan:
         raise ConfigError(f"`weights`: {error}") from error
 
 
-class _Line:
-    """Wires the stages from first to last, and runs the sample as far as anything needs it."""
+class _Builder:
+    """A Plan under construction, from the first stage on. The sample runs only as needed."""
 
     def __init__(self, config: Config, whole: bool = False) -> None:
         self._config = config
@@ -113,7 +110,7 @@ class _Line:
         self._sampler = Sampler(config.shapes, config.sample)
         self._wiring = Wiring()
         self._probe = ProbeProcess(config.load_timeout)
-        self._values: dict[Source, Array] = {}
+        self._tracer = Tracer(self._probe)
 
     def plan(self, divide: Divide) -> Plan:
         config = self._config
@@ -168,7 +165,7 @@ class _Line:
             results = self._probe.call(python.call, path, name, sample)
         except ConfigError as error:
             raise ConfigError(f"stage {stage.name!r} fails on the sample: {error}") from error
-        self._values |= {Source(len(self._wiring.parts), n): a for n, a in results.items()}
+        self._tracer.tensors |= {Source(len(self._wiring.parts), n): a for n, a in results.items()}
         types = tuple(array.dtype for array in results.values())
         part = Part(path, inputs, list(results), function=name, types=types)
         outputs = [(TensorSpec.like(each, array), each) for each, array in results.items()]
@@ -180,17 +177,18 @@ class _Line:
 
     def _sample_at(self, feed: Mapping[str, Source]) -> dict[str, Array]:
         given = self._sampler.partial(list(self._wiring.inputs.values()))
-        self._values |= {Source(None, name): array for name, array in given.items()}
-        return {name: self._value(source) for name, source in feed.items()}
+        self._tracer.tensors |= {Source(None, name): array for name, array in given.items()}
+        self._compute(feed.values())
+        return {name: self._tracer.tensors[source] for name, source in feed.items()}
 
-    def _value(self, source: Source) -> Array:
-        if source not in self._values:
-            assert source.stage is not None
-            part, feed = self._wiring.parts[source.stage], self._wiring.feeds[source.stage]
-            feeds = dict(zip(part.inputs, map(self._value, feed), strict=True))
+    def _compute(self, sources: Iterable[Source]) -> None:
+        for source in sources:
+            if source.stage is None or source in self._tracer.tensors:
+                continue
+            part, reads = self._wiring.parts[source.stage], self._wiring.feeds[source.stage]
+            self._compute(reads)
+            writes = [Source(source.stage, name) for name in part.outputs]
             try:
-                outputs, _ = self._probe.call(tasks.run, part, any_cpu(), feeds)
+                self._tracer.run(tasks.run, part, any_cpu(), reads, writes)
             except ConfigError as error:
                 raise ConfigError(f"a model fails on the sample: {error}") from error
-            self._values |= {Source(source.stage, name): array for name, array in outputs.items()}
-        return self._values[source]

@@ -11,10 +11,11 @@ import re
 import tempfile
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -33,29 +34,30 @@ from stageline.pipeline.partition.places import EPILOGUES, Places, is_fused
 from stageline.pipeline.planner.network import seconds_per_byte
 from stageline.pipeline.planner.sample import ADVICE
 from stageline.pipeline.probe import tasks
-from stageline.pipeline.probe.process import ProbeProcess, Refused
+from stageline.pipeline.probe.process import Impossible, ProbeProcess, ProbeTask
 from stageline.pipeline.probe.tasks import Arrays, Timing
+from stageline.pipeline.probe.trace import Tracer
 from stageline.pipeline.stages.stage import DeviceInfo
 
 MAX_CHUNK = 256 << 20  # bytes of weights
 
-Trial = Callable[[Part, Placement, Mapping[str, Array]], tuple[Arrays, Timing]]
+Measured = TypeVar("Measured")
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class _Chunk:
-    nodes: range
-    timing: Timing | None  # None: the device refused it
-    moved: int = 0  # bytes in and out
-    refusal: str = ""
-
-
 class NodeProfiler:
-    def __init__(self, model: Model, sample: Mapping[str, Array], memory: float = math.inf) -> None:
+    """The measured times and sizes of one model's nodes, for one sample."""
+
+    def __init__(
+        self,
+        probe: ProbeProcess,
+        model: Model,
+        sample: Mapping[str, Array],
+        memory: float = math.inf,
+    ) -> None:
         """`memory` is the least that any of the devices may use."""
-        self._model, self._graph, self._sample = model, model.graph, sample
+        self._probe, self._model, self._graph, self._sample = probe, model, model.graph, sample
         self._chunk_limit = min(MAX_CHUNK, memory / 2)
         self._position = {node: i for i, node in enumerate(model.graph.nodes)}
         self._key = model.digest, [(n, a.shape) for n, a in sample.items()], VERSION
@@ -84,63 +86,62 @@ class NodeProfiler:
         setting = f"{placement.threads} thread(s), " * placement.device.backend.needs_cores
         log.info("measuring on %s: %sbatch %d", placement.device, setting, batch)
         seconds = np.zeros(len(self._graph.nodes))
-        chunks = list(self._walk(tasks.time_part, placement, batch))
-        for chunk in chunks:
-            if chunk.timing is None:
-                seconds[chunk.nodes] = math.inf
+        timings, moved, refusal = [], 0, ""
+        for nodes, size, timing in self._measure(tasks.time_part, placement, batch):
+            if isinstance(timing, Impossible):
+                seconds[nodes], refusal = math.inf, refusal or self._with_names(timing)
                 continue
             # Timing each kernel slows it, so those times only share out the chunk's own.
-            shares = self._charge(chunk.timing, chunk.nodes)
+            shares = self._charge(timing, nodes)
             shares = shares if shares.any() else np.ones(len(shares))
-            seconds[chunk.nodes] = shares / shares.sum() * chunk.timing.compute
-        timings = [chunk.timing for chunk in chunks if chunk.timing]
+            seconds[nodes] = shares / shares.sum() * timing.compute
+            timings.append(timing)
+            moved += size
         copy = sum(each.copy for each in timings)
         total = copy + sum(each.compute for each in timings)
-        return Speed(
-            seconds=seconds.tolist(),
-            seconds_per_byte=copy / max(1, sum(chunk.moved for chunk in chunks)),
-            cores=sum(each.cpu for each in timings) / total if total else 0.0,
-            refusal=next((chunk.refusal for chunk in chunks if chunk.refusal), ""),
-        )
+        cores = sum(each.cpu for each in timings) / total if total else 0.0
+        return Speed(seconds.tolist(), copy / max(1, moved), cores, refusal)
 
     def _measure_sizes(self) -> list[float]:
         """The bytes that each node writes."""
         log.info("measuring the sizes of the tensors")
         written = [0.0] * len(self._graph.nodes)
-        for chunk in self._walk(tasks.size_part, any_cpu(), batch=1):
-            for name, size in chunk.timing.kernels if chunk.timing else ():
+        for _, _, sizes in self._measure(tasks.size_part, any_cpu(), batch=1):
+            for name, size in () if isinstance(sizes, Impossible) else sizes:
                 if named := re.match(r"@(\d+)@", name):
                     written[int(named[1])] = size
         return written
 
-    def _walk(self, trial: Trial, placement: Placement, batch: int) -> Iterator[_Chunk]:
-        """A chunk that the device refuses is halved until the nodes to blame stand alone."""
-        values = {
+    def _measure(
+        self, task: ProbeTask[tuple[Arrays, Measured]], placement: Placement, batch: int
+    ) -> Iterator[tuple[range, int, Measured | Impossible]]:
+        """Each chunk's nodes, its bytes in and out, and what the task says of it.
+
+        A chunk that the device refuses is halved until the nodes to blame stand alone.
+        """
+        inputs = {
             n: np.concatenate([a] * batch) if batch > 1 else a for n, a in self._sample.items()
         }
-        pending = self._chunks()
-        with ProbeProcess() as probe, about(self._model.source):
-            while pending:
-                nodes = pending.pop(0)
-                with tempfile.TemporaryDirectory() as folder:
-                    part, names = self._write(nodes, Path(folder))
-                    feeds = {name: values[name] for name in part.inputs}
-                    try:
-                        outputs, timing = probe.attempt(trial, part, placement, feeds)
-                    except Refused as refusal:
-                        if halves := self._halve(nodes):
-                            pending[:0] = halves
-                            continue
-                        outputs, _ = probe.call(tasks.run, part, any_cpu(), feeds)
-                        yield _Chunk(nodes, None, refusal=self._with_names(refusal))
-                    except ConfigError as error:
-                        shapes = {name: list(values[name].shape) for name in self._sample}
-                        problem = f"it fails when measured with {shapes}; {ADVICE}"
-                        raise ConfigError(f"{problem} ({self._with_names(error)})") from error
-                    else:
-                        moved = sum(each.nbytes for each in [*feeds.values(), *outputs.values()])
-                        yield _Chunk(nodes, timing, moved)
-                values |= zip(names, outputs.values(), strict=True)
+        tracer, pending = Tracer(self._probe, inputs.items()), self._chunks()
+        while pending:
+            nodes = pending.pop(0)
+            with about(self._model.source), tempfile.TemporaryDirectory() as folder:
+                part, names = self._write(nodes, Path(folder))
+                try:
+                    feeds, outputs, measured = tracer.run(task, part, placement, part.inputs, names)
+                except Impossible as refusal:
+                    if halves := self._halve(nodes):
+                        pending[:0] = halves
+                        continue
+                    tracer.run(tasks.run, part, any_cpu(), part.inputs, names)
+                    yield nodes, 0, refusal
+                except ConfigError as error:
+                    shapes = {name: list(array.shape) for name, array in inputs.items()}
+                    problem = f"it fails when measured with {shapes}; {ADVICE}"
+                    raise ConfigError(f"{problem} ({self._with_names(error)})") from error
+                else:
+                    moved = sum(each.nbytes for each in [*feeds.values(), *outputs.values()])
+                    yield nodes, moved, measured
 
     @cached_property
     def _places(self) -> Places:

@@ -23,7 +23,7 @@ _ELEMENTS: dict[str, type] = {"f": float, "i": int, "u": int, "b": bool, "O": st
 
 
 class Sampler:
-    """Gives the inputs that are `given`, and makes up the rest."""
+    """A source of samples: the inputs that are `given`, and made-up values for the rest."""
 
     def __init__(
         self, shapes: Mapping[str, Shape], given: Path | Mapping[str, Any] | None = None

@@ -10,13 +10,15 @@ from stageline.pipeline.core.plan import Part, Plan, StagePlan, TensorSpec
 
 
 class Source(NamedTuple):
-    """Where a tensor comes from."""
+    """The origin of a tensor."""
 
     stage: int | None  # None: the caller
     name: str
 
 
 class Offer(NamedTuple):
+    """A tensor that later stages can read."""
+
     spec: TensorSpec
     source: Source
 
@@ -31,7 +33,7 @@ class _Guess(NamedTuple):
 
 
 class Wiring:
-    """Grows by one model or function at a time: `connect` its inputs, then `add` its parts."""
+    """The connections so far. For each model or function, call `connect` and then `add`."""
 
     def __init__(self) -> None:
         self.inputs: dict[str, TensorSpec] = {}

@@ -4,16 +4,23 @@ It tries out a bundle's Python for honest mistakes, and is no sandbox.
 """
 
 import errno
+import gc
 import os
 import socket
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from stageline.pipeline.probe.tasks import Arrays
+from stageline.pipeline.stages import python
+
+_online = False
+
 
 def go_offline(empty: Path) -> None:
-    """For good, so only a probe may call it. `empty` stands in for every folder that may cache."""
+    """This lasts, so only a probe may call it. `empty` stands in for every cache folder."""
     for name in [*os.environ]:
         if "CACHE" in name or name in ("HF_HOME", "TORCH_HOME", "XDG_DATA_HOME"):
             del os.environ[name]
@@ -24,6 +31,39 @@ def go_offline(empty: Path) -> None:
     sys.addaudithook(_refuse_connections)
 
 
+def calls_a_service(path: str, name: str, feeds: Arrays) -> bool:
+    """Whether a function needs the network for every call. It raises if it needs it to start.
+
+    Call this after `go_offline`. A function that fails gets the network for one call. If it then
+    does without, that call was a download.
+    """
+
+    def failure(online: bool) -> Exception | None:
+        _set_online(online)
+        try:
+            python.call(path, name, {key: array.copy() for key, array in feeds.items()})
+        except Exception as error:
+            return error
+        return None
+
+    python.parameters(path, name)  # which imports its file
+    error = failure(online=False)
+    if error and (failure(online=True) or not failure(online=False)):
+        raise error
+    return bool(error)
+
+
+def _set_online(online: bool) -> None:
+    """Open connections are cut, or a client that keeps its own would seem to need no network."""
+    global _online
+    _online = online
+    for each in gc.get_objects():
+        if issubclass(type(each), socket.socket) and each.family != socket.AF_UNIX:
+            with suppress(OSError):
+                each.getpeername()  # which raises unless it is connected
+                each.shutdown(socket.SHUT_RDWR)
+
+
 def _refuse_connections(event: str, arguments: tuple[Any, ...]) -> None:
-    if event == "socket.connect" and arguments[0].family != socket.AF_UNIX:
+    if event == "socket.connect" and not _online and arguments[0].family != socket.AF_UNIX:
         raise OSError(errno.ENETUNREACH, f"there is no network to reach {arguments[1][0]}")

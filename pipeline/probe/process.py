@@ -1,57 +1,50 @@
-"""A child process in which the front process has things tried out, outside any pipeline.
+"""The child process that lists devices, times nodes and calls users' functions.
 
-It lists devices, times nodes and calls users' functions, none of which belongs in the user's own
-process. It simply runs the functions it is given.
+None of that belongs in the front process. The child simply runs the functions that it is sent.
 """
 
 import os
 import signal
 import socket
 import subprocess
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection
-from typing import Any, ParamSpec, Self, TypeVar, cast
+from typing import ParamSpec, Self, TypeVar, cast
 
 from stageline.common.arrays import Array
 from stageline.common.errors import ConfigError
+from stageline.pipeline.core.cores import usable_cores
 from stageline.pipeline.core.interpreter import describe_exit, start_module
 from stageline.pipeline.core.ort import explain
 from stageline.pipeline.core.plan import Part, Placement
 
 Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
-Feeds = Mapping[str, Array]
+ProbeTask = Callable[[Part, Placement, Mapping[str, Array]], Value]
 
 
-class Refused(ConfigError):
-    """The function raised ConfigError: what it was asked is impossible, whatever the values."""
+class Impossible(ConfigError):
+    """A function's own ConfigError: what it was asked cannot be done, whatever the values."""
 
 
 class ProbeProcess:
-    """Use it in a `with` block. The first call starts the process, which dies with that thread."""
+    """A handle on the child, for a `with` block.
 
-    def __init__(self, timeout: float | None = 600) -> None:
+    The first call starts the process, which dies with the thread that made that call.
+    """
+
+    def __init__(self, timeout: float = 600) -> None:
         self._timeout = timeout
         self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
+        self._set_up_for: object = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self._child:
-            self.kill()
-            self._child[0].wait()
-
-    def start(self) -> "tuple[subprocess.Popen[bytes], Connection]":
-        self._child = self._child or _start()
-        return self._child
-
-    def kill(self) -> None:
-        """Any thread may end the calls of others. It takes along what users' code has started."""
-        if self._child and self._child[0].returncode is None:
-            with suppress(ProcessLookupError):
-                os.killpg(self._child[0].pid, signal.SIGKILL)
+        self._end()
 
     def call(
         self,
@@ -59,57 +52,51 @@ class ProbeProcess:
         *arguments: Arguments.args,
         **keywords: Arguments.kwargs,
     ) -> Value:
-        """Whatever goes wrong over there is a ConfigError here."""
-        self.submit(function, *arguments, **keywords)
-        return cast(Value, self.result())
-
-    def attempt(
-        self,
-        trial: Callable[[Part, Placement, Feeds], Value],
-        part: Part,
-        placement: Placement,
-        feeds: Feeds,
-    ) -> Value:
-        """Like `call`. But a stage on another machine opens nothing here, and needs no child."""
-        if not placement.device.site:
-            return self.call(trial, part, placement, feeds)
+        """Whatever goes wrong in the child is a ConfigError here."""
+        process, link = self._child = self._child or _start()
         try:
-            return trial(part, placement, feeds)
-        except Exception as error:
-            raise for_the_caller(error) from error
-
-    def submit(
-        self,
-        function: Callable[Arguments, object],
-        *arguments: Arguments.args,
-        **keywords: Arguments.kwargs,
-    ) -> None:
-        """Half of `call`. One thread may submit while another takes the results, in order."""
-        process, link = self.start()
-        with _alive(process):
             link.send((function, arguments, keywords))
-
-    def result(self) -> Any:
-        process, link = self.start()
-        with _alive(process):
-            if self._timeout and not link.poll(min(self._timeout, 86_400)):
+            if not link.poll(min(self._timeout, 86_400)):
                 raise ConfigError(f"it did not finish in {self._timeout:g} s")
             answer = link.recv()
+        except (EOFError, OSError):
+            raise ConfigError(f"the process that ran it {describe_exit(process.wait())}") from None
         if isinstance(answer, ConfigError):
             raise answer
-        return answer
+        return cast(Value, answer)
 
+    def run(
+        self, task: ProbeTask[Value], part: Part, placement: Placement, feeds: Mapping[str, Array]
+    ) -> Value:
+        """Like `call`. But a stage on another machine opens nothing here, and needs no child."""
+        if placement.device.site:
+            try:
+                return task(part, placement, feeds)
+            except Exception as error:
+                raise for_the_caller(error) from error
+        # A GPU's driver and a function's modules stay in the process that loaded them, so another
+        # of either gets a fresh one. Stages that only need ONNX Runtime can run in any.
+        if part.function or placement.device.backend.is_gpu:
+            setup = (part.path, part.function) if part.function else placement.device
+            if self._set_up_for not in (None, setup):
+                self._end()
+            self._set_up_for = setup
+        cores = placement.cores or usable_cores()  # or it would keep an earlier stage's
+        return self.call(task, part, replace(placement, cores=cores), feeds)
 
-@contextmanager
-def _alive(process: "subprocess.Popen[bytes]") -> Iterator[None]:
-    try:
-        yield
-    except (EOFError, OSError):
-        raise ConfigError(f"the process that ran it {describe_exit(process.wait())}") from None
+    def _end(self) -> None:
+        """This takes along whatever users' code has started."""
+        if self._child:
+            (process, link), self._child = self._child, None
+            if process.returncode is None:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+            link.close()
 
 
 def for_the_caller(error: Exception) -> ConfigError:
-    return (Refused if isinstance(error, ConfigError) else ConfigError)(explain(error))
+    return (Impossible if isinstance(error, ConfigError) else ConfigError)(explain(error))
 
 
 def _start() -> "tuple[subprocess.Popen[bytes], Connection]":

@@ -25,10 +25,12 @@ _SECONDS = 0.4  # of timed runs, of which there are at least three
 
 
 class Timing(NamedTuple):
+    """The seconds of one run of a part."""
+
     kernels: list[tuple[str, float]]  # in running order, each under a name that has its node's
-    compute: float = 0.0  # of the whole part, replayed
-    copy: float = 0.0
-    cpu: float = 0.0  # time that the two took on all cores together
+    compute: float  # of the whole part, replayed
+    copy: float
+    cpu: float  # time that the two took on all cores together
 
 
 def keep_cache_in(folder: Path) -> None:
@@ -42,21 +44,21 @@ def list_operators(paths: Sequence[str]) -> tuple[UserOperator, ...]:
 
 
 def run(part: Part, placement: Placement, feeds: Mapping[str, Array]) -> tuple[Arrays, Arrays]:
-    """The outputs of two runs: the one that captures, and one that replays."""
+    """The outputs of a run that replays, and of the one before it, which captures."""
     with closing(_load(part, placement)) as stage:
-        first, second = (_Run(stage, part, feeds).outputs for _ in range(2))
-    return first, second
+        first, second = (_run_once(stage, part, feeds)[0] for _ in range(2))
+    return second, first
 
 
 def time_part(
     part: Part, placement: Placement, feeds: Mapping[str, Array]
 ) -> tuple[Arrays, Timing]:
     with closing(_load(part, placement)) as stage:
-        outputs = _Run(stage, part, feeds).outputs
+        outputs, _ = _run_once(stage, part, feeds)
         runs: list[tuple[float, float]] = []
         started, cpu_started = time.monotonic(), time.process_time()
         while len(runs) < 3 or (len(runs) < 1000 and time.monotonic() < started + _SECONDS):
-            runs.append(_Run(stage, part, feeds).seconds)
+            runs.append(_run_once(stage, part, feeds)[1])
         busy = (time.process_time() - cpu_started) / (time.monotonic() - started)
         kernels = stage.time_nodes([feeds[name] for name in part.inputs])
     compute, copy = map(statistics.median, zip(*runs, strict=True))
@@ -65,12 +67,11 @@ def time_part(
 
 def size_part(
     part: Part, placement: Placement, feeds: Mapping[str, Array]
-) -> tuple[Arrays, Timing]:
-    """Like `time_part`, with the bytes that each node writes in place of its seconds."""
+) -> tuple[Arrays, list[tuple[str, float]]]:
+    """The outputs, and the bytes that each node writes."""
     kernels = profile_kernels(part.path, feeds, optimize=False)
     with closing(_load(part, placement)) as stage:
-        outputs = _Run(stage, part, feeds).outputs
-    return outputs, Timing([(k.name, k.output_bytes) for k in kernels])
+        return _run_once(stage, part, feeds)[0], [(k.name, k.output_bytes) for k in kernels]
 
 
 def _load(part: Part, placement: Placement) -> Stage:
@@ -78,12 +79,12 @@ def _load(part: Part, placement: Placement) -> Stage:
     return RemoteStage(site, part, placement) if site else load_stage(part, placement)
 
 
-class _Run:
-    """One run of a stage, with its outputs in ordinary arrays."""
-
-    def __init__(self, stage: Stage, part: Part, feeds: Mapping[str, Array]) -> None:
-        inputs, kept = [np.asarray(feeds[name], order="C") for name in part.inputs], ArrayOutputs()
-        started = time.monotonic()
-        _, copy = stage.run(inputs, kept)
-        self.seconds = time.monotonic() - started - copy, copy
-        self.outputs = dict(zip(part.outputs, kept.arrays, strict=True))
+def _run_once(
+    stage: Stage, part: Part, feeds: Mapping[str, Array]
+) -> tuple[Arrays, tuple[float, float]]:
+    """The outputs, and the seconds of computing and of copying."""
+    inputs, kept = [np.asarray(feeds[name], order="C") for name in part.inputs], ArrayOutputs()
+    started = time.monotonic()
+    _, copy = stage.run(inputs, kept)
+    seconds = time.monotonic() - started - copy, copy
+    return dict(zip(part.outputs, kept.arrays, strict=True)), seconds

@@ -1,14 +1,14 @@
-"""Takes one request through a Plan in a `ProbeProcess`, and keeps the tensors on the way.
+"""Takes one request through parts in a `ProbeProcess`, and keeps the tensors on the way.
 
-Each stage is loaded on its device for the occasion, one at a time, so a pipeline that is serving
+Each part is loaded on its device for the occasion, one at a time, so a pipeline that is serving
 the same Plan is left alone.
 """
 
 import tempfile
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from stageline.common.arrays import Array
 from stageline.common.errors import ConfigError, InputError, StageError, suggest
@@ -20,10 +20,11 @@ from stageline.pipeline.graph.model import load_model
 from stageline.pipeline.graph.reader import read_model
 from stageline.pipeline.graph.split import save
 from stageline.pipeline.probe import tasks
-from stageline.pipeline.probe.process import ProbeProcess
+from stageline.pipeline.probe.process import ProbeProcess, ProbeTask
 from stageline.pipeline.probe.tasks import Arrays
 
-Trial = Callable[[Part, Placement, Mapping[str, Array]], tuple[Arrays, Arrays]]
+Extra = TypeVar("Extra")
+StageTask = ProbeTask[tuple[Arrays, Arrays]]  # such as `tasks.run`
 
 
 class StageTrace(NamedTuple):
@@ -34,6 +35,48 @@ class StageTrace(NamedTuple):
     first: Arrays  # of the run before that, on the same inputs
 
 
+class Tracer:
+    """One request on its way through parts, with its tensors under keys of the caller's choice."""
+
+    def __init__(self, probe: ProbeProcess, inputs: Iterable[tuple[Hashable, Array]] = ()) -> None:
+        self._probe = probe
+        self.tensors = dict(inputs)
+
+    def run(
+        self,
+        task: ProbeTask[tuple[Arrays, Extra]],
+        part: Part,
+        placement: Placement,
+        reads: Sequence[Hashable],
+        writes: Sequence[Hashable],
+    ) -> tuple[Arrays, Arrays, Extra]:
+        """The part's inputs, and what the task returns. `writes` may leave out the last outputs."""
+        feeds = {name: self.tensors[key] for name, key in zip(part.inputs, reads, strict=True)}
+        outputs, extra = self._probe.run(task, part, placement, feeds)
+        self.tensors |= {key: outputs[n] for key, n in zip(writes, part.outputs, strict=False)}
+        return feeds, outputs, extra
+
+    def run_stage(
+        self,
+        stage: StagePlan,
+        placement: Placement,
+        inner: Collection[str] = (),
+        given: Arrays | None = None,
+        task: StageTask = tasks.run,
+    ) -> StageTrace:
+        """The tensors in `given` take the place of those that the stage would compute."""
+        with tempfile.TemporaryDirectory() as folder:
+            part = _rewritten(stage.part, inner, given or {}, Path(folder))
+            try:
+                step = StageTrace(*self.run(task, part, placement, stage.reads, stage.writes))
+            except ConfigError as error:
+                raise StageError(f"{stage}: {error}", stage=stage.name) from error
+        if part.function and given:
+            step.outputs.update(given)
+            self.tensors |= zip(stage.writes, step.outputs.values(), strict=True)
+        return step
+
+
 def trace(
     plan: Plan,
     inputs: Sequence[Array],
@@ -41,35 +84,13 @@ def trace(
     replica: int = 0,
 ) -> list[StageTrace]:
     """Stage i also outputs those of `inner[i]` that it has. Given `inner`, stop after its last."""
-    slot = dict(enumerate(inputs))
-    steps = []
-    for i, stage in enumerate(plan.stages[: max(inner) + 1] if inner else plan.stages):
-        feeds = {name: slot[t] for name, t in zip(stage.part.inputs, stage.reads, strict=True)}
-        placement = stage.replicas[replica % len(stage.replicas)]
-        with ProbeProcess() as probe:
-            steps.append(run_stage(probe, stage, placement, feeds, (inner or {}).get(i, ())))
-        slot |= zip(stage.writes, steps[-1].outputs.values(), strict=False)
-    return steps
-
-
-def run_stage(
-    probe: ProbeProcess,
-    stage: StagePlan,
-    placement: Placement,
-    feeds: Arrays,
-    inner: Collection[str] = (),
-    given: Arrays | None = None,
-    trial: Trial = tasks.run,
-) -> StageTrace:
-    """The tensors in `given` take the place of those that the stage would compute."""
-    given = given or {}
-    with tempfile.TemporaryDirectory() as folder:
-        part = _rewritten(stage.part, inner, given, Path(folder))
-        try:
-            first, outputs = probe.attempt(trial, part, placement, feeds)
-        except ConfigError as error:
-            raise StageError(f"{stage}: {error}", stage=stage.name) from error
-    return StageTrace(feeds, outputs | given if part.function else outputs, first)
+    inner = inner or {}
+    with ProbeProcess() as probe:
+        tracer = Tracer(probe, enumerate(inputs))
+        return [
+            tracer.run_stage(stage, stage.replicas[replica % len(stage.replicas)], inner.get(i, ()))
+            for i, stage in enumerate(plan.stages[: max(inner) + 1] if inner else plan.stages)
+        ]
 
 
 def inner_tensors(part: Part) -> list[str]:

@@ -10,17 +10,19 @@ _BUSY = 0.75  # a stage that runs for less of the time is not what the others wa
 _IDLE = 0.8  # of the bottleneck's busy time: a stage below this could take more
 _COPYING = 0.25  # of a stage's time
 _ONE_NODE = 0.7  # of a stage's time: no cut can even that out
-_CROWDED = 1.25  # busy threads for each core
+_OVERSUBSCRIBED = 1.25  # busy threads for each core
 
 
 class Advice(NamedTuple):
+    """One thing that limits the pipeline, and what to do about it."""
+
     finding: str
     remedy: str  # with code in backticks, and so without names from a model
 
 
 def advise(profile: Profile) -> list[Advice]:
     """What limits the whole pipeline comes first. Empty if nothing needs to change."""
-    advice = [*_starved(profile)] or [*_crowded(profile), *_uneven(profile)]
+    advice = [*_starved(profile)] or [*_oversubscribed(profile), *_uneven(profile)]
     for stage in sorted(range(len(profile.stages)), key=profile.busy, reverse=True):
         for rule in _on_cpu, _copying, _eager:
             advice += rule(profile, stage)
@@ -48,9 +50,9 @@ def _starved(profile: Profile) -> Iterator[Advice]:
         )
 
 
-def _crowded(profile: Profile) -> Iterator[Advice]:
+def _oversubscribed(profile: Profile) -> Iterator[Advice]:
     threads = _busy_threads(profile)
-    if threads > _CROWDED * profile.cores:
+    if threads > _OVERSUBSCRIBED * profile.cores:
         yield Advice(
             f"The workers compete for the cores: {threads:.1f} threads are busy on "
             f"{profile.cores:g}.",

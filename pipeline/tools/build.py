@@ -33,7 +33,7 @@ from stageline.pipeline.planner.placing import present_gpus
 from stageline.pipeline.planner.planner import make_parts
 from stageline.pipeline.planner.sample import ADVICE, Sampler
 from stageline.pipeline.probe import tasks
-from stageline.pipeline.probe.offline import go_offline
+from stageline.pipeline.probe.offline import calls_a_service, go_offline
 from stageline.pipeline.probe.process import ProbeProcess
 from stageline.pipeline.probe.trace import StageTrace, trace
 from stageline.pipeline.stages import python
@@ -44,6 +44,8 @@ log = logging.getLogger(__name__)
 
 
 class Built(NamedTuple):
+    """What a build wrote."""
+
     files: list[Path]
     compiled: dict[str, list[str]]  # by stage: the devices that it has kernels for
 
@@ -62,7 +64,7 @@ def _build(config: Config, output: Path, with_weights: bool, work: Path) -> Buil
     (scratch := work / "scratch").mkdir()
     plan = make_parts(config, scratch)
     sample = Sampler(config.shapes, config.sample).whole(plan.inputs)
-    steps = _run_sample(_gathered(plan, work / "trial"), config, sample)
+    steps = _run_sample(_gathered(plan, work / "gathered"), config, sample)
     _check_offline(plan, config, steps, work / "offline")
     compiled = _compile(plan, config, steps, work / KERNELS)
 
@@ -150,10 +152,16 @@ def _check_offline(plan: Plan, config: Config, steps: Sequence[StageTrace], fold
         with ProbeProcess(config.load_timeout) as probe:
             probe.call(go_offline, Path(tempfile.mkdtemp(dir=folder)))
             try:
-                if part.function:
-                    probe.call(python.call, part.path, part.function, steps[i].inputs)
-                else:
+                if part.ops:
                     probe.call(tasks.list_operators, [op.path for op in part.ops])
+                elif not steps:
+                    probe.call(python.parameters, part.path, part.function)
+                elif probe.call(calls_a_service, part.path, part.function, steps[i].inputs):
+                    log.warning(
+                        "stage %r uses the network for every request, so the bundle will not "
+                        "run offline",
+                        stage.name,
+                    )
             except ConfigError as error:
                 raise ConfigError(
                     f"stage {stage.name!r} would not start on a machine without a network; keep "
@@ -176,7 +184,7 @@ def _compile(
             with ProbeProcess(config.load_timeout) as probe:
                 probe.call(tasks.keep_cache_in, cache)
                 try:
-                    probe.attempt(tasks.run, stage.part, placement, steps[i].inputs)
+                    probe.run(tasks.run, stage.part, placement, steps[i].inputs)
                 except ConfigError as error:
                     raise ConfigError(f"{replace(stage, replicas=[placement])}: {error}") from error
     return compiled

@@ -14,9 +14,10 @@ from stageline.pipeline.graph.graph import display_name
 from stageline.pipeline.graph.model import load_model
 from stageline.pipeline.pipeline import Pipeline
 from stageline.pipeline.planner.profiler import NodeProfiler
+from stageline.pipeline.probe.process import ProbeProcess
 from stageline.pipeline.probe.trace import StageTrace, trace
 from stageline.pipeline.tools.load import Stages, bottleneck, measure_stages
-from stageline.pipeline.tools.timeline import Recorder, Slice, lay_out
+from stageline.pipeline.tools.timeline import RunLog, Slice, lay_out
 from stageline.pipeline.tools.traffic import Traffic, find_traffic
 
 log = logging.getLogger(__name__)
@@ -24,6 +25,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class NodeTime:
+    """The measured time of one node in its stage."""
+
     stage: str
     node: str
     operator: str
@@ -48,6 +51,8 @@ class Track:
 
 @dataclass(frozen=True)
 class Profile:
+    """All that is measured of a pipeline while it runs full."""
+
     config: Config
     plan: Plan
     described: Stages  # by `describe`
@@ -86,10 +91,10 @@ class Profile:
 def take_profile(
     pipeline: Pipeline, config: Config, sample: Mapping[str, Array], seconds: float
 ) -> Profile:
-    plan, recorder = pipeline._engine.plan, Recorder(pipeline._engine)
+    plan, run_log = pipeline._engine.plan, RunLog(pipeline._engine)
     batch = config.batching.max_size if config.batching else 1
     started, used = time.monotonic(), time.process_time()
-    rate, stages = measure_stages(pipeline, sample, seconds, batch, recorder.stream)
+    rate, stages = measure_stages(pipeline, sample, seconds, batch, run_log.stream)
     front = (time.process_time() - used) / (time.monotonic() - started)
     log.info("timing the nodes")
     inputs = pipeline._engine.signature.check_all(sample)
@@ -102,7 +107,7 @@ def take_profile(
         rate,
         front,
         min(len(usable_cores()), cpu_quota()),
-        lay_out(recorder.runs),
+        lay_out(run_log.runs),
         find_traffic(plan, inputs, steps),
         sorted(_time_nodes(plan, steps), key=lambda node: -node.seconds),
     )
@@ -110,11 +115,12 @@ def take_profile(
 
 def _time_nodes(plan: Plan, steps: Sequence[StageTrace]) -> Iterator[NodeTime]:
     """Measured afresh. Nodes that take no time of their own are left out."""
-    for stage, step in zip(plan.stages, steps, strict=True):
-        if stage.part.function:
-            continue
-        model = load_model(stage.part.path, stage.part.shapes, stage.part.ops)
-        speed = NodeProfiler(model, step.inputs).measure_speed(stage.replicas[0])
-        for node, seconds in zip(model.graph.nodes, speed.seconds, strict=True):
-            if seconds:
-                yield NodeTime(stage.name, display_name(node), node.op_type, seconds)
+    with ProbeProcess() as probe:
+        for stage, step in zip(plan.stages, steps, strict=True):
+            if stage.part.function:
+                continue
+            model = load_model(stage.part.path, stage.part.shapes, stage.part.ops)
+            speed = NodeProfiler(probe, model, step.inputs).measure_speed(stage.replicas[0])
+            for node, seconds in zip(model.graph.nodes, speed.seconds, strict=True):
+                if seconds:
+                    yield NodeTime(stage.name, display_name(node), node.op_type, seconds)

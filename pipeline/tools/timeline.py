@@ -32,8 +32,8 @@ class Slice:
         return f"request {first}" if first == last else f"requests {first}-{last}"
 
 
-class Recorder:
-    """Streams requests as `Pipeline.stream` does, and keeps the first `MAX_RUNS` runs."""
+class RunLog:
+    """A record of the first `MAX_RUNS` runs of the requests that it streams."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -46,6 +46,8 @@ class Recorder:
 
 
 class _WatchedStream(EngineStream[Inputs]):
+    """A stream that adds its requests' runs to `runs`."""
+
     runs: list[Run]
 
     def _on_accept(self, request: Request) -> None:

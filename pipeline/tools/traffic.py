@@ -9,7 +9,9 @@ from stageline.pipeline.core.plan import Plan, TensorSpec
 from stageline.pipeline.probe.trace import StageTrace
 
 
-class Cargo(NamedTuple):
+class SizedTensor(NamedTuple):
+    """A tensor as the sample makes it."""
+
     spec: TensorSpec
     size: int  # in bytes
 
@@ -20,11 +22,11 @@ class Traffic:
 
     source: int  # -1: the request's inputs
     target: int  # the number of stages: its results
-    tensors: list[Cargo]  # the largest first
+    tensors: list[SizedTensor]  # the largest first
 
     @property
     def size(self) -> int:
-        return sum(cargo.size for cargo in self.tensors)
+        return sum(each.size for each in self.tensors)
 
 
 def find_traffic(plan: Plan, inputs: Sequence[Array], steps: Sequence[StageTrace]) -> list[Traffic]:
@@ -32,17 +34,17 @@ def find_traffic(plan: Plan, inputs: Sequence[Array], steps: Sequence[StageTrace
     for i, (stage, step) in enumerate(zip(plan.stages, steps, strict=True)):
         for tensor, named in zip(stage.writes, step.outputs.items(), strict=True):
             made[tensor] = i, _weigh(*named)
-    links: dict[tuple[int, int], list[Cargo]] = {}
+    links: dict[tuple[int, int], list[SizedTensor]] = {}
     for target, reads in enumerate([*(stage.reads for stage in plan.stages), plan.results]):
         for tensor in dict.fromkeys(reads):
-            source, cargo = made[tensor]
-            links.setdefault((source, target), []).append(cargo)
+            source, each = made[tensor]
+            links.setdefault((source, target), []).append(each)
     return [
-        Traffic(*ends, sorted(tensors, key=lambda cargo: -cargo.size))
+        Traffic(*ends, sorted(tensors, key=lambda each: -each.size))
         for ends, tensors in sorted(links.items())
     ]
 
 
-def _weigh(name: str, array: Array) -> Cargo:
+def _weigh(name: str, array: Array) -> SizedTensor:
     size = len(pack_strings(array)) if array.dtype == object else array.nbytes
-    return Cargo(TensorSpec(name, array.dtype, array.shape), size)
+    return SizedTensor(TensorSpec(name, array.dtype, array.shape), size)

@@ -35,7 +35,7 @@ from stageline.pipeline.planner.planner import make_reference
 from stageline.pipeline.probe import tasks
 from stageline.pipeline.probe.process import ProbeProcess
 from stageline.pipeline.probe.tasks import Arrays
-from stageline.pipeline.probe.trace import StageTrace, Trial, run_stage, trace
+from stageline.pipeline.probe.trace import StageTask, StageTrace, Tracer, trace
 from stageline.pipeline.runtime.calls import infer
 from stageline.pipeline.runtime.engine import Engine
 from stageline.pipeline.tools import exact
@@ -45,11 +45,13 @@ log = logging.getLogger(__name__)
 _RANKING = "ArgMax", "ArgMin", "TopK"  # these give plausible indices even if all scores are NaN
 
 Gap = Literal["random", "empty", "not finite"]  # why a tensor's values were not compared
-Reference = Callable[[Trial], Arrays]
+Reference = Callable[[StageTask], Arrays]
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """One tensor's difference from the reference."""
+
     stage: str | None  # None: a result of the whole pipeline
     device: str | None
     tensor: str
@@ -64,6 +66,8 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Verdict:
+    """The outcome of `verify`."""
+
     comparisons: list[Comparison]  # of each stage's outputs, and then of the pipeline's
     first_wrong: Comparison | None  # which may be a tensor inside a stage
 
@@ -143,6 +147,8 @@ class _Contents:
 
 
 class _Check:
+    """The comparisons of one Plan with the reference, on one sample."""
+
     def __init__(
         self, probe: ProbeProcess, plan: Plan, inputs: Sequence[Array], tolerance: float
     ) -> None:
@@ -167,9 +173,9 @@ class _Check:
         tolerance = widened(self._tolerance, [placement], contents.has_float16)
 
         @cache
-        def reference(trial: Trial) -> Arrays:
-            ran = run_stage(self._probe, stage, any_cpu(), step.inputs, step.outputs, draws, trial)
-            return ran.outputs
+        def reference(task: StageTask) -> Arrays:
+            tracer = Tracer(self._probe, zip(stage.reads, step.inputs.values(), strict=True))
+            return tracer.run_stage(stage, any_cpu(), step.outputs, draws, task).outputs
 
         comparisons = []
         for name in names or dict.fromkeys([*contents.watched, *step.outputs]):
@@ -190,7 +196,8 @@ class _Check:
         log.info("looking inside %s", stage)
         placement = stage.replicas[replica % len(stage.replicas)]
         with ProbeProcess() as probe:
-            step = run_stage(probe, stage, placement, step.inputs, names)
+            tracer = Tracer(probe, zip(stage.reads, step.inputs.values(), strict=True))
+            step = tracer.run_stage(stage, placement, names)
         return _first_wrong(
             self.stage(index, replica, step, [n for n in names if n in step.outputs])
         )
@@ -212,7 +219,15 @@ class _Check:
                 draws[home][name] = array.astype(contents[home].types.get(name, array.dtype))
         has_float16 = any(each.has_float16 for each in contents)
         tolerance = widened(self._tolerance, plan.placements, has_float16)
-        reference = cache(partial(_run_whole, self._probe, whole, self._inputs, draws))
+
+        @cache
+        def reference(task: StageTask) -> Arrays:
+            tracer = Tracer(self._probe, enumerate(self._inputs))
+            for stage, given in zip(whole.stages, draws, strict=True):
+                tracer.run_stage(stage, any_cpu(), (), given, task)
+            outputs = zip(whole.outputs, whole.results, strict=True)
+            return {spec.name: tracer.tensors[tensor] for spec, tensor in outputs}
+
         random = _random_tensors(whole, contents, draws)
         traced = {
             tensor: array
@@ -243,17 +258,6 @@ class _Check:
             for name, array in step.outputs.items()
             if difference(step.first[name], array) > tolerance_for(array, TOLERANCE)
         }
-
-
-def _run_whole(
-    probe: ProbeProcess, whole: Plan, inputs: Sequence[Array], draws: Sequence[Arrays], trial: Trial
-) -> Arrays:
-    slot = dict(enumerate(inputs))
-    for stage, given in zip(whole.stages, draws, strict=True):
-        feeds = {name: slot[t] for name, t in zip(stage.part.inputs, stage.reads, strict=True)}
-        outputs = run_stage(probe, stage, any_cpu(), feeds, (), given, trial).outputs
-        slot.update(zip(stage.writes, map(outputs.__getitem__, stage.part.outputs), strict=True))
-    return {spec.name: slot[t] for spec, t in zip(whole.outputs, whole.results, strict=True)}
 
 
 def _random_tensors(

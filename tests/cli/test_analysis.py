@@ -11,7 +11,7 @@ import yaml
 
 from stageline.pipeline import InputError
 from tests.support.models import assert_same, floats, reference
-from tests.support.serving import stageline, write_config
+from tests.support.serving import write_config
 
 # Magnifies the last bits of Erf, in which devices differ, until they are all that is left.
 TOUCHY = """g (float[N] x) => (y) <float big = {10000000}> {
@@ -26,7 +26,9 @@ def layers(model):
     return model(f"g (float[N,512] x0) => (x4) {{ {body} }}", **weights)
 
 
-def test_plan_writes_the_measured_winner_as_a_file_that_verifies(layers, tmp_path, start):
+def test_plan_writes_the_measured_winner_as_a_file_that_verifies(
+    stageline, layers, tmp_path, start
+):
     (tmp_path / "out").mkdir()
     file, page = tmp_path / "out/best.yaml", tmp_path / "plan.html"
     flags = "--devices", "cpu,cpu", "--shape", "x0=2x512", "-o", file, "--html", page, "--json"
@@ -45,7 +47,9 @@ def test_plan_writes_the_measured_winner_as_a_file_that_verifies(layers, tmp_pat
     assert stageline("verify", file).returncode == 0
 
 
-def test_plan_splits_for_memory_and_otherwise_says_that_it_does_not_pay(model, layers, tmp_path):
+def test_plan_splits_for_memory_and_otherwise_says_that_it_does_not_pay(
+    stageline, model, layers, tmp_path
+):
     def plan(path, *flags):
         common = "--devices", "cpu,cpu", "--goal", "latency", "-o", tmp_path / "p.yaml"
         return stageline("plan", path, *common, *flags)
@@ -58,7 +62,7 @@ def test_plan_splits_for_memory_and_otherwise_says_that_it_does_not_pay(model, l
     assert "Splitting does not pay" in plan(tiny).stdout
 
 
-def test_plan_does_not_batch_where_the_graph_leaves_doubt(model, tmp_path):
+def test_plan_does_not_batch_where_the_graph_leaves_doubt(stageline, model, tmp_path):
     body = "a = MatMul(x, w) two = Concat<axis=0>(a, a) y, z = Split(two)"
     path = model(f"g (float[N,1024] x) => (y) {{ {body} }}", w=floats(1024, 1024))
     done = stageline("plan", path, "--devices", "cpu", "-o", tmp_path / "p.yaml", "--json")
@@ -78,14 +82,14 @@ def test_plan_does_not_batch_where_the_graph_leaves_doubt(model, tmp_path):
         (["--devices", "cpu", "--html", "/"], "cannot write /: Is a directory"),
     ],
 )
-def test_plan_refuses_a_wrong_call(layers, tmp_path, flags, message):
+def test_plan_refuses_a_wrong_call(stageline, layers, tmp_path, flags, message):
     done = stageline("plan", layers, *flags, "-o", tmp_path / "p.yaml")
     assert (done.returncode, done.stderr.count("\n")) == (2, 1) and message in done.stderr
     assert not (tmp_path / "p.yaml").exists()
 
 
 @pytest.mark.opencl
-def test_verify_names_the_first_stage_and_tensor_that_differ(model, tmp_path):
+def test_verify_names_the_first_stage_and_tensor_that_differ(stageline, model, tmp_path):
     stages = [{"name": "fine", "until": "a"}, {"name": "odd", "device": "opencl"}]
     config = {"model": str(model(TOUCHY)), "stages": stages, "shapes": {"x": [1000]}}
     done = stageline("verify", write_config(tmp_path, config))
@@ -93,7 +97,7 @@ def test_verify_names_the_first_stage_and_tensor_that_differ(model, tmp_path):
     assert "first tensor to differ is 'rest', in stage 'odd' (opencl:0)" in done.stdout
 
 
-def test_verify_allows_for_random_operators_and_checks_the_rest(model, tmp_path):
+def test_verify_allows_for_random_operators_and_checks_the_rest(stageline, model, tmp_path):
     path = model(
         """g (float[N] x) => (rare, b, float[N] x) <float far = {9}> {
         r = RandomNormalLike(x)  b = Neg(x)  rare = Greater(r, far) }"""
@@ -112,7 +116,7 @@ def test_verify_allows_for_random_operators_and_checks_the_rest(model, tmp_path)
         "a = Neg(x) b = com.example.Twice(a) y = Multinomial(b)",
     ],
 )
-def test_verify_finds_a_wrong_kernel_beside_a_random_operator(model, tmp_path, body):
+def test_verify_finds_a_wrong_kernel_beside_a_random_operator(stageline, model, tmp_path, body):
     (tmp_path / "ops.py").write_text(
         "from stageline.pipeline import elementwise\n"
         "twice = elementwise('com.example.Twice', 'x * 3.0f')(lambda x: x * 2)"
@@ -125,7 +129,7 @@ def test_verify_finds_a_wrong_kernel_beside_a_random_operator(model, tmp_path, b
     assert wrong["difference"] == pytest.approx(0.5) and f"{wrong['tensor']} = com." in body
 
 
-def test_verify_gives_the_reference_the_draws_of_a_function(model, tmp_path):
+def test_verify_gives_the_reference_the_draws_of_a_function(stageline, model, tmp_path):
     (tmp_path / "f.py").write_text("import random\ndef f(x): return {'a': x + random.random()}")
     path = model("g (float[N] a) => (y) { y = Neg(a) }")
     config = {"stages": [{"python": "f.py:f"}, {"model": str(path)}], "sample": {"x": [1.0]}}
@@ -134,7 +138,7 @@ def test_verify_gives_the_reference_the_draws_of_a_function(model, tmp_path):
     assert (done.returncode, differences) == (0, ["random", 0, 0, "random"])
 
 
-def test_verify_does_not_pass_what_it_could_not_compare(model, tmp_path):
+def test_verify_does_not_pass_what_it_could_not_compare(stageline, model, tmp_path):
     body = "fine = Sub(x, far) nan = Log(fine) best = ArgMax(nan)"
     body += " over = Greater(x, far) none = NonZero(over)"
     path = model(f"g (float[4] x) => (fine, best, none) <float far = {{99}}> {{ {body} }}")
@@ -144,7 +148,9 @@ def test_verify_does_not_pass_what_it_could_not_compare(model, tmp_path):
 
 
 @pytest.mark.opencl
-def test_verify_does_not_blame_a_stage_that_is_more_exact_than_onnx_runtime(model, tmp_path):
+def test_verify_does_not_blame_a_stage_that_is_more_exact_than_onnx_runtime(
+    stageline, model, tmp_path
+):
     body = "w = DequantizeLinear<axis=0, block_size=32>(q, s) y = MatMul(x, w)"
     body += " a = Sub(x, far) z = Sigmoid(a)"
     path = model(
@@ -158,7 +164,7 @@ def test_verify_does_not_blame_a_stage_that_is_more_exact_than_onnx_runtime(mode
 
 
 @pytest.mark.opencl
-def test_verify_gives_each_stage_the_tolerance_of_its_own_precision(model, tmp_path):
+def test_verify_gives_each_stage_the_tolerance_of_its_own_precision(stageline, model, tmp_path):
     path = model("g (float[4] x) => (y) { a = Neg(x) y = Abs(a) }")
     stages = [{"until": "a"}, {"device": "opencl", "precision": "fp16"}]
     config = write_config(tmp_path, {"model": str(path), "stages": stages})
@@ -179,7 +185,7 @@ def test_inspect_gives_inner_tensors_as_the_device_computes_them(model, start):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("opencl", marks=pytest.mark.opencl)])
-def test_profile_names_the_slowest_stage_and_node(model, tmp_path, device):
+def test_profile_names_the_slowest_stage_and_node(stageline, model, tmp_path, device):
     body = "a = Neg(x) b = Abs(a) [heavy] c = MatMul(b, w) y = Relu(c)"
     path = model(f"g (float[64,1024] x) => (y) {{ {body} }}", w=floats(1024, 1024))
     stages = [{"until": "a"}, {"name": "slow", "device": device}]

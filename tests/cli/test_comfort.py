@@ -8,11 +8,12 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import serving
 from tests.support.models import lookup_config
-from tests.support.serving import COMMAND, stageline, write_config
+from tests.support.serving import COMMAND, write_config
 
 
-def test_help_has_examples_and_loads_nothing_heavy():
+def test_help_has_examples_and_loads_nothing_heavy(stageline):
     command = [sys.executable, "-X", "importtime", *COMMAND[1:], "serve", "--help"]
     done = subprocess.run(command, capture_output=True, text=True)
     loaded = {line.split()[-1] for line in done.stderr.splitlines()}
@@ -44,7 +45,7 @@ def test_no_color(no_color):
 
 def test_json_logs_include_the_error_that_ends_the_server(tmp_path):
     config = write_config(tmp_path, lookup_config(tmp_path) | {"model": "absent.onnx"})
-    done = stageline("serve", config, "--log-json")
+    done = serving.stageline("serve", config, "--log-json")
     entries = list(map(json.loads, done.stderr.splitlines()))
     assert [entry["level"] for entry in entries] == ["INFO", "ERROR"] and done.returncode == 2
     assert "absent.onnx" in entries[-1]["message"]
@@ -58,6 +59,6 @@ def test_a_missing_extra_gives_the_command_that_installs_it(tmp_path):
     assert done.returncode == 2 and "pip install '.[ray]'" in done.stderr
 
 
-def test_the_schema_in_the_docs_is_current():
+def test_the_schema_in_the_docs_is_current(stageline):
     kept = Path(__file__).parents[2] / "docs/pipeline.schema.json"
     assert stageline("schema").stdout == kept.read_text(), "run `make docs`"

@@ -3,8 +3,9 @@ import json
 import numpy as np
 import pytest
 
+from tests.support import serving
 from tests.support.models import lookup_config
-from tests.support.serving import stageline, write_config
+from tests.support.serving import write_config
 
 
 @pytest.fixture
@@ -19,7 +20,7 @@ def target(request, config, serve, tmp_path):
     return f"grpc://{serve(lookup_config(tmp_path)).address}"
 
 
-def test_run_writes_one_file_for_each_input(target, tmp_path):
+def test_run_writes_one_file_for_each_input(stageline, target, tmp_path):
     np.save(tmp_path / "a.npy", [1, 2])
     np.savez(tmp_path / "b.v2.npz", i=[3])
     done = stageline(
@@ -34,7 +35,7 @@ def test_run_writes_one_file_for_each_input(target, tmp_path):
     ("bad", "status", "message"),
     [([5000], 1, "stage 'look'"), ([0.5], 2, "but is float64"), ([None], 2, "not a whole .npy")],
 )
-def test_run_goes_on_after_a_file_that_fails(config, tmp_path, bad, status, message):
+def test_run_goes_on_after_a_file_that_fails(stageline, config, tmp_path, bad, status, message):
     files = [tmp_path / "bad.npy", tmp_path / "good.npy"]
     np.save(files[0], bad)
     np.save(files[1], [1])
@@ -45,7 +46,7 @@ def test_run_goes_on_after_a_file_that_fails(config, tmp_path, bad, status, mess
     assert np.load(*report["written"])["y"] == 20
 
 
-def test_a_mistake_gets_one_line_and_status_2(config, tmp_path):
+def test_a_mistake_gets_one_line_and_status_2(stageline, config, tmp_path):
     npy, npz, out = tmp_path / "a.npy", tmp_path / "a.npz", tmp_path / "out"
     np.save(npy, [1])
     np.savez(npz, i=[1])
@@ -56,16 +57,17 @@ def test_a_mistake_gets_one_line_and_status_2(config, tmp_path):
         (["serve", tmp_path / "absent.yaml"], "cannot read"),
         (["serve", config, "--listen", "nonsense"], "--listen: 'nonsense' is not HOST:PORT"),
     ]:
-        done = stageline(*arguments)
+        # `serve` sets up logging for its whole process.
+        done = (serving.stageline if arguments[0] == "serve" else stageline)(*arguments)
         assert (done.returncode, done.stderr.count("\n")) == (2, 1) and message in done.stderr
 
 
 def test_a_server_that_is_not_there_gets_one_line_and_status_1(tmp_path):
-    done = stageline("bench", f"grpc://unix:{tmp_path}/nobody")
+    done = serving.stageline("bench", f"grpc://unix:{tmp_path}/nobody")
     assert (done.returncode, done.stderr.count("\n")) == (1, 1) and "cannot reach" in done.stderr
 
 
-def test_bench_reports_rates_latencies_and_shares(target):
+def test_bench_reports_rates_latencies_and_shares(stageline, target):
     report = json.loads(stageline("bench", target, "--seconds", 0.2, "--json").stdout)
     assert report["throughput"] > 0 and 0 < report["latency"]["p50"] <= report["latency"]["p99"]
     assert [stage["name"] for stage in report["stages"]] == ["add", "look"]
@@ -74,7 +76,7 @@ def test_bench_reports_rates_latencies_and_shares(target):
 
 
 @pytest.mark.opencl
-def test_devices_lists_each_kind_as_present_or_with_a_reason():
+def test_devices_lists_each_kind_as_present_or_with_a_reason(stageline):
     report = json.loads(stageline("devices", "--json").stdout)
     present = {each["device"].partition(":")[0] for each in report["devices"]}
     missing = {each["device"] for each in report["missing"] if "install" in each["reason"]}

@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 from stageline.cli import build, plan, profile, run
 from stageline.cli.outfile import check_outputs
 from stageline.cli.stamp import HTML, YAML, check_unedited, stamped
-from stageline.cli.target import Target
+from stageline.cli.target import Endpoint
 from stageline.pipeline import ConfigError
 from tests.support.models import floats, parse
 
@@ -41,7 +41,7 @@ def project(tmp_path, monkeypatch):
 
 
 def run_into(folder, where="p.yaml", token_file=None):
-    return run.main(Target(where, token_file, None, None, None), [Path("x.npy")], folder, False)
+    return run.main(Endpoint(where, token_file, None, None, None), [Path("x.npy")], folder, False)
 
 
 def plan_into(output, html=None, force=False, sample=None):

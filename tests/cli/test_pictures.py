@@ -22,12 +22,13 @@ from stageline.pipeline.runtime.request import Run
 from stageline.pipeline.tools import timeline
 from stageline.pipeline.tools.advice import advise
 from stageline.pipeline.tools.profile import NodeTime, Profile
-from stageline.pipeline.tools.timeline import Recorder, Slice, lay_out
+from stageline.pipeline.tools.timeline import RunLog, Slice, lay_out
 from stageline.pipeline.tools.traffic import Traffic
 from stageline.pipeline.worker.protocol import Report
 from tests.conftest import missing
+from tests.support import serving
 from tests.support.models import floats, lookup_config, parse
-from tests.support.serving import WorkerServer, stageline, write_config
+from tests.support.serving import WorkerServer, write_config
 
 STAGE = "</title></svg><script>alert(1)</script>"
 NODE = "<img src=x onerror=alert(2)>{{ 7 * 7 }}"
@@ -64,7 +65,7 @@ def profiled(tmp_path_factory):
         try:
             file = write_config(folder, worker.hosting(config | {"batching": {"max_size": 6}}, 1))
             flags = "--trace", folder / "trace.json", "--html", folder / "page.html", "--json"
-            done = stageline("profile", file, "--seconds", 0.3, *flags)
+            done = serving.stageline("profile", file, "--seconds", 0.3, *flags)
         finally:
             worker.close()
     assert done.returncode == 0 and json.loads(done.stdout)["bottleneck"], done.stderr
@@ -151,14 +152,14 @@ def test_a_browser_shows_every_name_as_text(profiled, tmp_path):
 
 def test_micro_batches_are_followed_apart_and_the_record_is_bounded(start, tmp_path, monkeypatch):
     pipeline = start(lookup_config(tmp_path, batching={"max_size": 2}))
-    recorder = Recorder(pipeline._engine)
-    list(recorder.stream([{"i": [1, 2, 3, 4, 5]}], 1))
-    slices = lay_out(recorder.runs)
+    run_log = RunLog(pipeline._engine)
+    list(run_log.stream([{"i": [1, 2, 3, 4, 5]}], 1))
+    slices = lay_out(run_log.runs)
     assert sorted((each.batch, each.stage) for each in slices) == list(np.ndindex(3, 2))
     assert {each.title for each in slices} == {"request 1"}
     monkeypatch.setattr(timeline, "MAX_RUNS", 9)
-    assert len(list(recorder.stream([{"i": [1, 2]}] * 20, 4))) == 20
-    assert len(recorder.runs) == 9
+    assert len(list(run_log.stream([{"i": [1, 2]}] * 20, 4))) == 20
+    assert len(run_log.runs) == 9
 
 
 def test_a_run_dated_before_the_end_of_the_last_one_begins_there():
@@ -222,7 +223,7 @@ def test_the_page_says_when_nothing_needs_to_change(last):
     assert "Nothing needs to change" in Page(render_page(made_up({}, last))).text["advice"]
 
 
-def test_a_file_that_cannot_be_written_is_refused_before_the_pipeline_starts(tmp_path):
+def test_a_file_that_cannot_be_written_is_refused_before_the_pipeline_starts(stageline, tmp_path):
     config = write_config(tmp_path, {"model": "absent.onnx"})
     trace, page = tmp_path / "trace.json", tmp_path / "absent/page.html"
     done = stageline("profile", config, "--trace", trace, "--html", page)

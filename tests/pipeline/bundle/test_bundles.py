@@ -4,7 +4,7 @@ import threading
 import zipfile
 from functools import partial
 from hashlib import sha256
-from http.server import HTTPServer, SimpleHTTPRequestHandler
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
@@ -104,7 +104,11 @@ def test_an_empty_key_beside_it_leaves_the_bundles_value():
 def download(tmp_path):
     """The URL of a file that holds 3."""
     (tmp_path / "factor").write_text("3")
-    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as web:
+
+    class KeepingAlive(SimpleHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(KeepingAlive, directory=tmp_path)) as web:
         threading.Thread(target=web.serve_forever, args=[0.01]).start()
         yield f"http://127.0.0.1:{web.server_port}/factor"
         web.shutdown()
@@ -138,6 +142,28 @@ def test_python_that_downloads_is_refused(tmp_path, monkeypatch, download, code)
     with pytest.raises(ConfigError, match=r"'stage0' would not start .* reach 127\.0\.0\.1"):
         builder.build(configure(keys), bundle := tmp_path / "m.stageline", with_weights=True)
     assert (tmp_path / "kept").exists() and not bundle.exists()
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "def scale(x): return {'y': ask(HTTPConnection(HOST)) * x}",
+        "kept = HTTPConnection(HOST)\ndef scale(x): return {'y': ask(kept) * x}",
+    ],
+    ids=["on a new connection", "on one that it keeps"],
+)
+def test_python_that_calls_a_service_is_bundled_with_a_warning(
+    tmp_path, download, start, caplog, code
+):
+    (tmp_path / "steps.py").write_text(
+        f"from http.client import HTTPConnection\nHOST = {download.split('/')[2]!r}\n"
+        "def ask(link): link.request('GET', '/factor'); return int(link.getresponse().read())\n"
+        + code
+    )
+    keys = {"stages": [{"python": f"{tmp_path}/steps.py:scale"}], "sample": {"x": [1]}}
+    builder.build(configure(keys), bundle := tmp_path / "m.stageline", with_weights=True)
+    assert "the bundle will not run offline" in caplog.text
+    assert start(bundle).infer({"x": [2]})[0].tolist() == [6]
 
 
 def test_without_weights_it_needs_their_file(start, tmp_path):

@@ -5,8 +5,8 @@ import pytest
 from stageline.pipeline import ConfigError
 from stageline.pipeline.graph.model import load_model
 from stageline.pipeline.partition.assign import Cut, assign
-from stageline.pipeline.partition.balance import balance
 from stageline.pipeline.partition.costs import Costs, Speed
+from stageline.pipeline.partition.search import balance
 
 LINE = """g (float[N] x) => (float[N] last) <float w = {2}> {
     first = Abs(x)  [the_neg] second = Neg(first)  third = Exp(second)  last = Sin(third)

@@ -1,77 +1,52 @@
-import math
+from itertools import combinations, pairwise
 
-import pytest
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from stageline.pipeline.core.plan import Device
-from stageline.pipeline.graph.model import load_model
-from stageline.pipeline.partition.costs import Costs, Speed
-from stageline.pipeline.partition.search import DeviceGroup, Overheads, Search, Setting
-from tests.support.models import floats
-
-CPU, GPU, OTHER_GPU = Device("cpu"), Device("cuda"), Device("cuda", 1)
-ONE = Setting(threads=1, batch=1)
-HOST = Overheads(cores=2, request=0, run=0, worker=1e-3, hop=1e-3)
-LAYER = 40 * 40 * 4
+from stageline.pipeline.partition.places import Places
+from stageline.pipeline.partition.search import SLACK, TOTAL, balance
 
 
-@pytest.fixture
-def search(model):
-    """Over four layers of equal weight."""
-    body = " ".join(f"x{i + 1} = MatMul(x{i}, w{i})" for i in range(4))
-    weights = {f"w{i}": floats(40, 40) for i in range(4)}
-    loaded = load_model(str(model(f"g (float[N,40] x0) => (x4) {{ {body} }}", **weights)))
-
-    def searching(*fleets, goal="throughput", size=0):
-        sizes = dict.fromkeys([*loaded.graph.inputs, *loaded.specs], size)
-        costs = Costs(loaded.graph, loaded.graph.nodes, loaded.specs, sizes, [])
-        return Search(costs, fleets, HOST, goal)
-
-    return searching
+def table(costs):
+    before = np.cumsum([0.0, *costs])
+    return np.where(np.tri(len(before)), np.inf, before[None] - before[:, None])
 
 
-def fleet(*devices, seconds=(1, 1, 1, 1), memory=math.inf, more=(), **speed):
-    speed = {"cores": devices[0] == CPU} | speed
-    return DeviceGroup(devices, memory, {ONE: Speed(seconds, **speed), **dict(more)})
+def places(prices):
+    return Places(
+        np.arange(len(prices) + 2), np.array([0, *prices, 0]), np.ones(len(prices) + 2, bool)
+    )
 
 
-def best(search):
-    return [(*map(str, seat.devices), len(seat.nodes)) for seat in search.best_first()[0].seats]
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(st.integers(2, 7), st.integers(2, 4), st.data())
+def test_it_finds_what_trying_every_cut_finds(nodes, stages, data):
+    def numbers(count, top):
+        return data.draw(st.lists(st.integers(0, top), min_size=count, max_size=count))
+
+    tables, where = (
+        [table(numbers(nodes, 40)) for _ in range(stages)],
+        places(numbers(nodes - 1, 3)),
+    )
+    options = {
+        (0, *cuts, nodes): [
+            t[run] for t, run in zip(tables, pairwise([0, *cuts, nodes]), strict=True)
+        ]
+        for cuts in combinations(range(1, nodes), stages - 1)
+    }
+    found = balance(tables, where)
+    if not options:
+        assert found is None
+        return
+    best = min(map(max, options.values()))
+    good = {
+        b: where.price[list(b)].sum() for b, costs in options.items() if max(costs) <= best * SLACK
+    }
+    assert good[tuple(found.bounds)] == min(good.values())
+    assert balance(tables, where, TOTAL).cost == min(map(sum, options.values()))
 
 
-def test_like_workers_are_replicas_until_the_model_does_not_fit(search):
-    assert best(search(fleet(CPU, CPU))) == [("cpu", "cpu", 4)]
-    assert best(search(fleet(CPU, CPU, memory=2 * LAYER))) == [("cpu", 2), ("cpu", 2)]
-    assert not search(fleet(CPU, CPU, memory=LAYER)).best_first()
-
-
-def test_each_device_gets_the_nodes_it_is_good_at_in_whichever_order_that_takes(search):
-    cpu, gpu = fleet(CPU, seconds=(9, 9, 9, 1)), fleet(GPU, seconds=(1, 1, 1, 9))
-    assert best(search(cpu, gpu)) == [("cuda:0", 3), ("cpu", 1)]
-    assert best(search(cpu, gpu, goal="latency")) == [("cuda:0", 3), ("cpu", 1)]
-
-
-def test_nodes_stay_away_from_a_device_that_cannot_run_them(search):
-    gpus = fleet(GPU, OTHER_GPU, seconds=(0.1, math.inf, 0.1, 0.1))
-    assert best(search(fleet(CPU), gpus)) == [("cuda:0", 1), ("cpu", 1), ("cuda:1", 2)]
-
-
-def test_a_device_is_left_out_if_moving_the_tensors_costs_more_than_it_saves(search):
-    gpu = fleet(GPU, seconds=(0.1,) * 4, seconds_per_byte=1)
-    assert best(search(fleet(CPU), gpu, goal="latency", size=1)) == [("cuda:0", 4)]
-    assert best(search(fleet(CPU), gpu, goal="latency", size=9)) == [("cpu", 4)]
-
-
-def test_a_device_that_runs_on_the_same_cores_adds_nothing(search):
-    on_the_cores = fleet(Device("opencl"), seconds=(2,) * 4, cores=2)
-    assert best(search(fleet(CPU, CPU), on_the_cores)) == [("cpu", "cpu", 4)]
-
-
-def test_threads_and_batches_are_weighed_with_the_rest(search):
-    more = {Setting(2, 1): Speed((0.6,) * 4, cores=2), Setting(1, 4): Speed((2,) * 4)}
-    found = search(fleet(CPU, CPU, more=more))
-    winner = found.best_first()[0]
-    assert (winner.setting, winner.seconds) == ((1, 4), pytest.approx(1, rel=0.01))
-    assert found.lower_bound() == pytest.approx(1)
-    assert sorted(layout.setting for layout in found.plain()) == [(1, 1), (2, 1)]
-    del more[1, 4]
-    assert search(fleet(CPU, CPU, more=more), goal="latency").best_first()[0].setting == (2, 1)
+def test_a_slightly_worse_cut_wins_if_fewer_tensors_cross_it():
+    assert balance([table([1000, 5, 1005])] * 2, places([1, 3])).bounds == [0, 1, 3]
+    assert balance([table([1000, 50, 1050])] * 2, places([1, 3])).bounds == [0, 2, 3]

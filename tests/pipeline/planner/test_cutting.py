@@ -6,7 +6,7 @@ import pytest
 
 from stageline.pipeline import ConfigError
 from stageline.pipeline.core import cache
-from stageline.pipeline.planner import profiler as profiler
+from stageline.pipeline.planner import profiler
 from tests.support.models import assert_same, floats, reference
 
 
