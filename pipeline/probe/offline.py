@@ -10,6 +10,7 @@ import socket
 import sys
 import tempfile
 from contextlib import suppress
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -32,36 +33,28 @@ def go_offline(empty: Path) -> None:
 
 
 def calls_a_service(path: str, name: str, feeds: Arrays) -> bool:
-    """Whether a function needs the network for every call. It raises if it needs it to start.
+    """Whether a function that fails offline needs the network for every call, and not to start.
 
-    Call this after `go_offline`. A function that fails gets the network for one call. If it then
-    does without, that call was a download.
+    Call this after `go_offline`. The function gets the network for one call. If it then does
+    without, that call was a download.
     """
-
-    def failure(online: bool) -> Exception | None:
-        _set_online(online)
-        try:
-            python.call(path, name, {key: array.copy() for key, array in feeds.items()})
-        except Exception as error:
-            return error
-        return None
-
-    python.parameters(path, name)  # which imports its file
-    error = failure(online=False)
-    if error and (failure(online=True) or not failure(online=False)):
-        raise error
-    return bool(error)
-
-
-def _set_online(online: bool) -> None:
-    """Open connections are cut, or a client that keeps its own would seem to need no network."""
     global _online
-    _online = online
+    try:
+        python.parameters(path, name)  # which imports its file
+        _online = True
+        python.call(path, name, deepcopy(feeds))
+    except Exception:
+        return False
+    _online = False
+    # A client that keeps its connection open would seem to need no network.
     for each in gc.get_objects():
         if issubclass(type(each), socket.socket) and each.family != socket.AF_UNIX:
             with suppress(OSError):
-                each.getpeername()  # which raises unless it is connected
                 each.shutdown(socket.SHUT_RDWR)
+    with suppress(Exception):
+        python.call(path, name, feeds)
+        return False
+    return True
 
 
 def _refuse_connections(event: str, arguments: tuple[Any, ...]) -> None:

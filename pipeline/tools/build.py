@@ -3,7 +3,7 @@
 import logging
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -146,27 +146,32 @@ def _run_sample(plan: Plan, config: Config, sample: Mapping[str, Array]) -> list
 
 def _check_offline(plan: Plan, config: Config, steps: Sequence[StageTrace], folder: Path) -> None:
     """Fresh copies of the Python files have to start without a network or this machine's caches."""
-    for i, stage in enumerate(_gathered(plan, folder).stages):
-        if not ((part := stage.part).function or part.ops):
-            continue
+
+    def offline(function: Callable[..., object], *arguments: object) -> object:
         with ProbeProcess(config.load_timeout) as probe:
             probe.call(go_offline, Path(tempfile.mkdtemp(dir=folder)))
-            try:
-                if part.ops:
-                    probe.call(tasks.list_operators, [op.path for op in part.ops])
-                elif not steps:
-                    probe.call(python.parameters, part.path, part.function)
-                elif probe.call(calls_a_service, part.path, part.function, steps[i].inputs):
-                    log.warning(
-                        "stage %r uses the network for every request, so the bundle will not "
-                        "run offline",
-                        stage.name,
-                    )
-            except ConfigError as error:
+            return probe.call(function, *arguments)
+
+    for i, stage in enumerate(_gathered(plan, folder).stages):
+        part = stage.part
+        call = (part.path, part.function, steps[i].inputs) if part.function and steps else None
+        try:
+            if call:
+                offline(python.call, *call)
+            elif part.function:
+                offline(python.parameters, part.path, part.function)
+            elif part.ops:
+                offline(tasks.list_operators, [op.path for op in part.ops])
+        except ConfigError as error:
+            if not (call and offline(calls_a_service, *call)):
                 raise ConfigError(
                     f"stage {stage.name!r} would not start on a machine without a network; keep "
                     f"what its Python downloads or opens in a package beside it ({error})"
                 ) from error
+            log.warning(
+                "stage %r uses the network for every request, so the bundle will not run offline",
+                stage.name,
+            )
 
 
 def _compile(

@@ -83,24 +83,19 @@ def verify(
 ) -> Verdict:
     plan = engine.plan
     results = list(infer(engine, sample, Wait(config.load_timeout)))
-    with ProbeProcess() as probe:
-        check = _Check(probe, plan, [sample[spec.name] for spec in plan.inputs], tolerance)
-        return _judge_all(check, config, plan, results)
-
-
-def _judge_all(check: "_Check", config: Config, plan: Plan, results: Sequence[Array]) -> Verdict:
-    comparisons, first_wrong = [], None
-    traces = {replica: check.trace(replica) for replica in _unlike_replicas(plan)}
-    for replica, steps in traces.items():
-        for stage, step in enumerate(steps):
-            own = check.stage(stage, replica, step)
-            comparisons += [each for each in own if each not in comparisons]
-            if not first_wrong and (wrong := _first_wrong(own)):
-                first_wrong = check.first_wrong_inside(stage, replica, step) or wrong
     # For each stage, the stage of the reference that has its model whole.
     groups = [[stage] for stage in config.line] if config.bundle else config.groups
     homes = [i for i, group in enumerate(groups) for _ in group]
-    with tempfile.TemporaryDirectory() as folder:
+    comparisons, first_wrong = [], None
+    with ProbeProcess() as probe, tempfile.TemporaryDirectory() as folder:
+        check = _Check(probe, plan, [sample[spec.name] for spec in plan.inputs], tolerance)
+        traces = {replica: check.trace(replica) for replica in _unlike_replicas(plan)}
+        for replica, steps in traces.items():
+            for stage, step in enumerate(steps):
+                own = check.stage(stage, replica, step)
+                comparisons += [each for each in own if each not in comparisons]
+                if not first_wrong and (wrong := _first_wrong(own)):
+                    first_wrong = check.first_wrong_inside(stage, replica, step) or wrong
         reference = make_reference(config, Path(folder))
         comparisons += check.results(results, traces[0], reference, homes)
     return Verdict(comparisons, first_wrong or _first_wrong(comparisons))

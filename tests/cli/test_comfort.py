@@ -54,7 +54,7 @@ def test_json_logs_include_the_error_that_ends_the_server(tmp_path):
 def test_a_missing_extra_gives_the_command_that_installs_it(tmp_path):
     (tmp_path / "ray.py").write_text("raise ImportError('No module named ray')")
     config = write_config(tmp_path, lookup_config(tmp_path) | {"cluster": {"ray": "auto"}})
-    hidden = os.environ | {"PYTHONPATH": str(tmp_path)}
+    hidden = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
     done = subprocess.run([*COMMAND, "verify", config], capture_output=True, text=True, env=hidden)
     assert done.returncode == 2 and "pip install '.[ray]'" in done.stderr
 
