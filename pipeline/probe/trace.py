@@ -93,20 +93,13 @@ def trace(
         ]
 
 
-def inner_tensors(part: Part) -> list[str]:
-    """What a part computes from its inputs, in running order."""
-    return (
-        part.outputs
-        if part.function
-        else [spec.name for spec in load_model(part.path, ops=part.ops).specs.values()]
-    )
-
-
 def inspect(plan: Plan, inputs: Sequence[Array], names: Sequence[str]) -> dict[str, Array]:
     """A bare name means the last stage that has it, and `stage.name` means that stage."""
     homes: dict[str, tuple[int, str]] = {}
     for i, stage in enumerate(plan.stages):
-        own = inner_tensors(stage.part)
+        own = (part := stage.part).outputs
+        if not part.function:
+            own = [spec.name for spec in load_model(part.path, ops=part.ops).specs.values()]
         homes = {f"{stage.name}.{name}": (i, name) for name in own} | homes
         homes |= {name: (i, name) for name in own}
     inner: dict[int, list[str]] = {}
