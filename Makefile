@@ -1,22 +1,26 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 SOURCES := cli client common pipeline proto server
 
 # The tests start a thousand interpreters, each of which would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo check test lint bench bench-all docs proto gpu-kit gpu
+.PHONY: demo test check pytest lint bench bench-all docs proto gpu-kit gpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
-check: lint
-	$(PYTEST) --in-process
+# mypy uses one core, so it runs beside the tests.
+test: $(VENV)/.dev
+	@$(MAKE) --no-print-directory --jobs 2 lint pytest
 
-test: lint
-	$(PYTEST)
+check: $(VENV)/.dev
+	@$(MAKE) --no-print-directory --jobs 2 lint pytest TESTS=--in-process
+
+# Many tests wait for other processes, so it takes three at a time to keep two cores busy.
+pytest: $(VENV)/.dev
+	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal $(TESTS)
 
 # mypy finds the package by its folder's name, so it gets a link named `stageline`.
 lint: $(VENV)/.dev

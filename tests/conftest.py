@@ -1,6 +1,7 @@
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from contextlib import ExitStack, closing
 from functools import cache, partial
@@ -9,15 +10,31 @@ from pathlib import Path
 import pytest
 
 from stageline.pipeline import ConfigError, Pipeline
+from stageline.pipeline.core.backends import BACKENDS
 from stageline.pipeline.core.hub import fetch
 from stageline.pipeline.planner.devices import find_devices
 from tests.support import models
 from tests.support.in_process import InProcessOnly
 
-found = cache(find_devices)
+# Each test has its own XDG_CACHE_HOME, which downloads and PoCL's binaries should not follow.
+_CACHES = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
+os.environ.setdefault("HF_HOME", str(_CACHES / "huggingface"))
+os.environ.setdefault("POCL_CACHE_DIR", str(_CACHES / "pocl/kcache"))
 
 # Otherwise PoCL compiles each kernel once more at its first launch, to make it faster.
 os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
+
+_surveys = {}
+
+
+def found(kind):
+    """The devices. A survey of GPUs takes a process, so each is made once for its environment."""
+    if not BACKENDS[kind].is_gpu:
+        return find_devices(kind)
+    environment = {**os.environ, "PYTEST_CURRENT_TEST": "", "XDG_CACHE_HOME": ""}
+    if (key := (kind, frozenset(environment.items()), *sys.path)) not in _surveys:
+        _surveys[key] = find_devices(kind)
+    return _surveys[key]
 
 
 def missing(reason):
@@ -53,12 +70,17 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def own_measurements(tmp_path, monkeypatch):
-    """Keeps the test's measurements out of the user's cache, and leaves the other caches shared."""
-    shared = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
-    for name, folder in ("HF_HOME", "huggingface"), ("POCL_CACHE_DIR", "pocl/kcache"):
-        monkeypatch.setenv(name, os.environ.get(name, str(shared / folder)))
+def own_cache(tmp_path, monkeypatch):
+    """Keeps the test's measurements, tunings and kernels from the user and from other tests."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def shared_cache(own_cache, tmp_path_factory, monkeypatch):
+    """One cache for all tests of this run that ask for it, since tuning a real model is slow."""
+    base = tmp_path_factory.getbasetemp()
+    run = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    monkeypatch.setenv("XDG_CACHE_HOME", str(run / "cache"))
 
 
 @pytest.fixture
@@ -81,8 +103,9 @@ def model(tmp_path):
 
 
 @pytest.fixture
-def start():
+def start(monkeypatch):
     """Starts pipelines, and stops them when the test ends."""
+    monkeypatch.setattr("stageline.pipeline.planner.devices.find_devices", found)
     with ExitStack() as stack:
 
         def started(config):
@@ -95,6 +118,7 @@ def start():
 
 @pytest.fixture
 def serve(tmp_path):
+    """Starts `stageline serve` processes, and ends them with the test."""
     from tests.support.serving import Server
 
     with ExitStack() as stack:
@@ -109,6 +133,7 @@ def serve(tmp_path):
 
 @pytest.fixture
 def serve_worker(tmp_path):
+    """Starts `stageline worker` processes, and ends them with the test."""
     from tests.support.serving import COMMAND, WorkerServer, with_limit
 
     with ExitStack() as stack:

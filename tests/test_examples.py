@@ -10,6 +10,8 @@ from tests.support.serving import build, write_config
 
 MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
 
+pytestmark = pytest.mark.usefixtures("shared_cache")
+
 
 @pytest.fixture
 def run(tmp_path):

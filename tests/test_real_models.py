@@ -11,6 +11,8 @@ from tests.support.observe import metric
 
 MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
 
+pytestmark = pytest.mark.usefixtures("shared_cache")
+
 # Between them, the two orders put every node on the device.
 both_orders = pytest.mark.parametrize(
     "devices", [["cpu", "opencl"], ["opencl", "cpu"]], ids="-".join

@@ -50,6 +50,8 @@ def standin(name):
 
 
 class Loaded:
+    """A stage in this process, and the `Outputs` that it writes to. Call it with its feeds."""
+
     def __init__(self, kind, path, ops=(), **settings):
         graph = onnx.load(path, load_external_data=False).graph
         self.inputs = [value.name for value in graph.input]

@@ -15,7 +15,7 @@ _NODE = {"num_gpus": 0, "include_dashboard": False}
 
 
 class LocalCluster(Cluster):
-    """Further nodes for the cluster that this process has started."""
+    """The cluster that this process has started, which can gain and lose nodes."""
 
     def __init__(self):
         super().__init__()

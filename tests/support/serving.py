@@ -1,4 +1,4 @@
-"""A real `stageline serve` process."""
+"""The commands, as real processes."""
 
 import math
 import re
@@ -77,6 +77,8 @@ def check_tracebacks(log):
 
 
 class Server:
+    """A real `stageline serve` process."""
+
     def __init__(self, folder, config, command=COMMAND):
         self.log = folder / "server.log"
         with self.log.open("w") as log:
@@ -152,7 +154,7 @@ class WorkerServer:
 
 
 class Relay:
-    """Stands before a server of ours, and can stall, or break just as a reply comes."""
+    """A TCP proxy before a server of ours, which can stall, or break just as a reply comes."""
 
     def __init__(self, address, bytes_per_second=math.inf):
         self.sent = 0  # bytes towards the server

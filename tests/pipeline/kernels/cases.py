@@ -1,10 +1,12 @@
 """Small models with their right answers. Many run as one model, for one compiler run."""
 
 import re
+import sys
 import warnings
 from collections import defaultdict
 from contextlib import closing
 from functools import cache
+from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +25,8 @@ from tests.support.backends import Loaded
 
 
 class Case(NamedTuple):
+    """A model, its inputs and its right answers."""
+
     name: str
     model: onnx.ModelProto
     feeds: dict
@@ -49,6 +53,8 @@ class Case(NamedTuple):
 
 
 class Weight(NamedTuple):
+    """An array that `case` puts into the model, and does not feed."""
+
     array: np.ndarray
 
 
@@ -79,6 +85,8 @@ def case(body, opset=17, **values):
 @cache
 def node_tests():
     """ONNX's own, of the operators and the types that GPU stages have."""
+    if "LpPool" not in OPERATORS:  # its answers take a third of the time that collecting does
+        sys.modules[f"{collect_testcases.__module__}.lppool"] = ModuleType("lppool")
     with warnings.catch_warnings(action="ignore"):
         tests = collect_testcases()
     newest = _newest_opset()
@@ -131,6 +139,8 @@ _NOWHERE = Placement(Device("opencl"), cores=[], strict=True)
 
 
 class _NoDriver:
+    """A driver that is enough to lower a graph, and runs nothing."""
+
     info, compiler, prelude, serial, libraries = DeviceInfo("", "", 0, ""), "", "", False, ()
 
 

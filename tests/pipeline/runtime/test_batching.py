@@ -34,7 +34,7 @@ def test_waiting_requests_are_joined_and_each_gets_its_own_rows(lookup):
     assert metric(pipeline.metrics(), "stage_seconds_count", stage="add", phase="compute") == 5
 
 
-def test_a_lone_request_waits_for_company_only_as_long_as_allowed(lookup):
+def test_a_lone_request_waits_for_others_only_as_long_as_allowed(lookup):
     assert lookup(max_size=4).infer({"i": [1]}, timeout=30)[0] == 20
     patient = lookup(max_size=4, max_wait="300ms")
     started = time.monotonic()
@@ -69,14 +69,14 @@ def test_one_bad_request_in_a_batch_fails_alone(lookup):
         pipeline.get_output()
 
 
-def test_the_pool_is_bounded_and_a_stop_flushes_it(lookup):
+def test_the_batcher_is_bounded_and_a_stop_flushes_it(lookup):
     pipeline = lookup(max_size=2, max_wait="1h")
     pipeline.set_input("i", [1])
     accepted = 0
     with paused(pids(pipeline)[0]), pytest.raises(PipelineFull):
         for accepted in range(100):  # noqa: B007
             pipeline.run(timeout=0.5)
-    assert accepted == 2 * (1 + 4 + 4)  # running, queued before the stage, and in the pool
+    assert accepted == 2 * (1 + 4 + 4)  # running, queued before the stage, and in the batcher
     pipeline.run()
     pipeline.stop()
     assert [pipeline.get_output()[0] for _ in range(accepted + 1)] == [20] * (accepted + 1)

@@ -46,11 +46,12 @@ def steps(tmp_path):
 @pytest.fixture
 def around(steps, model):
     path = model("g (float[N] x) => (float[N] y) { a = Neg(x) y = Add(a, a) }")
-    stages = [steps("count"), {"name": "one"}, {"name": "two"}, steps("label")]
+    stages = [steps("count"), {"name": "one", "until": "a"}, {"name": "two"}, steps("label")]
     return {"model": str(path), "stages": stages, "sample": {"text": ["hello"]}}
 
 
 def test_functions_stand_before_and_after_a_cut_model(connect, around):
+    del around["stages"][1]["until"]  # so the model is measured on what the function returns
     pipeline = connect(around | {"outputs": {"label": "label.label", "y": "two.y"}})
     assert pipeline.describe()["inputs"] == [{"name": "text", "dtype": "str", "shape": [None]}]
     result = pipeline.infer({"text": ["día", ""]})
@@ -58,7 +59,7 @@ def test_functions_stand_before_and_after_a_cut_model(connect, around):
 
 
 def test_functions_leave_the_cores_to_the_model(start, around):
-    del around["stages"][2]
+    around["stages"][1:3] = [{}]
     plan = start(around)._engine.plan
     assert [stage.replicas[0].threads for stage in plan.stages][::2] == [1, 1]
     assert plan.stages[1].replicas[0].cores == sorted(os.sched_getaffinity(0))

@@ -12,7 +12,7 @@ numerical_note = SimpleNamespace(TENSOR_CORE=0, DOWN_CONVERT_INPUTS=1, NONDETERM
 
 
 class cudnnGraphNotSupportedError(Exception):
-    pass
+    """The refusal of a graph."""
 
 
 def create_handle():
@@ -24,6 +24,8 @@ def set_stream(*, handle, stream):
 
 
 class Tensor:
+    """A description of a tensor."""
+
     def __init__(self, **fields):
         vars(self).update(fields)
 
@@ -38,6 +40,8 @@ class Tensor:
 
 
 class pygraph:
+    """A graph of operations."""
+
     def __init__(self, *, handle, io_data_type, intermediate_data_type, compute_data_type):
         self._type, self._tf32 = io_data_type, True
 

@@ -16,10 +16,12 @@ MEMORY = 1 << 30
 
 
 class CUDARuntimeError(RuntimeError):
-    pass
+    """An error of the runtime."""
 
 
 class Device:
+    """The one GPU."""
+
     compute_capability = "90"
 
     def __init__(self, index):
@@ -30,6 +32,8 @@ class Device:
 
 
 class Memory:
+    """A block of device memory, which is the host's."""
+
     def __init__(self, size):
         if size > MEMORY:
             raise CUDARuntimeError("cudaErrorMemoryAllocation: out of memory")
@@ -41,6 +45,8 @@ PinnedMemory = Memory
 
 
 class Module:
+    """A loaded binary."""
+
     def load(self, binary):
         with tempfile.NamedTemporaryFile() as file:
             file.write(binary)
@@ -65,6 +71,8 @@ streams = {}
 
 
 class Stream:
+    """A queue of work."""
+
     def __init__(self, *, non_blocking):
         self.queued = deque()
         self._captured = None
@@ -94,6 +102,8 @@ class Stream:
 
 
 class Event:
+    """A point in a stream."""
+
     def __init__(self, *, disable_timing):
         self.ptr = self
 

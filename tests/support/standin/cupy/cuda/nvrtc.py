@@ -7,15 +7,18 @@ from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
+# In later standards, <math.h> takes twice as long to compile.
+_OPTIONS = "-std=gnu++14", "-Og", "-w", "-shared", "-fPIC"
+
 
 class NVRTCError(RuntimeError):
-    pass
+    """A failed compilation."""
 
 
 @cache
 def build(code):
     with tempfile.TemporaryDirectory() as folder:
-        command = ["g++", "-Og", "-w", "-shared", "-fPIC", "-x", "c++", "-", "-o", f"{folder}/out"]
+        command = ["g++", *_OPTIONS, "-x", "c++", "-", "-o", f"{folder}/out"]
         done = subprocess.run(command, input=code, text=True, capture_output=True)
         return None if done.returncode else Path(folder, "out").read_bytes(), done.stderr
 

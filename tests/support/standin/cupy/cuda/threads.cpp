@@ -1,11 +1,12 @@
 // Runs CUDA kernels on the CPU. Each thread of a block is a fiber, which yields at a barrier.
-#include <algorithm>
 #include <math.h>
 #include <string.h>
 #include <ucontext.h>
+#include <utility>
 
-using std::max;
-using std::min;
+// These two would come from <algorithm>, which takes longer to compile than most kernels.
+template <class T> static T max(T a, T b) { return a < b ? b : a; }
+template <class T> static T min(T a, T b) { return b < a ? b : a; }
 
 static struct { unsigned x; } blockIdx, threadIdx;
 static ucontext_t scheduler, fibers[256];
