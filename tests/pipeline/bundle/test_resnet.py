@@ -36,11 +36,15 @@ def random_weights():
     ],
 )
 def test_it_gives_the_same(start, serve_worker, tmp_path, device, tolerance):
-    onnx.save(resnet.build(random_weights()), path := tmp_path / "resnet18.onnx")
-    request = {"data": floats(1, 3, 224, 224)}
+    side = 64 if device == "opencl" else 224  # that may be a CPU, on which tuning is slow
+    model = resnet.build(random_weights())
+    for axis in model.graph.input[0].type.tensor_type.shape.dim[2:]:
+        axis.dim_value = side
+    onnx.save(model, path := tmp_path / "resnet18.onnx")
+    request = {"data": floats(1, 3, side, side)}
     expected, folder = reference(path, request), path.parent
     stages = [{"until": "layer2.1"}, {"device": device}]
-    config = {"model": str(path), "stages": stages, "shapes": {"data": [1, 3, 224, 224]}}
+    config = {"model": str(path), "stages": stages, "shapes": {"data": [1, 3, side, side]}}
     whole = build(write_config(folder, config), folder / "whole.stageline")
     path.unlink()
     bare = build(whole, folder / "bare.stageline", "--no-weights")
