@@ -8,13 +8,17 @@ import pytest
 
 from stageline.cli import plan
 from stageline.cli.main import main
+from stageline.pipeline.planner import devices
 from stageline.pipeline.tools import candidates, overheads, trial
 
 measure_overheads_once = cache(overheads.measure_overheads)
+find_devices_once = cache(devices.find_devices)
 
 
 @pytest.fixture(autouse=True)
-def short_trials(monkeypatch):
+def quick(monkeypatch):
+    """The machine is measured once for all tests, and trials are short."""
+    monkeypatch.setattr(devices, "find_devices", find_devices_once)
     monkeypatch.setattr(candidates, "measure_overheads", measure_overheads_once)
     monkeypatch.setattr(trial, "_SECONDS", 0.1)
     monkeypatch.setattr(trial, "_MAX_ROUNDS", 3)
