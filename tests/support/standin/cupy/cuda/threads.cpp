@@ -1,5 +1,7 @@
 // Runs CUDA kernels on the CPU. Each thread of a block is a fiber, which yields at a barrier.
+#undef _FORTIFY_SOURCE  // which forbids jumps between stacks
 #include <math.h>
+#include <setjmp.h>
 #include <string.h>
 #include <ucontext.h>
 #include <utility>
@@ -9,18 +11,24 @@ template <class T> static T max(T a, T b) { return a < b ? b : a; }
 template <class T> static T min(T a, T b) { return b < a ? b : a; }
 
 static struct { unsigned x; } blockIdx, threadIdx;
-static ucontext_t scheduler, fibers[256];
+static jmp_buf scheduler, fibers[256];
+static unsigned fiber_count;
 static char stacks[256][16384];
 static bool finished[256];
 static const long* arguments;
 static void (*kernel)();
+
+// Unlike swapcontext, this makes no system call.
+static void jump(jmp_buf from, jmp_buf to) {
+    if (!_setjmp(from)) _longjmp(to, 1);
+}
 
 #define __global__
 #define __device__
 #define __forceinline__ inline
 #define __launch_bounds__(threads)
 #define __shared__ static
-static void __syncthreads() { swapcontext(&fibers[threadIdx.x], &scheduler); }
+static void __syncthreads() { jump(fibers[threadIdx.x], scheduler); }
 
 static float widen(unsigned short bits) { _Float16 h; memcpy(&h, &bits, 2); return h; }
 static unsigned short narrow(_Float16 h) { unsigned short bits; memcpy(&bits, &h, 2); return bits; }
@@ -39,20 +47,25 @@ static void thread() {
     finished[threadIdx.x] = true;
 }
 
+// A fiber runs its thread of every block, and waits at a barrier in between.
+static void add_fiber() {
+    static ucontext_t start;
+    threadIdx.x = fiber_count++;
+    getcontext(&start);
+    start.uc_stack = {stacks[threadIdx.x], 0, sizeof stacks[0]};
+    makecontext(&start, +[] { for (;; thread()) __syncthreads(); }, 0);
+    if (!_setjmp(scheduler)) setcontext(&start);
+}
+
 static void launch(unsigned blocks, unsigned threads, bool has_barriers) {
+    while (has_barriers && fiber_count < threads) add_fiber();
     for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) {
-        for (unsigned t = 0; t < threads && has_barriers; t++) {
-            finished[t] = false;
-            getcontext(&fibers[t]);
-            fibers[t].uc_stack = {stacks[t], 0, sizeof stacks[t]};
-            fibers[t].uc_link = &scheduler;
-            makecontext(&fibers[t], thread, 0);
-        }
+        memset(finished, 0, threads);
         for (bool waiting = true; waiting;) {
             waiting = false;
             for (threadIdx.x = 0; threadIdx.x < threads; threadIdx.x++) {
                 if (!has_barriers) thread();
-                else if (!finished[threadIdx.x]) swapcontext(&scheduler, &fibers[threadIdx.x]);
+                else if (!finished[threadIdx.x]) jump(scheduler, fibers[threadIdx.x]);
                 waiting |= !finished[threadIdx.x];
             }
         }
