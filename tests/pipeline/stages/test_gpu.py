@@ -89,7 +89,7 @@ def test_memory_is_flat_over_many_shapes_and_weights_are_there_once(kind, layer,
                 for rows in *shapes, *range(2, 10):  # so that the same captures are held each time
                     stage({"x": floats(rows, 24)})
                 gc.collect()
-                held.append(tracemalloc.get_ttimed_memory()[0])
+                held.append(tracemalloc.get_traced_memory()[0])
         finally:
             tracemalloc.stop()
     assert held[1] - held[0] < 100_000
