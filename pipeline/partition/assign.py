@@ -3,10 +3,9 @@
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 
-import onnx_ir as ir
-
 from stageline.common.errors import ConfigError, suggest
 from stageline.pipeline.graph.graph import Graph, name_of, needed_for, reads, writes
+from stageline.pipeline.graph.ir import ir
 
 
 @dataclass(frozen=True)

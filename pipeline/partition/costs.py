@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
-import onnx_ir as ir
 
 from stageline.pipeline.graph.graph import Graph, reads, writes
+from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.partition.places import Floats, Places, crossing, find_spans
 
 Key = TypeVar("Key")

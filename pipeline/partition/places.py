@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-import onnx_ir as ir
 from numpy.typing import NDArray
 
 from stageline.pipeline.graph.graph import Graph, reads, writes
+from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.graph.quantized import is_inside_a_group
 
 Floats = NDArray[np.float64]

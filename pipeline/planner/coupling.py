@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import onnx_ir as ir
 
 from stageline.common.arrays import CODES, Array
 from stageline.common.errors import StageError
@@ -14,6 +13,7 @@ from stageline.pipeline.core.plan import Plan
 from stageline.pipeline.graph.coupling.shapes import Known
 from stageline.pipeline.graph.coupling.tensor import BatchTensor, Finding, Rows, worst
 from stageline.pipeline.graph.coupling.walk import Walk
+from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.probe.trace import trace
 
 Counts = tuple[int, int]

@@ -7,12 +7,12 @@ from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
-import onnx_ir as ir
 from pydantic import ByteSize
 
 from stageline.common.arrays import Array
 from stageline.common.errors import ConfigError
 from stageline.pipeline.core.plan import CPU, Part
+from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.graph.model import Model
 from stageline.pipeline.graph.split import cut_out, save_part
 from stageline.pipeline.partition.assign import Cut, assign

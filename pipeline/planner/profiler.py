@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
-import onnx_ir as ir
 
 from stageline.common.arrays import Array
 from stageline.common.errors import ConfigError
@@ -27,6 +26,7 @@ from stageline.pipeline.core.cores import any_cpu
 from stageline.pipeline.core.ort import VERSION
 from stageline.pipeline.core.plan import Part, Placement
 from stageline.pipeline.graph.graph import display_name, name_of, reads, writes
+from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.graph.model import Model, about
 from stageline.pipeline.graph.split import cut_out, save_part
 from stageline.pipeline.partition.costs import Speed

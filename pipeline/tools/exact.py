@@ -9,7 +9,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
 from stageline.common.arrays import CODES, Array
@@ -18,6 +17,7 @@ from stageline.pipeline.core.plan import Part, Placement, UserOperator
 from stageline.pipeline.graph.extract import isolate
 from stageline.pipeline.graph.functions import inline_functions
 from stageline.pipeline.graph.graph import find_operator, name_of, needed_for, reads, writes
+from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.graph.reader import read_model
 from stageline.pipeline.kernels.definition import defined_in
 from stageline.pipeline.probe import tasks
