@@ -1,5 +1,5 @@
 import asyncio
-from contextlib import aclosing
+from contextlib import aclosing, closing
 
 import numpy as np
 import pytest
@@ -7,17 +7,22 @@ import pytest
 from stageline.client import AsyncClient, InputError, NothingPending, PipelineStopped, StageError
 from tests.support.models import lookup_config
 from tests.support.observe import eventually, metric, paused, pids
+from tests.support.serving import Server
 
 
-@pytest.fixture
-def run(serve, tmp_path):
-    server = serve(lookup_config(tmp_path))
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("server")
+    with closing(Server(folder, lookup_config(folder))) as started:
+        yield started.ready()
 
-    async def connected(test):
+
+def run(test, server):
+    async def connected():
         async with AsyncClient(server.address) as client:
             await test(client, server)
 
-    return lambda test: asyncio.run(connected(test))
+    asyncio.run(connected())
 
 
 class Learned:
@@ -30,7 +35,7 @@ class Learned:
         return memoryview(np.array([4]))
 
 
-def test_it_has_the_calls_and_errors_of_a_client(run):
+def test_it_has_the_calls_and_errors_of_a_client(serve, tmp_path):
     async def test(client, server):
         results = await asyncio.gather(*(client.infer({"i": [n]}) for n in range(50)))
         assert [each["y"] for each in results] == list(range(10, 510, 10))
@@ -49,10 +54,10 @@ def test_it_has_the_calls_and_errors_of_a_client(run):
         with pytest.raises(PipelineStopped):
             await client.infer({"i": [1]})
 
-    run(test)
+    run(test, serve(lookup_config(tmp_path)))
 
 
-def test_streams_take_either_kind_of_source_and_may_be_left(run):
+def test_streams_take_either_kind_of_source_and_may_be_left(server):
     async def camera():
         yield {"i": [1]}
         await asyncio.Event().wait()
@@ -68,18 +73,22 @@ def test_streams_take_either_kind_of_source_and_may_be_left(run):
     def others():
         return asyncio.all_tasks() - {asyncio.current_task()}
 
-    run(test)
+    run(test, server)
 
 
-def test_a_cancelled_call_blocks_no_loop_and_loses_no_result(run):
+def test_a_cancelled_call_blocks_no_loop_and_loses_no_result(server):
     async def test(client, server):
         await client.set_input("i", [1])
+        before = metric(server.scrape(), "requests_total", status="cancelled")
         with paused(pids(server.client())[0]):
             id = await client.run()
             for call in client.get_output(), client.infer({"i": [2]}):
                 with pytest.raises(TimeoutError):
                     await asyncio.wait_for(call, 0.2)
-            eventually(lambda: metric(server.scrape(), "requests_total", status="cancelled") == 1)
+            eventually(
+                lambda: metric(server.scrape(), "requests_total", status="cancelled") > before
+            )
         assert (await client.get_output()).id == id
+        assert metric(server.scrape(), "requests_total", status="cancelled") == before + 1
 
-    run(test)
+    run(test, server)

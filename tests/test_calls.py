@@ -4,6 +4,7 @@ import itertools
 import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -15,13 +16,30 @@ from stageline.client import (
     PipelineStopped,
     StageError,
 )
-from tests.support.models import assert_same, chain_config, floats, lookup_config
+from stageline.pipeline import Pipeline
+from tests.support.models import assert_same, chain_config, lookup_config
 from tests.support.observe import alive, eventually, metric, paused, pids
+from tests.support.serving import Server
+
+
+@pytest.fixture(scope="module", params=["local", "grpc"])
+def lookup(request, tmp_path_factory):
+    """One for all the tests that leave it running, with nothing unread."""
+    config = lookup_config(folder := tmp_path_factory.mktemp("lookup"))
+    if request.param == "local":
+        with Pipeline.from_config(config) as pipeline:
+            yield pipeline
+    else:
+        with closing(Server(folder, config)) as server:
+            yield server.ready().client()
 
 
 @pytest.fixture
-def lookup(connect, tmp_path):
-    return connect(lookup_config(tmp_path))
+def counted(lookup):
+    """Gives the requests of a status since the test began."""
+    eventually(lambda: metric(lookup.metrics(), "requests_in_flight") == 0)
+    before = {status: requests_counted(lookup, status) for status in ("ok", "cancelled")}
+    return lambda status: requests_counted(lookup, status) - before[status]
 
 
 def requests_counted(pipeline, status):
@@ -56,7 +74,6 @@ def test_inputs_are_copied_and_stay_set_and_results_are_the_callers(lookup):
     kept += 1
     assert list(lookup.get_output()["y"]) == [20, 30]
     assert len(list(lookup.stream({"i": [n, n]} for n in range(100)))) == 100
-    lookup.stop()
     assert list(kept) == [21, 31]
 
 
@@ -85,8 +102,6 @@ def test_odd_types_and_shapes_cross_every_boundary(connect, model):
 
 
 def test_a_bad_request_is_refused_with_the_cause_and_the_next_one_works(lookup):
-    with pytest.raises(InputError, match=r"no value for input 'i' \(int64\[N\]\)"):
-        lookup.run()
     for inputs, message in [
         ({}, "no value for input 'i'"),
         ({"ii": [1]}, "no input 'ii'; did you mean 'i'"),
@@ -134,6 +149,9 @@ def test_a_timeout_keeps_the_result(lookup):
 
 def test_a_full_pipeline_refuses_and_later_makes_room(connect, tmp_path):
     pipeline = connect(lookup_config(tmp_path, queue={"depth": 2}))
+    with pytest.raises(InputError, match=r"no value for input 'i' \(int64\[N\]\)"):
+        pipeline.run()
+    refused = requests_counted(pipeline, "rejected")
     pipeline.set_input("i", [1])
     with ThreadPoolExecutor() as threads:
         with paused(pids(pipeline)[1]):
@@ -146,7 +164,8 @@ def test_a_full_pipeline_refuses_and_later_makes_room(connect, tmp_path):
             waiting = threads.submit(pipeline.run, timeout=None)
         accepted.append(waiting.result())
     assert [pipeline.get_output().id for _ in accepted] == accepted
-    assert (requests_counted(pipeline, "ok"), requests_counted(pipeline, "rejected")) == (6, 2)
+    assert requests_counted(pipeline, "ok") == 6
+    assert requests_counted(pipeline, "rejected") == refused + 2
 
 
 def test_unread_results_hold_back_run_only(connect, tmp_path):
@@ -169,14 +188,14 @@ def test_infer_is_safe_from_many_threads(lookup):
     assert list(results) == [10 * (i + 1) for i in range(900)]
 
 
-def test_an_infer_that_times_out_gives_its_room_back(lookup):
+def test_an_infer_that_times_out_gives_its_room_back(lookup, counted):
     with paused(pids(lookup)[0]):
         for _ in range(30):
             with pytest.raises(TimeoutError) as failure:
                 lookup.infer({"i": [1]}, timeout=0.005)
             assert not isinstance(failure.value, PipelineFull)
     assert lookup.infer({"i": [2]})[0] == 30
-    assert (requests_counted(lookup, "cancelled"), requests_counted(lookup, "ok")) == (30, 1)
+    assert (counted("cancelled"), counted("ok")) == (30, 1)
 
 
 def test_a_stream_copies_each_item_before_it_reads_the_next(lookup):
@@ -230,7 +249,7 @@ def test_errors_in_a_stream_come_in_their_turn(lookup):
         next(results)
 
 
-def test_closing_a_stream_cancels_its_requests(lookup):
+def test_closing_a_stream_cancels_its_requests(lookup, counted):
     go_on = threading.Event()
 
     def source():
@@ -244,14 +263,15 @@ def test_closing_a_stream_cancels_its_requests(lookup):
         go_on.set()
         eventually(lambda: metric(lookup.metrics(), "queue_depth") == 4)
         results.close()
-        eventually(lambda: requests_counted(lookup, "cancelled") >= 5)
+        eventually(lambda: counted("cancelled") >= 5)
     eventually(lambda: "stageline-stream" not in {thread.name for thread in threading.enumerate()})
     assert lookup.infer({"i": [2]})[0] == 30
-    assert requests_counted(lookup, "ok") == 2
+    assert counted("ok") == 2
 
 
-def test_stop_finishes_what_was_accepted_and_keeps_it_readable(lookup):
-    workers = pids(lookup)
+def test_stop_finishes_what_was_accepted_and_keeps_it_readable(connect, tmp_path):
+    lookup = connect(lookup_config(tmp_path))
+    workers, kept = pids(lookup), lookup.infer({"i": [1, 2]})[0]
     lookup.set_input("i", [1])
     with ThreadPoolExecutor() as threads:
         with paused(workers[0]):
@@ -261,6 +281,7 @@ def test_stop_finishes_what_was_accepted_and_keeps_it_readable(lookup):
             assert isinstance(entering.exception(), PipelineStopped)
         stopping.result()
     assert not any(map(alive, workers))
+    assert list(kept) == [20, 30]
     lookup.stop()
     assert [lookup.get_output().id for _ in ids] == ids
     with pytest.raises(NothingPending):
@@ -276,7 +297,8 @@ def test_stop_finishes_what_was_accepted_and_keeps_it_readable(lookup):
             call()
 
 
-def test_stop_fails_what_does_not_finish_in_time_and_every_waiting_call(lookup):
+def test_stop_fails_what_does_not_finish_in_time_and_every_waiting_call(connect, tmp_path):
+    lookup = connect(lookup_config(tmp_path))
     workers = pids(lookup)
     lookup.set_input("i", [1])
     lookup.run()
@@ -321,7 +343,6 @@ def test_describe(connect, model):
     }
 
 
-def test_large_tensors_pass_both_ways(connect, model):
-    pipeline = connect({"model": str(model("g (float[N] x) => (y) { y = Neg(x) }"))})
-    x = floats(3_000_000)
-    assert_same(pipeline.infer({"x": x}), [-x])
+def test_large_tensors_pass_both_ways(lookup):
+    i = np.random.default_rng(0).integers(0, 999, 3_000_000)
+    assert_same(lookup.infer({"i": i}), [np.float32(10 * (i + 1))])

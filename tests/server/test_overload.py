@@ -89,8 +89,8 @@ def test_a_watcher_of_health_that_reads_nothing_does_not_hold_up_a_restart(serve
         clogging.cancel()
 
 
-def test_a_closed_client_leaves_no_inputs_behind(serve, tmp_path):
-    server = serve(lookup_config(tmp_path, server={"max_buffered": "1MiB"}))
+def test_a_closed_client_leaves_no_inputs_behind(strict_server):
+    server = strict_server
     first, second, large = server.client(), server.client(), np.ones(100_000, np.int64)
     for _ in range(2):
         first.set_input("i", large)
@@ -98,10 +98,11 @@ def test_a_closed_client_leaves_no_inputs_behind(serve, tmp_path):
         second.set_input("i", large)
     first.close()
     second.set_input("i", large)
+    second.close()
 
 
-def test_no_kind_of_call_crowds_out_another(serve, tmp_path):
-    server = serve(lookup_config(tmp_path))
+def test_no_kind_of_call_keeps_out_another(default_server):
+    server = default_server
     client, release = server.client(), threading.Event()
 
     def silent():
@@ -155,8 +156,8 @@ def test_work_that_nobody_waits_for_is_not_computed_and_all_room_comes_back(serv
             client.run(timeout=10)
 
 
-def test_a_lost_reply_does_not_put_results_out_of_step(serve, tmp_path):
-    server = serve(lookup_config(tmp_path))
+def test_a_lost_reply_does_not_put_results_out_of_step(default_server):
+    server = default_server
     with closing(Relay(server.address)) as relay, Client(relay.address) as client:
 
         def run(i):

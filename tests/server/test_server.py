@@ -36,8 +36,12 @@ def lookup(serve, tmp_path):
     return lambda **keys: serve(lookup_config(tmp_path, **keys))
 
 
-def test_a_plain_grpc_client_finds_the_service_and_gets_the_stated_codes(lookup):
-    server = lookup(server={"max_message": "1MiB", "allow_stop": False})
+def counted(server, status):
+    return metric(server.scrape(), "requests_total", status=status)
+
+
+def test_a_plain_grpc_client_finds_the_service_and_gets_the_stated_codes(strict_server):
+    server = strict_server
     assert all(serving(server.address, name) for name in ("", "liveness", "stageline.v1.Pipeline"))
     with grpc.insecure_channel(server.address) as channel:
         found = ProtoReflectionDescriptorDatabase(channel).FindFileContainingSymbol(
@@ -66,39 +70,40 @@ def test_a_plain_grpc_client_finds_the_service_and_gets_the_stated_codes(lookup)
         server.client().stop()
 
 
-def test_clients_have_their_own_inputs_results_and_share_of_the_unread(lookup):
-    server = lookup(queue={"unread": "4KiB"})
+def test_clients_have_their_own_inputs_results_and_share_of_the_unread(strict_server):
+    server = strict_server
     hoarder, other = server.client(), server.client()
     hoarder.set_input("i", [1])
     other.set_input("i", [2])
+    before = counted(server, "ok")
     hoarder.run()
-    eventually(lambda: metric(server.scrape(), "requests_total", status="ok") == 1)
+    eventually(lambda: counted(server, "ok") == before + 1)
     with pytest.raises(PipelineFull):
         hoarder.run(timeout=0)
     other.run(timeout=0)
     assert (other.get_output()[0], hoarder.get_output()[0]) == (30, 20)
 
 
-def test_a_call_whose_deadline_passes_is_cancelled_and_takes_no_result(lookup):
-    server = lookup()
-    client = server.client()
+def test_a_call_whose_deadline_passes_is_cancelled_and_takes_no_result(default_server):
+    server = default_server
+    client, before = server.client(), counted(server, "cancelled")
     with grpc.insecure_channel(server.address) as channel:
         stub = PipelineStub(channel)
         session = stub.SetInput(pb.SetInputRequest(inputs=[tensor(1)])).session
         fetch = pb.GetOutputRequest(session=session)
         with paused(pids(client)[0]):
-            stub.Run(pb.RunRequest(session=session))
+            id = stub.Run(pb.RunRequest(session=session)).id
             for call, request in (
                 (stub.GetOutput, fetch),
                 (stub.Infer, pb.InferRequest(inputs=[tensor(1)])),
             ):
                 assert call.future(request, timeout=0.5).code().name == "DEADLINE_EXCEEDED"
-            eventually(lambda: metric(client.metrics(), "requests_total", status="cancelled") == 1)
-        assert stub.GetOutput(fetch).id == 1
+            eventually(lambda: counted(server, "cancelled") == before + 1)
+        assert stub.GetOutput(fetch).id == id
 
 
-def test_health_answers_beside_many_open_streams_and_an_idle_server_rests(lookup):
-    server = lookup()
+def test_health_answers_beside_many_open_streams_and_an_idle_server_rests(default_server):
+    server = default_server
     client, camera = server.client(), queue.SimpleQueue()
 
     def source():
@@ -194,8 +199,8 @@ def test_a_loading_server_is_alive_but_not_ready_and_stops_on_a_signal(serve, tm
     assert server.process.wait(30) == 0
 
 
-def test_an_address_that_is_taken_is_refused(lookup, serve, tmp_path):
-    on_tcp, on_unix = lookup(), lookup(server={"listen": f"unix:{tmp_path}/socket"})
+def test_an_address_that_is_taken_is_refused(default_server, lookup, serve, tmp_path):
+    on_tcp, on_unix = default_server, lookup(server={"listen": f"unix:{tmp_path}/socket"})
     with socket.create_server(("127.0.0.1", 0)) as listener:
         taken = f"127.0.0.1:{listener.getsockname()[1]}"
         for key, address in (
@@ -209,8 +214,8 @@ def test_an_address_that_is_taken_is_refused(lookup, serve, tmp_path):
     assert on_unix.client().infer({"i": [1]})[0] == 20
 
 
-def test_closing_a_client_only_disconnects(lookup):
-    server = lookup()
+def test_closing_a_client_only_disconnects(default_server):
+    server = default_server
     with server.client() as client:
         client.infer({"i": [1]})
     with pytest.raises(PipelineStopped, match="has been closed"):
@@ -242,9 +247,9 @@ def test_a_draining_server_waits_for_a_reply_that_is_slow_to_leave(lookup):
     assert server.process.wait(30) == 0
 
 
-def test_an_oversized_item_fails_alone_in_a_stream(lookup):
-    client = lookup(server={"max_message": "1KiB"}).client()
-    answers = list(client.stream([{"i": [1] * n} for n in (1, 500, 1)], return_errors=True))
+def test_an_oversized_item_fails_alone_in_a_stream(strict_server):
+    items = [{"i": np.ones(n, np.int64)} for n in (1, 1 << 18, 1)]
+    answers = list(strict_server.client().stream(items, return_errors=True))
     assert [type(answer) for answer in answers] == [Result, InputError, Result]
 
 

@@ -6,13 +6,12 @@ import pytest
 
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.pipeline_pb2_grpc import PipelineStub
-from tests.support.models import lookup_config
 from tests.support.serving import code, tensor
 
 
 @pytest.fixture
-def stub(serve, tmp_path):
-    with grpc.insecure_channel(serve(lookup_config(tmp_path)).address) as channel:
+def stub(default_server):
+    with grpc.insecure_channel(default_server.address) as channel:
         yield PipelineStub(channel)
 
 

@@ -23,7 +23,16 @@ from stageline.proto import worker_pb2 as pb
 from stageline.proto.worker_pb2_grpc import WorkerStub
 from tests.support.models import CRASH, HANG, assert_same, floats, lookup_config, tricky_config
 from tests.support.observe import alive, children, eventually, metric, paused, pids
-from tests.support.serving import Relay, stageline, write_config
+from tests.support.serving import COMMAND, Relay, WorkerServer, stageline, write_config
+
+
+@pytest.fixture(scope="module")
+def worker(tmp_path_factory):
+    """One for all the tests that neither harm it nor look at its files and processes."""
+    folder = tmp_path_factory.mktemp("worker")
+    command = ["env", f"XDG_CACHE_HOME={folder}", *COMMAND]
+    with closing(WorkerServer(folder, command=command)) as started:
+        yield started
 
 
 def held(tmp_path):
@@ -53,18 +62,17 @@ def test_a_remote_stage_is_like_a_local_one(start, serve_worker, tmp_path):
         assert done.returncode == 0 and "look" in done.stdout, done.stderr
 
 
-def test_odd_tensors_cross_the_link(start, serve_worker, model):
+def test_odd_tensors_cross_the_link(start, worker, model):
     path = model(
         "g (float16 h, bool[N,4] none, string[M] text) => (a, b, c)"
         "{ a = Neg(h) b = Not(none) c = Identity(text) }"
     )
-    pipeline = start(serve_worker().hosting({"model": str(path), "stages": [{}]}, 0))
+    pipeline = start(worker.hosting({"model": str(path), "stages": [{}]}, 0))
     result = pipeline.infer({"h": 1.5, "none": np.ones((0, 4), bool), "text": ["", "día"]})
     assert_same(result, [np.float16(-1.5), np.ones((0, 4), bool), np.array(["", "día"], object)])
 
 
-def test_several_requests_are_on_their_way_and_files_are_sent_once(start, serve_worker, model):
-    worker = serve_worker()
+def test_several_requests_are_on_their_way_and_files_are_sent_once(start, worker, model):
     path = model("g (float[N,512] x) => (y) { y = MatMul(x, w) }", w=floats(512, 512))
     with closing(Relay(worker.address)) as relay:
         config = worker.hosting({"model": str(path), "stages": [{}]}, 0, relay.address)
@@ -188,7 +196,7 @@ def test_tls(start, serve_worker, tmp_path):
     assert start(config).infer({"i": [1]})[0] == 20
 
 
-def test_an_upload_can_name_no_file_outside_its_folder(serve_worker, model, tmp_path):
+def test_an_upload_can_name_no_file_outside_its_folder(worker, model, tmp_path):
     path = model("g (float[1] x) => (y) { y = Add(x, w) }", w=floats(1))
     proto = onnx.load(path)
     onnx.external_data_helper.set_external_data(proto.graph.initializer[0], str(tmp_path / "token"))
@@ -197,7 +205,7 @@ def test_an_upload_can_name_no_file_outside_its_folder(serve_worker, model, tmp_
     artifact = pack(Part(str(path), ["x"], ["y"]))
     load = LoadRequest.of(artifact, Placement(Device("cpu"), [])).model_dump_json()
     chunks = [pb.ToStage(chunk={"file": n, "data": d}) for n, d in artifact.chunks(artifact.files)]
-    with grpc.insecure_channel(serve_worker().address) as channel:
+    with grpc.insecure_channel(worker.address) as channel:
         for text, problem in (
             (load, "outside its folder"),
             (load.replace("0/model", "../model"), "leaves its folder"),
@@ -221,11 +229,11 @@ def test_no_tensor_anywhere_in_a_model_can_name_such_a_file(model):
         read_model(path)
 
 
-def test_cuts_count_the_links_measured_speed(start, serve_worker, model):
+def test_cuts_count_the_links_measured_speed(start, worker, model):
     """The even cut would send a megabyte. Over a slow link, a lopsided one is better."""
     text = """g (float[256,256] x) => (y) { a = MatMul(x, w) b = MatMul(a, w) c = MatMul(b, w)
         d = ReduceMax<axes=[0]>(c) y = MatMul(d, v) }"""
-    path, worker = model(text, w=floats(256, 256), v=floats(256, 256)), serve_worker()
+    path = model(text, w=floats(256, 256), v=floats(256, 256))
     config = {"model": str(path), "stages": [{}, {}]}
     assert start(config).describe()["stages"][0]["nodes"] < 4
     with closing(Relay(worker.address, bytes_per_second=10e6)) as relay:
