@@ -21,7 +21,7 @@ Source = Iterable[Inputs] | AsyncIterable[Inputs]
 
 
 class AsyncClient:
-    """`Client` with methods to await, whose docs hold here too.
+    """A connection to a server, for asyncio. It has the methods of `Client`, to await.
 
     Any call may be cancelled. That cancels an `infer`, withdraws a `run`, and keeps the result of a
     `get_output` for the next one.

@@ -11,23 +11,23 @@ class StagelineError(Exception):
 
 
 class ConfigError(StagelineError, ValueError):
-    """The configuration, a model or a device is not usable as given."""
+    """A configuration, a model or a device that is not usable as given."""
 
 
 class Unavailable(ConfigError):
-    """Something that the configuration names cannot be had now, but a later try may succeed."""
+    """Something that the configuration names and that cannot be had now, though later it may."""
 
 
 class InputError(StagelineError, ValueError):
-    """An input is missing or unknown, or has the wrong type or shape."""
+    """An input that is missing or unknown, or has the wrong type or shape."""
 
 
 class PipelineFull(StagelineError, TimeoutError):
-    """There was no room in time. The request was not accepted."""
+    """A refusal: there was no room in time, and the request was not accepted."""
 
 
 class StageError(StagelineError):
-    """Request `id` failed in `stage`."""
+    """The failure of request `id` in `stage`."""
 
     def __init__(self, message: str, id: int = 0, stage: str = "") -> None:
         super().__init__(message)
@@ -36,26 +36,26 @@ class StageError(StagelineError):
 
 
 class PipelineStopped(StagelineError):
-    """The pipeline takes no more work, or its server cannot be reached."""
+    """A call to a pipeline that takes no more work, or whose server cannot be reached."""
 
 
 class NothingPending(StagelineError):
-    """`get_output` has nothing to wait for."""
+    """A `get_output` that has nothing to wait for."""
 
     def __init__(self, message: str = "no result is pending; call run() first") -> None:
         super().__init__(message)
 
 
 class NoSession(StagelineError):
-    """The server does not know the client's session."""
+    """A call in a session that the server does not know."""
 
 
 class NotAllowed(StagelineError):
-    """The server's configuration forbids the call."""
+    """A call that the server's configuration forbids."""
 
 
 class NotAuthenticated(StagelineError):
-    """The call did not have the server's token."""
+    """A call without the server's token."""
 
 
 def suggest(given: str, known: Iterable[str]) -> str:

@@ -17,7 +17,7 @@ from stageline.server.gate import Context, wait_for
 class Health(HealthServicer):
     """The health of one service, which also stands for the whole server's."""
 
-    def __init__(self, service: str, is_ready: Callable[[], bool] = lambda: False) -> None:
+    def __init__(self, service: str, is_ready: Callable[[], bool]) -> None:
         self.service, self.is_ready = service, is_ready
         self.changed = Bell()  # to be rung when `is_ready` may give another answer
 

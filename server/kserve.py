@@ -53,13 +53,12 @@ class KServeService:
         return _RESPONSES["ServerLive"](live=True)
 
     def ServerReady(self, request: Message, context: Context) -> Message:
-        served = self._native.served
-        return _RESPONSES["ServerReady"](ready=bool(served and served.engine.ready))
+        return _RESPONSES["ServerReady"](ready=self._native.is_ready())
 
     def ModelReady(self, request: Message, context: Context) -> Message:
         served = self._native.served
         known = served and not _unknown(served.engine.plan, request.name, request.version)
-        return _RESPONSES["ModelReady"](ready=bool(served and known and served.engine.ready))
+        return _RESPONSES["ModelReady"](ready=bool(known) and self._native.is_ready())
 
     def ServerMetadata(self, request: Message, context: Context) -> Message:
         return _RESPONSES["ServerMetadata"](

@@ -7,7 +7,7 @@ from stageline.common.stream import Answer, answer_size
 
 
 class ReplyCache:
-    """Answers by id. Past the limit, the oldest give way to an error that says so."""
+    """The last answers, by id. Past the limit, the oldest give way to an error that says so."""
 
     def __init__(self, limit: int) -> None:
         self._limit, self._held = limit, 0

@@ -42,7 +42,7 @@ def serve(config: Config, on_ready: Callable[[str, str], None]) -> None:
     service = PipelineService(allow_stop, settings.max_message)
     token = read_token(settings.token_file) if settings.token_file else None
     limits = Limits(token, settings.max_buffered, service.count_refusal)
-    health, registry = Health("stageline.v1.Pipeline"), CollectorRegistry()
+    health, registry = Health("stageline.v1.Pipeline", service.is_ready), CollectorRegistry()
 
     with ExitStack() as stack:
         metrics_address = stack.enter_context(metrics_port(settings.metrics, registry, health))
@@ -59,7 +59,6 @@ def serve(config: Config, on_ready: Callable[[str, str], None]) -> None:
         served = service.served = Served(engine, sessions, Budget(settings.max_buffered))
         engine.delays_idle_exit = sessions.owe_results
         registry.register(engine.metrics)
-        health.is_ready = lambda: engine.ready
         for bell in engine.refusing, engine.changed:
             stack.enter_context(bell.heard_by(health.changed.ring))
         tune_process()

@@ -41,6 +41,9 @@ class PipelineService(pipeline_pb2_grpc.PipelineServicer):
         self._max_message = max_message
         self._stoppers: dict[str, float] = {}  # the sessions that called Stop, and when it returned
 
+    def is_ready(self) -> bool:
+        return bool(self.served and self.served.engine.ready)
+
     def count_refusal(self, method: str) -> None:
         if self.served and method.endswith(("/Infer", "/Run", "/ModelInfer")):
             self.served.engine.refusals.count()

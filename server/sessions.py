@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import partial
 
 from stageline.common.arrays import Array, Inputs, size_of
@@ -31,6 +30,9 @@ class ServedSession(Session):
         self._unread, self._room, self._replies, self._freed = unread, inputs, replies, unread.freed
         self._given = self._last = 0  # how many answers, and the id of the last
         self._lock = threading.Lock()
+        # `Sessions` keeps these three, under its own lock.
+        self.calls, self.last_used = 0, time.monotonic()
+        self.closing = False  # it ends as soon as no call uses it
 
     @property
     def pending(self) -> int:
@@ -97,16 +99,6 @@ class ServedSession(Session):
         self._unread.remove(size)
 
 
-@dataclass
-class _Entry:
-    """A session and its use."""
-
-    session: ServedSession
-    calls: int = 0
-    last_used: float = field(default_factory=time.monotonic)
-    closing: bool = False  # it expires as soon as no call uses it
-
-
 class Sessions:
     """The open sessions, by their keys."""
 
@@ -114,7 +106,7 @@ class Sessions:
         self._engine = engine
         self._unread, self._inputs = Budget(max_unread), Budget(max_kept)
         self._replies = ReplyCache(max_kept)
-        self._entries: dict[str, _Entry] = {}
+        self._sessions: dict[str, ServedSession] = {}
         self._lock = threading.Lock()
 
     def open(self, inputs: Inputs) -> str:
@@ -123,8 +115,8 @@ class Sessions:
         session.set_inputs(inputs)
         key = secrets.token_urlsafe(16)
         with self._lock:
-            if len(self._entries) < MAX_SESSIONS:
-                self._entries[key] = _Entry(session)
+            if len(self._sessions) < MAX_SESSIONS:
+                self._sessions[key] = session
                 return key
         session.close()
         raise PipelineFull(
@@ -134,42 +126,41 @@ class Sessions:
     @contextmanager
     def use(self, key: str, and_close: bool = False) -> Iterator[ServedSession]:
         with self._lock:
-            entry = self._entries.get(key)
-            if entry is None:
+            if (session := self._sessions.get(key)) is None:
                 raise NoSession(
                     f"the session is unknown: it ends after {LIFETIME / 60:g} idle minutes and "
                     "with the server; set the inputs again to open a new one"
                 )
-            entry.calls += 1
-            entry.closing |= and_close
+            session.calls += 1
+            session.closing |= and_close
         try:
-            yield entry.session
+            yield session
         finally:
             with self._lock:
-                entry.calls -= 1
-                entry.last_used = time.monotonic()
-                over = entry.closing and not entry.calls and self._entries.pop(key)
+                session.calls -= 1
+                session.last_used = time.monotonic()
+                over = session.closing and not session.calls and self._sessions.pop(key)
             if over:
-                entry.session.close()
+                session.close()
 
     def owe_results(self) -> bool:
         with self._lock:
-            return any(entry.session.pending for entry in self._entries.values())
+            return any(session.pending for session in self._sessions.values())
 
     def last_fetched(self, key: str) -> float:
         """When a session that is still owed results was last in use. 0 for any other."""
         with self._lock:
-            entry = self._entries.get(key)
-            if entry is None or not (entry.session.pending or entry.calls):
+            session = self._sessions.get(key)
+            if session is None or not (session.pending or session.calls):
                 return 0
-            return time.monotonic() if entry.calls else entry.last_used
+            return time.monotonic() if session.calls else session.last_used
 
     def expire(self) -> float:
         """Close the sessions that have expired, and return the seconds until the next one may."""
         cutoff = time.monotonic() - LIFETIME
         with self._lock:
-            idle = {key: each.last_used for key, each in self._entries.items() if not each.calls}
-            expired = [self._entries.pop(key) for key, used in idle.items() if used <= cutoff]
-        for entry in expired:
-            entry.session.close()
+            idle = {key: each.last_used for key, each in self._sessions.items() if not each.calls}
+            expired = [self._sessions.pop(key) for key, used in idle.items() if used <= cutoff]
+        for session in expired:
+            session.close()
         return min((used - cutoff for used in idle.values() if used > cutoff), default=LIFETIME)
