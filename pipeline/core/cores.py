@@ -13,6 +13,8 @@ from stageline.pipeline.core.plan import CPU, Placement
 
 @dataclass(frozen=True)
 class Demand:
+    """What one stage asks of a machine's cores."""
+
     stage: str
     needs_cores: Sequence[bool]  # of its own, for each replica
     cores: Sequence[int] | None = None
@@ -21,6 +23,8 @@ class Demand:
 
 @dataclass(frozen=True)
 class Share:
+    """The cores that one worker may run on, and its number of threads."""
+
     cores: list[int]
     threads: int
 
@@ -28,10 +32,10 @@ class Share:
 def share_cores(
     demands: Sequence[Demand], usable: Sequence[int], quota: float
 ) -> list[list[Share]]:
-    """By stage and replica. Stages get the cores they name, and the others split the rest.
+    """By stage and replica. Stages get the cores they name, and the others share the rest.
 
-    Workers that need none float over every core. `quota` is how many cores' worth of time the
-    process may use, and limits the threads.
+    Those split the threads, but are not pinned: other programs may want the very cores that they
+    would pick. `quota` is how many threads can run at full speed at once.
     """
     for demand in demands:
         if outside := sorted(set(demand.cores or ()) - set(usable)):
@@ -42,7 +46,8 @@ def share_cores(
     named = {core for demand in demands if any(demand.needs_cores) for core in demand.cores or ()}
     left = [core for core in usable if core not in named] or list(usable)
     sharing = sum(sum(demand.needs_cores) for demand in demands if not demand.cores)
-    common = iter(_split(left, sharing, min(1.0, quota / len(usable))))
+    split = _split(left, sharing, min(1.0, quota / len(usable)))
+    common = (Share(left, share.threads) for share in split)
 
     shares = []
     for demand in demands:
@@ -69,6 +74,15 @@ def any_cpu() -> Placement:
 
 def usable_cores() -> list[int]:
     return sorted(os.sched_getaffinity(0))
+
+
+def thread_quota(root: Path = Path("/")) -> float:
+    """The CPU quota, but no more than the physical cores, whose hyperthreads share their units."""
+    physical = set[str | int]()
+    for core in usable_cores():
+        siblings = root / f"sys/devices/system/cpu/cpu{core}/topology/thread_siblings_list"
+        physical.add(siblings.read_text() if siblings.exists() else core)
+    return min(cpu_quota(root), len(physical))
 
 
 def cpu_quota(root: Path = Path("/")) -> float:

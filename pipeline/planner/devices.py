@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from stageline.common.errors import ConfigError, Unavailable
 from stageline.pipeline.core.backends import BACKENDS
-from stageline.pipeline.core.cores import cpu_quota, usable_cores
+from stageline.pipeline.core.cores import thread_quota, usable_cores
 from stageline.pipeline.core.plan import Cluster, Device, Site
 from stageline.pipeline.probe.process import ProbeProcess
 from stageline.pipeline.remote import transport
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 def find_devices(kind: str) -> Found:
     """On this machine."""
     if not BACKENDS[kind].is_gpu:  # there is no driver to keep out of this process
-        return survey_here(kind)._replace(cores=usable_cores(), quota=cpu_quota())
+        return survey_here(kind)._replace(cores=usable_cores(), quota=thread_quota())
     try:
         with ProbeProcess(PROBE_TIMEOUT) as probe:
             return probe.call(survey_here, kind)

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from stageline.pipeline.core.cores import Demand, cpu_quota, share_cores
+from stageline.pipeline.core.cores import Demand, cpu_quota, share_cores, thread_quota
 
 CPU, GPU = Demand("c", needs_cores=[True]), Demand("g", needs_cores=[False])
 
@@ -11,14 +11,14 @@ def shares(demands, cores, quota=math.inf):
     return [(s.cores, s.threads) for own in share_cores(demands, range(cores), quota) for s in own]
 
 
-def test_cpu_stages_split_the_cores_that_nobody_named():
-    assert shares([CPU, GPU, CPU], 3)[::2] == [([0], 1), ([1, 2], 2)]
+def test_cpu_stages_float_over_the_cores_that_nobody_named_and_split_the_threads():
+    assert shares([CPU, GPU, CPU], 3)[::2] == [([0, 1, 2], 1), ([0, 1, 2], 2)]
     assert shares([Demand("a", [True], cores=[0, 1]), CPU], 3) == [([0, 1], 2), ([2], 1)]
 
 
 def test_replicas_split_their_stages_cores():
     assert shares([Demand("a", [True] * 2, cores=[0, 1, 2, 3])], 8) == [([0, 1], 2), ([2, 3], 2)]
-    assert shares([Demand("a", [True] * 2), CPU], 3) == [([0], 1), ([1], 1), ([2], 1)]
+    assert shares([Demand("a", [True] * 2), CPU], 3) == [([0, 1, 2], 1)] * 3
 
 
 def test_more_stages_than_cores_float_with_one_thread_each():
@@ -46,3 +46,11 @@ def test_the_quota_is_the_tightest_on_the_way_up(tmp_path, membership, files, qu
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert cpu_quota(tmp_path) == quota
+
+
+def test_hyperthreads_count_as_one_core(tmp_path, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1, 2, 4, 5})
+    for core in range(8):
+        (folder := tmp_path / f"sys/devices/system/cpu/cpu{core}/topology").mkdir(parents=True)
+        (folder / "thread_siblings_list").write_text(f"{core % 4},{core % 4 + 4}\n")
+    assert thread_quota(tmp_path) == 3
