@@ -21,9 +21,10 @@ from stageline.pipeline.worker.linux import wait_your_turn
 
 Value = TypeVar("Value")
 Action = Callable[[], object]
+Jobs = queue.SimpleQueue[Action | None]
 
 _SMALL = 1 << 20  # bytes that take less time to copy than handing them to another thread does
-_HELPERS = 3
+_COPIERS = 3
 _DAY = 86_400
 
 
@@ -55,7 +56,7 @@ class Dispatcher:
         self._advance, self._crashed = advance, crashed
         self._lock: Any = threading.RLock()
         self._mail: deque[Action] = deque()
-        self._jobs: queue.SimpleQueue[Action | None] = queue.SimpleQueue()
+        self._copies, self._notes = Jobs(), Jobs()
         self._readers: dict[int, Action] = {}
         self._due = 0.0  # when the thread wakes by itself
         self._alarm: _Alarm | None = _Alarm()  # None once it has stopped
@@ -97,8 +98,9 @@ class Dispatcher:
     def run(self, done: Callable[[], bool]) -> None:
         """The dispatcher's thread."""
         wait_your_turn()
-        for _ in range(_HELPERS):
-            RuntimeThread("helper", self._help).start()
+        helpers = [*[("copier", self._copies)] * _COPIERS, ("logger", self._notes)]
+        for role, jobs in helpers:
+            RuntimeThread(role, partial(self._help, jobs)).start()
         while not done():
             events = self._poll.poll(max(0.0, min(self._due - time.monotonic(), _DAY)))
             with self._lock:
@@ -115,8 +117,8 @@ class Dispatcher:
             self._alarm = None
             self._poll.close()
             self._read_mail()
-        for _ in range(_HELPERS):
-            self._jobs.put(None)
+        for _, jobs in helpers:
+            jobs.put(None)
 
     # The methods below need the lock to be held.
 
@@ -146,17 +148,18 @@ class Dispatcher:
         if size <= _SMALL:
             attempt()()
         else:
-            self.offload(lambda: self.call(attempt()))
+            self._copies.put(lambda: self.call(attempt()))
 
-    def offload(self, job: Action) -> None:
-        self._jobs.put(job)
+    def log(self, write: Action) -> None:
+        """Have a thread do it that nothing waits for, since a log can block."""
+        self._notes.put(write)
 
     def _read_mail(self) -> None:
         while self._mail:
             self._mail.popleft()()
 
-    def _help(self) -> None:
-        while job := self._jobs.get():
+    def _help(self, jobs: Jobs) -> None:
+        while job := jobs.get():
             try:
                 job()
             except Exception as error:

@@ -57,7 +57,7 @@ class Engine:
         self._rollout = Rollout(self._new_instance, self._promoted, self.changed.ring)
         self._ready: list[list[Ready]] = []  # by stage: what the workers said when they loaded
         self._dispatcher = Dispatcher(self._advance, self._crashed)
-        failures = FailureLog(self._dispatcher.offload)
+        failures = FailureLog(self._dispatcher.log)
         self._services = Services(config, self._dispatcher, self._tracker, self.metrics, failures)
         RuntimeThread("dispatcher", self._main).start()
 
@@ -204,7 +204,7 @@ class Engine:
         self._drain(timeout, f"the pipeline has failed: {failure}")
 
     def _crashed(self, error: Exception) -> None:
-        self._dispatcher.offload(partial(log.error, "the engine failed", exc_info=error))
+        self._dispatcher.log(partial(log.error, "the engine failed", exc_info=error))
         self._fail(repr(error), 0)
 
     def _nominate(self, new: Instance, beside: bool) -> None:
@@ -263,7 +263,7 @@ class Engine:
             self._drain(shutdown.drain_timeout, reason)
         elif idle and shutdown.on_idle == "park" and supervisor.state is not State.PARKED:
             self._rollout.retire()
-            self._dispatcher.offload(partial(log.info, _PARKED))
+            self._dispatcher.log(partial(log.info, _PARKED))
         return now + shutdown.idle_timeout
 
     def _end_if_drained(self, now: float) -> float:

@@ -51,7 +51,7 @@ class PlayedDispatcher:
         else:
             then(job())
 
-    def offload(self, job):
+    def log(self, job):
         pass
 
 
