@@ -57,8 +57,11 @@ class Walk:
         return [self._tensors[value] for value in graph.outputs]
 
     def _branch(self, node: ir.Node) -> list[BatchTensor]:
-        """Both branches count, since other requests may take the other one."""
-        condition = self._tensors[reads(node)[0]]
+        """Both branches count, since other requests may take the other one. Not so on a weight."""
+        condition = self._tensors[given := reads(node)[0]]
+        if (constant := ir.convenience.get_const_tensor(given)) is not None:
+            taken = "then_branch" if constant.numpy().all() else "else_branch"
+            return self._follow(node.attributes[taken].as_graph())
         findings = [condition.finding]
         if condition.counts_rows:
             findings.append(_doubt(node, "branches on the number of rows"))

@@ -89,6 +89,7 @@ RULES: dict[str, Callable[[Node, Guard], None]] = {
     "DynamicQuantizeLSTM": partial(_recurrence, 0),
     "GRU": partial(_recurrence, 0),
     "LSTM": partial(_recurrence, 0),
+    "QAttention": partial(_recurrence, 0),
     "Scan": _scan,
     "RotaryEmbedding": _rotary_embedding,
 }

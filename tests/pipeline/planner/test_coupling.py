@@ -54,6 +54,7 @@ INDEPENDENT = [
     "a = Conv(x, kernel) y = Gather<axis=1>(a, zero)",
     "m = ReduceMax<axes=[0]>(x) s = Shape<start=1>(m) k = ConstantOfShape(s) y = Add(x, k)",
     "k = CastLike(one, x) y = Mul(x, k)",
+    "c = Constant<value = bool {0}>()" + branch("Softmax<axis=0>"),
     "a = com.microsoft.BiasGelu(x, ones) y = com.microsoft.SkipLayerNormalization(a, x, ones)",
 ]
 COUPLED = [
