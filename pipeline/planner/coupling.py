@@ -1,6 +1,6 @@
 """The verdict on a whole model, or on all the stages of a Plan."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,7 +9,7 @@ import numpy as np
 from stageline.common.arrays import CODES, Array
 from stageline.common.errors import StageError
 from stageline.pipeline.core.cores import any_cpu
-from stageline.pipeline.core.plan import Plan
+from stageline.pipeline.core.plan import Plan, TensorSpec
 from stageline.pipeline.graph.coupling.shapes import Known
 from stageline.pipeline.graph.coupling.tensor import BatchTensor, Finding, Rows, worst
 from stageline.pipeline.graph.coupling.walk import Walk
@@ -19,15 +19,39 @@ from stageline.pipeline.probe.trace import trace
 Counts = tuple[int, int]
 
 
-def judge_model(path: Path, sample: Mapping[str, Array], max_rows: int) -> Finding:
+def judge_model(
+    path: Path, sample: Mapping[str, Array], max_rows: int, specs: Sequence[TensorSpec] = ()
+) -> Finding:
     """Only the types and shapes of the sample's rows matter."""
     counts = _counts(max_rows)
-    inputs = {name: _batched(array, counts) for name, array in sample.items()}
-    return _conclude(Walk(path, counts).outputs(inputs).items(), counts)
+    walk, findings = Walk(path, counts), []
+    for each in _telling(sample, specs):
+        inputs = {name: _batched(array, counts) for name, array in each.items()}
+        findings.append(_conclude(walk.outputs(inputs).items(), counts))
+    return worst(findings)
 
 
 def judge_plan(plan: Plan, sample: Mapping[str, Array], max_rows: int) -> Finding:
     counts = _counts(max_rows)
+    return worst(_judge_stages(plan, each, counts) for each in _telling(sample, plan.inputs))
+
+
+def _telling(
+    sample: Mapping[str, Array], specs: Sequence[TensorSpec]
+) -> Iterator[Mapping[str, Array]]:
+    """The sample, and one without its varying sizes of 0 and 1, at which mixing may not show."""
+    yield sample
+    larger = dict(sample)
+    for spec in specs:
+        array = sample[spec.name]
+        sizes = zip(array.shape, spec.shape or [None] * array.ndim, strict=True)
+        shape = [own if isinstance(told, int) else max(2, own) for own, told in sizes]
+        larger[spec.name] = np.resize(array, [*array.shape[:1], *shape[1:]])
+    if any(larger[name].shape != array.shape for name, array in sample.items()):
+        yield larger
+
+
+def _judge_stages(plan: Plan, sample: Mapping[str, Array], counts: Counts) -> Finding:
     slot = {i: _batched(sample[spec.name], counts) for i, spec in enumerate(plan.inputs)}
     returned = _returned_by_functions(plan, sample, counts)
     for stage in plan.stages:

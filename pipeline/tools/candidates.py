@@ -109,7 +109,9 @@ def _can_batch(model: Model, sample: Arrays) -> bool:
     """Nobody asked for batching here, so only a graph that leaves no doubt gets it."""
     if not sample or not all(spec.has_rows(sample[spec.name]) for spec in model.inputs):
         return False
-    found = judge_model(model.path, sample, BATCHES[-1] * max(map(len, sample.values())))
+    found = judge_model(
+        model.path, sample, BATCHES[-1] * max(map(len, sample.values())), model.inputs
+    )
     if found.rows != Rows.INDEPENDENT:
         log.warning("planning without batching, since %s", found.reason)
     return found.rows == Rows.INDEPENDENT

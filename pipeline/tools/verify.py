@@ -30,7 +30,9 @@ from stageline.pipeline.core.difference import (
 )
 from stageline.pipeline.core.plan import Part, Plan
 from stageline.pipeline.graph.graph import name_of, reads, writes
+from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.graph.model import load_model
+from stageline.pipeline.graph.types import Specs
 from stageline.pipeline.planner.planner import make_reference
 from stageline.pipeline.probe import tasks
 from stageline.pipeline.probe.process import ProbeProcess
@@ -42,7 +44,10 @@ from stageline.pipeline.tools import exact
 
 log = logging.getLogger(__name__)
 
-_RANKING = "ArgMax", "ArgMin", "TopK"  # these give plausible indices even if all scores are NaN
+# These make plausible indices, flags or integers of floats that are all NaN.
+_DECIDING = {"ArgMax", "ArgMin", "TopK", "Cast", "Equal"} | {
+    f"{order}{equal}" for order in ("Greater", "Less") for equal in ("", "OrEqual")
+}
 
 Gap = Literal["random", "empty", "not finite"]  # why a tensor's values were not compared
 Reference = Callable[[StageTask], Arrays]
@@ -105,6 +110,14 @@ def _first_wrong(comparisons: Sequence[Comparison]) -> Comparison | None:
     return next((each for each in comparisons if each.agrees is False), None)
 
 
+def _decided_on(node: ir.Node, specs: Specs) -> list[ir.Value]:
+    def is_float(value: ir.Value) -> bool:
+        return value in specs and specs[value].dtype.kind == "f"
+
+    decides = node.op_type in _DECIDING and not all(map(is_float, writes(node)))
+    return list(filter(is_float, reads(node))) if decides else []
+
+
 def _original(name: str) -> str:
     """The model's own name for a copy that cutting made, such as `y@float32`."""
     return re.sub(r"@\w+$", "", name)
@@ -132,7 +145,7 @@ class _Contents:
         self.random = set(map(name_of, graph.random_values()))
         for node in graph.nodes:
             drawn = writes(node) if replace(graph, nodes=(node,)).random_values() else []
-            hidden = reads(node) if drawn else node.inputs[:1] if node.op_type in _RANKING else []
+            hidden = reads(node) if drawn else _decided_on(node, model.specs)
             self.draws += [name_of(value) for value in drawn if value in model.specs]
             self.watched += [name_of(v) for v in [*hidden, *drawn] if v and v in model.specs]
 

@@ -147,6 +147,14 @@ def test_verify_does_not_pass_what_it_could_not_compare(stageline, model, tmp_pa
     assert re.search(r"none +empty", done.stdout)
 
 
+@pytest.mark.parametrize("end", ["y = Greater(nan, far)", "y = Pad(nan, one)"])
+def test_verify_is_not_fooled_by_what_hides_nan(stageline, model, tmp_path, end):
+    head = "g (float[4] x) => (y) <float far = {99}, int64[2] one = {0, 1}>"
+    path = model(f"{head} {{ low = Sub(x, far) nan = Log(low) {end} }}")
+    done = stageline("verify", write_config(tmp_path, {"model": str(path)}))
+    assert done.returncode == 1 and "is not finite" in done.stdout
+
+
 @pytest.mark.opencl
 def test_verify_does_not_blame_a_stage_that_is_more_exact_than_onnx_runtime(
     stageline, model, tmp_path

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from stageline.pipeline.core.plan import TensorSpec
 from stageline.pipeline.graph.coupling.tensor import Rows
 from stageline.pipeline.planner.coupling import judge_model
 from tests.support.models import floats, reference
@@ -123,3 +124,15 @@ def test_minilm_is_independent_unless_it_is_quantized_dynamically(hub, file, row
 def test_resnet18_is_independent(hub, tmp_path):
     sample = {"data": floats(1, 3, 224, 224)}
     assert judge_model(resnet_file(hub, tmp_path, 18), sample, 64).rows == Rows.INDEPENDENT
+
+
+@pytest.mark.parametrize(
+    ("body", "length"),
+    [
+        ("s = Shape(x) t = Transpose(x) y = Reshape(t, s)", 1),
+        ("m = ReduceMean<axes=[0]>(x) y = Sub(x, m)", 0),
+    ],
+)
+def test_a_length_of_one_or_none_hides_nothing(model, body, length):
+    path, spec = model(f"g (float[N,T] x) => (y) {{ {body} }}"), TensorSpec("x", "f", ("N", "T"))
+    assert judge_model(path, {"x": floats(1, length)}, 16, [spec]).rows != Rows.INDEPENDENT
