@@ -67,8 +67,11 @@ class StagelineActor:
 
     def do(self, task: Task, stay: Sequence[bool], *inputs: Any) -> Reply:
         """An output that is returned goes to the front process. One that is `put` stays here."""
-        self._executor.send(task, inputs)
-        report, outputs = self._executor.receive()
+        try:
+            self._executor.send(task, inputs)
+            report, outputs = self._executor.receive()
+        except Broken as error:  # Ray would log it for every reply that is then left unread
+            return Reply(Report(0, "dead", error=str(error)))
         marked = zip_longest(outputs, stay if outputs else ())
         return Reply(report, [Away(ray.put(each)) if stays else each for each, stays in marked])
 
@@ -159,6 +162,8 @@ def _outcome(pending: Any) -> Reply:
         if isinstance(getattr(error, "cause", error), ObjectLostError):
             return Reply(Report(0, "lost", error=_LOST))
         raise
+    if reply.report.outcome == "dead":
+        raise Broken(reply.report.error)
     return reply
 
 

@@ -35,6 +35,11 @@ def restarts(pipeline):
     return metric(pipeline.metrics(), "worker_restarts_total")
 
 
+def parent(pid):
+    """The actor that has started this worker."""
+    return int(Path(f"/proc/{pid}/stat").read_text().split()[3])
+
+
 def check_under_load(pipeline, faults):
     for n, result in enumerate(pipeline.stream({"i": [n]} for n in range(300))):
         assert result[0] == 10 * (n + 1)
@@ -45,7 +50,7 @@ def test_stages_and_replicas_are_actors_and_tensors_pass_between_them(start, con
     config["stages"][1]["replicas"] = 2
     pipeline, written, write = start(config), set(), Slot.write
     actors = pids(pipeline)
-    parents = (Path(f"/proc/{pid}/stat").read_text().split()[3] for pid in actors)
+    parents = map(parent, actors)
     names = {Path(f"/proc/{p}/cmdline").read_text().split(".")[0].rstrip("\0") for p in parents}
     assert len(set(actors)) == 3 and names == {"ray::StagelineActor"}
     monkeypatch.setattr(Slot, "write", lambda *a, **keep: written.update(a[1]) or write(*a, **keep))
@@ -62,13 +67,13 @@ def test_stages_and_replicas_are_actors_and_tensors_pass_between_them(start, con
     eventually(lambda: not any(map(alive, actors)))
 
 
-def test_no_request_is_lost_with_an_actor_or_with_the_tensors_that_it_held(start, config):
+def test_no_request_is_lost_with_an_actor_or_with_the_tensors_that_it_held(start, config, caplog):
     pipeline = start(config)
     kills = {100 * (i + 1): lambda i=i: os.kill(pids(pipeline)[i], signal.SIGKILL) for i in (0, 1)}
     check_under_load(pipeline, kills)
-    assert restarts(pipeline) == 2
+    assert restarts(pipeline) == 2 and "Unhandled" not in caplog.text
 
-    first, second = pids(pipeline)
+    first, second = map(parent, pids(pipeline))
     before = metric(pipeline.metrics(), "stage_runs_total", stage="add")
     pipeline.set_input("i", [1])
     with paused(second):
