@@ -190,9 +190,9 @@ def test_infer_is_safe_from_many_threads(lookup):
 
 def test_an_infer_that_times_out_gives_its_room_back(lookup, counted):
     with paused(pids(lookup)[0]):
-        for _ in range(30):
+        for timeout in [0, 0.005] * 15:
             with pytest.raises(TimeoutError) as failure:
-                lookup.infer({"i": [1]}, timeout=0.005)
+                lookup.infer({"i": [1]}, timeout=timeout)
             assert not isinstance(failure.value, PipelineFull)
     assert lookup.infer({"i": [2]})[0] == 30
     assert (counted("cancelled"), counted("ok")) == (30, 1)

@@ -1,7 +1,7 @@
 """The calls that wait for the engine: `enter`, `infer` and `stream`."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import TypeVar
 
 from stageline.common.arrays import Inputs
@@ -79,13 +79,8 @@ class EngineStream(Stream[Item, Request]):
         for request in self._unanswered.copy():
             self._engine.cancel(request)
 
-    @contextmanager
-    def _open(self) -> Iterator[None]:
-        try:
-            with self._engine.refusing.heard_by(self._end_if_refused):
-                yield
-        finally:
-            self.abandon()
+    def _open(self) -> AbstractContextManager[None]:
+        return self._engine.refusing.heard_by(self._end_if_refused)
 
     def _end_if_refused(self) -> None:
         # Requests join `_owed` as they are accepted, so this comes after all of them.
@@ -96,7 +91,6 @@ class EngineStream(Stream[Item, Request]):
         with self._engine.refusals:
             inputs = self._engine.signature.check_all(self._unpack(item))
             request = Request(inputs, self._on_answer, self._on_accept)
-            request.cancelled = self._entering.abandoned
             enter(self._engine, request, self._entering)
         if self._entering.abandoned:
             self._engine.cancel(request)

@@ -177,7 +177,7 @@ class Engine:
     # The methods below run under the dispatcher's lock.
 
     def _enqueue(self, request: Request) -> None:
-        if self.refusal or request.cancelled:
+        if self.refusal:
             self._tracker.refuse(request)
         else:
             self._waiting.add(request)
@@ -189,8 +189,7 @@ class Engine:
 
     def _cancel(self, request: Request) -> None:
         self._withdraw(request)
-        cancelled = PipelineStopped(f"request {request.id} was cancelled")
-        self._tracker.answer(request, cancelled, "cancelled")
+        self._tracker.cancel(request)
 
     def _drain(self, timeout: float, reason: str) -> None:
         self.drain_deadline = min(self.drain_deadline, time.monotonic() + timeout)

@@ -26,8 +26,8 @@ class RequestTracker:
         self._ids = itertools.count(1)
 
     def accept(self, request: Request) -> bool:
-        """Unless the pipeline or the caller has given up while it was on its way in."""
-        if self.refusal or request.cancelled:
+        """Returns whether it is to run: the pipeline or the caller may have given up meanwhile."""
+        if self.refusal:
             self.refuse(request)
             return False
         request.id = next(self._ids)
@@ -35,7 +35,12 @@ class RequestTracker:
         self.open.add(request)
         self._metrics.admission.observe(request.admitted - request.arrived)
         request.on_accept(request)
-        return True
+        return not (request.cancelled and self.cancel(request))
+
+    def cancel(self, request: Request) -> bool:
+        return self.answer(
+            request, PipelineStopped(f"request {request.id} was cancelled"), "cancelled"
+        )
 
     def refuse(self, request: Request, error: StagelineError | None = None) -> None:
         usual = PipelineStopped(self.refusal) if self.refusal else PipelineFull(_FULL)

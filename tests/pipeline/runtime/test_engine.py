@@ -244,7 +244,8 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
     @rule(pick=st.integers(1, 6))
     def cancel(self, pick):
         request = list(self.inputs)[-pick:][0]
-        self.excuse([request], PipelineStopped if request.id else PipelineFull)
+        self.excuse([request], PipelineStopped)
+        self.excuse([] if request.id else [request], PipelineFull)
         self.engine.cancel(request)
 
     @precondition(lambda self: len(self.inputs) > 10)
