@@ -48,10 +48,5 @@ def widened(tolerance: float, placements: Iterable[Placement], float16: bool = F
 
 
 def is_comparable(array: Array) -> bool:
-    """Whether it has values that a wrong computation would be unlikely to give as well.
-
-    Where most are NaN, the others may be only padding. Infinities are usual in masks.
-    """
-    if array.dtype.kind != "f":
-        return bool(array.size)
-    return bool(np.isfinite(array).any() and np.isnan(array).mean() <= 0.5)
+    """Whether it has any value that a wrong computation would be unlikely to give as well."""
+    return bool(np.isfinite(array).any() if array.dtype.kind == "f" else array.size)

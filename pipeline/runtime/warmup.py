@@ -42,7 +42,7 @@ class WarmUp:
         except (_Failed, InputError, MemoryError) as error:
             shapes = {name: list(array.shape) for name, array in self._sample.items()}
             problem = f"the warm-up run with {shapes} failed; {ADVICE} ({error})"
-            if config.shapes or config.sample or config.batching or len(passed) < len(self.inputs):
+            if config.shapes or config.sample or len(passed) < len(self.inputs):
                 raise ConfigError(problem) from error
             log.warning("%s", problem)  # the inputs were only our guess
         if config.batching:

@@ -288,7 +288,9 @@ def _judge(
     error = max(difference(actual, expected) for actual in runs)
     if error <= tolerance:
         gap: Gap = "not finite" if expected.size else "empty"
-        return error if is_comparable(expected) else gap, tolerance
+        # Where most values are NaN, the others may be only padding.
+        hollow = expected.dtype.kind == "f" and np.isnan(expected).sum() > expected.size / 2
+        return error if is_comparable(expected) and not hollow else gap, tolerance
     try:
         true = reference(exact.run)[name]
     except StageError:  # sequences, for one, are beyond it

@@ -1,7 +1,5 @@
 """What a caller and the log learn of a request that fails."""
 
-import logging
-
 import numpy as np
 import pytest
 
@@ -69,13 +67,12 @@ def test_failures_are_logged_with_a_traceback_but_not_all_and_without_values(
     start, config, caplog, monkeypatch
 ):
     pipeline = start(config)
-    caplog.set_level(logging.WARNING)
     secret = {"x": np.array([2, 31337.5])}
     answers = list(pipeline.stream([secret] * 25, return_errors=True))
     assert all(
         type(each) is StageError and "31337" in f"{each}".replace(".", "") for each in answers
     )
-    eventually(lambda: len(caplog.records) == 10)
+    eventually(lambda: caplog.text.count("a request failed") == 10)
     assert "in helper" in caplog.text and "ValueError: cannot take [...]" in caplog.text
     assert "1337" not in caplog.text
 
