@@ -20,7 +20,7 @@ class Piece:
     index: int = 0
     inputs: Sequence[Array] = ()
     rows: int = 0
-    queued: float = field(default_factory=time.monotonic)
+    queued: float = 0.0  # when it joined the batcher
     killed: dict[int, float] = field(default_factory=dict)  # by stage: when a worker died on it
 
 

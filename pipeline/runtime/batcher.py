@@ -1,6 +1,7 @@
 """Where accepted requests wait to be joined into batches. It only decides, and copies nothing."""
 
 import math
+import time
 from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -67,7 +68,7 @@ class Batcher:
             request.pieces = math.ceil(rows / self._max_size)
             self._add_piece(request, 0)
         else:
-            self._alone.append(Piece(request, 0, request.inputs, rows=1))
+            self._alone.append(Piece(request, 0, request.inputs, 1, time.monotonic()))
             self._rows += 1
 
     def retry(self, pieces: Sequence[Piece]) -> None:
@@ -117,7 +118,7 @@ class Batcher:
     def _add_piece(self, request: Request, index: int) -> None:
         start = index * self._max_size
         inputs = [array[start : start + self._max_size] for array in request.inputs]
-        piece = Piece(request, index, inputs, len(inputs[0]))
+        piece = Piece(request, index, inputs, len(inputs[0]), time.monotonic())
         group = self._groups.setdefault(_key(piece), _Group())
         group.pieces.append(piece)
         group.rows += piece.rows

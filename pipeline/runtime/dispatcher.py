@@ -55,6 +55,7 @@ class Dispatcher:
     def __init__(self, advance: Callable[[], float], crashed: Callable[[Exception], None]) -> None:
         self._advance, self._crashed = advance, crashed
         self._lock: Any = threading.RLock()
+        self._main = threading.main_thread().ident
         self._mail: deque[Action] = deque()
         self._copies, self._notes = Jobs(), Jobs()
         self._readers: dict[int, Action] = {}
@@ -79,7 +80,7 @@ class Dispatcher:
 
     def call_or_post(self, action: Action) -> None:
         """Save a wake-up where that is safe. Only the main thread runs signal handlers."""
-        if threading.get_ident() == threading.main_thread().ident or self._lock._is_owned():
+        if threading.get_ident() == self._main or self._lock._is_owned():
             self.post(action)
         else:
             self.call(action)
@@ -108,7 +109,8 @@ class Dispatcher:
                     for fd, _ in events:
                         if reader := self._readers.get(fd):
                             reader()
-                    self._read_mail()
+                    if self._mail:
+                        self._read_mail()
                     self._due = self._advance()
                 except Exception as error:
                     self._due = time.monotonic() + 0.1
@@ -138,17 +140,10 @@ class Dispatcher:
         otherwise: Callable[[Exception], None],
     ) -> None:
         """Do a job that moves `size` bytes: a large one outside the lock, so that others go on."""
-
-        def attempt() -> Action:
-            try:
-                return partial(then, job())
-            except (MemoryError, OSError, ValueError) as error:
-                return partial(otherwise, error)
-
         if size <= _SMALL:
-            attempt()()
+            _attempt(job, then, otherwise)()
         else:
-            self._copies.put(lambda: self.call(attempt()))
+            self._copies.put(lambda: self.call(_attempt(job, then, otherwise)))
 
     def log(self, write: Action) -> None:
         """Have a thread do it that nothing waits for, since a log can block."""
@@ -165,3 +160,12 @@ class Dispatcher:
             except Exception as error:
                 self.post(partial(self._crashed, error))
             del job  # it holds a request, and the next may be long in coming
+
+
+def _attempt(
+    job: Callable[[], Value], then: Callable[[Value], None], otherwise: Callable[[Exception], None]
+) -> Action:
+    try:
+        return partial(then, job())
+    except (MemoryError, OSError, ValueError) as error:
+        return partial(otherwise, error)

@@ -177,14 +177,17 @@ class Engine:
     # The methods below run under the dispatcher's lock.
 
     def _enqueue(self, request: Request) -> None:
-        if self.refusal:
+        current = self._rollout.current
+        if self._tracker.refusal:
             self._tracker.refuse(request)
+        elif current and not self._waiting and current.router.has_room:
+            self._admit(current, request, time.monotonic())
         else:
-            self._waiting.add(request)
-            self._admit(time.monotonic())  # or a `withdraw` that follows would come first
+            self._waiting[request] = None
 
     def _withdraw(self, request: Request) -> None:
-        if self._waiting.remove(request):
+        if request in self._waiting:
+            del self._waiting[request]
             self._tracker.refuse(request)
 
     def _cancel(self, request: Request) -> None:
@@ -195,7 +198,7 @@ class Engine:
         self.drain_deadline = min(self.drain_deadline, time.monotonic() + timeout)
         self._tracker.refusal = self.refusal or reason
         while self._waiting:
-            self._tracker.refuse(self._waiting.pop(0))
+            self._tracker.refuse(self._waiting.take(0))
         self.refusing.ring()
 
     def _fail(self, failure: str, timeout: float) -> None:
@@ -225,24 +228,25 @@ class Engine:
         """Do all that is due. Returns when more will be, if nothing happens."""
         now, rollout = time.monotonic(), self._rollout
         due = self._check(rollout.current, now) if rollout.current else math.inf
-        if self.refusal:
+        if draining := bool(self._tracker.refusal):
             due = self._end_if_drained(now)
-        if not (rollout.current and rollout.settled):
+        if rollout.successor or rollout.retired or not rollout.current:
             due = min(due, rollout.advance(now))
-        while current := rollout.current:
-            self._admit(now)
-            soonest = min(due, current.router.advance(now, hurry=bool(self.refusal)))
-            if not (self._waiting and current.router.has_room):
-                return soonest
-        return 0 if self._is_empty() else due
+        if not (current := rollout.current):
+            return 0 if self._is_empty() else due
+        router = current.router
+        soonest = router.advance(now, draining)
+        while self._waiting and router.has_room:
+            while self._waiting and router.has_room:
+                self._admit(current, self._waiting.take(now), now)
+            soonest = router.advance(now, draining)
+        return min(due, soonest)
 
-    def _admit(self, now: float) -> None:
-        current = self._rollout.current
-        while current and self._waiting and current.router.has_room:
-            if current.supervisor.state is State.PARKED:
-                current.supervisor.start(on_trial=False)
-            (request := self._waiting.pop(now)).admitted = now
-            current.router.admit(request)
+    def _admit(self, current: Instance, request: Request, now: float) -> None:
+        if current.supervisor.state is State.PARKED:
+            current.supervisor.start(on_trial=False)
+        request.admitted = now
+        current.router.admit(request)
 
     def _check(self, current: Instance, now: float) -> float:
         """Act on a failure, and on the idle timeout. Returns when that can next run out."""

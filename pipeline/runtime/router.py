@@ -117,11 +117,13 @@ class Router:
             batch.charge(stage, replica, report)
             if ran:
                 runs[report.outcome] += 1
+            if not out:
+                continue
             if report.outcome == "lost" and batch.requests and not self.failure:
                 self.scheduler.start_over(slot)
-            elif out and ran and batch.requests:
+            elif ran and batch.requests:
                 self._deliver(slot, stage, self._take_out(slot))
-            elif out:
+            else:
                 self._fail(slot, stage, self._take_out(slot), report)
 
     def detach(self, stage: int, replica: int, death: Report) -> None:
@@ -160,13 +162,14 @@ class Router:
             if not (batch := batcher.take(hungry, math.inf if hurry else now)):
                 return batcher.deadline if hungry else math.inf
             self._fill(batch)
+            self._send_tickets()
         return math.inf
 
     def _fill(self, batch: Batch) -> None:
         slot = self.scheduler.claim()
         assert slot is not None
         self._dispatcher.copy(
-            sum(_weight(array) for piece in batch.pieces for array in piece.inputs),
+            sum([_weight(array) for piece in batch.pieces for array in piece.inputs]),
             lambda: self.slots[slot].write(self._inputs, batch.join(), keep=()),
             lambda _: self._launch(slot, batch),
             lambda error: self._turn_away(slot, batch, InputError(_TOO_LARGE.format(error))),
@@ -180,9 +183,8 @@ class Router:
             if not self._batcher:
                 first.inputs = first.request.inputs = ()  # the caller's arrays are its own again
             self._batches[slot] = batch
-            self.slots[slot].withdrawn = not batch.requests
+            self.slots[slot].withdrawn = bool(self._batcher and not batch.requests)
             self.scheduler.submit(slot)
-            self._send_tickets()
         else:
             self.scheduler.unclaim(slot)
 

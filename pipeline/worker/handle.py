@@ -1,5 +1,6 @@
 """One life of one worker, as its parent sees it: tickets in, reports out."""
 
+import ctypes
 import math
 import select
 import socket
@@ -10,7 +11,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from stageline.pipeline.worker.linux import send_at_once
+from stageline.pipeline.worker.linux import receive_at_once, send_at_once
 from stageline.pipeline.worker.protocol import TICKET, Report, Task, read_reports
 
 KILL_TIMEOUT = 30.0  # a process that is stuck in a driver can outlast SIGKILL
@@ -31,6 +32,7 @@ class WorkerHandle(ABC):
         self._sent = self._heard = 0  # the last ticket's serial, and the next report's
         self._killed_for = ""
         self._ending = Report(0, "dead", error="its worker cannot be killed")
+        self._buffer = ctypes.create_string_buffer(_READ)
         self._unread, self._early = b"", deque[Report]()
         self._watcher = threading.Thread(target=self._watch, name="stageline-worker", daemon=True)
 
@@ -56,7 +58,7 @@ class WorkerHandle(ABC):
         return self._watcher.is_alive()
 
     def send(self, slots: Iterable[int], task: Task = Task.RUN) -> None:
-        if not self.busy:
+        if self._heard > self._sent:
             self.since = time.monotonic()
         tickets = b""
         for slot in slots:
@@ -66,9 +68,7 @@ class WorkerHandle(ABC):
 
     def receive(self) -> list[Report]:
         """The reports that have come. Each is the answer to the oldest ticket, or none is given."""
-        try:
-            data = self.reports.recv(_READ, socket.MSG_DONTWAIT)
-        except BlockingIOError:
+        if (data := receive_at_once(self.reports, self._buffer)) is None:
             return []
         if not data or self.silent.is_set():
             self.silent.set()
@@ -76,7 +76,7 @@ class WorkerHandle(ABC):
         reports, self._unread = read_reports(self._unread + data)
         self.since = time.monotonic()
         for count, report in enumerate(reports):
-            if report.serial != self._heard or not self.busy:
+            if not self._sent >= report.serial == self._heard:
                 self.kill(f"its worker answered ticket {report.serial} out of turn")
                 self.silent.set()
                 return reports[:count]

@@ -1,12 +1,14 @@
 """What workers ask of Linux. Python lacks prctl, and conda's also memfd_create."""
 
 import ctypes
+import errno
 import fcntl
 import mmap
 import os
 import signal
 import socket
 from contextlib import suppress
+from typing import cast
 
 _libc = ctypes.PyDLL(None, use_errno=True)  # its calls keep the GIL
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -16,7 +18,7 @@ _PR_SET_PDEATHSIG = 1
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _F_SEAL_SHRINK = 1033, 2
 _MAP_FIXED = 0x10
-_NO_SIGNAL = int(socket.MSG_NOSIGNAL)
+_NO_SIGNAL, _DONT_WAIT = int(socket.MSG_NOSIGNAL), int(socket.MSG_DONTWAIT)
 
 
 def die_with(parent: int) -> None:
@@ -51,6 +53,14 @@ def send_at_once(link: socket.socket, data: bytes) -> None:
     Python's own `send` gives up the GIL, and getting it back can take far longer than the call.
     """
     _libc.send(link.fileno(), data, len(data), _NO_SIGNAL)
+
+
+def receive_at_once(link: socket.socket, buffer: ctypes.Array[ctypes.c_char]) -> bytes | None:
+    """Likewise: what has come, which is nothing at the end, or None if that is yet to come."""
+    size = _libc.recv(link.fileno(), buffer, len(buffer), _DONT_WAIT)
+    if size < 0 and ctypes.get_errno() == errno.EAGAIN:
+        return None
+    return cast(bytes, buffer[: max(0, size)])
 
 
 def wait_your_turn() -> None:

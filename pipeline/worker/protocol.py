@@ -77,11 +77,12 @@ class Report(NamedTuple):
 
     def encode(self) -> bytes:
         serial, outcome, started, compute, copy, error, detail = self
-        texts = error.encode(errors="replace"), detail.encode(errors="replace")
         code = _OUTCOMES.index(outcome)
-        return _REPORT.pack(serial, started, compute, copy, code, *map(len, texts)) + b"".join(
-            texts
-        )
+        if not (error or detail):
+            return _REPORT.pack(serial, started, compute, copy, code, 0, 0)
+        texts = error.encode(errors="replace"), detail.encode(errors="replace")
+        head = _REPORT.pack(serial, started, compute, copy, code, *map(len, texts))
+        return head + b"".join(texts)
 
 
 def read_reports(data: bytes) -> tuple[list[Report], bytes]:
@@ -91,8 +92,9 @@ def read_reports(data: bytes) -> tuple[list[Report], bytes]:
         serial, started, compute, copy, code, error, detail = _REPORT.unpack_from(data, at)
         if (end := first + error + detail) > len(data):
             break
-        texts = data[first : first + error].decode(), data[first + error : end].decode()
-        reports.append(Report(serial, _OUTCOMES[code], started, compute, copy, *texts))
+        error = data[first : first + error].decode() if error else ""
+        detail = data[end - detail : end].decode() if detail else ""
+        reports.append(Report(serial, _OUTCOMES[code], started, compute, copy, error, detail))
         at = end
     return reports, data[at:]
 

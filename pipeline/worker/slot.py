@@ -141,7 +141,7 @@ class Slot:
                 self._map[where] = entry
 
     def bytes_of(self, tensors: Iterable[int]) -> int:
-        return sum(_ENTRY.unpack_from(self._map, _entry(tensor))[1] for tensor in tensors)
+        return sum([_ENTRY.unpack_from(self._map, _entry(tensor))[1] for tensor in tensors])
 
     def trim(self) -> None:
         """Give back what large requests left, if all since the last call needed far less."""

@@ -17,5 +17,5 @@ from stageline.pipeline.runtime.request import Request
 def test_the_newest_goes_first_only_behind_one_whose_time_is_half_gone(deadlines, order):
     queue = AdmissionQueue()
     for tag, deadline in enumerate(deadlines):
-        queue.add(Request([], print, deadline=deadline, tag=tag, arrived=0))
-    assert [queue.pop(now=10).tag for _ in deadlines] == order
+        queue[Request([], print, deadline=deadline, tag=tag, arrived=0)] = None
+    assert [queue.take(now=10).tag for _ in deadlines] == order
