@@ -107,7 +107,7 @@ class Batcher:
             chosen.append(piece)
             room -= piece.rows
         for piece in chosen:
-            if piece.index + 1 < piece.request.pieces:
+            if piece.index + 1 < piece.request.pieces and piece.request.answer is None:
                 self._add_piece(piece.request, piece.index + 1)
         return Batch(chosen)
 

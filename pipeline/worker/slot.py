@@ -1,4 +1,4 @@
-"""A slot: the shared memory that holds one request's tensors, from entrance to exit.
+"""A slot: the shared memory that holds one request's tensors, from admission to its answer.
 
     | two sizes | two flags | directory: one entry for each tensor of the Plan | data ... |
 

@@ -29,3 +29,10 @@ def test_requests_that_cannot_be_joined_keep_their_turn():
     for shapes in [(2,), (1,)], [(1,), (1,)], [(2,), (1,)]:
         batcher.add(request(next(tags), *shapes))
     assert [taken(batcher) for _ in range(4)] == [[1], [2], [3], None]
+
+
+def test_a_request_that_has_failed_is_cut_no_further():
+    batcher, large = Batcher(max_size=4, max_wait=0, depth=4), request(1, (400,))
+    batcher.add(large)
+    large.answer, large.inputs = ValueError(), ()
+    assert [taken(batcher) for _ in range(2)] == [[1], None]
