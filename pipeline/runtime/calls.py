@@ -16,12 +16,21 @@ Item = TypeVar("Item")
 
 
 def enter(engine: Engine, request: Request, wait: Wait) -> None:
-    """Submit a request whose `on_accept` wakes `wait`. Return once it is accepted, or raise."""
-    request.on_refusal = lambda _: wait.wake()
+    """Submit a request. Return once its `on_accept` has returned, or raise its refusal."""
+    on_accept, decided = request.on_accept, False
+
+    def decide(request: Request) -> None:
+        nonlocal decided
+        if not request.refusal:
+            on_accept(request)
+        decided = True  # its id comes earlier, and must not let the caller go on
+        wait.wake()
+
+    request.on_accept = request.on_refusal = decide
     engine.submit(request)
-    if not request.id and not wait.until(lambda: request.id or request.refusal):
+    if not decided and not wait.until(lambda: decided):
         engine.withdraw(request)
-        wait.past_the_end(lambda: request.id or request.refusal)
+        wait.past_the_end(lambda: decided)
     if request.refusal:
         raise request.refusal
 
@@ -98,7 +107,6 @@ class EngineStream(Stream[Item, Request]):
     def _on_accept(self, request: Request) -> None:
         self._unanswered.add(request)
         self._owed.append(request)
-        self._entering.wake()
 
     def _on_answer(self, request: Request) -> None:
         self._unanswered.remove(request)

@@ -243,10 +243,10 @@ class Engine:
         return min(due, soonest)
 
     def _admit(self, current: Instance, request: Request, now: float) -> None:
+        request.admitted = now
+        current.router.admit(request)  # first, so that it is answered even if no thread can start
         if current.supervisor.state is State.PARKED:
             current.supervisor.start(on_trial=False)
-        request.admitted = now
-        current.router.admit(request)
 
     def _check(self, current: Instance, now: float) -> float:
         """Act on a failure, and on the idle timeout. Returns when that can next run out."""

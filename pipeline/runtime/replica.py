@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from stageline.common.arrays import Array
+from stageline.common.errors import ConfigError
 from stageline.pipeline.core.plan import Cluster
 from stageline.pipeline.remote.worker import RemoteWorker
 from stageline.pipeline.runtime.restarts import RestartPolicy
@@ -66,7 +67,7 @@ class Replica:
         self._dispatcher.call(partial(self._attach, worker))
 
     def serve(self) -> Report:
-        """Wait for the worker's end, and kill it if it hangs. A survivor keeps its slots."""
+        """Wait for the worker's end, and kill it if it hangs. Raises if it survives that."""
         worker = self.worker
         assert worker
         hung = f"its worker hung past the `timeout` of {self.plan.timeout:g} s"
@@ -76,8 +77,10 @@ class Replica:
                 worker.kill(hung)
                 break
         death = worker.finish()
-        self._dispatcher.call(partial(self._detach, worker, death))
+        detached = self._dispatcher.call(partial(self._detach, worker, death))
         self.serving = False
+        if not detached:
+            raise ConfigError(f"{self.plan}: {death.error}")
         self.policy.died(now := time.monotonic(), now - worker.born, worker.has_run)
         return death
 
@@ -109,9 +112,11 @@ class Replica:
         self._hear(worker)  # it is not to blame if this process has stood still
         return self.plan.timeout - (time.monotonic() - worker.since if worker.busy else 0)
 
-    def _detach(self, worker: WorkerHandle, death: Report) -> None:
+    def _detach(self, worker: WorkerHandle, death: Report) -> bool:
+        """Unless it lives on, and so may still write to its slots."""
         while self._hear(worker):
             pass
         self._dispatcher.unwatch(worker.reports)
-        if not worker.alive:
+        if gone := not worker.alive:
             self._router.detach(self.stage, self.number, death)
+        return gone

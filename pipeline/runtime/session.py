@@ -34,17 +34,11 @@ class Session:
         self._set({name: array.copy() for name, array in checked.items()})
 
     def run(self, wait: Wait, tag: int = 0) -> int:
-        def on_accept(request: Request) -> None:
-            self._pending.append(request)
-            wait.wake()
-
         engine = self._engine
         with engine.refusals:
             engine.check_open()
-            request = Request(
-                engine.signature.order(self._inputs.copy()), self._on_answer, on_accept
-            )
-            request.tag = tag
+            inputs = engine.signature.order(self._inputs.copy())
+            request = Request(inputs, self._on_answer, self._pending.append, tag=tag)
             if not wait.until(
                 lambda: self._has_room() or engine.refusal, self._freed, engine.refusing
             ):

@@ -126,8 +126,6 @@ class Supervisor:
                 if replica.serving or not (loss := self._load(replica, doubted)):
                     loss = replica.serve()
                     assert replica.worker
-                    if replica.worker.alive:
-                        raise ConfigError(f"{replica.plan}: {loss.error}")
                     doubted = not replica.worker.has_run
                 replica.close()
                 if self._stopping.is_set() or not self._may_restart(replica, loss):

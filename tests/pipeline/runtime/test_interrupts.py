@@ -4,6 +4,7 @@ import gc
 import itertools
 import sys
 import threading
+import time
 from contextlib import contextmanager, suppress
 
 import numpy as np
@@ -133,3 +134,11 @@ def test_a_finalizer_may_stop_the_pipeline_from_within_the_engine(config):
     with pytest.raises(PipelineStopped):
         pipeline.infer({"x": [1.0]})
     assert metric(pipeline.metrics(), "requests_total", status="rejected") == 1
+
+
+def test_a_caller_goes_on_only_once_its_request_is_wholly_accepted(pipeline, monkeypatch):
+    """The engine's thread stands still between giving the id and noting the request."""
+    monkeypatch.setattr(pipeline._engine.metrics.admission, "observe", lambda _: time.sleep(0.2))
+    pipeline.set_input("x", [1.0])
+    pipeline.run(timeout=0.05)
+    assert pipeline.get_output()[0] == -2

@@ -6,10 +6,14 @@ import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from unittest.mock import Mock
 
 import numpy as np
+import pytest
 
+from stageline.pipeline import PipelineStopped
 from stageline.pipeline.runtime import restarts, router
+from stageline.pipeline.runtime.dispatcher import RuntimeThread
 from tests.support.models import floats, lookup_config
 from tests.support.observe import eventually, metric, paused, pids
 
@@ -67,3 +71,11 @@ def test_slots_give_back_the_memory_of_a_burst(start, model, monkeypatch):
     assert all((each.result()[0] == -1).all() for each in burst)
     eventually(lambda: pipeline.infer({"x": [1.0]}) and not megabytes())
     assert (pipeline.infer(large)[0] == -1).all()
+
+
+def test_a_parked_pipeline_that_can_start_no_thread_says_so(start, tmp_path, monkeypatch):
+    pipeline = start(lookup_config(tmp_path, shutdown={"idle_timeout": 0.3, "on_idle": "park"}))
+    eventually(lambda: not pids(pipeline) and not pipeline._engine._rollout.retired)
+    monkeypatch.setattr(RuntimeThread, "start", Mock(side_effect=RuntimeError("no new thread")))
+    with pytest.raises(PipelineStopped, match="no new thread"):
+        pipeline.infer({"i": [1]})
