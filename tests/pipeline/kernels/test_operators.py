@@ -17,6 +17,7 @@ from tests.pipeline.kernels.catalogue import CASES, FUSED, INTEGERS
 from tests.support.backends import GPU_KINDS
 
 
+@pytest.mark.timeout(600)  # with nothing cached, PoCL compiles hundreds of kernels
 @pytest.mark.parametrize("kind", GPU_KINDS)
 def test_onnx_node_tests_pass_and_nine_in_ten_on_the_device(kind, tmp_path):
     cases = [each for each in node_tests() if "training_dropout" not in each.name and loads(each)]
