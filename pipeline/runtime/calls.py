@@ -1,13 +1,14 @@
 """The calls that wait for the engine: `enter`, `infer` and `stream`."""
 
+import copy
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
 from stageline.common.arrays import Inputs
-from stageline.common.errors import PipelineStopped
+from stageline.common.errors import PipelineStopped, StagelineError
 from stageline.common.result import Result
-from stageline.common.stream import Answer, End, Stream, result_of
+from stageline.common.stream import Answer, End, Stream
 from stageline.common.waiting import Wait
 from stageline.pipeline.runtime.engine import Engine
 from stageline.pipeline.runtime.request import Request
@@ -32,7 +33,7 @@ def enter(engine: Engine, request: Request, wait: Wait) -> None:
         engine.withdraw(request)
         wait.past_the_end(lambda: decided)
     if request.refusal:
-        raise request.refusal
+        raise _unlinked(request.refusal)
 
 
 def infer(engine: Engine, inputs: Inputs, wait: Wait) -> Result:
@@ -54,11 +55,18 @@ def infer(engine: Engine, inputs: Inputs, wait: Wait) -> Result:
         if not in_time:
             wait.past_the_end(is_over)
         if request.refusal:
-            raise request.refusal
+            raise _unlinked(request.refusal)
     if not in_time and isinstance(request.answer, PipelineStopped):
         raise TimeoutError(f"request {request.id} had no result in time, and is cancelled")
+    if isinstance(request.answer, StagelineError):
+        raise _unlinked(request.answer)
     assert request.answer is not None
-    return result_of(request.answer)
+    return request.answer
+
+
+def _unlinked(error: StagelineError) -> StagelineError:
+    """A copy to raise. The request's own would close a cycle that keeps the inputs alive."""
+    return copy.copy(error)
 
 
 class EngineStream(Stream[Item, Request]):

@@ -1,9 +1,11 @@
 """Descriptors, files and memory that are gone for a while, or are not needed any more."""
 
+import gc
 import os
 import resource
 import shutil
 import signal
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from unittest.mock import Mock
@@ -79,3 +81,17 @@ def test_a_parked_pipeline_that_can_start_no_thread_says_so(start, tmp_path, mon
     monkeypatch.setattr(RuntimeThread, "start", Mock(side_effect=RuntimeError("no new thread")))
     with pytest.raises(PipelineStopped, match="no new thread"):
         pipeline.infer({"i": [1]})
+
+
+def test_a_refused_requests_inputs_are_freed_without_the_collector(start, tmp_path):
+    pipeline, inputs = start(lookup_config(tmp_path)), np.ones(3, np.int64)
+    kept = weakref.ref(inputs)
+    pipeline.stop()
+    gc.disable()
+    try:
+        with suppress(PipelineStopped):
+            pipeline.infer({"i": inputs})
+        del inputs
+        assert kept() is None
+    finally:
+        gc.enable()
