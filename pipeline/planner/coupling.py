@@ -71,8 +71,8 @@ def _judge_stages(plan: Plan, sample: Mapping[str, Array], counts: Counts) -> Fi
 
 
 def _counts(max_rows: int) -> Counts:
-    """Not 1, since an axis of that size broadcasts and can be squeezed away."""
-    return 2, max(3, max_rows)
+    """Not 1, since an axis of that size broadcasts and can be squeezed away. Even, and odd."""
+    return 2, max(3, max_rows) | 1
 
 
 def _batched(array: Array, counts: Counts) -> BatchTensor:

@@ -65,6 +65,8 @@ def mixes(
     def is_among(listed: Iterable[int]) -> bool:
         return any(each % len(axes) == axis for each in listed)
 
+    if attributes.get_string("coordinate_transformation_mode", "") == "tf_crop_and_resize":
+        return None  # its region may crop the batch, and stretch that to the same size
     if op in ELEMENTWISE | _SHOWN_BY_SHAPE | RESHAPES | FILLS:
         return False
     if op == "Einsum":

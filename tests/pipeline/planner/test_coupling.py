@@ -73,6 +73,7 @@ COUPLED = [
     "all = LSTM<hidden_size=6>(x, gates, gates) y = Squeeze(all, second)",
     "y, scale, zp = DynamicQuantizeLinear(x)",
     f"{COUNT} f = Cast<to=1>(n) y = Div(x, f)",
+    f"{COUNT} two = Add(one, one) odd = Mod(n, two) f = Cast<to=1>(odd) y = Mul(x, f)",
     "y = local.Centre(x)",
     "m = ReduceMax<keepdims=0>(x) c = Greater(m, far)" + branch("Neg"),
     "s = Shape(x) n = Gather(s, one) c = Less(n, one)" + branch("Softmax<axis=0>"),
