@@ -25,8 +25,7 @@ class StageFiles:
         with self._lock:
             for path in self.folder.rglob("*"):
                 if path.is_file() and path not in self._held:
-                    small = path.stat().st_size <= _SMALL
-                    self._held[path] = BytesIO(path.read_bytes()) if small else path.open("rb")
+                    self._held[path] = _handle(path)
 
     def remove(self, path: Path) -> None:
         with self._lock:
@@ -47,9 +46,8 @@ class StageFiles:
                 with (copy := self.folder / "restoring").open("wb") as file:
                     self._held[path].seek(0)
                     shutil.copyfileobj(self._held[path], file)
-                self._held[path].close()
-                del self._held[copy.rename(path)]
-                self.hold()
+                old, self._held[path] = self._held[path], _handle(copy.rename(path))
+                old.close()
 
     def close(self) -> None:
         with self._lock:
@@ -57,3 +55,7 @@ class StageFiles:
             while self._held:
                 self._held.popitem()[1].close()
             shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def _handle(path: Path) -> BinaryIO:
+    return BytesIO(path.read_bytes()) if path.stat().st_size <= _SMALL else path.open("rb")
