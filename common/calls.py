@@ -7,7 +7,9 @@ from typing import Any, Literal, Self, overload
 from numpy.typing import ArrayLike
 
 from stageline.common.arrays import Inputs
+from stageline.common.generation import Prompt, Question, Token
 from stageline.common.result import Result
+from stageline.common.sequence import SequenceCalls
 from stageline.common.stream import Answer, Stream
 from stageline.common.waiting import RUN_TIMEOUT
 
@@ -62,6 +64,30 @@ class Calls(ABC):
         """
         return self._stream(iterable, max_in_flight).answers(return_errors)
 
+    def sequence(self) -> SequenceCalls:
+        """Open a sequence of a pipeline with `state`. Raises `PipelineFull` if too many are."""
+        raise NotImplementedError
+
+    def generate(
+        self,
+        prompt: Prompt,
+        *,
+        max_tokens: int | None = None,
+        temperature: float = 0,
+        top_p: float = 1,
+        top_k: int = 0,
+        seed: int | None = None,
+        stop: str | Iterable[str] = (),
+        ignore_eos: bool = False,
+        timeout: float | None = None,
+    ) -> Generator[Token, None, None]:
+        """A language model's answer, token by token. Closing the generator frees the sequence.
+
+        The prompt is text, token ids or messages. The timeout covers the whole answer.
+        """
+        settings = max_tokens, temperature, top_p, top_k, seed, stop, ignore_eos
+        return self._generate(Question.of(prompt, *settings), timeout)
+
     @abstractmethod
     def stop(self, *, timeout: float | None = None) -> None:
         """Refuse new work, finish what was accepted, and end the workers.
@@ -85,6 +111,9 @@ class Calls(ABC):
     @abstractmethod
     def _stream(self, source: Iterable[Inputs], max_in_flight: int | None) -> Stream[Inputs, Any]:
         pass
+
+    def _generate(self, question: Question, timeout: float | None) -> Generator[Token, None, None]:
+        raise NotImplementedError
 
     def __enter__(self) -> Self:
         return self

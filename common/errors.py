@@ -46,6 +46,10 @@ class NothingPending(StagelineError):
         super().__init__(message)
 
 
+class SequenceExpired(StagelineError):
+    """A call in a sequence whose state is gone."""
+
+
 class NoSession(StagelineError):
     """A call in a session that the server does not know."""
 

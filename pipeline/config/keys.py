@@ -27,9 +27,11 @@ from stageline.pipeline.config.values import TcpAddress, UnixAddress
 from stageline.pipeline.core.backends import BACKENDS, Precision
 from stageline.pipeline.core.hub import is_url
 from stageline.pipeline.core.plan import CPU, Device
+from stageline.pipeline.core.state import Decoder
 
 MAX_STAGES = 64
 MAX_WORKERS = 128
+_CONTEXT = 4096
 
 
 def refuse(problem: str, *place: str | int) -> PydanticCustomError:
@@ -193,6 +195,31 @@ class BatchingConfig(Section):
     """Accept rows that change each other's results by this share of an output's size."""
 
 
+class StateConfig(Section):
+    """The tensors that are kept between the requests of a sequence."""
+
+    tensors: Annotated[dict[Name, Name], Field(min_length=1)]
+    """For each such input, the output that feeds it. `*` matches alike on both sides."""
+    max_sequences: Count = 64
+    """How many may be open at one time."""
+    idle_timeout: Period = 600.0
+    """A sequence expires after this long without a request."""
+
+
+class GenerateConfig(Section):
+    """The settings of a language model."""
+
+    tokenizer: Model | None = None
+    """A tokenizer.json. Default: the one beside the model, or in the folder above."""
+    max_context: Annotated[int, BeforeValidator(_not_bool), Field(ge=2, le=1 << 20)] | None = None
+    """Tokens in a prompt and its answer together. Default: the model's, up to 4,096."""
+    max_sequences: Count = 16
+    """How many answers are written at one time. More wait."""
+
+    def context(self, decoder: Decoder) -> int:
+        return self.max_context or min(decoder.context or _CONTEXT, _CONTEXT)
+
+
 class QueueConfig(Section):
     """The bounds on what waits."""
 
@@ -296,6 +323,10 @@ class Config(Section):
     """Bounds on what waits."""
     batching: BatchingConfig | None = None
     """Join requests along their first axis. Off unless given."""
+    state: StateConfig | None = None
+    """Keep tensors between the requests of a sequence."""
+    generate: GenerateConfig | None = None
+    """Run the model as a language model. `generate: {}` is enough."""
     load_timeout: Period = 600.0
     """For loading, for the warm-up, and for a stage to come back."""
     crash_dir: File | None = None
@@ -400,6 +431,8 @@ _HOMES: dict[str, type[Section]] = {
     "in an entry of `stages`": StageConfig,
     "under `queue`": QueueConfig,
     "under `batching`": BatchingConfig,
+    "under `state`": StateConfig,
+    "under `generate`": GenerateConfig,
     "under `shutdown`": ShutdownConfig,
     "under `server`": ServerConfig,
     "under `server.tls`": TlsConfig,

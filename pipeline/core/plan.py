@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from stageline.common.arrays import Array, DType, named_type, type_name
 from stageline.pipeline.core.backends import BACKENDS, Backend, Precision
+from stageline.pipeline.core.state import Decoder, Holding, StateTensor, TextFormat
 
 # A size, or the name of a size that varies, or None for one that varies and has no name.
 Dimension = int | str | None
@@ -125,6 +126,7 @@ class Part:
     types: tuple[DType, ...] = ()  # the types of a function's outputs
     ops: tuple[UserOperator, ...] = ()  # the operators that its nodes use
     cache: str = ""  # a folder of kernels that were compiled beforehand
+    holding: Holding | None = None  # only in the Plan that an instance runs
 
     @property
     def files(self) -> list[Path]:
@@ -173,13 +175,32 @@ class StagePlan:
 
 @dataclass(frozen=True)
 class Plan:
-    """A pipeline's stages, and the numbered tensors between them."""
+    """A pipeline's stages, and the numbered tensors between them.
+
+    The tensors of its `state` or its `decoder` are among its inputs and outputs like any other, so
+    it can be measured, traced and stored as it is. Only the runtime keeps them in the stages.
+    """
 
     name: str
     inputs: tuple[TensorSpec, ...]  # input i is tensor i
     outputs: tuple[TensorSpec, ...]
     results: tuple[int, ...]  # the tensor behind each output
     stages: tuple[StagePlan, ...]
+    state: tuple[StateTensor, ...] = ()
+    decoder: Decoder | None = None
+    text: TextFormat | None = None  # it comes with a decoder
+
+    @property
+    def given(self) -> tuple[TensorSpec, ...]:
+        """The inputs that callers give."""
+        kept = {each.input for each in self.state}
+        return () if self.decoder else tuple(s for s in self.inputs if s.name not in kept)
+
+    @property
+    def returned(self) -> tuple[TensorSpec, ...]:
+        """The outputs that callers get."""
+        kept = {each.output for each in self.state}
+        return () if self.decoder else tuple(s for s in self.outputs if s.name not in kept)
 
     @property
     def placements(self) -> list[Placement]:
