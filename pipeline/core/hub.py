@@ -4,6 +4,7 @@ import logging
 import os
 import posixpath
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -51,6 +52,22 @@ def fetch_beside(source: str, name: str) -> None:
         _download(model._replace(file=posixpath.join(posixpath.dirname(model.file), name)))
 
 
+def find_near(source: str, name: str) -> Path | None:
+    """The local file for a name that is relative to a source's folder, if there is such a file.
+
+    A file that cannot be asked for is not taken to be absent, except under HF_HUB_OFFLINE, where
+    the cache stands for the repository.
+    """
+    if not is_url(source):
+        path = Path(os.path.normpath(Path(source).absolute().parent / name))
+        return path if os.path.lexists(path) else None
+    near = _parse(source)
+    file = posixpath.normpath(posixpath.join(posixpath.dirname(near.file), name))
+    if file.startswith("../"):
+        return None
+    return _download_if_any(near._replace(file=file))
+
+
 def blob_folders(folder: Path) -> list[Path]:
     """Where the links in a folder lead if it is part of a snapshot in Hugging Face's cache.
 
@@ -88,13 +105,39 @@ def _download(wanted: HubFile) -> Path:
         raise _explain(wanted, error, constants.HF_HUB_OFFLINE) from error
 
 
-def _explain(wanted: HubFile, error: BaseException, offline: bool) -> ConfigError:
-    """A failure may pass unless the name is invalid or the hub has refused it."""
-    from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError
+def _download_if_any(wanted: HubFile) -> Path | None:
+    from huggingface_hub import _CACHED_NO_EXIST, constants, try_to_load_from_cache
+
+    with suppress(ValueError, OSError):  # the download explains a bad name or cache
+        cached = try_to_load_from_cache(wanted.repository, wanted.file, revision=wanted.revision)
+        if cached is _CACHED_NO_EXIST or (cached is None and constants.HF_HUB_OFFLINE):
+            return None
+    try:
+        return _download(wanted)
+    except ConfigError as error:
+        if _status(_cause(error.__cause__ or error)) == 404:
+            return None
+        raise
+
+
+def _cause(error: BaseException) -> BaseException:
+    from huggingface_hub.errors import LocalEntryNotFoundError
 
     if isinstance(error, LocalEntryNotFoundError):  # it blames the network, whatever the cause
-        error = error.__cause__ or error
-    status = getattr(getattr(error, "response", None), "status_code", 0)
+        return error.__cause__ or error
+    return error
+
+
+def _status(error: BaseException) -> int:
+    return getattr(getattr(error, "response", None), "status_code", 0)
+
+
+def _explain(wanted: HubFile, error: BaseException, offline: bool) -> ConfigError:
+    """A failure may pass unless the name is invalid or the hub has refused it."""
+    from huggingface_hub.errors import HFValidationError
+
+    error = _cause(error)
+    status = _status(error)
     kind = ConfigError
     if isinstance(error, HFValidationError):
         remedy = "check the name"
