@@ -4,7 +4,7 @@ import os
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,9 @@ from numpy.typing import ArrayLike
 from stageline.common.arrays import Array, Inputs
 from stageline.common.calls import Calls
 from stageline.common.errors import ConfigError, PipelineStopped
+from stageline.common.generation import Question, Token
 from stageline.common.result import Result
+from stageline.common.sequence import SequenceCalls
 from stageline.common.stream import Stream
 from stageline.common.waiting import RUN_TIMEOUT, Wait, uninterrupted
 from stageline.pipeline.config.configure import Source, configure
@@ -22,8 +24,10 @@ from stageline.pipeline.config.keys import Config
 from stageline.pipeline.core.plan import Plan
 from stageline.pipeline.planner.params import Params, replace_weights
 from stageline.pipeline.probe.trace import inspect
-from stageline.pipeline.runtime.calls import EngineStream, infer
+from stageline.pipeline.runtime.answers import generate
+from stageline.pipeline.runtime.calls import EngineStream, infer, open_sequence
 from stageline.pipeline.runtime.engine import Engine
+from stageline.pipeline.runtime.holding import first_state
 from stageline.pipeline.runtime.memory import fits_twice, may_be_exclusive
 from stageline.pipeline.runtime.session import Session
 from stageline.pipeline.runtime.start import start
@@ -41,6 +45,7 @@ class Pipeline(Calls):
         self._engine = start(config)
         self._session = Session(self._engine, config.queue.unread)
         self._switching = threading.Lock()
+        self._plans = [self._engine.plan]  # those whose files are on disk
         weakref.finalize(self, _let_go, self._engine, self._owner).atexit = False
 
     @classmethod
@@ -64,17 +69,25 @@ class Pipeline(Calls):
         self._check_owner()
         return infer(self._engine, inputs, Wait(timeout))
 
+    def sequence(self) -> SequenceCalls:
+        self._check_owner()
+        return _Sequence(self)
+
     def inspect(self, inputs: Inputs, tensors: Iterable[str]) -> dict[str, Array]:
         """Inner tensors by name, as their stages' devices compute them.
 
         This is for debugging. It takes seconds, and holds a second copy of one stage at a time.
+        A `state` is as at the start of a sequence.
         """
         self._check_owner()
         self._engine.check_open()
         self._engine.touch()
         self._engine.files.restore()
         names = [tensors] if isinstance(tensors, str) else list(tensors)
-        return inspect(self._engine.plan, self._engine.signature.check_all(inputs), names)
+        plan, given = self._engine.plan, self._engine.signature.check_all(inputs)
+        order = [*(spec.name for spec in plan.given), *(each.input for each in plan.state)]
+        arrays = dict(zip(order, [*given, *first_state(plan, given)], strict=True))
+        return inspect(plan, [arrays[spec.name] for spec in plan.inputs], names)
 
     def load_params(self, source: Params) -> None:
         """Replace some or all of the weights, by name, from a dict or a safetensors file.
@@ -104,20 +117,20 @@ class Pipeline(Calls):
         engine, files = self._engine, self._engine.files
         with self._switching:
             engine.check_open()
-            plans = [engine.plan]
             try:
                 files.restore()
                 folder = Path(tempfile.mkdtemp(dir=files.folder))
-                plans.append(replace_weights(plans[0], self._config, source, folder))
+                self._plans.append(replace_weights(engine.plan, self._config, source, folder))
                 files.hold()
-                self._switch(plans[1])
+                self._switch(self._plans[-1])
             except OSError as error:
                 engine.check_open()
                 raise ConfigError(f"cannot write the new weights: {error}") from error
             finally:
-                parts = [stage.part for plan in plans for stage in plan.stages]
-                kept = [stage.part for stage in engine.plan.stages]
-                for path in [path for part in parts if part not in kept for path in part.files]:
+                parts = [stage.part for plan in self._plans for stage in plan.stages]
+                self._plans = engine.plans
+                kept = [stage.part for plan in self._plans for stage in plan.stages]
+                for path in {path for part in parts if part not in kept for path in part.files}:
                     files.remove(path)
 
     def _switch(self, plan: Plan) -> None:
@@ -135,9 +148,17 @@ class Pipeline(Calls):
         self._check_owner()
         return EngineStream(self._engine, source, self._as_given, max_in_flight)
 
+    def _generate(self, question: Question, timeout: float | None) -> Generator[Token, None, None]:
+        self._check_owner()
+        return self._as_yielded(generate(self._engine, question, Wait(timeout)))
+
     def _as_given(self, inputs: Inputs) -> Inputs:
         """A method, so that an open stream keeps the pipeline from being collected."""
         return inputs
+
+    def _as_yielded(self, tokens: Generator[Token, None, None]) -> Generator[Token, None, None]:
+        """Likewise, for an answer."""
+        yield from tokens
 
     def _check_owner(self) -> None:
         if os.getpid() != self._owner:
@@ -145,6 +166,26 @@ class Pipeline(Calls):
                 "a pipeline does not survive a fork; start one in this process, "
                 "or share one through `stageline serve`"
             )
+
+
+class _Sequence(SequenceCalls):
+    """An open sequence of a `Pipeline`. It is closed when nothing refers to it any more."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline, self._lock, self._last = pipeline, threading.RLock(), 0
+        self._sequence = open_sequence(pipeline._engine, Wait())
+        weakref.finalize(self, self._sequence.close).atexit = False
+
+    def infer(self, inputs: Inputs, *, timeout: float | None = None) -> Result:
+        self._pipeline._check_owner()
+        wait = Wait(timeout)
+        with self._lock:
+            result = infer(self._pipeline._engine, inputs, wait, self._sequence, self._last)
+            self._last = result.id
+        return result
+
+    def close(self) -> None:
+        self._sequence.close()
 
 
 def _let_go(engine: Engine, owner: int) -> None:

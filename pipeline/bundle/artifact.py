@@ -12,6 +12,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainSerializ
 
 from stageline.common.arrays import DTYPES, DType, named_type, type_name
 from stageline.pipeline.core.plan import Part, UserOperator
+from stageline.pipeline.core.state import Holding
 
 _CHUNK = 1 << 20
 
@@ -71,6 +72,7 @@ class PartRecord(Record):
     function: str
     types: tuple[TypeName, ...]
     ops: list[OperatorRecord]
+    holding: Holding | None = None
 
     @property
     def has_python(self) -> bool:

@@ -225,4 +225,7 @@ class Plan:
         for each in self.stages:
             # An output that is also an input or a constant is copied, into a tensor NAME@POSITION.
             sources += (re.sub(r"@\d+$", "", f"{each.name}.{name}") for name in each.part.outputs)
-        return {name: sources[t] for name, t in zip(stage.part.inputs, stage.reads, strict=True)}
+        given = set(self.given)
+        kept = {i for i, spec in enumerate(self.inputs) if spec not in given}
+        reads = zip(stage.part.inputs, stage.reads, strict=True)
+        return {name: sources[tensor] for name, tensor in reads if tensor not in kept}

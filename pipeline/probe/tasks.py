@@ -85,6 +85,6 @@ def _run_once(
     """The outputs, and the seconds of computing and of copying."""
     inputs, kept = [np.asarray(feeds[name], order="C") for name in part.inputs], ArrayOutputs()
     started = time.monotonic()
-    _, copy = stage.run(inputs, kept)
+    copy = stage.run(inputs, kept).copy_seconds
     seconds = time.monotonic() - started - copy, copy
     return dict(zip(part.outputs, kept.arrays, strict=True)), seconds

@@ -12,9 +12,8 @@ from stageline.pipeline.core.ort import explain
 from stageline.pipeline.core.plan import Part, Placement
 from stageline.pipeline.graph.reader import read_model
 from stageline.pipeline.remote.link import Broken, Reply
-from stageline.pipeline.stages.stage import MODES
 from stageline.pipeline.worker.process import WorkerProcess
-from stageline.pipeline.worker.protocol import Report, Task, WorkerInit
+from stageline.pipeline.worker.protocol import PASSED, Report, Task, WorkerInit
 from stageline.pipeline.worker.slot import Slot
 
 _SLOTS = 3  # one being filled, one being run and one being read
@@ -71,7 +70,7 @@ class Executor:
             self._being_read, problem = self._sent.popleft()
             if problem:
                 return Reply(Report(report.serial, "failed", error=problem))
-            ran = report.outcome in MODES
+            ran = report.outcome in PASSED
             return Reply(report, list(map(self._being_read.read, self._writes)) if ran else ())
 
     def check(self) -> None:

@@ -8,7 +8,7 @@ from stageline.pipeline.bundle.artifact import Digest, PartRecord, Record, Relat
 from stageline.pipeline.core.backends import BACKENDS, Precision
 from stageline.pipeline.core.plan import Device, Placement
 
-PROTOCOL = 2
+PROTOCOL = 3
 
 
 class LoadRequest(Record):

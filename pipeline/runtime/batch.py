@@ -37,7 +37,7 @@ class Batch:
         return [piece.request for piece in self.pieces if piece.request.answer is None]
 
     def charge(self, stage: int, replica: int, report: Report) -> None:
-        _, _, started, compute, copy, _, _ = report
+        _, _, started, compute, copy, _, _, _ = report
         for piece in self.pieces:
             request = piece.request
             if spent := request.spent.get(stage):

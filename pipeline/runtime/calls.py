@@ -1,4 +1,4 @@
-"""The calls that wait for the engine: `enter`, `infer` and `stream`."""
+"""The calls that wait for the engine: `enter`, `open_sequence`, `infer` and `stream`."""
 
 import copy
 from collections.abc import Callable, Iterable
@@ -6,12 +6,13 @@ from contextlib import AbstractContextManager
 from typing import TypeVar
 
 from stageline.common.arrays import Inputs
-from stageline.common.errors import PipelineStopped, StagelineError
+from stageline.common.errors import InputError, PipelineStopped, StagelineError
 from stageline.common.result import Result
 from stageline.common.stream import Answer, End, Stream
 from stageline.common.waiting import Wait
 from stageline.pipeline.runtime.engine import Engine
 from stageline.pipeline.runtime.request import Request
+from stageline.pipeline.runtime.state import Sequence
 
 Item = TypeVar("Item")
 
@@ -36,7 +37,28 @@ def enter(engine: Engine, request: Request, wait: Wait) -> None:
         raise _unlinked(request.refusal)
 
 
-def infer(engine: Engine, inputs: Inputs, wait: Wait) -> Result:
+def open_sequence(engine: Engine, wait: Wait) -> Sequence:
+    """Raises PipelineFull past `max_sequences`. The caller has to `close` it."""
+    if not engine.config.state:
+        raise InputError("this pipeline has no sequences; name the tensors to keep under `state`")
+    sequence = Sequence()
+    try:
+        enter(engine, Request((), lambda _: None, sequence=sequence), wait)
+    except BaseException:
+        sequence.close()
+        raise
+    return sequence
+
+
+def infer(
+    engine: Engine,
+    inputs: Inputs,
+    wait: Wait,
+    sequence: Sequence | None = None,
+    follows: int | None = None,
+) -> Result:
+    """For `follows`, see `Request`."""
+
     def wake(_: Request) -> None:
         wait.wake()
 
@@ -46,6 +68,7 @@ def infer(engine: Engine, inputs: Inputs, wait: Wait) -> Result:
     with engine.refusals:
         checked = engine.signature.check_all(inputs)
         request = Request(checked, on_answer=wake, on_refusal=wake, deadline=wait.deadline)
+        request.sequence, request.follows = sequence, follows
         try:
             engine.submit(request)
             in_time = wait.until(is_over)

@@ -10,25 +10,30 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from stageline.common.errors import ConfigError, PipelineStopped, Unavailable
+from stageline.common.errors import ConfigError, InputError, PipelineStopped, Unavailable
 from stageline.common.waiting import Bell, Wait, check_timeout
 from stageline.pipeline.config.keys import Config
 from stageline.pipeline.core.plan import Plan
-from stageline.pipeline.graph.signature import Signature
+from stageline.pipeline.generation.tokenizer import Tokenizer
 from stageline.pipeline.runtime.admission import AdmissionQueue
 from stageline.pipeline.runtime.batcher import check_size
 from stageline.pipeline.runtime.dispatcher import Dispatcher, RuntimeThread
 from stageline.pipeline.runtime.failures import FailureLog
 from stageline.pipeline.runtime.files import StageFiles
+from stageline.pipeline.runtime.generation import Generation, GenerationLoop
+from stageline.pipeline.runtime.holding import GENERATES, signature_of, with_holding
 from stageline.pipeline.runtime.instance import Instance, Rollout
 from stageline.pipeline.runtime.metrics import Gauges, Metrics
 from stageline.pipeline.runtime.request import Request
 from stageline.pipeline.runtime.router import Router, Services
+from stageline.pipeline.runtime.sequencer import Sequencer
+from stageline.pipeline.runtime.state import StateKeeper
 from stageline.pipeline.runtime.supervisor import State, Supervisor
-from stageline.pipeline.runtime.tracker import Refusals, RequestTracker
+from stageline.pipeline.runtime.tracker import Refusals, RequestTracker, StepTracker
 from stageline.pipeline.runtime.warmup import WarmUp
 from stageline.pipeline.worker.protocol import Ready
 
+_HAS_STATE = "this pipeline keeps `state`, so a request needs a sequence; call sequence().infer()"
 _PARKED = "parked: the workers start again with the next request"
 
 log = logging.getLogger(__name__)
@@ -39,8 +44,9 @@ class Engine:
 
     def __init__(self, plan: Plan, config: Config, files: StageFiles) -> None:
         """It takes `files` over, and has no instance until `switch` gives it one."""
-        self.plan, self.files = plan, files
-        self.signature = Signature(plan.inputs, plan.stages)
+        self.plan, self.config, self.files = plan, config, files
+        self.signature = signature_of(plan)
+        self.tokenizer = Tokenizer(plan.text) if plan.text else None
         self.metrics = Metrics(plan.stages, self._gauges)
         self.refusals = Refusals(self.metrics)
         self.capacity = 0  # how many requests it takes to fill the pipeline
@@ -50,11 +56,12 @@ class Engine:
         self.refusing = Bell()  # rung when it begins to drain
         self.changed = Bell()  # rung when an instance or a worker comes or goes, and at the end
         self.delays_idle_exit: Callable[[], bool] = lambda: False
-        self._config = config
         self._warm_up = WarmUp(plan, config)
-        self._tracker = RequestTracker(self.metrics)
+        limit = "generate.max_sequences" if plan.decoder else "queue.depth"
+        self._tracker = RequestTracker(self.metrics, limit)
         self._waiting = AdmissionQueue()
-        self._rollout = Rollout(self._new_instance, self._promoted, self.changed.ring)
+        grace = config.shutdown.drain_timeout
+        self._rollout = Rollout(self._new_instance, self._promoted, self.changed.ring, grace)
         self._ready: list[list[Ready]] = []  # by stage: what the workers said when they loaded
         self._dispatcher = Dispatcher(self._advance, self._crashed)
         failures = FailureLog(self._dispatcher.log)
@@ -76,6 +83,11 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._tracker.open or self._waiting)
 
+    @property
+    def plans(self) -> list[Plan]:
+        """Those whose files are needed."""
+        return [self.plan, *(each.plan for each in self._rollout.retired.copy())]
+
     def touch(self) -> None:
         self._tracker.last_active = time.monotonic()
 
@@ -85,8 +97,13 @@ class Engine:
 
     def submit(self, request: Request) -> None:
         """Put the request in line. It is accepted once there is room and its inputs are copied."""
-        if batching := self._config.batching:
+        if batching := self.config.batching:
             check_size(request.inputs, batching.max_size)
+        elif self.config.state and not request.sequence:
+            raise InputError(_HAS_STATE)
+        elif self.config.generate and not isinstance(request, Generation):
+            raise InputError(GENERATES)
+        if batching or request.sequence:
             request.inputs = [array.copy() for array in request.inputs]
         self._dispatcher.call_or_post(partial(self._enqueue, request))
 
@@ -105,13 +122,15 @@ class Engine:
 
     def stop(self, timeout: float | None = None) -> None:
         """Drain, and return once the workers are gone."""
-        default = self._config.shutdown.drain_timeout
+        default = self.config.shutdown.drain_timeout
         self.drain(default if check_timeout(timeout) is None else timeout or 0)
         if not self._dispatcher.is_caller:
             Wait().until(lambda: self.ended, self.changed)
 
     def switch(self, plan: Plan, beside: bool) -> None:
         """Go on with a new instance, and return once the old one is gone. Raises ConfigError.
+
+        An old one with open sequences stays for those, and is not waited for.
 
         Unless it loads `beside` the old one, that ends first, and requests wait for admission. If
         the new one fails, the old Plan goes on. One caller at a time, which gets no signals.
@@ -121,7 +140,7 @@ class Engine:
         except OSError as error:
             raise Unavailable(f"cannot prepare the stages: {error}") from error
         self._dispatcher.call(partial(self._nominate, new, beside))
-        Wait().until(lambda: self._dispatcher.call(lambda: self._rollout.settled), self.changed)
+        Wait().until(lambda: self._dispatcher.call(lambda: self._rollout.switched), self.changed)
         if self.plan is not plan or not self._ready:
             self.check_open()
             raise new.supervisor.error or ConfigError(new.router.failure)
@@ -132,8 +151,9 @@ class Engine:
         stages = zip(self.plan.stages, self._ready, by_stage, strict=True)
         return {
             "name": self.plan.name,
-            "inputs": [spec.describe() for spec in self.plan.inputs],
-            "outputs": [spec.describe() for spec in self.plan.outputs],
+            "inputs": [spec.describe() for spec in self.plan.given],
+            "outputs": [spec.describe() for spec in self.plan.returned],
+            **self._describe_sequences(),
             "stages": [
                 {
                     "name": stage.name,
@@ -149,6 +169,16 @@ class Engine:
             ],
         }
 
+    def _describe_sequences(self) -> dict[str, Any]:
+        state, generate, decoder = self.config.state, self.config.generate, self.plan.decoder
+        if state:
+            return {"state": state.model_dump(exclude={"tensors"})}
+        if not (generate and decoder and self.tokenizer):
+            return {}
+        limits = {"max_context": generate.context(decoder), "max_sequences": generate.max_sequences}
+        model = {"vocabulary": decoder.vocabulary, "chat": self.tokenizer.has_template}
+        return {"generate": limits | model}
+
     def _main(self) -> None:
         try:
             self._dispatcher.run(done=self._is_empty)
@@ -161,17 +191,30 @@ class Engine:
         return bool(self.refusal) and not self._rollout.current and self._rollout.settled
 
     def _new_instance(self, plan: Plan) -> Instance:
-        router = Router(plan, self._services)
+        services, running = self._services, with_holding(plan, self.config)
+        sequencer: Sequencer | None = None
+        if running is plan:
+            router = Router(plan, services)
+        else:
+            router = Router(running, services._replace(tracker=StepTracker(self.metrics)))
+            if plan.decoder:
+                sequencer = GenerationLoop(router, services, lambda: self._warm_up.shaping)
+            else:
+                sequencer = StateKeeper(plan, router, services)
         hooks = self.files.restore, self.changed.ring
-        return Instance(plan, router, Supervisor(router, self._services, self._warm_up, *hooks))
+        return Instance(
+            plan, router, Supervisor(router, services, self._warm_up, *hooks), sequencer
+        )
 
     def _gauges(self) -> Gauges:
-        rollout, stages = self._rollout, range(len(self.plan.stages))
-        lines = [each.router.scheduler for each in [rollout.current, *rollout.retired] if each]
+        instances, stages = self._rollout.instances, range(len(self.plan.stages))
+        lines = [each.router.scheduler for each in instances]
         return Gauges(
             len(self._tracker.open),
             [sum(each.queued(i) for each in lines) for i in stages],
             [lines[0].workers(i) if lines else 0 for i in stages],
+            [sum(sum(each.router.held[i]) for each in instances) for i in stages],
+            sum(each.sequencer.open for each in instances if each.sequencer),
         )
 
     # The methods below run under the dispatcher's lock.
@@ -180,7 +223,10 @@ class Engine:
         current = self._rollout.current
         if self._tracker.refusal:
             self._tracker.refuse(request)
-        elif current and not self._waiting and current.router.has_room:
+        elif request.sequence and request.sequence.keeper:
+            request.admitted = time.monotonic()
+            request.sequence.keeper.admit(request)
+        elif current and not self._waiting and current.intake.has_room:
             self._admit(current, request, time.monotonic())
         else:
             self._waiting[request] = None
@@ -216,10 +262,10 @@ class Engine:
             self._rollout.nominate(new, beside)
 
     def _promoted(self, new: Instance) -> None:
-        plan, router, supervisor = new
-        self.plan, self.signature = plan, Signature(plan.inputs, plan.stages)
+        plan, router, supervisor, _ = new
+        self.plan, self.signature = plan, signature_of(plan)
         self._ready = [[each.ready for each in own if each.ready] for own in supervisor.stages]
-        batching = self._config.batching
+        batching = self.config.batching
         self.capacity = len(router.slots) * (batching.max_size if batching else 1)
         self.touch()
         self.changed.ring()
@@ -234,24 +280,24 @@ class Engine:
             due = min(due, rollout.advance(now))
         if not (current := rollout.current):
             return 0 if self._is_empty() else due
-        router = current.router
-        soonest = router.advance(now, draining)
-        while self._waiting and router.has_room:
-            while self._waiting and router.has_room:
+        intake = current.intake
+        soonest = intake.advance(now, draining)
+        while self._waiting and intake.has_room:
+            while self._waiting and intake.has_room:
                 self._admit(current, self._waiting.take(now), now)
-            soonest = router.advance(now, draining)
+            soonest = intake.advance(now, draining)
         return min(due, soonest)
 
     def _admit(self, current: Instance, request: Request, now: float) -> None:
         request.admitted = now
-        current.router.admit(request)  # first, so that it is answered even if no thread can start
+        current.intake.admit(request)  # first, so that it is answered even if no thread can start
         if current.supervisor.state is State.PARKED:
             current.supervisor.start(on_trial=False)
 
     def _check(self, current: Instance, now: float) -> float:
         """Act on a failure, and on the idle timeout. Returns when that can next run out."""
-        _, router, supervisor = current
-        shutdown = self._config.shutdown
+        _, router, supervisor, _ = current
+        shutdown = self.config.shutdown
         if supervisor.error:
             self._fail(str(supervisor.error), 0)
         elif router.failure and not self.failure:
@@ -260,7 +306,7 @@ class Engine:
             return math.inf
         if now < (deadline := self._tracker.last_active + shutdown.idle_timeout):
             return deadline
-        idle = not (self.busy or router.busy or self._rollout.successor)
+        idle = not (self.busy or current.busy or self._rollout.successor)
         if idle and shutdown.on_idle == "exit" and not self.delays_idle_exit():
             reason = f"the pipeline stopped after {shutdown.idle_timeout:g} s without a request"
             self._drain(shutdown.drain_timeout, reason)
@@ -275,7 +321,7 @@ class Engine:
         for request in self._tracker.open.copy():
             error = PipelineStopped(f"request {request.id} did not finish: {self.refusal}")
             self._tracker.answer(request, error, "error")
-        self._rollout.end()
+        self._rollout.end(self.refusal or "")
         return math.inf
 
 

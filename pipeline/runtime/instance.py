@@ -6,14 +6,20 @@ New weights, parking and the end of a pipeline are all this one change.
 """
 
 import math
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
 from stageline.pipeline.core.plan import Plan
 from stageline.pipeline.runtime.router import Router
+from stageline.pipeline.runtime.sequencer import Sequencer
 from stageline.pipeline.runtime.supervisor import State, Supervisor
 
+_REPLACED = (
+    "the sequence began with the old weights, and expired {:g} s after load_params(); start it "
+    "again, or raise `shutdown.drain_timeout`"
+)
 _RETRY = 0.25  # seconds, after a shortage has kept an instance from being made
 
 
@@ -23,6 +29,16 @@ class Instance(NamedTuple):
     plan: Plan
     router: Router
     supervisor: Supervisor
+    sequencer: Sequencer | None
+
+    @property
+    def intake(self) -> Router | Sequencer:
+        """What admits its requests, and advances them."""
+        return self.sequencer or self.router
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.sequencer.open) if self.sequencer else self.router.busy
 
 
 class Rollout:
@@ -37,7 +53,10 @@ class Rollout:
         create: Callable[[Plan], Instance],
         promoted: Callable[[Instance], None],
         gone: Callable[[], None],
+        grace: float,
     ) -> None:
+        """A retired instance keeps its sequences for `grace` seconds."""
+        self._grace = grace
         self.current: Instance | None = None  # the one that admits requests
         self.successor: Instance | None = None
         self.retired: list[Instance] = []
@@ -48,6 +67,15 @@ class Rollout:
     def settled(self) -> bool:
         return not (self.successor or self.retired)
 
+    @property
+    def switched(self) -> bool:
+        """Settled, but for old sequences, whose callers may be the ones that wait for this."""
+        return not self.successor and all(old.sequencer and old.busy for old in self.retired)
+
+    @property
+    def instances(self) -> list[Instance]:
+        return [*filter(None, [self.current]), *self.retired]
+
     def nominate(self, successor: Instance, beside: bool) -> None:
         """Unless it loads `beside` the current one, that ends first."""
         self.successor = successor
@@ -55,11 +83,16 @@ class Rollout:
             self.retire()
 
     def retire(self) -> None:
+        if self.current and self.current.sequencer:
+            deadline = time.monotonic() + self._grace
+            self.current.sequencer.expire(deadline, _REPLACED.format(self._grace))
         self.retired += filter(None, [self.current])
         self.current = None
 
-    def end(self) -> None:
+    def end(self, reason: str) -> None:
         self.retire()
+        for sequencer in filter(None, (old.sequencer for old in self.retired)):
+            sequencer.expire(0, reason)
         self._plan = None
         if self.successor:
             self.successor.supervisor.stop()
@@ -88,11 +121,11 @@ class Rollout:
             self.successor = None
 
     def _drain(self, old: Instance, now: float) -> float:
-        plan, router, supervisor = old
+        plan, router, supervisor, _ = old
         if supervisor.error:
             router.give_up(len(plan.stages) - 1, str(supervisor.error))
-        due = router.advance(now, hurry=True)
-        if not router.busy and supervisor.state is not State.STOPPING:
+        due = old.intake.advance(now, hurry=True)
+        if not old.busy and supervisor.state is not State.STOPPING:
             supervisor.stop()
         if supervisor.state is State.ENDED and not router.copying:
             router.close()

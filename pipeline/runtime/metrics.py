@@ -5,6 +5,7 @@ histograms for each stage, and prometheus_client's own would search their bucket
 """
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -37,6 +38,8 @@ class Gauges(NamedTuple):
     in_flight: int
     queued: Sequence[int]  # by stage
     workers: Sequence[int]
+    state_bytes: Sequence[int]
+    sequences: int
 
 
 class Histogram:
@@ -62,7 +65,7 @@ class StageMetrics:
 
     def __init__(self, plan: StagePlan) -> None:
         self.phases = {device: [Histogram() for _ in PHASES] for device in plan.devices}
-        self.runs: dict[str, int] = dict.fromkeys(MODES, 0)
+        self.runs = Counter[str]()
         self.restarts = 0
         self._by_replica = [self.phases[str(replica.device)] for replica in plan.replicas]
 
@@ -85,13 +88,18 @@ class Metrics(Collector):
         self.request = Histogram()
         self.admission = Histogram()
         self.requests = dict.fromkeys(STATUSES, 0)
+        self.tokens = {"prompt": 0, "generated": 0}
+        self.first_token, self.next_token = Histogram(), Histogram()
 
     def answered(self, request: Request, status: str, now: float) -> None:
         self.requests[status] += 1
-        for stage, spent in request.spent.items():
-            self.stages[stage].observe(spent)
+        self.spent(request)
         if status == "ok":
             self.request.observe(now - request.arrived)
+
+    def spent(self, request: Request) -> None:
+        for stage, spent in request.spent.items():
+            self.stages[stage].observe(spent)
 
     def seconds(self, phase: str) -> float:
         """In all stages together."""
@@ -123,6 +131,32 @@ class Metrics(Collector):
         yield GaugeMetricFamily(
             "stageline_requests_in_flight", "Accepted and not yet answered.", gauges.in_flight
         )
+        yield from self._collect_sequences(gauges)
+
+    def _collect_sequences(self, gauges: Gauges) -> Iterator[Metric]:
+        yield GaugeMetricFamily(
+            "stageline_sequences", "Open sequences, or answers under way.", gauges.sequences
+        )
+        held = GaugeMetricFamily(
+            "stageline_state_bytes", "State that a stage's workers hold.", labels=["stage"]
+        )
+        for name, size in zip(self._names, gauges.state_bytes, strict=True):
+            held.add_metric([name], size)
+        yield held
+        tokens = CounterMetricFamily(
+            "stageline_tokens", "Tokens that were computed, replays aside.", labels=["kind"]
+        )
+        for kind, count in self.tokens.items():
+            tokens.add_metric([kind], count)
+        yield tokens
+        yield self.first_token.add_to(
+            HistogramMetricFamily(
+                "stageline_first_token_seconds", "Time from arrival to an answer's first token."
+            )
+        )
+        yield self.next_token.add_to(
+            HistogramMetricFamily("stageline_token_seconds", "Time between an answer's tokens.")
+        )
 
     def _collect_stages(self, gauges: Gauges) -> list[Metric]:
         seconds = HistogramMetricFamily(
@@ -147,8 +181,8 @@ class Metrics(Collector):
                 for phase, histogram in zip(PHASES, histograms, strict=True):
                     histogram.add_to(seconds, name, device, phase)
             depth.add_metric([name], gauges.queued[i])
-            for mode, count in stage.runs.items():
-                runs.add_metric([name, mode], count)
+            for mode in MODES:
+                runs.add_metric([name, mode], stage.runs[mode])
             restarts.add_metric([name], stage.restarts)
             workers.add_metric([name], gauges.workers[i])
         return [seconds, depth, runs, restarts, workers]

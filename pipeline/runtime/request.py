@@ -4,12 +4,15 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from stageline.common.arrays import Array
 from stageline.common.errors import StagelineError
 from stageline.common.stream import Answer
 from stageline.pipeline.worker.protocol import Report
+
+if TYPE_CHECKING:
+    from stageline.pipeline.runtime import state
 
 
 @dataclass(slots=True)
@@ -55,6 +58,11 @@ class Request:
     on_run: Callable[[Run], None] | None = None  # likewise, for each batch that it is first in
     deadline: float = math.inf  # for its result
     tag: int = 0  # the caller's own number for it
+    sequence: "state.Sequence | None" = None
+    # The id of the sequence's last result that the caller has got, or 0 for none. Any later one
+    # never reached it, and is undone. None: the caller gets every result.
+    follows: int | None = None
+    lane: int | None = None  # it picks the replica in each stage
     cancelled: bool = False  # set by any thread, before the engine hears of it
 
     id: int = 0  # once it is accepted

@@ -20,9 +20,9 @@ from stageline.pipeline.runtime.metrics import Metrics
 from stageline.pipeline.runtime.request import Request
 from stageline.pipeline.runtime.scheduler import Scheduler, depths
 from stageline.pipeline.runtime.tracker import RequestTracker
-from stageline.pipeline.stages.stage import MODES
+from stageline.pipeline.stages.step import StateLost
 from stageline.pipeline.worker.handle import WorkerHandle
-from stageline.pipeline.worker.protocol import MAX_SLOTS, Report
+from stageline.pipeline.worker.protocol import MAX_SLOTS, PASSED, Report
 from stageline.pipeline.worker.slot import Slot
 
 _TOO_LARGE = "the request is too large: {}"
@@ -53,6 +53,7 @@ class Router:
         self.plan = plan
         config, self._dispatcher, self._tracker, self._metrics, self._failures = services
         self.failure = ""  # why a stage cannot come back
+        self.held = [[0] * count for count in plan.replica_counts]  # bytes of state, by replica
         self.slots = _create_slots(plan, config.queue.depth)
         self.scheduler = Scheduler(
             plan.replica_counts, config.queue.depth, len(self.slots), plan.remote
@@ -111,12 +112,13 @@ class Router:
     def on_reports(self, stage: int, replica: int, reports: Sequence[Report]) -> None:
         runs = self._metrics.stages[stage].runs
         for report in reports:
-            ran = report.outcome in MODES
+            ran = report.outcome in PASSED
             slot, out = self.scheduler.finish(stage, replica, ran, report.compute + report.copy)
             batch = self._batches[slot]
             batch.charge(stage, replica, report)
             if ran:
                 runs[report.outcome] += 1
+                self.held[stage][replica] = report.held
             if not out:
                 continue
             if report.outcome == "lost" and batch.requests and not self.failure:
@@ -128,7 +130,7 @@ class Router:
 
     def detach(self, stage: int, replica: int, death: Report) -> None:
         """A worker is gone. Its requests wait for another, unless one of them is to blame."""
-        worker = self._workers.pop((stage, replica))
+        worker, self.held[stage][replica] = self._workers.pop((stage, replica)), 0
         # The replicas on another machine go down with it, and we hear of them one at a time.
         since = worker.born if self.plan.stages[stage].site else math.inf
         first = self.scheduler.running(stage, replica)
@@ -184,7 +186,7 @@ class Router:
                 first.inputs = first.request.inputs = ()  # the caller's arrays are its own again
             self._batches[slot] = batch
             self.slots[slot].withdrawn = bool(self._batcher and not batch.requests)
-            self.scheduler.submit(slot)
+            self.scheduler.submit(slot, first.request.lane)
         else:
             self.scheduler.unclaim(slot)
 
@@ -263,8 +265,9 @@ class Router:
 
     def _fail_request(self, request: Request, stage: int, report: Report) -> None:
         plan = self.plan.stages[stage]
-        if report.outcome == "invalid":
-            self._tracker.answer(request, InputError(f"{plan}: {report.error}"), "rejected")
+        if report.outcome in ("invalid", "stale"):
+            kind = InputError if report.outcome == "invalid" else StateLost
+            self._tracker.answer(request, kind(f"{plan}: {report.error}"), "rejected")
             return
         error = StageError(f"{plan}: {report.error}", request.id, plan.name)
         if self._tracker.answer(request, error, "error"):

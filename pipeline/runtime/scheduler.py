@@ -15,7 +15,8 @@ line after a stage with more replicas than that has a place for each, or some co
 A worker that dies puts its requests back at the head of its line, in their order. The one that it
 was running then waits too, over and above `depth`.
 
-Replicas can overtake each other. Callers keep their own results in order.
+Replicas can overtake each other. Callers keep their own results in order. A request with a lane
+goes to the replica that has its state, and waits for that one while it lives.
 """
 
 from collections import deque
@@ -74,7 +75,8 @@ class Scheduler:
         self._first, self._outside = self._lines[0], _Line(-1, depth=slots)  # it stays empty
         for before, after in pairwise([self._outside, *self._lines, self._outside]):
             before.after, after.before = after, before
-        self._slots = slots
+        self._slots, self._replicas = slots, replicas
+        self._lanes: dict[int, int] = {}  # by slot; all requests have one, or none has
         self.free = list(reversed(range(slots)))  # a stack, so that few slots stay warm
         self._cancelled: set[int] = set()
         self._stirred: list[_Line] = []  # those that may have something to start
@@ -120,8 +122,10 @@ class Scheduler:
         self._claims -= 1
         self.release(slot)
 
-    def submit(self, slot: int) -> None:
+    def submit(self, slot: int, lane: int | None = None) -> None:
         self._claims -= 1
+        if lane is not None:
+            self._lanes[slot] = lane
         self.start_over(slot)
 
     def start_over(self, slot: int) -> None:
@@ -194,13 +198,29 @@ class Scheduler:
         window = _QUICK_TICKETS if line.lone and line.streak >= _QUICK_STREAK else line.window
         limit = min(window * len(line.sent), line.after.depth - line.after.queued)
         while line.waiting and line.tickets < limit:
-            replica = 0 if line.lone else _least_busy(line)
+            if line.lone or not self._lanes:
+                slot, replica = line.waiting.popleft(), 0 if line.lone else _least_busy(line)
+            elif found := self._take_in_lane(line):
+                slot, replica = found
+            else:
+                return
             if not (sent := line.sent[replica]):
                 line.queued -= 1
                 self._stirred.append(line.before)
-            sent.append(slot := line.waiting.popleft())
+            sent.append(slot)
             tickets.setdefault((line.stage, replica), []).append(slot)
             line.tickets += 1
+
+    def _take_in_lane(self, line: _Line) -> tuple[int, int] | None:
+        """The first request whose replica has room. So each lane keeps its order."""
+        for slot in line.waiting:
+            lane = self._lanes[slot]
+            if (replica := lane % self._replicas[line.stage]) not in line.sent:
+                replica = sorted(line.sent)[lane % len(line.sent)]
+            if len(line.sent[replica]) < line.window:
+                line.waiting.remove(slot)
+                return slot, replica
+        return None
 
 
 def _least_busy(line: _Line) -> int:

@@ -3,21 +3,28 @@
 import itertools
 import time
 
-from stageline.common.errors import InputError, PipelineFull, PipelineStopped, StagelineError
+from stageline.common.errors import (
+    InputError,
+    PipelineFull,
+    PipelineStopped,
+    SequenceExpired,
+    StagelineError,
+)
 from stageline.common.stream import Answer
 from stageline.pipeline.runtime.metrics import Metrics
 from stageline.pipeline.runtime.request import Request
 
 _FULL = (
-    "the pipeline is full, and the request was not accepted; "
-    "try again, wait longer or raise `queue.depth`"
+    "the pipeline is full, and the request was not accepted; try again, wait longer or raise `{}`"
 )
 
 
 class RequestTracker:
     """Gives requests their ids and their answers, under the engine's lock."""
 
-    def __init__(self, metrics: Metrics) -> None:
+    def __init__(self, metrics: Metrics, limit: str = "queue.depth") -> None:
+        """`limit` is the key that says how much room there is."""
+        self._full = _FULL.format(limit)
         self.open: set[Request] = set()
         self.refusal: str | None = None  # why no more work is taken
         self.errors = 0  # answers other than results, each of which may leave work to withdraw
@@ -43,7 +50,7 @@ class RequestTracker:
         )
 
     def refuse(self, request: Request, error: StagelineError | None = None) -> None:
-        usual = PipelineStopped(self.refusal) if self.refusal else PipelineFull(_FULL)
+        usual = PipelineStopped(self.refusal) if self.refusal else PipelineFull(self._full)
         request.refusal, request.inputs = error or usual, ()
         request.on_refusal(request)
 
@@ -54,10 +61,25 @@ class RequestTracker:
         self.open.remove(request)
         self.errors += status != "ok"
         self.last_active = time.monotonic()
-        self._metrics.answered(request, status, self.last_active)
+        self._count(request, status)
         answer.id, request.answer, request.inputs = request.id, answer, ()
         request.on_answer(request)
         return True
+
+    def _count(self, request: Request, status: str) -> None:
+        self._metrics.answered(request, status, self.last_active)
+
+
+class StepTracker(RequestTracker):
+    """The tracker of a sequencer's steps, which have no ids of their own and are not counted."""
+
+    def accept(self, request: Request) -> bool:
+        request.accepted = time.monotonic()
+        self.open.add(request)
+        return True
+
+    def _count(self, request: Request, status: str) -> None:
+        pass
 
 
 class Refusals:
@@ -70,7 +92,7 @@ class Refusals:
         pass
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if isinstance(error, InputError | PipelineFull | PipelineStopped):
+        if isinstance(error, InputError | PipelineFull | PipelineStopped | SequenceExpired):
             self.count()
 
     def count(self) -> None:

@@ -2,19 +2,25 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from functools import partial
 
 from stageline.common.arrays import Array
 from stageline.common.errors import ConfigError, InputError, StageError
 from stageline.common.result import Result
-from stageline.pipeline.config.keys import Config
+from stageline.pipeline.config.keys import Config, GenerateConfig
 from stageline.pipeline.core.plan import Plan
+from stageline.pipeline.core.state import Decoder
+from stageline.pipeline.generation.proof import prove
+from stageline.pipeline.generation.scheduler import Shaping
 from stageline.pipeline.graph.signature import Signature
 from stageline.pipeline.planner.sample import ADVICE, Sampler
+from stageline.pipeline.runtime.holding import first_state
 from stageline.pipeline.runtime.replica import Replica
 from stageline.pipeline.runtime.rows import check_rows
+from stageline.pipeline.stages.step import LOGITS, Action, Row, Step
 from stageline.pipeline.worker.handle import one_report_each
 from stageline.pipeline.worker.protocol import Report
+
+_BUCKET = 64  # tokens
 
 Stages = Sequence[Sequence[Replica]]
 
@@ -30,30 +36,57 @@ class WarmUp:
 
     def __init__(self, plan: Plan, config: Config) -> None:
         self.inputs: dict[int, list[Array]] = {}  # by stage, for those that have run them
-        self._config = config
-        self._sample = Sampler(config.shapes, config.sample).whole(plan.inputs)
+        self.shaping = Shaping(0)  # for a decoder, once it has run
+        self._config, self._decoder = config, plan.decoder
+        self._sample = Sampler(config.shapes, config.sample).whole(plan.given)
+        self._tensors = given = [*self._sample.values()]
+        if plan.state:
+            self._tensors = [Step(Action.RUN, [Row(0)]).encode(), *given, *first_state(plan, given)]
+        elif plan.decoder:
+            self._tensors = [Step(Action.RUN, [Row(0)], [[0]], width=1).encode()]
 
     def run(self, plan: Plan, stages: Stages) -> None:
-        """Run the sample in every replica, and check what `batching` needs. Raises ConfigError."""
+        """Run the sample in every replica, and check what batches need. Raises ConfigError."""
         log.info("warming up")
         config, passed = self._config, dict[int, list[Array]]()
         try:
-            self._infer(plan, stages, passed, self._sample)
+            self._infer(plan, stages, passed, self._tensors)
         except (_Failed, InputError, MemoryError) as error:
+            if self._decoder:
+                raise ConfigError(f"the model fails on its first token: {error}") from error
             shapes = {name: list(array.shape) for name, array in self._sample.items()}
             problem = f"the warm-up run with {shapes} failed; {ADVICE} ({error})"
             if config.shapes or config.sample or len(passed) < len(self.inputs):
                 raise ConfigError(problem) from error
             log.warning("%s", problem)  # the inputs were only our guess
         if config.batching:
-            first = [replicas[:1] for replicas in stages]
-            check_rows(plan, partial(self._infer, plan, first, {}), self._sample, config)
+            first, signature = [replicas[:1] for replicas in stages], Signature(plan.inputs)
+
+            def infer(given: Mapping[str, Array]) -> Result:
+                return self._infer(plan, first, {}, signature.check_all(given))
+
+            check_rows(plan, infer, self._sample, config)
+        if self._decoder and config.generate:
+            self.shaping = self._prove(plan, stages, self._decoder, config.generate)
         self.inputs = passed
 
+    def _prove(
+        self, plan: Plan, stages: Stages, decoder: Decoder, settings: GenerateConfig
+    ) -> Shaping:
+        def run(step: Step) -> Array:
+            return self._infer(plan, stages, {}, [step.encode()])[LOGITS]
+
+        on_gpu = any(each.device.backend.is_gpu for each in plan.placements)
+        wanted = Shaping(settings.context(decoder), bucket=_BUCKET if on_gpu else 1)
+        try:
+            return prove(decoder, wanted, settings.max_sequences, run)
+        except _Failed as error:
+            raise ConfigError(f"the model fails on a prompt: {error}") from error
+
     def _infer(
-        self, plan: Plan, stages: Stages, passed: dict[int, list[Array]], given: Mapping[str, Array]
+        self, plan: Plan, stages: Stages, passed: dict[int, list[Array]], given: Sequence[Array]
     ) -> Result:
-        tensors = dict(enumerate(Signature(plan.inputs).check_all(given)))
+        tensors = dict(enumerate(given))
         for i, (stage, replicas) in enumerate(zip(plan.stages, stages, strict=True)):
             inputs = [tensors[each] for each in stage.reads]
             workers = [replica.try_out(inputs) for replica in replicas]

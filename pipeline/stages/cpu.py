@@ -9,7 +9,7 @@ import os
 import platform
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from importlib.util import find_spec
 from pathlib import Path
@@ -71,6 +71,35 @@ class _Bound(NamedTuple):
     binding: Any
 
 
+class InPlace:
+    """A session, with pairs of an input and an output bound to one array for good."""
+
+    def __init__(
+        self, session: Any, outputs: Sequence[str], shared: Mapping[tuple[str, str], Array]
+    ) -> None:
+        self._session, self._shared, self._binding = session, shared, session.io_binding()
+        kept = {output for _, output in shared}
+        self._outputs = [name for name in outputs if name not in kept]
+        for name in self._outputs:  # first, since results come in the order of binding
+            self._binding.bind_output(name)
+        for (input, output), array in shared.items():
+            self._binding.bind_input(input, *_location(array))
+            self._binding.bind_output(output, *_location(array))
+
+    def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        """The other outputs, from the other inputs."""
+        binding = self._binding
+        for name, array in feeds.items():
+            binding.bind_input(name, *_location(array))
+        try:
+            self._session.run_with_iobinding(binding)
+            values = binding.get_outputs_as_ortvaluevector()
+            return {name: values[i].numpy().copy() for i, name in enumerate(self._outputs)}
+        finally:
+            for name in self._outputs:  # or it would keep them, and insist on their shapes
+                binding.bind_output(name)
+
+
 class CpuStage:
     """A `Stage` that is one session of ONNX Runtime."""
 
@@ -82,7 +111,9 @@ class CpuStage:
         """`file` gives the model's path, for as long as its context lasts."""
         self._file, self._threads = file, placement.threads
         with file() as path:
-            self._session = open_guarded(path, threads=placement.threads)
+            # It would keep a plan of its memory for each length that a state ever has.
+            patterns = not part.holding
+            self._session = open_guarded(path, threads=self._threads, enable_mem_pattern=patterns)
         self._bound: WeakKeyDictionary[Outputs, _Bound] = WeakKeyDictionary()
         self._inputs, self._outputs = part.inputs, part.outputs
         ends = [*self._session.get_inputs(), *self._session.get_outputs()]
@@ -114,6 +145,9 @@ class CpuStage:
             self._layouts.add(key, [(a.dtype, a.shape) for a in arrays if mode == "capture"])
         return Ran(mode, copy_seconds)
 
+    def bind(self, shared: Mapping[tuple[str, str], Array]) -> InPlace:
+        return InPlace(self._session, self._outputs, shared)
+
     def _is_oversized(self, inputs: Sequence[Array]) -> bool:
         """Whether the session still has the memory of an unusually large request."""
         size = sum([array.nbytes for array in inputs])
@@ -130,9 +164,9 @@ class CpuStage:
             return bound.binding
         binding = self._session.io_binding()
         for name, array in zip(self._inputs, inputs, strict=True):
-            binding.bind_input(name, "cpu", 0, CODES[array.dtype], array.shape, array.ctypes.data)
+            binding.bind_input(name, *_location(array))
         for name, array in zip(self._outputs, arrays, strict=True):
-            binding.bind_output(name, "cpu", 0, CODES[array.dtype], array.shape, array.ctypes.data)
+            binding.bind_output(name, *_location(array))
         self._bound[outputs] = _Bound(inputs, arrays, binding)
         return binding
 
@@ -161,3 +195,7 @@ class CpuStage:
 
     def close(self) -> None:
         del self._bound, self._session
+
+
+def _location(array: Array) -> tuple[object, ...]:
+    return "cpu", 0, CODES[array.dtype], array.shape, array.ctypes.data

@@ -38,8 +38,9 @@ class Found(NamedTuple):
 class Ran(NamedTuple):
     """The report of one run."""
 
-    mode: Mode
+    mode: Mode | Literal["freed"]  # which is for a step that only drops a sequence's state
     copy_seconds: float = 0.0
+    held: int = 0  # the bytes of state that the stage has now
 
 
 class Outputs(Protocol):

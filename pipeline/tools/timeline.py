@@ -69,7 +69,7 @@ def lay_out(runs: Sequence[Run]) -> list[Slice]:
     free_at: dict[tuple[int, int], float] = {}
     batches: dict[tuple[int, int], int] = {}
     slices = []
-    for stage, replica, (_, mode, started, compute, copy, _, _), first, last, piece in runs:
+    for stage, replica, (_, mode, started, compute, copy, *_), first, last, piece in runs:
         start = max(started - origin, free_at.get((stage, replica), 0))
         end = free_at[stage, replica] = max(start, started - origin + compute + copy)
         batch, requests = batches.setdefault((first, piece), len(batches)), range(first, last + 1)

@@ -23,6 +23,7 @@ from stageline.common.errors import ConfigError, InputError
 from stageline.pipeline.core.ort import explain
 from stageline.pipeline.stages import load_stage
 from stageline.pipeline.stages.stage import Stage, TensorLayout
+from stageline.pipeline.stages.step import StateLost
 from stageline.pipeline.worker.linux import die_with
 from stageline.pipeline.worker.protocol import (
     MAX_SLOTS,
@@ -85,8 +86,9 @@ class Worker:
     ) -> Report:
         outputs.slot.started = True
         if task == Task.RUN and not outputs.slot.withdrawn:
-            mode, copy = self._stage.run(ahead or outputs.inputs(), outputs, self._upcoming)
-            return Report(serial, mode, started, time.monotonic() - started - copy, copy)
+            mode, copy, held = self._stage.run(ahead or outputs.inputs(), outputs, self._upcoming)
+            compute = time.monotonic() - started - copy
+            return Report(serial, mode, started, compute, copy, "", "", held)
         kernels = json.dumps(self._stage.time_nodes(outputs.inputs())) if task == Task.TIME else ""
         return Report(serial, "done", started, detail=kernels)
 
@@ -106,6 +108,8 @@ def _failure(serial: int, error: Exception, started: float) -> Report:
     outcome: Failure = "failed"
     if isinstance(error, InputError):
         outcome = "invalid"
+    elif isinstance(error, StateLost):
+        outcome = "stale"
     elif isinstance(error, ConfigError):
         outcome = "unsupported"
     elif isinstance(error, OSError | MemoryError):

@@ -25,7 +25,7 @@ MAX_SLOTS = 256  # each takes one of the 1,024 descriptors that a process usuall
 
 TICKET = struct.Struct("<QHB")  # its serial number, the slot and the task
 
-_REPORT = struct.Struct("<Q3dB2I")  # and then two texts, of the sizes that come last
+_REPORT = struct.Struct("<2Q3dB2I")  # and then two texts, of the sizes that come last
 
 
 class Task(IntEnum):
@@ -39,12 +39,14 @@ Failure = Literal[
     "invalid",  # the stage has refused the request's inputs
     "unsupported",  # the device can never do what was asked, whatever the values were
     "lost",  # an input that was not in the slot is gone, so the request has to start again
+    "stale",  # the stage lacks the state that the request goes on from
     "unavailable",  # the worker lacks memory, files or its link, which may pass
     "dead",
 ]
-Outcome = Mode | Literal["done"] | Failure  # a run that succeeds tells its mode
+Outcome = Mode | Literal["freed", "done"] | Failure  # a run that succeeds tells its mode
 
-_OUTCOMES: tuple[Outcome, ...] = (*MODES, "done", *get_args(Failure))
+PASSED: tuple[Outcome, ...] = (*MODES, "freed")  # with these, the request goes on
+_OUTCOMES: tuple[Outcome, ...] = (*PASSED, "done", *get_args(Failure))
 
 
 class WorkerInit(NamedTuple):
@@ -69,6 +71,7 @@ class Report(NamedTuple):
     copy: float = 0.0
     error: str = ""
     detail: str = ""  # an error's traceback, or as JSON what a task other than a run has found
+    held: int = 0  # the bytes of state in the worker
 
     def exception(self, place: object) -> ConfigError:
         """For a failure that keeps a stage from starting."""
@@ -76,12 +79,12 @@ class Report(NamedTuple):
         return kind(f"{place}: {self.error}")
 
     def encode(self) -> bytes:
-        serial, outcome, started, compute, copy, error, detail = self
+        serial, outcome, started, compute, copy, error, detail, held = self
         code = _OUTCOMES.index(outcome)
         if not (error or detail):
-            return _REPORT.pack(serial, started, compute, copy, code, 0, 0)
+            return _REPORT.pack(serial, held, started, compute, copy, code, 0, 0)
         texts = error.encode(errors="replace"), detail.encode(errors="replace")
-        head = _REPORT.pack(serial, started, compute, copy, code, *map(len, texts))
+        head = _REPORT.pack(serial, held, started, compute, copy, code, *map(len, texts))
         return head + b"".join(texts)
 
 
@@ -89,12 +92,13 @@ def read_reports(data: bytes) -> tuple[list[Report], bytes]:
     """Those that are whole, and the start of the next."""
     reports, at = [], 0
     while (first := at + _REPORT.size) <= len(data):
-        serial, started, compute, copy, code, error, detail = _REPORT.unpack_from(data, at)
+        serial, held, started, compute, copy, code, error, detail = _REPORT.unpack_from(data, at)
         if (end := first + error + detail) > len(data):
             break
         error = data[first : first + error].decode() if error else ""
         detail = data[end - detail : end].decode() if detail else ""
-        reports.append(Report(serial, _OUTCOMES[code], started, compute, copy, error, detail))
+        outcome = _OUTCOMES[code]
+        reports.append(Report(serial, outcome, started, compute, copy, error, detail, held))
         at = end
     return reports, data[at:]
 

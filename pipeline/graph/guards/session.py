@@ -3,6 +3,7 @@
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from stageline.pipeline.core.ort import OrtSession, onnxruntime, open_session
 from stageline.pipeline.graph.guards.hazards import FUSES_INTO_HAZARD, RULES
@@ -14,7 +15,9 @@ _SAVING = {
 }
 
 
-def open_guarded(model: str | bytes, *, threads: int = 1, optimize: bool = True) -> OrtSession:
+def open_guarded(
+    model: str | bytes, *, threads: int = 1, optimize: bool = True, **settings: Any
+) -> OrtSession:
     """A session that fails where it would leave a tensor partly unwritten.
 
     A check reads tensors that a fusion may want to remove. So the checks go into the graph that
@@ -26,21 +29,19 @@ def open_guarded(model: str | bytes, *, threads: int = 1, optimize: bool = True)
         with suppress(Exception), tempfile.TemporaryDirectory() as folder:
             _save_optimized(model, path := f"{folder}/optimized.onnx", threads)
             if optimized := _with_guards(path):
-                return _open_in_order(optimized, path, threads, optimize=False)
+                return _open_in_order(optimized, path, threads=threads, optimize=False, **settings)
             guarded = None  # what needed them has been optimized away
     if guarded:
-        return _open_in_order(guarded, model, threads, optimize)
-    return open_session(model, threads=threads, optimize=optimize)
+        return _open_in_order(guarded, model, threads=threads, optimize=optimize, **settings)
+    return open_session(model, threads=threads, optimize=optimize, **settings)
 
 
-def _open_in_order(guarded: bytes, source: str | bytes, threads: int, optimize: bool) -> OrtSession:
+def _open_in_order(guarded: bytes, source: str | bytes, **settings: Any) -> OrtSession:
     order = onnxruntime.ExecutionOrder.PRIORITY_BASED  # equal priorities run as they are listed
     entries = {}
     if isinstance(source, str):
         entries[_WEIGHTS_FOLDER] = str(Path(source).absolute().parent)
-    return open_session(
-        guarded, threads=threads, optimize=optimize, entries=entries, execution_order=order
-    )
+    return open_session(guarded, entries=entries, execution_order=order, **settings)
 
 
 def _save_optimized(model: str | bytes, path: str, threads: int) -> None:

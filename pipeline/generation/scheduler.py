@@ -1,0 +1,289 @@
+"""Decides which sequences make up each step of a language model. It does no I/O.
+
+    admit --> prefilling --> joining --> in a group --> finished, and its cache remembered
+                  ^             ^          |    |
+                  |             '- paused -'    |     its reader is far behind
+                  '--------- replay ------------'     a stage has lost its cache
+
+A prompt runs alone, in chunks that follow each other through the stages. Then its sequence joins
+a group, whose members take each step together. There is a group for each worker, so that all
+have work. A lane is a choice of one replica in every stage, and a sequence stays in its own.
+"""
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+from stageline.common.generation import FinishReason
+from stageline.pipeline.stages.step import Action, Row, Sampling, Step
+
+CHUNK = 64  # tokens of a prompt in one step: as fast as more, and others wait less
+AHEAD = 64  # unread tokens, at which a sequence pauses
+REMEMBER = 600.0  # seconds for which a conversation's cache is kept
+
+
+class Grouping(NamedTuple):
+    """How the sequences of a pipeline are divided."""
+
+    places: int
+    lanes: int
+    groups: int  # in each lane
+
+    @classmethod
+    def of(cls, replicas: list[int], places: int) -> Self:
+        lanes = min(math.lcm(*replicas), places)
+        return cls(places, lanes, math.ceil(sum(replicas) / lanes))
+
+    @property
+    def size(self) -> int:
+        """The most members that a group can have."""
+        return math.ceil(self.places / (self.lanes * self.groups))
+
+    @property
+    def rows(self) -> int:
+        return self.lanes * self.groups * self.size
+
+
+class Shaping(NamedTuple):
+    """The shapes of steps on which a model is known to be right."""
+
+    context: int
+    chunk: int = CHUNK
+    batched: bool = True
+    bucket: int = 1  # widths are multiples of this, so that a GPU captures few shapes
+
+    def step(self, rows: list[Row], tokens: list[list[int]], first: int = 0) -> Step:
+        needed = max(row.past for row in rows) + len(tokens[0])
+        width = min(math.ceil(needed / self.bucket) * self.bucket, self.context)
+        return Step(Action.RUN, rows, tokens, width, first)
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """A prompt and its answer so far."""
+
+    tokens: list[int]
+    limit: int  # it ends at so many tokens
+    sampling: Sampling
+    end_tokens: Container[int]
+    unread: deque[tuple[int, FinishReason | None]] = field(default_factory=deque)  # any thread pops
+    paused: bool = False
+    place: int = -1
+    cached: int = 0  # the tokens that the stages have, once the steps under way are done
+    stamp: int = 0  # of that version
+    epoch: int = 0  # the results of steps from earlier ones are void
+
+
+@dataclass(eq=False, slots=True)
+class _Group:
+    """Sequences that take their steps together."""
+
+    first: int
+    members: list[Sequence] = field(default_factory=list)
+    busy: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class _Lane:
+    """The sequences that share their replicas."""
+
+    groups: list[_Group]
+    prefilling: deque[Sequence] = field(default_factory=deque)  # they take turns
+    joining: deque[Sequence] = field(default_factory=deque)
+    chunks: int = 0  # under way
+
+
+class Batch(NamedTuple):
+    """A step, and what its results are for."""
+
+    step: Step
+    lane: int
+    members: tuple[tuple[Sequence, int], ...] = ()  # each with its epoch
+    group: _Group | None = None
+    yields: bool = False  # it takes its members to their ends, so its tokens are their next
+
+
+class Scheduler:
+    """The sequences of one instance. After any events, `schedule` says which steps to start."""
+
+    def __init__(self, grouping: Grouping, shaping: Shaping) -> None:
+        self._grouping, self._shaping = grouping, shaping
+        if not shaping.batched:
+            grouping = grouping._replace(groups=math.ceil(grouping.places / grouping.lanes))
+        firsts = itertools.count(0, grouping.size)
+        self._lanes = [
+            _Lane([_Group(next(firsts)) for _ in range(grouping.groups)])
+            for _ in range(grouping.lanes)
+        ]
+        self._free = list(range(grouping.places))
+        self._to_free: set[int] = set()  # those of them of which the stages have yet to hear
+        self._remembered: dict[Sequence, float] = {}  # finished, each until when; oldest first
+        self._paused: list[Sequence] = []
+        self._stamps = itertools.count(1)
+
+    @property
+    def has_room(self) -> bool:
+        return bool(self._free or self._remembered or any(s.place >= 0 for s in self._paused))
+
+    @property
+    def due(self) -> float:
+        """When `schedule` will have more to do, if nothing happens."""
+        return next(iter(self._remembered.values()), math.inf)
+
+    def admit(self, sequence: Sequence) -> None:
+        """It takes over the cache of a conversation only if it continues all of that.
+
+        A shared beginning would do too, but then timing would let a client guess another's prompt.
+        """
+        tokens = sequence.tokens
+        earlier = [old for old in self._remembered if tokens[: len(old.tokens)] == old.tokens]
+        earlier = [old for old in earlier if old.cached < len(tokens)]
+        if old := max(earlier, key=lambda each: each.cached, default=None):
+            del self._remembered[old]
+            sequence.place, sequence.cached, sequence.stamp = old.place, old.cached, old.stamp
+        else:
+            sequence.place = self._take_place()
+        self._lane(sequence).prefilling.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        """End one that has not finished."""
+        self._take_out(sequence)
+        self._release(sequence)
+
+    def replay(self, sequence: Sequence) -> None:
+        """Have its cache built again, from all of its tokens as one prompt."""
+        self._take_out(sequence)
+        sequence.cached = sequence.stamp = 0
+        self._lane(sequence).prefilling.append(sequence)
+
+    def schedule(self, now: float, hurry: bool) -> Iterator[Batch]:
+        """In a `hurry`, no sequence waits for its reader."""
+        while self.due <= now:
+            self._forget_oldest()
+        for group in (group for lane in self._lanes for group in lane.groups):
+            for each in [] if hurry or group.busy else group.members.copy():
+                if len(each.unread) >= AHEAD:
+                    self._take_out(each)
+                    self._paused.append(each)
+                    each.paused = True
+        self._resume(hurry)  # after the pausing, which a reader may have missed
+        while self._to_free:
+            place = self._to_free.pop()
+            yield Batch(Step(Action.FREE, [Row(place)]), place % len(self._lanes))
+        for number, lane in enumerate(self._lanes):
+            yield from self._decode(number, lane)
+            while lane.prefilling and lane.chunks < self._grouping.groups:
+                yield self._prefill(number, lane)
+
+    def returned(self, batch: Batch) -> dict[Sequence, int]:
+        """A step is over, however it went. Returns the rows of the sequences that still want it."""
+        if batch.group:
+            batch.group.busy = False
+        elif batch.members:
+            self._lanes[batch.lane].chunks -= 1
+        return {each: i for i, (each, epoch) in enumerate(batch.members) if each.epoch == epoch}
+
+    def append(self, batch: Batch, sequence: Sequence, token: int, now: float) -> bool:
+        """Returns whether that was its last token."""
+        sequence.tokens.append(token)
+        reason: FinishReason | None = "length" if len(sequence.tokens) >= sequence.limit else None
+        if token in sequence.end_tokens:
+            reason = "stop"
+            sequence.tokens.pop()  # a template may end the turn with another
+        sequence.unread.append((token, reason))
+        if reason:
+            self._take_out(sequence)
+            self._remembered[sequence] = now + REMEMBER
+        elif not batch.group:
+            self._lane(sequence).joining.append(sequence)
+        return bool(reason)
+
+    def _decode(self, number: int, lane: _Lane) -> Iterator[Batch]:
+        total = len(lane.joining) + sum(len(group.members) for group in lane.groups)
+        share = math.ceil(total / len(lane.groups))
+        idle = [group for group in lane.groups if not group.busy]
+        for group in idle:
+            while len(group.members) > share:
+                lane.joining.append(group.members.pop())
+        for group in idle:
+            while lane.joining and len(group.members) < share:
+                group.members.append(lane.joining.popleft())
+            if group.members:
+                group.busy = True
+                yield self._batch(number, group.members, 1, group)
+
+    def _prefill(self, number: int, lane: _Lane) -> Batch:
+        sequence = lane.prefilling.popleft()
+        count = min(self._shaping.chunk, len(sequence.tokens) - sequence.cached)
+        batch = self._batch(number, [sequence], count)
+        lane.chunks += 1
+        if not batch.yields:
+            lane.prefilling.append(sequence)
+        return batch
+
+    def _batch(
+        self, lane: int, members: list[Sequence], count: int, group: _Group | None = None
+    ) -> Batch:
+        rows, tokens = [], []
+        for each in members:
+            stamp = next(self._stamps)
+            rows.append(Row(each.place, each.stamp, stamp, each.cached, each.sampling))
+            tokens.append(each.tokens[each.cached : each.cached + count])
+            each.stamp, each.cached = stamp, each.cached + count
+        step = self._shaping.step(rows, tokens, group.first if group else 0)
+        yields = members[0].cached == len(members[0].tokens)
+        return Batch(step, lane, tuple((each, each.epoch) for each in members), group, yields)
+
+    def _resume(self, hurry: bool) -> None:
+        ready = [each for each in self._paused if hurry or len(each.unread) <= AHEAD // 2]
+        for each in sorted(ready, key=lambda each: each.place < 0):
+            if each.place >= 0:
+                self._take_out(each)
+                self._lane(each).joining.append(each)
+            elif self.has_room:
+                each.place = self._take_place()
+                self.replay(each)
+
+    def _take_place(self) -> int:
+        """A free one in the least busy lane, else a finished sequence's, else a paused one's."""
+        if not self._free and self._remembered:
+            self._forget_oldest()
+        elif not self._free:
+            self._release(next(each for each in self._paused if each.place >= 0))
+        loads = [
+            len(lane.prefilling) + lane.chunks + len(lane.joining)
+            + sum(len(group.members) for group in lane.groups)
+            for lane in self._lanes
+        ]  # fmt: skip
+        place = min(self._free, key=lambda each: (loads[each % len(loads)], each))
+        self._free.remove(place)
+        self._to_free.discard(place)  # its first step does that
+        return place
+
+    def _forget_oldest(self) -> None:
+        self._release(oldest := next(iter(self._remembered)))
+        del self._remembered[oldest]
+
+    def _release(self, sequence: Sequence) -> None:
+        if sequence.place >= 0:
+            self._free.append(sequence.place)
+            self._to_free.add(sequence.place)
+            sequence.place = -1
+
+    def _take_out(self, sequence: Sequence) -> None:
+        """Out of whichever line it is in. The last member of a group fills its gap."""
+        sequence.epoch, sequence.paused = sequence.epoch + 1, False
+        lane = self._lane(sequence)
+        for line in lane.prefilling, lane.joining, self._paused:
+            if sequence in line:
+                line.remove(sequence)
+        for members in (group.members for group in lane.groups):
+            if sequence in members:
+                members[members.index(sequence)] = members[-1]
+                members.pop()
+
+    def _lane(self, sequence: Sequence) -> _Lane:
+        return self._lanes[sequence.place % len(self._lanes)]

@@ -1,0 +1,118 @@
+"""`generate`, on the caller's thread: from a question to token ids, and from those to text."""
+
+import copy
+import secrets
+import time
+from collections.abc import Callable, Generator, Iterator
+from functools import partial
+
+from stageline.common.errors import InputError, StagelineError
+from stageline.common.generation import Question, Token
+from stageline.common.waiting import Wait
+from stageline.pipeline.generation.detokenizer import Detokenizer
+from stageline.pipeline.generation.scheduler import Sequence
+from stageline.pipeline.runtime.engine import Engine
+from stageline.pipeline.runtime.generation import Generation
+from stageline.pipeline.runtime.request import Run
+from stageline.pipeline.stages.step import Sampling
+
+
+def generate(
+    engine: Engine, question: Question, wait: Wait, on_run: Callable[[Run], None] | None = None
+) -> Generator[Token, None, None]:
+    """Check the question and submit it. Closing the generator cancels it, as does `wait`'s end."""
+
+    def wake(_: object) -> None:
+        wait.wake()
+
+    def tokens() -> Generator[Token, None, None]:
+        try:
+            engine.submit(generation)
+            yield Token(0, "")  # only a generator that has started can clean up
+            with engine.refusals:
+                _await_admission(engine, generation, wait)
+            yield from _read(generation, detokenizer, wait)
+        finally:
+            if generation.answer is None and not generation.refusal:
+                engine.cancel(generation)
+
+    with engine.refusals:
+        engine.check_open()
+        text = _sequence(engine, question)
+    assert engine.tokenizer
+    detokenizer = Detokenizer(engine.tokenizer, text.tokens.copy(), question.stop)
+    generation = Generation(
+        (), wake, wake, wake, on_run=on_run, deadline=wait.deadline, text=text, on_token=wait.wake
+    )
+    next(started := tokens())
+    return started
+
+
+def _sequence(engine: Engine, question: Question) -> Sequence:
+    plan, settings = engine.plan, engine.config.generate
+    if not (plan.decoder and plan.text and engine.tokenizer and settings):
+        raise InputError("this pipeline is no language model; if it is, configure `generate: {}`")
+    context, vocabulary = settings.context(plan.decoder), plan.decoder.vocabulary
+    prompt = engine.tokenizer.encode(question, context)
+    limit = len(prompt) + question.max_tokens if question.max_tokens else context
+    if not prompt:
+        raise InputError("the prompt is empty; give at least one token or message")
+    if len(prompt) >= context:
+        raise InputError(
+            f"the prompt has {len(prompt):,} tokens, which leaves no room for an answer in a "
+            f"context of {context:,}; shorten it, or raise `generate.max_context`"
+        )
+    if limit > context:
+        raise InputError(
+            f"a prompt of {len(prompt):,} tokens and max_tokens={question.max_tokens:,} are past "
+            f"the context of {context:,}; ask for {context - len(prompt):,} at most, or raise "
+            "`generate.max_context`"
+        )
+    if (unknown := max(prompt)) >= vocabulary:
+        raise InputError(
+            f"the model has no token id {unknown}; its vocabulary is 0 to {vocabulary - 1}, so use "
+            "the tokenizer that it was made with"
+        )
+    seed = secrets.randbits(63) if question.seed is None else question.seed
+    sampling = Sampling(question.temperature, question.top_p, question.top_k, seed)
+    return Sequence(
+        list(prompt), limit, sampling, () if question.ignore_eos else plan.text.end_tokens
+    )
+
+
+def _await_admission(engine: Engine, generation: Generation, wait: Wait) -> None:
+    def is_decided() -> bool:
+        return bool(generation.id or generation.refusal)
+
+    if not wait.until(is_decided):
+        engine.withdraw(generation)
+        wait.past_the_end(is_decided)
+    if generation.refusal:
+        raise copy.copy(generation.refusal)
+
+
+def _read(generation: Generation, detokenizer: Detokenizer, wait: Wait) -> Iterator[Token]:
+    text = generation.text
+
+    def is_over() -> bool:
+        return generation.answer is not None
+
+    while wait.until(lambda: text.unread or is_over()):
+        if time.monotonic() > wait.deadline and not is_over():
+            break
+        if not text.unread:
+            assert isinstance(generation.answer, StagelineError)
+            raise copy.copy(generation.answer)
+        assert generation.loop
+        id, reason = text.unread.popleft()
+        piece, stopped = detokenizer.add(id, last=bool(reason))
+        if stopped:
+            generation.loop.post(partial(generation.loop.cut_short, generation))
+        if stopped or reason:
+            wait.past_the_end(is_over)
+            yield Token(id, piece, "stop" if stopped else reason)
+            return
+        if text.paused:
+            generation.loop.post(lambda: None)  # any event has the scheduler look at it again
+        yield Token(id, piece)
+    raise TimeoutError(f"request {generation.id} was not finished in time, and is cancelled")

@@ -1,0 +1,118 @@
+"""The loop over a language model's steps. It runs in the events of the dispatcher, on no thread."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+from stageline.common.errors import SequenceExpired, StageError, StagelineError
+from stageline.common.result import Result
+from stageline.common.stream import Answer
+from stageline.pipeline.generation.scheduler import Batch, Grouping, Scheduler, Sequence, Shaping
+from stageline.pipeline.runtime.request import Request
+from stageline.pipeline.runtime.router import Router, Services
+from stageline.pipeline.runtime.sequencer import Sequencer, gives_up
+from stageline.pipeline.stages.sampling import NO_TOKEN
+from stageline.pipeline.stages.step import StateLost
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Generation(Request):
+    """A request for an answer. Its tokens come through `text.unread`, and its result is empty."""
+
+    text: Sequence
+    on_token: Callable[[], None]  # under the engine's lock
+    loop: "GenerationLoop | None" = None  # once it is accepted
+    last_token: float = 0.0  # when that came
+    setbacks: int = 0  # since then
+
+
+class GenerationLoop(Sequencer):
+    """A `Sequencer` that does what the scheduler of steps decides."""
+
+    def __init__(self, router: Router, services: Services, shaping: Callable[[], Shaping]) -> None:
+        """`shaping` is known once the stages have warmed up."""
+        super().__init__(router, services)
+        assert services.config.generate
+        places = services.config.generate.max_sequences
+        self._grouping, self._shaping = Grouping.of(router.plan.replica_counts, places), shaping
+        self._open: dict[Sequence, Generation] = {}
+        self._errors = self._tracker.errors
+
+    @cached_property
+    def _scheduler(self) -> Scheduler:
+        return Scheduler(self._grouping, self._shaping())
+
+    @property
+    def has_room(self) -> bool:
+        return self._scheduler.has_room
+
+    @property
+    def open(self) -> int:
+        return len(self._open)
+
+    def admit(self, request: Request) -> None:
+        assert isinstance(request, Generation)
+        if self._tracker.accept(request):
+            request.loop, self._open[request.text] = self, request
+            self._scheduler.admit(request.text)
+            self._metrics.tokens["prompt"] += len(request.text.tokens) - request.text.cached
+
+    def cut_short(self, generation: Generation) -> None:
+        """Its reader has found a stop string."""
+        if self._open.pop(generation.text, None):
+            self._scheduler.remove(generation.text)
+            self._tracker.answer(generation, Result(0, (), ()), "ok")
+
+    def _schedule(self, now: float, hurry: bool) -> float:
+        if self._errors != self._tracker.errors:
+            self._errors = self._tracker.errors
+            for generation in [each for each in self._open.values() if each.answer is not None]:
+                del self._open[generation.text]
+                self._scheduler.remove(generation.text)
+        for batch in self._scheduler.schedule(now, hurry):
+            then = partial(self._finish, batch)
+            if batch.members:
+                first = self._open[batch.members[0][0]]
+                self._send(batch.step, batch.lane, (), then, first.on_run, first.id)
+            else:
+                self._send(batch.step, batch.lane)
+        return self._scheduler.due
+
+    def _expire_all(self, error: SequenceExpired) -> None:
+        for generation in self._open.values():
+            self._fail(generation, error)
+
+    def _finish(self, batch: Batch, answer: Answer) -> None:
+        now = time.monotonic()
+        for sequence, row in self._scheduler.returned(batch).items():
+            if (generation := self._open[sequence]).answer is not None:
+                continue
+            if isinstance(answer, StagelineError):
+                self._set_back(generation, answer, alone=len(batch.members) == 1)
+            elif batch.yields:
+                self._append(batch, generation, int(answer[0][row]), now)
+
+    def _set_back(self, generation: Generation, error: StagelineError, alone: bool) -> None:
+        """After a batch has failed, each member's replay tells whether the fault is its own."""
+        generation.setbacks += 1
+        if final := gives_up(error if alone else StateLost(), generation.setbacks):
+            self._fail(generation, final)
+        else:
+            self._scheduler.replay(generation.text)
+
+    def _append(self, batch: Batch, generation: Generation, token: int, now: float) -> None:
+        if token == NO_TOKEN:
+            last = self._router.plan.stages[-1]
+            problem = f"{last}: the logits are not numbers; try a higher precision"
+            self._fail(generation, StageError(problem, stage=last.name))
+            return
+        metrics = self._metrics
+        metrics.tokens["generated"] += 1
+        histogram = metrics.next_token if generation.last_token else metrics.first_token
+        histogram.observe(now - (generation.last_token or generation.arrived))
+        generation.last_token, generation.setbacks = now, 0
+        if self._scheduler.append(batch, generation.text, token, now):
+            del self._open[generation.text]
+            self._tracker.answer(generation, Result(0, (), ()), "ok")
+        generation.on_token()

@@ -1,0 +1,99 @@
+"""What stands before the router of a pipeline with sequences, and turns requests into steps."""
+
+import copy
+import math
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from stageline.common.arrays import Array
+from stageline.common.errors import InputError, SequenceExpired, StageError, StagelineError
+from stageline.common.stream import Answer
+from stageline.pipeline.runtime.request import Request, Run
+from stageline.pipeline.runtime.router import Router, Services
+from stageline.pipeline.stages.step import Action, StateLost, Step
+
+_MAX_SETBACKS = 8  # replays with no progress between them; then it may be what kills the workers
+
+
+class Sequencer(ABC):
+    """The sequences of one instance. Like the router's, its methods need the dispatcher's lock.
+
+    A step is a request to the router, with a tracker of its own: callers' ids, counts and draining
+    know nothing of it. It is never cancelled, so the steps of a lane reach each worker in order.
+    """
+
+    def __init__(self, router: Router, services: Services) -> None:
+        self.post = services.dispatcher.post  # for callers' threads
+        self._router, self._tracker, self._metrics = router, services.tracker, services.metrics
+        self._outbox: deque[Request] = deque()
+        self._deadline, self._reason = math.inf, ""
+
+    @property
+    @abstractmethod
+    def has_room(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def open(self) -> int:
+        """How many sequences need this instance."""
+
+    @abstractmethod
+    def admit(self, request: Request) -> None: ...
+
+    @abstractmethod
+    def _schedule(self, now: float, hurry: bool) -> float:
+        """Send the steps that are due. Returns when more will be, if nothing happens."""
+
+    @abstractmethod
+    def _expire_all(self, error: SequenceExpired) -> None: ...
+
+    def expire(self, deadline: float, reason: str) -> None:
+        if deadline < self._deadline:
+            self._deadline, self._reason = deadline, reason
+
+    def advance(self, now: float, hurry: bool) -> float:
+        if now >= self._deadline:
+            self._expire_all(SequenceExpired(self._reason))
+        router = self._router
+        while True:
+            due = min(self._schedule(now, hurry), router.advance(now, hurry))
+            if not (self._outbox and router.has_room):
+                return min(due, self._deadline if self.open else math.inf)
+            while self._outbox and router.has_room:
+                router.admit(self._outbox.popleft())
+
+    def _send(
+        self,
+        step: Step,
+        lane: int,
+        tensors: Sequence[Array] = (),
+        then: Callable[[Answer], None] = lambda _: None,
+        on_run: Callable[[Run], None] | None = None,
+        id: int = 0,
+    ) -> None:
+        """`id` is that of a caller's request for which it runs, for the log and for profiles."""
+
+        def done(request: Request) -> None:
+            if step.action is not Action.FREE:
+                self._metrics.spent(request)
+            answer = request.refusal or request.answer
+            assert answer is not None
+            then(answer)
+
+        inputs = [step.encode(), *tensors]
+        self._outbox.append(Request(inputs, done, on_refusal=done, on_run=on_run, lane=lane, id=id))
+
+    def _fail(self, request: Request, error: StagelineError) -> None:
+        self._tracker.answer(
+            request, copy.copy(error), "rejected" if isinstance(error, InputError) else "error"
+        )
+
+
+def gives_up(error: StagelineError, setbacks: int) -> StagelineError | None:
+    """What to tell the caller, if a sequence is not to be replayed after this error."""
+    if not isinstance(error, StateLost):
+        return error
+    if setbacks < _MAX_SETBACKS:
+        return None
+    return StageError(f"{error} {setbacks} times in a row; the log says why its workers die")

@@ -1,0 +1,32 @@
+"""Chooses a sequence's next token from its logits."""
+
+import numpy as np
+
+from stageline.common.arrays import Array
+from stageline.pipeline.stages.step import Sampling
+
+NO_TOKEN = -1  # for logits that are not numbers
+
+_COLDEST = 1e-20  # a lower temperature is 0 in float32, and chooses no differently
+
+
+def sample(logits: Array, sampling: Sampling, position: int) -> int:
+    """The draw follows from the seed and the position alone, so a replay needs no generator.
+
+    Each token has a random clock that runs as fast as its probability, and the first one wins.
+    Rounding changes the outcome only in a close race, where in a cumulative sum it shifts all.
+    """
+    temperature, top_p, top_k, seed = sampling
+    best = int(logits.argmax())  # a NaN counts as the largest
+    if not np.isfinite(logits[best]):
+        return NO_TOKEN
+    if not temperature:
+        return best
+    with np.errstate(over="ignore"):
+        weights = np.exp((logits - logits[best]) / max(temperature, _COLDEST))
+    if top_k or top_p < 1:
+        ranked = np.sort(weights)[::-1][: top_k or None]
+        mass = np.cumsum(ranked, dtype=np.float64)
+        weights[weights < ranked[np.searchsorted(mass, top_p * mass[-1])]] = 0
+    clocks = np.random.default_rng([seed % 2**64, position]).standard_exponential(len(weights))
+    return int((weights / clocks).argmax())
