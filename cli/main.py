@@ -129,6 +129,26 @@ def run(
     raise typer.Exit(run.main(Endpoint(target, token_file, ca, cert, key), inputs, output, json))
 
 
+@app.command(
+    epilog=_examples("chat pipeline.yaml", 'chat grpc://127.0.0.1:50051 --prompt "Name a colour."')
+)
+def chat(
+    target: Where,
+    prompt: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Print the answer to this, and exit.")
+    ] = None,
+    token_file: TokenFile = None,
+    ca: Ca = None,
+    cert: Cert = None,
+    key: Key = None,
+) -> None:
+    """Talk to a language model. Piped input is one prompt."""
+    from stageline.cli import chat
+    from stageline.cli.target import Endpoint
+
+    chat.main(Endpoint(target, token_file, ca, cert, key), prompt)
+
+
 @app.command(epilog=_examples("devices --json"))
 def devices(json: Json = False) -> None:
     """List the devices here, what each can replay, and why any is missing."""

@@ -8,9 +8,11 @@ from stageline.common.errors import (
     NothingPending,
     PipelineFull,
     PipelineStopped,
+    SequenceExpired,
     StageError,
     StagelineError,
 )
+from stageline.common.generation import Token
 from stageline.common.result import Result
 
 __all__ = [
@@ -22,6 +24,8 @@ __all__ = [
     "PipelineFull",
     "PipelineStopped",
     "Result",
+    "SequenceExpired",
     "StageError",
     "StagelineError",
+    "Token",
 ]

@@ -1,19 +1,32 @@
 """`AsyncClient`: the same calls as `Client`, for asyncio."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Iterator
+import weakref
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Generator,
+    Iterable,
+    Iterator,
+)
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import islice
 from typing import Any, Literal, Self, overload
 
 from numpy.typing import ArrayLike
 
 from stageline.client.connection import Connection, Rpc
+from stageline.client.generation import RemoteGeneration
+from stageline.client.sequence import ClientSequence
 from stageline.client.steps import Call, Pause, Steps, Value
 from stageline.client.stream import RemoteStream
 from stageline.common.arrays import Inputs
+from stageline.common.errors import InputError, StageError
+from stageline.common.generation import Prompt, Question, Token
 from stageline.common.result import Result
-from stageline.common.stream import Answer
+from stageline.common.stream import Answer, check_source
 from stageline.common.waiting import RUN_TIMEOUT
 from stageline.proto.credentials import File
 
@@ -79,6 +92,29 @@ class AsyncClient:
                 source.cancel()
             thread.shutdown(wait=False)
 
+    def sequence(self) -> "AsyncSequence":
+        """For `async with`, or to await."""
+        return AsyncSequence(self)
+
+    def generate(
+        self,
+        prompt: Prompt,
+        *,
+        max_tokens: int | None = None,
+        temperature: float = 0,
+        top_p: float = 1,
+        top_k: int = 0,
+        seed: int | None = None,
+        stop: str | Iterable[str] = (),
+        ignore_eos: bool = False,
+        timeout: float | None = None,
+    ) -> "AsyncTokens":
+        """For `async for`. It sends at once, and a refusal comes in place of the first token."""
+        question = Question.of(
+            prompt, max_tokens, temperature, top_p, top_k, seed, stop, ignore_eos
+        )
+        return AsyncTokens(RemoteGeneration(self._connection, question, timeout))
+
     async def stop(self, *, timeout: float | None = None) -> None:
         await self._do(self._steps.stop(timeout))
 
@@ -89,7 +125,7 @@ class AsyncClient:
         return await self._do(self._steps.metrics())
 
     async def close(self) -> None:
-        """End the session, even if this call is cancelled. The server goes on."""
+        """Free what the server holds for it, even if this call is cancelled."""
         loop, key = asyncio.get_running_loop(), self._steps.session_key
         await asyncio.shield(loop.run_in_executor(None, self._connection.close, key))
 
@@ -129,6 +165,90 @@ class AsyncClient:
             finally:
                 pending.cancel()
             return pending.result()
+
+
+class AsyncSequence:
+    """A sequence on a server, for asyncio. A cancelled request leaves the state as it was."""
+
+    def __init__(self, client: AsyncClient) -> None:
+        self._client = client
+        self._sequence: ClientSequence | None = None
+
+    async def infer(self, inputs: Inputs, *, timeout: float | None = None) -> Result:
+        if not self._sequence:
+            raise InputError("the sequence is not open; use `async with client.sequence()`")
+        return await self._client._do(self._client._steps.infer_in(self._sequence, inputs, timeout))
+
+    @overload
+    def stream(
+        self, iterable: Source, *, return_errors: Literal[False] = False
+    ) -> AsyncGenerator[Result, None]: ...
+    @overload
+    def stream(self, iterable: Source, *, return_errors: bool) -> AsyncGenerator[Answer, None]: ...
+    async def stream(
+        self, iterable: Source, *, return_errors: bool = False
+    ) -> AsyncGenerator[Answer, None]:
+        """For `async for`. An asynchronous source is read in this loop, others in a thread."""
+        source = iterable if isinstance(iterable, AsyncIterable) else _threaded(iterable)
+        async for inputs in source:
+            try:
+                answer: Answer = await self.infer(inputs)
+            except (InputError, StageError) as error:
+                if not return_errors:
+                    raise
+                answer = error
+            yield answer
+
+    async def close(self) -> None:
+        """Free the state, even if this call is cancelled."""
+        if self._sequence:
+            await asyncio.shield(asyncio.to_thread(self._sequence.close))
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> Self:
+        connection = self._client._connection
+        self._sequence = self._sequence or await asyncio.to_thread(ClientSequence, connection)
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+
+class AsyncTokens(AsyncIterator[Token]):
+    """An answer's tokens. Closing it, dropping it or cancelling its reader cancels the answer."""
+
+    def __init__(self, generation: RemoteGeneration) -> None:
+        self._thread = ThreadPoolExecutor(1, "stageline-generate")
+        self._tokens = self._thread.submit(generation.start)
+        self._cancel = weakref.finalize(self, generation.cancel)
+
+    async def __anext__(self) -> Token:
+        try:
+            if self._cancel.alive and (token := await self._next()):
+                return token
+            raise StopAsyncIteration
+        except BaseException:
+            await self.aclose()
+            raise
+
+    async def aclose(self) -> None:
+        self._cancel()
+        self._thread.shutdown(wait=False)
+
+    def _next(self) -> asyncio.Future[Token | None]:
+        return asyncio.wrap_future(self._thread.submit(lambda: next(self._tokens.result(), None)))
+
+
+async def _threaded(source: Iterable[Inputs]) -> AsyncIterator[Inputs]:
+    """A source that may block, read by a thread of its own."""
+    items, thread = iter(check_source(source)), ThreadPoolExecutor(1, "stageline-stream")
+    try:
+        while item := await asyncio.wrap_future(thread.submit(list, islice(items, 1))):
+            yield item[0]
+    finally:
+        thread.shutdown(wait=False)
 
 
 async def _pause(pause: Pause) -> bool:

@@ -1,19 +1,23 @@
 """`Client`: a pipeline's calls, over gRPC."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
 from typing import Any
 
 from numpy.typing import ArrayLike
 
 from stageline.client.connection import Connection, Rpc
+from stageline.client.generation import RemoteGeneration
+from stageline.client.sequence import ClientSequence
 from stageline.client.steps import Call, Pause, Steps, Value
 from stageline.client.stream import RemoteStream
 from stageline.common.arrays import Inputs
 from stageline.common.calls import Calls
+from stageline.common.generation import Question, Token
 from stageline.common.result import Result
+from stageline.common.sequence import SequenceCalls
 from stageline.common.stream import Stream
-from stageline.common.waiting import RUN_TIMEOUT, Wait
+from stageline.common.waiting import RUN_TIMEOUT, Wait, uninterrupted
 from stageline.proto.credentials import File
 
 
@@ -47,6 +51,10 @@ class Client(Calls):
     def infer(self, inputs: Inputs, *, timeout: float | None = None) -> Result:
         return self._do(self._steps.infer(inputs, timeout))
 
+    def sequence(self) -> SequenceCalls:
+        # If Ctrl-C comes meanwhile, the sequence is opened all the same, and dropped.
+        return RemoteSequence(self, uninterrupted(lambda: ClientSequence(self._connection)))
+
     def stop(self, *, timeout: float | None = None) -> None:
         self._do(self._steps.stop(timeout))
 
@@ -57,11 +65,14 @@ class Client(Calls):
         return self._do(self._steps.metrics())
 
     def close(self) -> None:
-        """End the session, with its inputs and unread results. The server goes on."""
+        """Free its sequences, inputs and unread results. The server goes on."""
         self._connection.close(self._steps.session_key)
 
     def _stream(self, source: Iterable[Inputs], max_in_flight: int | None) -> Stream[Inputs, Any]:
         return RemoteStream(self._connection, source, max_in_flight)
+
+    def _generate(self, question: Question, timeout: float | None) -> Generator[Token, None, None]:
+        return RemoteGeneration(self._connection, question, timeout).start()
 
     def _do(self, call: Call[Value]) -> Value:
         try:
@@ -82,3 +93,16 @@ class Client(Calls):
         if isinstance(step, Rpc):
             return self._connection.call(step)
         return Wait(step.seconds).until(step.ready, step.bell)
+
+
+class RemoteSequence(SequenceCalls):
+    """A sequence on a server."""
+
+    def __init__(self, client: Client, sequence: ClientSequence) -> None:
+        self._client, self._sequence = client, sequence
+
+    def infer(self, inputs: Inputs, *, timeout: float | None = None) -> Result:
+        return self._client._do(self._client._steps.infer_in(self._sequence, inputs, timeout))
+
+    def close(self) -> None:
+        self._sequence.close()

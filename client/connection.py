@@ -1,6 +1,6 @@
 """A channel to a server, on which failures are Stageline's errors."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -50,13 +50,13 @@ class Connection:
         self._address = address.removeprefix("grpc://")
         self._channel = open_channel(self._address, _OPTIONS, ca, cert, key)
         self._closed = False
-        self._methods: dict[str, Any] = {
-            method.name: self._channel.unary_unary(
-                f"/{_SERVICE.full_name}/{method.name}",
-                response_deserializer=GetMessageClass(method.output_type).FromString,
-            )
-            for method in _SERVICE.methods
-        }
+        self.sequences: set[str] = set()  # those to close with it
+        self._methods: dict[str, Any] = {}
+        for method in _SERVICE.methods:
+            kind: Any = self._channel.unary_unary
+            kind = self._channel.unary_stream if method.server_streaming else kind
+            read = GetMessageClass(method.output_type).FromString
+            self._methods[method.name] = kind(f"/{_SERVICE.full_name}/{method.name}", None, read)
 
     def call(self, rpc: Rpc) -> Any:
         with self.explained():
@@ -71,6 +71,10 @@ class Connection:
         with self.explained():
             method: Any = self._channel.stream_stream(f"/{_SERVICE.full_name}/Stream")
             return method(messages, None, self._metadata)
+
+    def responses(self, rpc: Rpc) -> Any:
+        """Returns gRPC's call, which yields messages. Use both within `explained`."""
+        return self._methods[rpc.method](_bytes(rpc), rpc.deadline, self._metadata)
 
     @contextmanager
     def explained(self) -> Iterator[None]:
@@ -104,23 +108,48 @@ class Connection:
             case code:
                 return StagelineError(f"{self._address} answered {code.name}: {call.details()}")
 
-    def close(self, session: str) -> None:
-        """End the session, if there is one, and disconnect.
+    def close_sequence(self, id: str) -> None:
+        def close() -> None:
+            if self._tell("CloseSequences", pb.CloseSequencesRequest(sequences=[id])):
+                self.sequences.discard(id)
 
-        A signal handler may have interrupted a call that holds one of gRPC's locks. So another
-        thread does the work, and this one does not wait for it for long.
-        """
-        self._closed, done = True, Wait(2 * _CLOSE_SECONDS)
-        request = pb.SetInputRequest(session=session, close=True).SerializeToString()
+        if id in self.sequences:
+            _briefly(close)
+
+    def close(self, session: str) -> None:
+        """End the sequences and the session, if there are any, and disconnect."""
+        self._closed = True
 
         def disconnect() -> None:
-            with self._channel, suppress(grpc.RpcError, ValueError):
+            with self._channel:
+                if ids := self.sequences.copy():
+                    self._tell("CloseSequences", pb.CloseSequencesRequest(sequences=ids))
                 if session:
-                    self._methods["SetInput"](request, _CLOSE_SECONDS, self._metadata)
-            done.abandon()
+                    self._tell("SetInput", pb.SetInputRequest(session=session, close=True))
 
-        in_background(disconnect)
-        done.until(lambda: False)
+        _briefly(disconnect)
+
+    def _tell(self, method: str, request: Any) -> bool:
+        """Make a call that may fail, since what it frees also expires by itself."""
+        with suppress(grpc.RpcError, ValueError):
+            self._methods[method](request.SerializeToString(), _CLOSE_SECONDS, self._metadata)
+            return True
+        return False
+
+
+def _briefly(job: Callable[[], None]) -> None:
+    """Do the job on another thread, and do not wait for it for long.
+
+    A signal handler may have interrupted a call that holds one of gRPC's locks.
+    """
+    done = Wait(2 * _CLOSE_SECONDS)
+
+    def work() -> None:
+        job()
+        done.abandon()
+
+    in_background(work)
+    done.until(lambda: False)
 
 
 def _bytes(rpc: Rpc) -> bytes:

@@ -6,13 +6,14 @@ a `Pause`. Ctrl-C may end it at any line, and a signal handler may make another 
 
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Hashable
+from collections.abc import Callable, Generator, Hashable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 from numpy.typing import ArrayLike
 
 from stageline.client.connection import Rpc, Unreachable
+from stageline.client.sequence import ClientSequence
 from stageline.client.session import ClientSession
 from stageline.common.arrays import Inputs, as_arrays
 from stageline.common.errors import (
@@ -36,6 +37,8 @@ _GRACE = 5.0
 _FOREVER = 1e9  # seconds; gRPC cannot wait for infinity
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 _STOPPED = "the pipeline has been stopped"
+_NO_RESULT = "no result came in time; a later get_output() will return it"
+_SEQUENCE_BUSY = "the request had no result in time, as it waited for others of its sequence"
 
 
 class Pause(NamedTuple):
@@ -76,7 +79,7 @@ class Steps:
         tag = session.new_tag()
         request = pb.RunRequest(session=session.key, timeout_seconds=_finite(timeout), tag=tag)
         try:
-            id: int = (yield from self._ask(session, Rpc("Run", request, _deadline(timeout)))).id
+            id: int = (yield from self._ask(session, Rpc("Run", request, deadline_for(timeout)))).id
         except BaseException as error:
             if not isinstance(error, PipelineFull | InputError):
                 session.lose(tag)
@@ -86,30 +89,23 @@ class Steps:
 
     def get_output(self, timeout: float | None) -> Call[Result]:
         end = time.monotonic() + _finite(timeout)
-        return self._in_turn(self._next_result(timeout, end), timeout)
+        return self._in_turn(self._fetchers, self._next_result(timeout, end), timeout, _NO_RESULT)
 
     def infer(self, inputs: Inputs, timeout: float | None) -> Call[Result]:
-        arrays, pause = as_arrays(inputs).items(), _FIRST_PAUSE
-        end = time.monotonic() + _finite(timeout)
-        data = MessageWriter.of(pb.InferRequest(timeout_seconds=timeout), "inputs", arrays).join()
-        request = data
-        while True:
-            try:
-                return read_result((yield Rpc("Infer", request, _deadline(timeout))))
-            except PipelineFull:  # if there is time left, the server had no room for us to wait in
-                if (left := end - time.monotonic() - pause) <= 0:
-                    raise
-            yield Pause(pause)
-            # Of a field that a message has twice, the later value counts.
-            request = data + pb.InferRequest(timeout_seconds=left).SerializeToString()
-            pause = min(2 * pause, _LONGEST_PAUSE)
+        return _infer(pb.InferRequest(timeout_seconds=check_timeout(timeout)), inputs)
+
+    def infer_in(
+        self, sequence: ClientSequence, inputs: Inputs, timeout: float | None
+    ) -> Call[Result]:
+        call = _infer_in(sequence, inputs, timeout, time.monotonic() + _finite(timeout))
+        return self._in_turn(sequence.callers, call, timeout, _SEQUENCE_BUSY)
 
     def stop(self, timeout: float | None) -> Call[None]:
         request = pb.StopRequest(session=self.session_key, timeout_seconds=check_timeout(timeout))
         if not self._stopped:
             yield Rpc("Stop", request)
             self._stopped = True
-        yield from self._in_turn(self._keep_unread(), None)
+        yield from self._in_turn(self._fetchers, self._keep_unread(), None, _NO_RESULT)
 
     def describe(self) -> Call[dict[str, Any]]:
         return read_description((yield Rpc("Describe", pb.DescribeRequest())))
@@ -118,25 +114,28 @@ class Steps:
         description: pb.Description = yield Rpc("Describe", pb.DescribeRequest(metrics=True))
         return description.metrics
 
-    def _in_turn(self, call: Call[Value], timeout: float | None) -> Call[Value]:
-        """Fetches side by side would all get one answer. Ctrl-C could leave a lock locked."""
+    def _in_turn(
+        self, line: dict[Hashable, None], call: Call[Value], timeout: float | None, late: str
+    ) -> Call[Value]:
+        """Calls side by side would take each other's replies for lost ones.
+
+        They wait in `line`, since Ctrl-C could leave a lock locked.
+        """
         caller = self._caller()
 
         def may_go() -> bool:
             # A signal handler shares the place of the call that it interrupts, and gives it up.
-            return caller not in list(self._fetchers)[1:]
+            return caller not in list(line)[1:]
 
         def leave() -> None:
-            self._fetchers.pop(caller, None)
+            line.pop(caller, None)
             self._turn_ended.ring()
 
         try:
             try:
-                self._fetchers[caller] = None
+                line[caller] = None
                 if not (may_go() or (yield Pause(_finite(timeout), may_go, self._turn_ended))):
-                    raise TimeoutError(
-                        "no result came in time; a later get_output() will return it"
-                    )
+                    raise TimeoutError(late)
                 return (yield from call)
             finally:
                 leave()
@@ -173,7 +172,7 @@ class Steps:
         )
         answer: Answer
         try:
-            rpc = Rpc("GetOutput", request, _deadline(timeout))
+            rpc = Rpc("GetOutput", request, deadline_for(timeout))
             answer = read_result((yield from self._ask(session, rpc)))
         except StagelineError as error:
             if not error.id and session.received == received:
@@ -183,12 +182,12 @@ class Steps:
 
     def _open(self, timeout: float | None) -> Call[ClientSession]:
         while not (session := self._session):
-            opened = yield Rpc("SetInput", pb.SetInputRequest(), _deadline(timeout))
+            opened = yield Rpc("SetInput", pb.SetInputRequest(), deadline_for(timeout))
             session = ClientSession(opened.session)
             self._session = self._session or session
             if self._session is not session:  # another call was first
                 request = pb.SetInputRequest(session=session.key, close=True)
-                yield Rpc("SetInput", request, _deadline(timeout))
+                yield Rpc("SetInput", request, deadline_for(timeout))
         return session
 
     def _ask(self, session: ClientSession, rpc: Rpc) -> Call[Any]:
@@ -200,10 +199,52 @@ class Steps:
             raise
 
 
+def _infer(head: pb.InferRequest, inputs: Inputs) -> Call[Result]:
+    timeout = head.timeout_seconds if head.HasField("timeout_seconds") else None
+    end = time.monotonic() + _finite(timeout)
+    request = data = MessageWriter.of(head, "inputs", as_arrays(inputs).items()).join()
+    backoff = pauses()
+    while True:
+        try:
+            return read_result((yield Rpc("Infer", request, deadline_for(timeout))))
+        except PipelineFull:  # if there is time left, the server had no room for us to wait in
+            if (left := end - time.monotonic() - (pause := next(backoff))) <= 0:
+                raise
+        yield Pause(pause)
+        # Of a field that a message has twice, the later value counts.
+        request = data + pb.InferRequest(timeout_seconds=left).SerializeToString()
+
+
+def _infer_in(
+    sequence: ClientSequence, inputs: Inputs, timeout: float | None, end: float
+) -> Call[Result]:
+    while True:
+        sequence.sent = serial = sequence.sent + 1
+        head = pb.InferRequest(
+            timeout_seconds=timeout and max(0, end - time.monotonic()),
+            sequence=sequence.id,
+            received=sequence.received,
+            serial=serial,
+        )
+        result = yield from _infer(head, inputs)
+        # A signal handler that made a call meanwhile has undone this one, which so runs again.
+        sequence.received += (stands := sequence.sent == serial)
+        if stands:
+            return result
+
+
+def pauses() -> Iterator[float]:
+    """The seconds to wait before each further try."""
+    pause = _FIRST_PAUSE
+    while True:
+        yield pause
+        pause = min(2 * pause, _LONGEST_PAUSE)
+
+
 def _finite(timeout: float | None) -> float:
     check_timeout(timeout)
     return _FOREVER if timeout is None else min(timeout, _FOREVER)
 
 
-def _deadline(timeout: float | None) -> float | None:
+def deadline_for(timeout: float | None) -> float | None:
     return None if timeout is None else _finite(timeout) + _GRACE

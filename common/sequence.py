@@ -1,13 +1,13 @@
 """The calls of a sequence, the same in one program and over gRPC."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator
 from typing import Literal, Self, overload
 
 from stageline.common.arrays import Inputs
 from stageline.common.errors import InputError, StageError
 from stageline.common.result import Result
-from stageline.common.stream import Answer
+from stageline.common.stream import Answer, check_source
 
 
 class SequenceCalls(ABC):
@@ -32,9 +32,7 @@ class SequenceCalls(ABC):
 
         Nothing is read ahead, so wherever the stream ends, the state is that of its last result.
         """
-        if isinstance(iterable, Mapping):
-            raise InputError("stream() takes an iterable of dicts; for one dict, use infer()")
-        return self._answers(iter(iterable), return_errors)
+        return self._answers(iter(check_source(iterable)), return_errors)
 
     @abstractmethod
     def close(self) -> None:

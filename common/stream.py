@@ -30,6 +30,12 @@ def result_of(answer: Answer) -> Result:
     raise answer
 
 
+def check_source(source: Iterable[Item]) -> Iterable[Item]:
+    if isinstance(source, Mapping):
+        raise InputError("stream() takes an iterable of dicts; for one dict, use infer()")
+    return source
+
+
 @dataclass(frozen=True)
 class End:
     """The mark that no answers follow, because the source ran out or because of `error`."""
@@ -49,9 +55,7 @@ class Stream(ABC, Generic[Item, Pending]):
     def __init__(self, source: Iterable[Item], window: int) -> None:
         if window < 1:
             raise InputError(f"max_in_flight must be 1 or more, not {window}")
-        if isinstance(source, Mapping):
-            raise InputError("stream() takes an iterable of dicts; for one dict, use infer()")
-        self._source = iter(source)
+        self._source = iter(check_source(source))
         self._window = window
         self._owed: deque[Pending | InputError | End] = deque()
         self._taken = self._done = 0  # items, each counted by one thread

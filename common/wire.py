@@ -8,6 +8,8 @@ VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5
 
 Data = bytes | mmap.mmap
 
+_DATA = ("_contents", "GenerateRequest.text", "GenerateRequest.ids", "ChatMessage.content")
+
 
 def fields(data: Data, message: range) -> Iterator[tuple[int, range, range]]:
     """Each field's number, where all of it lies, and where its content lies. Raises ValueError."""
@@ -29,10 +31,10 @@ def fields(data: Data, message: range) -> Iterator[tuple[int, range, range]]:
 
 
 def outline(data: Data, message: range, kind: Any) -> Iterator[int]:
-    """The sizes of a message's parts, by its descriptor, less the data of its tensors.
+    """The sizes of a message's parts, by its descriptor, less the data of tensors and prompts.
 
-    That is in `bytes` fields, or in KServe's `_contents`. Parsed, it takes up to eight times its
-    size, and anything else thirty times.
+    That is in `bytes` fields, or in those of `_DATA`. Parsed, it takes up to eight times its size,
+    and anything else thirty times.
     """
     for number, field, content in fields(data, message):
         known = kind.fields_by_number.get(number)
@@ -40,7 +42,7 @@ def outline(data: Data, message: range, kind: Any) -> Iterator[int]:
             yield len(field) - len(content)
             yield from outline(data, content, known.message_type)
         else:
-            is_data = known and (known.type == known.TYPE_BYTES or known.name.endswith("_contents"))
+            is_data = known and (known.type == known.TYPE_BYTES or known.full_name.endswith(_DATA))
             yield len(field) - (len(content) if is_data else 0)
 
 

@@ -32,6 +32,8 @@ MAX_OUTLINE = 256 << 10
 MAX_STRINGS = 1 << 22
 MAX_EXTENT = 1 << 31  # the product of a tensor's sizes other than 0
 
+_OPTIONAL: tuple[Any, ...] = ("state", "generate")  # the keys that only some descriptions have
+
 
 def parse(from_bytes: Callable[[bytes], Message], data: bytes) -> Message:
     """Parse a request that anyone may have sent."""
@@ -102,21 +104,25 @@ def write_description(description: Mapping[str, Any]) -> pb.Description:
         inputs=map(_write_spec, description["inputs"]),
         outputs=map(_write_spec, description["outputs"]),
         stages=description["stages"],
+        **{key: description.get(key) for key in _OPTIONAL},
     )
 
 
 def read_description(message: pb.Description) -> dict[str, Any]:
-    fields = pb.Stage.DESCRIPTOR.fields_by_name
     return {
         "name": message.name,
         "inputs": [_read_spec(spec) for spec in message.inputs],
         "outputs": [_read_spec(spec) for spec in message.outputs],
         "stages": [
-            {field: getattr(stage, field) for field in fields}
-            | {"pids": list(stage.pids), "inputs": dict(stage.inputs)}
+            _as_dict(stage) | {"pids": list(stage.pids), "inputs": dict(stage.inputs)}
             for stage in message.stages
         ],
+        **{key: _as_dict(getattr(message, key)) for key in _OPTIONAL if message.HasField(key)},
     }
+
+
+def _as_dict(message: Message) -> dict[str, Any]:
+    return {field: getattr(message, field) for field in message.DESCRIPTOR.fields_by_name}
 
 
 def _write_spec(spec: Mapping[str, Any]) -> pb.TensorSpec:

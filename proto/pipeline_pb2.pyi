@@ -72,6 +72,7 @@ class Error(_message.Message):
         NO_SESSION: _ClassVar[Error.Kind]
         NOT_ALLOWED: _ClassVar[Error.Kind]
         NOT_AUTHENTICATED: _ClassVar[Error.Kind]
+        SEQUENCE_EXPIRED: _ClassVar[Error.Kind]
     KIND_UNSPECIFIED: Error.Kind
     INPUT: Error.Kind
     FULL: Error.Kind
@@ -82,6 +83,7 @@ class Error(_message.Message):
     NO_SESSION: Error.Kind
     NOT_ALLOWED: Error.Kind
     NOT_AUTHENTICATED: Error.Kind
+    SEQUENCE_EXPIRED: Error.Kind
     KIND_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
@@ -159,12 +161,88 @@ class StopResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class InferRequest(_message.Message):
-    __slots__ = ("inputs", "timeout_seconds")
+    __slots__ = ("inputs", "timeout_seconds", "sequence", "received", "serial")
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    RECEIVED_FIELD_NUMBER: _ClassVar[int]
+    SERIAL_FIELD_NUMBER: _ClassVar[int]
     inputs: _containers.RepeatedCompositeFieldContainer[Tensor]
     timeout_seconds: float
-    def __init__(self, inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
+    sequence: str
+    received: int
+    serial: int
+    def __init__(self, inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., timeout_seconds: _Optional[float] = ..., sequence: _Optional[str] = ..., received: _Optional[int] = ..., serial: _Optional[int] = ...) -> None: ...
+
+class OpenSequenceRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class OpenSequenceResponse(_message.Message):
+    __slots__ = ("sequence",)
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    sequence: str
+    def __init__(self, sequence: _Optional[str] = ...) -> None: ...
+
+class CloseSequencesRequest(_message.Message):
+    __slots__ = ("sequences",)
+    SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    sequences: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, sequences: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class CloseSequencesResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class GenerateRequest(_message.Message):
+    __slots__ = ("text", "ids", "messages", "max_tokens", "temperature", "top_p", "top_k", "seed", "stop", "ignore_eos", "timeout_seconds")
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    MESSAGES_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
+    TOP_P_FIELD_NUMBER: _ClassVar[int]
+    TOP_K_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
+    IGNORE_EOS_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    text: str
+    ids: _containers.RepeatedScalarFieldContainer[int]
+    messages: _containers.RepeatedCompositeFieldContainer[ChatMessage]
+    max_tokens: int
+    temperature: float
+    top_p: float
+    top_k: int
+    seed: int
+    stop: _containers.RepeatedScalarFieldContainer[str]
+    ignore_eos: bool
+    timeout_seconds: float
+    def __init__(self, text: _Optional[str] = ..., ids: _Optional[_Iterable[int]] = ..., messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., ignore_eos: bool = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
+
+class ChatMessage(_message.Message):
+    __slots__ = ("role", "content")
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    CONTENT_FIELD_NUMBER: _ClassVar[int]
+    role: str
+    content: str
+    def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ...) -> None: ...
+
+class GenerateResponse(_message.Message):
+    __slots__ = ("tokens",)
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    tokens: _containers.RepeatedCompositeFieldContainer[Token]
+    def __init__(self, tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ...) -> None: ...
+
+class Token(_message.Message):
+    __slots__ = ("id", "text", "finish_reason")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    text: str
+    finish_reason: str
+    def __init__(self, id: _Optional[int] = ..., text: _Optional[str] = ..., finish_reason: _Optional[str] = ...) -> None: ...
 
 class StreamRequest(_message.Message):
     __slots__ = ("inputs", "shared")
@@ -197,7 +275,7 @@ class DescribeRequest(_message.Message):
     def __init__(self, metrics: bool = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("name", "inputs", "outputs", "stages", "metrics", "max_message", "max_shared")
+    __slots__ = ("name", "inputs", "outputs", "stages", "metrics", "max_message", "max_shared", "state", "generate")
     NAME_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
@@ -205,6 +283,8 @@ class Description(_message.Message):
     METRICS_FIELD_NUMBER: _ClassVar[int]
     MAX_MESSAGE_FIELD_NUMBER: _ClassVar[int]
     MAX_SHARED_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    GENERATE_FIELD_NUMBER: _ClassVar[int]
     name: str
     inputs: _containers.RepeatedCompositeFieldContainer[TensorSpec]
     outputs: _containers.RepeatedCompositeFieldContainer[TensorSpec]
@@ -212,7 +292,29 @@ class Description(_message.Message):
     metrics: str
     max_message: int
     max_shared: int
-    def __init__(self, name: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., metrics: _Optional[str] = ..., max_message: _Optional[int] = ..., max_shared: _Optional[int] = ...) -> None: ...
+    state: StateLimits
+    generate: LanguageModel
+    def __init__(self, name: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., metrics: _Optional[str] = ..., max_message: _Optional[int] = ..., max_shared: _Optional[int] = ..., state: _Optional[_Union[StateLimits, _Mapping]] = ..., generate: _Optional[_Union[LanguageModel, _Mapping]] = ...) -> None: ...
+
+class StateLimits(_message.Message):
+    __slots__ = ("max_sequences", "idle_timeout")
+    MAX_SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    IDLE_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    max_sequences: int
+    idle_timeout: float
+    def __init__(self, max_sequences: _Optional[int] = ..., idle_timeout: _Optional[float] = ...) -> None: ...
+
+class LanguageModel(_message.Message):
+    __slots__ = ("max_context", "max_sequences", "vocabulary", "chat")
+    MAX_CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    MAX_SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    VOCABULARY_FIELD_NUMBER: _ClassVar[int]
+    CHAT_FIELD_NUMBER: _ClassVar[int]
+    max_context: int
+    max_sequences: int
+    vocabulary: int
+    chat: bool
+    def __init__(self, max_context: _Optional[int] = ..., max_sequences: _Optional[int] = ..., vocabulary: _Optional[int] = ..., chat: bool = ...) -> None: ...
 
 class TensorSpec(_message.Message):
     __slots__ = ("name", "dtype", "shape", "any_rank")

@@ -35,6 +35,9 @@ class PipelineStub(object):
     results. A session belongs to no connection, so it survives a reconnect. It expires after
     10 minutes without a call.
 
+    A pipeline with `state` takes only Infer, in a sequence from OpenSequence. One with `generate`
+    takes only Generate.
+
     A call that fails has one of the status codes named in Error.Kind, and carries a serialized
     Error in its trailing metadata, under "stageline-error-bin". A request larger than the server's
     `max_message` gets RESOURCE_EXHAUSTED from gRPC itself, with no such metadata. Responses can
@@ -83,6 +86,21 @@ class PipelineStub(object):
                 request_serializer=stageline_dot_proto_dot_pipeline__pb2.StreamRequest.SerializeToString,
                 response_deserializer=stageline_dot_proto_dot_pipeline__pb2.StreamResponse.FromString,
                 _registered_method=True)
+        self.OpenSequence = channel.unary_unary(
+                '/stageline.v1.Pipeline/OpenSequence',
+                request_serializer=stageline_dot_proto_dot_pipeline__pb2.OpenSequenceRequest.SerializeToString,
+                response_deserializer=stageline_dot_proto_dot_pipeline__pb2.OpenSequenceResponse.FromString,
+                _registered_method=True)
+        self.CloseSequences = channel.unary_unary(
+                '/stageline.v1.Pipeline/CloseSequences',
+                request_serializer=stageline_dot_proto_dot_pipeline__pb2.CloseSequencesRequest.SerializeToString,
+                response_deserializer=stageline_dot_proto_dot_pipeline__pb2.CloseSequencesResponse.FromString,
+                _registered_method=True)
+        self.Generate = channel.unary_stream(
+                '/stageline.v1.Pipeline/Generate',
+                request_serializer=stageline_dot_proto_dot_pipeline__pb2.GenerateRequest.SerializeToString,
+                response_deserializer=stageline_dot_proto_dot_pipeline__pb2.GenerateResponse.FromString,
+                _registered_method=True)
         self.Describe = channel.unary_unary(
                 '/stageline.v1.Pipeline/Describe',
                 request_serializer=stageline_dot_proto_dot_pipeline__pb2.DescribeRequest.SerializeToString,
@@ -99,6 +117,9 @@ class PipelineServicer(object):
     * SetInput, Run and GetOutput share a session, which has its own inputs and its own order of
     results. A session belongs to no connection, so it survives a reconnect. It expires after
     10 minutes without a call.
+
+    A pipeline with `state` takes only Infer, in a sequence from OpenSequence. One with `generate`
+    takes only Generate.
 
     A call that fails has one of the status codes named in Error.Kind, and carries a serialized
     Error in its trailing metadata, under "stageline-error-bin". A request larger than the server's
@@ -157,6 +178,30 @@ class PipelineServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def OpenSequence(self, request, context):
+        """Opens a sequence, whose requests share one state. It belongs to no connection, and expires after
+        `state.idle_timeout` without a request. Fails with FULL if `state.max_sequences` are open.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CloseSequences(self, request, context):
+        """Frees the state of sequences, once their accepted requests are done. Unknown ids are skipped.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Generate(self, request, context):
+        """Streams a language model's answer. The first message has no tokens, and says that the request
+        was accepted. The answer is whole only if its last token has a `finish_reason`. Cancelling the
+        call cancels the answer.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Describe(self, request, context):
         """Tells the model's inputs, outputs and stages. It does not count as activity.
         """
@@ -197,6 +242,21 @@ def add_PipelineServicer_to_server(servicer, server):
                     request_deserializer=stageline_dot_proto_dot_pipeline__pb2.StreamRequest.FromString,
                     response_serializer=stageline_dot_proto_dot_pipeline__pb2.StreamResponse.SerializeToString,
             ),
+            'OpenSequence': grpc.unary_unary_rpc_method_handler(
+                    servicer.OpenSequence,
+                    request_deserializer=stageline_dot_proto_dot_pipeline__pb2.OpenSequenceRequest.FromString,
+                    response_serializer=stageline_dot_proto_dot_pipeline__pb2.OpenSequenceResponse.SerializeToString,
+            ),
+            'CloseSequences': grpc.unary_unary_rpc_method_handler(
+                    servicer.CloseSequences,
+                    request_deserializer=stageline_dot_proto_dot_pipeline__pb2.CloseSequencesRequest.FromString,
+                    response_serializer=stageline_dot_proto_dot_pipeline__pb2.CloseSequencesResponse.SerializeToString,
+            ),
+            'Generate': grpc.unary_stream_rpc_method_handler(
+                    servicer.Generate,
+                    request_deserializer=stageline_dot_proto_dot_pipeline__pb2.GenerateRequest.FromString,
+                    response_serializer=stageline_dot_proto_dot_pipeline__pb2.GenerateResponse.SerializeToString,
+            ),
             'Describe': grpc.unary_unary_rpc_method_handler(
                     servicer.Describe,
                     request_deserializer=stageline_dot_proto_dot_pipeline__pb2.DescribeRequest.FromString,
@@ -219,6 +279,9 @@ class Pipeline(object):
     * SetInput, Run and GetOutput share a session, which has its own inputs and its own order of
     results. A session belongs to no connection, so it survives a reconnect. It expires after
     10 minutes without a call.
+
+    A pipeline with `state` takes only Infer, in a sequence from OpenSequence. One with `generate`
+    takes only Generate.
 
     A call that fails has one of the status codes named in Error.Kind, and carries a serialized
     Error in its trailing metadata, under "stageline-error-bin". A request larger than the server's
@@ -384,6 +447,87 @@ class Pipeline(object):
             '/stageline.v1.Pipeline/Stream',
             stageline_dot_proto_dot_pipeline__pb2.StreamRequest.SerializeToString,
             stageline_dot_proto_dot_pipeline__pb2.StreamResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def OpenSequence(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/stageline.v1.Pipeline/OpenSequence',
+            stageline_dot_proto_dot_pipeline__pb2.OpenSequenceRequest.SerializeToString,
+            stageline_dot_proto_dot_pipeline__pb2.OpenSequenceResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CloseSequences(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/stageline.v1.Pipeline/CloseSequences',
+            stageline_dot_proto_dot_pipeline__pb2.CloseSequencesRequest.SerializeToString,
+            stageline_dot_proto_dot_pipeline__pb2.CloseSequencesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Generate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/stageline.v1.Pipeline/Generate',
+            stageline_dot_proto_dot_pipeline__pb2.GenerateRequest.SerializeToString,
+            stageline_dot_proto_dot_pipeline__pb2.GenerateResponse.FromString,
             options,
             channel_credentials,
             insecure,

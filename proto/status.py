@@ -30,6 +30,7 @@ _KINDS = (
     _Kind(errors.NothingPending, pb.Error.NOTHING_PENDING, StatusCode.FAILED_PRECONDITION),
     _Kind(TimeoutError, pb.Error.TIMEOUT, StatusCode.DEADLINE_EXCEEDED),
     _Kind(errors.NoSession, pb.Error.NO_SESSION, StatusCode.NOT_FOUND),
+    _Kind(errors.SequenceExpired, pb.Error.SEQUENCE_EXPIRED, StatusCode.NOT_FOUND),
     _Kind(errors.NotAllowed, pb.Error.NOT_ALLOWED, StatusCode.PERMISSION_DENIED),
     _Kind(errors.NotAuthenticated, pb.Error.NOT_AUTHENTICATED, StatusCode.UNAUTHENTICATED),
 )

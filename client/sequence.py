@@ -1,0 +1,29 @@
+"""What a client knows of one of its sequences on the server."""
+
+import weakref
+from collections.abc import Hashable
+from functools import partial
+
+from stageline.client.connection import Connection, Rpc
+from stageline.common.waiting import in_background
+from stageline.proto import pipeline_pb2 as pb
+
+
+class ClientSequence:
+    """A sequence's id, and the counts by which the server undoes a call whose reply was lost.
+
+    Making one opens the sequence, and dropping it closes the sequence.
+    """
+
+    def __init__(self, connection: Connection) -> None:
+        self.id: str = connection.call(Rpc("OpenSequence", pb.OpenSequenceRequest())).sequence
+        self.sent = self.received = 0  # calls, and results
+        self.callers: dict[Hashable, None] = {}  # those that take turns to call, in order
+        self._connection = connection
+        connection.sequences.add(self.id)
+        # The collector may come from within gRPC, and so must not wait for it.
+        close = partial(connection.close_sequence, self.id)
+        weakref.finalize(self, in_background, close).atexit = False
+
+    def close(self) -> None:
+        self._connection.close_sequence(self.id)
