@@ -11,7 +11,7 @@ MAX_IDS = 1 << 20  # no context is longer, and each id takes Python a moment to 
 
 
 def write_question(question: Question) -> pb.GenerateRequest:
-    messages = [message._asdict() for message in question.messages]
+    messages: Any = [message._asdict() for message in question.messages]
     return pb.GenerateRequest(**vars(question) | {"messages": messages})
 
 

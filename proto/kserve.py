@@ -16,6 +16,7 @@ from stageline.proto.messages import check_sendable, check_shape, decode
 Message = Any
 
 SCALAR = (1,)  # Triton has no tensors without dimensions, and gives a scalar this shape
+MAX_SEQUENCE_ID = 128  # bytes, as in Triton
 
 (FILE,) = descriptor_pb2.FileDescriptorSet.FromString(
     files("stageline.proto").joinpath("kserve.desc").read_bytes()
@@ -60,6 +61,25 @@ def read_wanted(request: Message, known: Sequence[str]) -> Sequence[str]:
             )
         _refuse_extensions(tensor)
     return list(dict.fromkeys(wanted)) or known
+
+
+def read_sequence(request: Message) -> tuple[int | str, bool, bool]:
+    """The id of the request's sequence, and whether the request starts it and ends it."""
+    given = {
+        name: getattr(parameter, kind)
+        for name, parameter in request.parameters.items()
+        if (kind := parameter.WhichOneof("parameter_choice"))
+    }
+    id = given.get("sequence_id")
+    if not id or type(id) not in (int, str) or len(str(id).encode()) > MAX_SEQUENCE_ID:
+        raise InputError(
+            "this model keeps state, so each request needs a `sequence_id`: an integer other "
+            f"than 0, or a string of 1 to {MAX_SEQUENCE_ID} bytes"
+        )
+    start, end = given.get("sequence_start", False), given.get("sequence_end", False)
+    if not (isinstance(start, bool) and isinstance(end, bool)):
+        raise InputError("give `sequence_start` and `sequence_end` as `bool_param`")
+    return id, start, end
 
 
 def write_outputs(response: Message, result: Result, names: Sequence[str]) -> None:
