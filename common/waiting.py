@@ -13,6 +13,7 @@ from stageline.common.errors import InputError
 Value = TypeVar("Value")
 
 RUN_TIMEOUT = 30.0  # how long `run` waits for room unless told otherwise
+LONGEST_WAIT = 86_400  # for one call to the system, which takes no infinity
 
 
 def check_timeout(timeout: float | None) -> float | None:

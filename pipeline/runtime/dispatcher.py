@@ -17,6 +17,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
+from stageline.common.waiting import LONGEST_WAIT
 from stageline.pipeline.worker.linux import wait_your_turn
 
 Value = TypeVar("Value")
@@ -25,7 +26,6 @@ Jobs = queue.SimpleQueue[Action | None]
 
 _SMALL = 1 << 20  # bytes that take less time to copy than handing them to another thread does
 _COPIERS = 3
-_DAY = 86_400
 
 
 class RuntimeThread(threading.Thread):
@@ -103,7 +103,7 @@ class Dispatcher:
         for role, jobs in helpers:
             RuntimeThread(role, partial(self._help, jobs)).start()
         while not done():
-            events = self._poll.poll(max(0.0, min(self._due - time.monotonic(), _DAY)))
+            events = self._poll.poll(max(0.0, min(self._due - time.monotonic(), LONGEST_WAIT)))
             with self._lock:
                 try:
                     for fd, _ in events:

@@ -6,7 +6,7 @@ open --drain--> draining --nothing is owed, or time is up--> ending --no instanc
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from stageline.pipeline.core.plan import Plan
 from stageline.pipeline.generation.tokenizer import Tokenizer
 from stageline.pipeline.runtime.admission import AdmissionQueue
 from stageline.pipeline.runtime.batcher import check_size
+from stageline.pipeline.runtime.description import describe
 from stageline.pipeline.runtime.dispatcher import Dispatcher, RuntimeThread
 from stageline.pipeline.runtime.failures import FailureLog
 from stageline.pipeline.runtime.files import StageFiles
@@ -147,37 +148,8 @@ class Engine:
 
     def describe(self) -> dict[str, Any]:
         current = self._rollout.current
-        by_stage = current.supervisor.stages if current else [[]] * len(self._ready)
-        stages = zip(self.plan.stages, self._ready, by_stage, strict=True)
-        return {
-            "name": self.plan.name,
-            "inputs": [spec.describe() for spec in self.plan.given],
-            "outputs": [spec.describe() for spec in self.plan.returned],
-            **self._describe_sequences(),
-            "stages": [
-                {
-                    "name": stage.name,
-                    "inputs": self.plan.wires(stage),
-                    "device": ", ".join(stage.devices),
-                    "device_name": _distinct(each.device_name for each in ready),
-                    "pids": [each.ready.pid for each in replicas if each.serving and each.ready],
-                    "nodes": stage.part.nodes,
-                    "cpu_nodes": max(each.cpu_nodes for each in ready),
-                    "replay": _distinct(each.replay for each in ready),
-                }
-                for stage, ready, replicas in stages
-            ],
-        }
-
-    def _describe_sequences(self) -> dict[str, Any]:
-        state, generate, decoder = self.config.state, self.config.generate, self.plan.decoder
-        if state:
-            return {"state": state.model_dump(exclude={"tensors"})}
-        if not (generate and decoder and self.tokenizer):
-            return {}
-        limits = {"max_context": generate.context(decoder), "max_sequences": generate.max_sequences}
-        model = {"vocabulary": decoder.vocabulary, "chat": self.tokenizer.has_template}
-        return {"generate": limits | model}
+        replicas = current.supervisor.stages if current else [[]] * len(self._ready)
+        return describe(self.plan, self.config, self._ready, replicas)
 
     def _main(self) -> None:
         try:
@@ -323,7 +295,3 @@ class Engine:
             self._tracker.answer(request, error, "error")
         self._rollout.end(self.refusal or "")
         return math.inf
-
-
-def _distinct(words: Iterable[str]) -> str:
-    return ", ".join(dict.fromkeys(words))

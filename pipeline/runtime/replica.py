@@ -6,6 +6,7 @@ from functools import partial
 
 from stageline.common.arrays import Array
 from stageline.common.errors import ConfigError
+from stageline.common.waiting import LONGEST_WAIT
 from stageline.pipeline.core.plan import Cluster
 from stageline.pipeline.remote.worker import RemoteWorker
 from stageline.pipeline.runtime.restarts import RestartPolicy
@@ -14,8 +15,6 @@ from stageline.pipeline.worker.handle import WorkerHandle
 from stageline.pipeline.worker.process import WorkerProcess
 from stageline.pipeline.worker.protocol import Ready, Report, WorkerInit
 from stageline.pipeline.worker.slot import Slot
-
-_DAY = 86_400
 
 
 class Replica:
@@ -72,7 +71,7 @@ class Replica:
         assert worker
         hung = f"its worker hung past the `timeout` of {self.plan.timeout:g} s"
         patience = self.plan.timeout
-        while not worker.silent.wait(min(patience, _DAY)):
+        while not worker.silent.wait(min(patience, LONGEST_WAIT)):
             if (patience := self._dispatcher.call(partial(self._patience, worker))) <= 0:
                 worker.kill(hung)
                 break

@@ -7,7 +7,7 @@ from stageline.pipeline.stages.step import Sampling
 
 NO_TOKEN = -1  # for logits that are not numbers
 
-_COLDEST = 1e-20  # a lower temperature is 0 in float32, and chooses no differently
+_COLDEST, _HOTTEST = 1e-20, 1e20  # temperatures beyond these choose alike, and may not fit float32
 
 
 def sample(logits: Array, sampling: Sampling, position: int) -> int:
@@ -23,7 +23,7 @@ def sample(logits: Array, sampling: Sampling, position: int) -> int:
     if not temperature:
         return best
     with np.errstate(over="ignore"):
-        weights = np.exp((logits - logits[best]) / max(temperature, _COLDEST))
+        weights = np.exp((logits - logits[best]) / min(max(temperature, _COLDEST), _HOTTEST))
     if top_k or top_p < 1:
         ranked = np.sort(weights)[::-1][: top_k or None]
         mass = np.cumsum(ranked, dtype=np.float64)

@@ -11,13 +11,13 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
+from stageline.common.waiting import LONGEST_WAIT
 from stageline.pipeline.worker.linux import receive_at_once, send_at_once
 from stageline.pipeline.worker.protocol import TICKET, Report, Task, read_reports
 
 KILL_TIMEOUT = 30.0  # a process that is stuck in a driver can outlast SIGKILL
 _EXIT_GRACE = 2.0  # how long an idle worker gets to exit by itself
 _READ = 1 << 16
-_DAY = 86_400
 
 
 class WorkerHandle(ABC):
@@ -133,7 +133,7 @@ def one_report_each(
             poll = select.poll()
             for worker in waiting:
                 poll.register(worker.reports, select.POLLIN)
-            poll.poll(1000 * max(0, min(deadline - time.monotonic(), _DAY)))
+            poll.poll(1000 * max(0, min(deadline - time.monotonic(), LONGEST_WAIT)))
         for worker in waiting.copy():
             worker._early += worker.receive()
             if worker._early:
