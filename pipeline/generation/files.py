@@ -10,6 +10,8 @@ from stageline.common.errors import ConfigError
 from stageline.pipeline.core.hub import fetch, find_near
 from stageline.pipeline.core.state import TextFormat
 
+_Folder = tuple[str, str]  # a source, and a folder relative to the one that it is in
+
 log = logging.getLogger(__name__)
 
 
@@ -52,10 +54,10 @@ def find_files(model_source: str, tokenizer: str | None) -> ModelFiles:
     genai = _settings(folders, "genai_config.json").section("model")
     generation = _settings(folders, "generation_config.json")
 
-    folders.reverse()  # where both have a file about text, the tokenizer's own wins
-    described = _settings(folders, "tokenizer_config.json")
+    folders.reverse()  # on text, the files beside the tokenizer come first
+    template = next(filter(None, map(_template, folders)), "")
     special = _special_tokens(_settings(folders, "special_tokens_map.json"))
-    special |= _special_tokens(described)
+    special |= _special_tokens(_settings(folders, "tokenizer_config.json"))
     ends = {id for each in (generation, genai, config, language) for id in each.ids("eos_token_id")}
     if "eos_token" in special and (end := _id_of(special["eos_token"], path)) is not None:
         ends.add(end)
@@ -68,7 +70,7 @@ def find_files(model_source: str, tokenizer: str | None) -> ModelFiles:
 
     lengths = "max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx"
     return ModelFiles(
-        TextFormat(str(path), _template(folders, described), special, tuple(sorted(ends))),
+        TextFormat(str(path), template, special, tuple(sorted(ends))),
         genai.size("context_length") or config.size(*lengths) or language.size(*lengths),
         genai.section("decoder").size("head_size") or _head_size(config) or _head_size(language),
     )
@@ -87,10 +89,6 @@ def read_text(path: Path) -> str:
 
 def _damaged(path: Path | None, reason: object) -> ConfigError:
     return ConfigError(f"cannot read {path} ({reason}); repair it, or download or export it again")
-
-
-# A source, and a folder relative to the one that it is in.
-_Folder = tuple[str, str]
 
 
 def _find_tokenizer(model: str, given: str | None) -> tuple[Path, _Folder]:
@@ -150,9 +148,10 @@ def _id_of(token: str, path: Path) -> int | None:
         raise _damaged(path, f"it is no tokenizer.json: {error}") from error
 
 
-def _template(folders: Sequence[_Folder], described: _Settings) -> str:
-    if path := _find(folders, "chat_template.jinja"):
+def _template(folder: _Folder) -> str:
+    if path := _find([folder], "chat_template.jinja"):
         return read_text(path)
+    described = _settings([folder], "tokenizer_config.json")
     template = described.values.get("chat_template") or ""
     if isinstance(template, list) and all(isinstance(each, dict) for each in template):
         template = {str(each.get("name")): each.get("template") for each in template}

@@ -1,7 +1,8 @@
 """A model's chat template, rendered as transformers renders it.
 
 A template is data from whoever made the model. Jinja's sandbox keeps it from Python's objects,
-and the checks here stop one that runs or grows without end.
+and the checks here stop one that runs or grows without end. They run between its steps, so they
+cannot interrupt a single call, such as one that formats a very wide field.
 """
 
 import json
@@ -101,7 +102,7 @@ class _Checks(NodeTransformer):
 class _Sandbox(ImmutableSandboxedEnvironment):
     """The environment that chat templates are written for, with each step held to the budget."""
 
-    intercepted_binops = frozenset(["+", "*", "**"])
+    intercepted_binops = frozenset(["+", "*", "**", "%"])
 
     def __init__(self) -> None:
         extensions = [_Generation, loopcontrols]

@@ -1,4 +1,7 @@
-"""From a prompt to token ids, by the model's tokenizer.json and chat template."""
+"""From a prompt to token ids, by the model's tokenizer.json and chat template.
+
+Its libraries are imported on first use, since most pipelines have no language model.
+"""
 
 import json
 import re
@@ -6,17 +9,18 @@ import secrets
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-
-import tokenizers
+from typing import TYPE_CHECKING
 
 from stageline.common.errors import ConfigError, InputError
 from stageline.common.generation import Message, Question
 from stageline.pipeline.core.state import TextFormat
 from stageline.pipeline.generation.files import read_text
-from stageline.pipeline.generation.template import ChatTemplate
+
+if TYPE_CHECKING:
+    import tokenizers
 
 _SURROGATES = range(0xD800, 0xE000)  # no Question holds one
-_RARE = "\N{EGYPTIAN HIEROGLYPH A001}"
+_RARE = "\N{EGYPTIAN HIEROGLYPH A001}"  # it draws the unknown token, where there is one
 
 
 class Tokenizer:
@@ -28,6 +32,8 @@ class Tokenizer:
     """
 
     def __init__(self, text: TextFormat) -> None:
+        from stageline.pipeline.generation.template import ChatTemplate
+
         source = read_text(Path(text.tokenizer))
         try:
             self.compiled, self._stand_ins = _compile(source, text.special_tokens.values())
@@ -89,36 +95,42 @@ class Tokenizer:
                 "the model has no chat template, so it takes no messages; give the prompt as text, "
                 "or put a chat_template.jinja beside its tokenizer"
             )
-        self._check_length(sum(len(role) + len(content) for role, content in messages), context)
+        if len(messages) > context:
+            raise _too_long(f"at least {len(messages):,}", context)
+        texts = [text for message in messages for text in message]
+        self._check_length(sum(map(len, texts)), context)
+        chat = self._render(messages, context)
+        masked = [Message(*map(self._mask, message)) for message in messages]
+        masked_chat = chat if masked == list(messages) else self._render(masked, context)
+        if not any(map(self._any_special.search, texts)):
+            # The template or the normalizer may still have put a special token together from the
+            # messages' text. The masked chat shows which ones the template writes by itself.
+            ids = self._encode(chat)
+            own = Counter(self._special[each] for each in self._any_special.findall(masked_chat))
+            if Counter(id for id in ids if id in self._special_ids) <= own:
+                return ids
+        return self._encode_masked(masked_chat)
+
+    def _render(self, messages: Sequence[Message], context: int) -> str:
         chat = self._template.render(messages)
         self._check_length(len(chat), context)
-        ids = self._encode(chat)
-
-        # Searching the messages would miss a special token that the template or the normalizer
-        # puts together from their text. With its opening masked, none can come about.
-        masked = [Message(*map(self._mask, message)) for message in messages]
-        if masked != list(messages):
-            chat = self._template.render(masked)
-        allowed = Counter(self._special[token] for token in self._any_special.findall(chat))
-        if Counter(id for id in ids if id in self._special_ids) <= allowed:
-            return ids
-        return self._encode_masked(chat)
+        return chat
 
     def _mask(self, text: str) -> str:
+        """The text, with a mask for each character that could open a special token."""
         return self._any_opening.sub(lambda found: self._masks[found[0][0]] + found[0][1:], text)
 
     def _encode_masked(self, chat: str) -> list[int]:
         chat = self._any_special.sub(lambda found: self._stand_ins[found[0]], chat)
         for character, mask in self._masks.items():
             chat = chat.replace(mask, character)
-        forged = self._special_ids.difference(
-            self._encode(_RARE)
-        )  # the unknown token is no forgery
-        ids = []
+        unknown = self._special_ids.intersection(self._encode(_RARE))
+        ids: list[int] = []
         for id in self._encode(chat, as_plain_text=True):
-            if id in forged:  # a Unigram model finds special tokens in its own vocabulary
-                letters = map(self.compiled.token_to_id, self.compiled.id_to_token(id) or "")
-                ids += [each for each in letters if each is not None and each in self.text_ids]
+            if id in self._special_ids and id not in unknown:
+                # A Unigram model finds special tokens in its own vocabulary; we spell them out.
+                for letter in map(self.compiled.token_to_id, self.compiled.id_to_token(id) or ""):
+                    ids += [letter] if letter in self.text_ids else unknown
             else:
                 ids.append(self._stands_for.get(id, id))
         return ids
@@ -126,8 +138,10 @@ class Tokenizer:
 
 def _compile(
     source: str, named: Iterable[str]
-) -> tuple[tokenizers.CompiledTokenizer, dict[str, str]]:
+) -> tuple["tokenizers.CompiledTokenizer", dict[str, str]]:
     """The tokenizer, and the stand-in for each of its special tokens."""
+    import tokenizers
+
     editable = tokenizers.Tokenizer.from_str(source)
     editable.padding = editable.truncation = None
     described = json.loads(source)
@@ -150,7 +164,9 @@ def _compile(
     return editable.compile(), stand_ins
 
 
-def _added_token(content: str, like: dict[str, bool]) -> tokenizers.AddedToken:
+def _added_token(content: str, like: dict[str, bool]) -> "tokenizers.AddedToken":
+    import tokenizers
+
     lstrip, rstrip = like.get("lstrip", False), like.get("rstrip", False)
     return tokenizers.AddedToken(content, lstrip=lstrip, rstrip=rstrip, normalized=False)
 
