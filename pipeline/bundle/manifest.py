@@ -11,8 +11,9 @@ from pydantic import ValidationError
 from stageline.pipeline.bundle.archive import Archive, opened
 from stageline.pipeline.bundle.artifact import PartRecord, Record, TypeName
 from stageline.pipeline.core.plan import Dimension, Plan, StagePlan, TensorSpec
+from stageline.pipeline.core.state import Decoder, StateTensor, TextFormat
 
-SAMPLE, KERNELS = "sample.npz", "kernels"
+SAMPLE, KERNELS, TOKENIZER = "sample.npz", "kernels", "tokenizer.json"
 
 
 class TensorRecord(Record):
@@ -43,6 +44,9 @@ class Manifest(Record):
     outputs: list[TensorRecord]
     results: list[int]
     stages: list[StageRecord]
+    state: tuple[StateTensor, ...] = ()
+    decoder: Decoder | None = None
+    text: TextFormat | None = None  # its tokenizer is the archive's TOKENIZER
 
     @classmethod
     def read(cls, archive: Archive) -> Self:
@@ -84,4 +88,5 @@ def unpack(path: Path, folder: Path) -> Plan:
         tuple(TensorSpec.from_description(each.model_dump()) for each in tensors)
         for tensors in (manifest.inputs, manifest.outputs)
     )
-    return Plan(path.stem, inputs, outputs, tuple(manifest.results), tuple(stages))
+    text = manifest.text and replace(manifest.text, tokenizer=str(folder / TOKENIZER))
+    return Plan(path.stem, inputs, outputs, tuple(manifest.results), tuple(stages), manifest.state, manifest.decoder, text)

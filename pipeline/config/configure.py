@@ -38,10 +38,11 @@ def configure(source: Source) -> Config:
 def _over_bundle(bundled: dict[str, Any], given: dict[str, Any], where: Locate) -> dict[str, Any]:
     """The given keys take the place of the bundle's, within sections and stages too."""
     keys = dict(bundled)
+    _check_same_sequences(bundled, given, where)
     for key, value in without_empty(given).items():
         if key in ("outputs", "ops"):
             raise ConfigError(f"{where((key,))}: {key}: {_SETTLED}")
-        if key not in ("model", "devices", "stages"):
+        if key not in ("model", "devices", "stages") and (key, value) != ("generate", None):
             both = isinstance(value, dict) and isinstance(keys.get(key), dict)
             is_section = both and key not in ("sample", "shapes")
             keys[key] = keys[key] | without_empty(value) if is_section else value
@@ -62,6 +63,21 @@ def _over_bundle(bundled: dict[str, Any], given: dict[str, Any], where: Locate) 
             raise ConfigError(f"{here}.{min(settled)}: {_SETTLED}")
         stages[names.index(name)].update(changes)
     return keys
+
+
+def _check_same_sequences(bundled: dict[str, Any], given: dict[str, Any], where: Locate) -> None:
+    """What a bundle keeps for its sequences is settled, though the limits on them are not."""
+    for key, settled in ("state", "tensors"), ("generate", "tokenizer"):
+        if key not in given:
+            continue
+        if _is_on(given, key) != _is_on(bundled, key):
+            raise ConfigError(f"{where((key,))}: {key}: {_SETTLED}")
+        if isinstance(given[key], dict) and given[key].get(settled) is not None:
+            raise ConfigError(f"{where((key, settled))}: {key}.{settled}: {_SETTLED}")
+
+
+def _is_on(keys: dict[str, Any], key: str) -> bool:
+    return key in keys and (keys[key] is not None or key == "generate")
 
 
 def _validate(data: object, folder: Path, locate: Locate) -> Config:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
-from itertools import groupby
+from itertools import groupby, product
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -17,6 +17,7 @@ from pydantic import (
     PlainValidator,
     PrivateAttr,
     ValidationInfo,
+    field_validator,
     model_validator,
 )
 from pydantic_core import PydanticCustomError
@@ -32,6 +33,13 @@ from stageline.pipeline.core.state import Decoder
 MAX_STAGES = 64
 MAX_WORKERS = 128
 _CONTEXT = 4096
+_NOT_WITH_GENERATE = {
+    "state": "finds and keeps the model's cache itself",
+    "batching": "joins its sequences itself",
+    "outputs": "returns only tokens",
+    "shapes": "makes the model's inputs itself",
+    "sample": "makes the model's inputs itself",
+}
 
 
 def refuse(problem: str, *place: str | int) -> PydanticCustomError:
@@ -381,10 +389,17 @@ class Config(Section):
         runs = groupby(self.line, key=lambda stage: stage.is_cut or stage.name)
         return [list(stages) for _, stages in runs]
 
+    @field_validator("generate", mode="before")
+    @classmethod
+    def _bare_generate(cls, given: object) -> object:
+        """Whoever writes the key with no value wants it on."""
+        return {} if given is None else given
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.devices and self.stages:
             raise refuse("give either `devices` or `stages`, not both", "devices")
+        self._check_sequences()
         line = self.line
         cut = [i for i, stage in enumerate(line) if stage.is_cut]
         if not self.model and len(cut) == len(line):
@@ -403,6 +418,18 @@ class Config(Section):
             if problem := self._misplaced(stage, i, cut) or self._out_of_reach(stage):
                 raise refuse(problem, "stages", i)
         return self
+
+    def _check_sequences(self) -> None:
+        if self.generate:
+            for key, reason in _NOT_WITH_GENERATE.items():
+                if getattr(self, key):
+                    raise refuse(f"`generate` {reason}; remove this", key)
+            for (i, stage), key in product(enumerate(self.stages), ("python", "model", "inputs")):
+                if getattr(stage, key):
+                    problem = "`generate` runs the top-level `model` alone; remove this"
+                    raise refuse(problem, "stages", i, key)
+        if self.state and self.batching:
+            raise refuse("requests that have `state` cannot be joined; remove this", "batching")
 
     def _out_of_reach(self, stage: StageConfig) -> str | None:
         if stage.host and not self.workers:

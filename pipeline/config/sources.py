@@ -19,6 +19,8 @@ def config_files(config: Config) -> Iterator[Path]:
         yield from with_imports(script)
     for source in filter(None, [config.model, *(stage.model for stage in config.line)]):
         yield from model_files(source)
+    if config.generate and config.generate.tokenizer:
+        yield fetch(config.generate.tokenizer)
 
 
 def model_files(source: str) -> Iterator[Path]:

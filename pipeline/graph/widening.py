@@ -39,12 +39,11 @@ _MOVING = {
 
 def widen(graph: Graph) -> Graph:
     """This takes the graph's model over. A graph without float16 comes back as it is."""
-    graphs = [graph.model.graph, *(each.graph for each in graph.model.functions.values())]
-    if not (any(v.dtype == _HALF for v in graph.inputs) or any(map(_makes_float16, graphs))):
+    if not has_float16(graph):
         return graph
     if graph.model.functions:
         inline_functions(graph.model, graph.ops)
-        graph = _analyse_again(graph)
+        graph = analyse_again(graph)
     _, types = infer_all(graph)
     graph.model.opset_imports.setdefault("", 17)
     widening = _Widening(graph, types)
@@ -54,10 +53,16 @@ def widen(graph: Graph) -> Graph:
     widening.narrow_outputs()
     for value in widening.wide:
         value.dtype = _FLOAT
-    return _analyse_again(graph)
+    return analyse_again(graph)
 
 
-def _analyse_again(graph: Graph) -> Graph:
+def has_float16(graph: Graph) -> bool:
+    graphs = [graph.model.graph, *(each.graph for each in graph.model.functions.values())]
+    return any(v.dtype == _HALF for v in graph.inputs) or any(map(_makes_float16, graphs))
+
+
+def analyse_again(graph: Graph) -> Graph:
+    """After a change to its model. The exporter's annotations are carried over."""
     annotations = {
         value: replace(spec, dtype=DTYPES[_FLOAT]) if value.dtype == _FLOAT else spec
         for value, spec in graph.annotations.items()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from stageline.common.errors import ConfigError, suggest
 from stageline.pipeline.graph.graph import Graph, name_of, needed_for, reads, writes
 from stageline.pipeline.graph.ir import ir
+from stageline.pipeline.partition.kept import Kept
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ def assign(
     cuts: Sequence[Cut],
     typed: Container[ir.Value],
     share: Callable[[Sequence[ir.Node], range], list[Sequence[ir.Node]]],
+    kept: Sequence[Kept] = (),
 ) -> list[Sequence[ir.Node]]:
     """The nodes of each stage, in running order.
 
@@ -44,6 +46,7 @@ def assign(
                 f"stage {cut.stage!r} is the last, so it takes all remaining nodes; "
                 "remove its `until`, or add a stage after it"
             )
+        _check_cache(graph, cut, set(row), [each for each in kept if each.is_cache], typed)
         sharing = range(len(stages), position)
         stages += [row] if len(sharing) == 1 else share(row, sharing)
     _check_types(graph, cuts, stages, typed)
@@ -121,6 +124,25 @@ def _check_types(
                     f"stage {cuts[home[writer]].stage!r}: {value.name!r} cannot cross a cut, as "
                     f"it is not a plain tensor of a known type; {advice}"
                 )
+
+
+def _check_cache(
+    graph: Graph, cut: Cut, row: set[ir.Node], cache: Sequence[Kept], typed: Container[ir.Value]
+) -> None:
+    if not (parted := [each for each in cache if each.is_parted_by(row)]):
+        return
+    nodes = set[ir.Node]().union(*(each.nodes for each in parted))
+    advice = "cut before it"
+    for node in graph.nodes[max(map(graph.nodes.index, nodes)) : -1]:
+        taken = needed_for(writes(node)) - graph.constants
+        whole = taken >= nodes and not any(each.is_parted_by(taken) for each in cache)
+        if whole and all(value in typed for value in graph.outputs_of(taken)):
+            advice = f"cut at {name_of(writes(node)[0])!r}, after it"
+            break
+    raise ConfigError(
+        f"stage {cut.stage!r}: `until: {', '.join(cut.until)}` is amid the nodes that use the "
+        f"cache {parted[0].input.name!r}, which has to stay in one stage; {advice}"
+    )
 
 
 def _first_cut(graph: Graph, nodes: Iterable[ir.Node], typed: Container[ir.Value]) -> str | None:

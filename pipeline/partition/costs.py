@@ -13,6 +13,7 @@ import numpy as np
 
 from stageline.pipeline.graph.graph import Graph, reads, writes
 from stageline.pipeline.graph.ir import ir
+from stageline.pipeline.partition.kept import Kept
 from stageline.pipeline.partition.places import Floats, Places, crossing, find_spans
 
 Key = TypeVar("Key")
@@ -40,21 +41,26 @@ class Costs:
         typed: Container[ir.Value],
         sizes: Mapping[ir.Value, float],
         speeds: Iterable[Speed],
+        kept: Sequence[Kept] = (),
     ) -> None:
         """`sizes` are in bytes. The places are spread evenly over the time that `speeds` take."""
         self.row = row
+        staying = {value for each in kept for value in (each.input, each.output)}
+        sizes = {value: size for value, size in sizes.items() if value not in staying}
         position = {node: i for i, node in enumerate(graph.nodes)}
         self._nodes = [position[node] for node in row]
         weights = [graph.weights_of([node]) for node in row]
         amounts = [np.ones(len(row)), np.array([sum(each.values()) for each in weights])]
         amounts += [np.nan_to_num(self._of_row(speed), posinf=0) for speed in speeds]
         shares = np.sum([each / each.sum() for each in amounts if each.any()], axis=0)
-        self.places = Places.find(graph, row, typed).thinned(shares, MAX_PLACES)
+        self.places = Places.find(graph, row, typed, kept).thinned(shares, MAX_PLACES)
 
         # A node is in block b if it lies between places b and b + 1.
         blocks = np.searchsorted(self.places.at, range(len(row)), side="right") - 1
         self._blocks: list[int] = blocks.tolist()
         self.weights = self._read(weights, {})
+        held = {each.output: each.size for each in kept}
+        self._held = self._between(np.array([sum(held.get(v, 0) for v in n.outputs) for n in row]))
         self._moved = self._find_moved(graph, sizes)
         live = crossing(find_spans(row), sizes, len(row))
         live = live[:-1] + [sum(sizes.get(v, 0) for v in writes(node)) for node in row]
@@ -72,8 +78,8 @@ class Costs:
         return np.where(barred, np.inf, total)
 
     def memory(self, batch: int = 1) -> Floats:
-        """The weights, and the most that tensors take at one time."""
-        return np.asarray(self.weights + self._live * batch)
+        """The weights, what sequences keep, and the most that other tensors take at one time."""
+        return np.asarray(self.weights + self._held + self._live * batch)
 
     def _of_row(self, speed: Speed) -> Floats:
         return np.asarray(speed.seconds, float)[self._nodes]

@@ -1,6 +1,6 @@
 """Where a row of nodes can be cut by measurement, and which of those places are best."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from stageline.pipeline.graph.graph import Graph, reads, writes
 from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.graph.quantized import is_inside_a_group
+from stageline.pipeline.partition.kept import Kept
 
 Floats = NDArray[np.float64]
 
@@ -29,11 +30,20 @@ class Places:
     tidy: NDArray[np.bool_]  # no arithmetic on shapes is parted from its readers there
 
     @classmethod
-    def find(cls, graph: Graph, row: Sequence[ir.Node], typed: Container[ir.Value]) -> Self:
-        """Only `typed` tensors can cross a cut."""
+    def find(
+        cls,
+        graph: Graph,
+        row: Sequence[ir.Node],
+        typed: Container[ir.Value],
+        kept: Iterable[Kept] = (),
+    ) -> Self:
+        """Only `typed` tensors can cross a cut, and no cut parts what is `kept`."""
         spans = find_spans(row)
         barred = {v: 1 for v in spans if v not in typed or is_inside_a_group(v)}
-        at = np.flatnonzero(crossing(spans, barred, len(row)) == 0)
+        whole = kept_spans(row, kept)
+        obstacles = crossing(spans, barred, len(row))
+        obstacles += crossing(whole, dict.fromkeys(whole, 1), len(row))
+        at = np.flatnonzero(obstacles == 0)
         price = crossing(spans, {v: 1.5 if is_fused(v) else 1 for v in spans}, len(row))
         shapes = crossing(spans, dict.fromkeys(graph.shapes, 1), len(row))
         return cls(at, price[at], shapes[at] == 0)
@@ -59,6 +69,17 @@ def find_spans(row: Sequence[ir.Node]) -> dict[ir.Value, tuple[int, int]]:
         for value in reads(node)
         if value in written
     }
+
+
+def kept_spans(row: Sequence[ir.Node], kept: Iterable[Kept]) -> dict[ir.Value, tuple[int, int]]:
+    """For the input of each that lies wholly in the row, its first and its last node."""
+    position = {node: i for i, node in enumerate(row)}
+    own = {
+        each.input: [position[node] for node in each.nodes]
+        for each in kept
+        if each.nodes <= position.keys()
+    }
+    return {value: (min(positions), max(positions)) for value, positions in own.items()}
 
 
 def crossing(

@@ -9,16 +9,20 @@ from stageline.common.arrays import Array
 from stageline.common.errors import ConfigError, InputError
 from stageline.pipeline.bundle.artifact import with_imports
 from stageline.pipeline.bundle.manifest import unpack
-from stageline.pipeline.config.keys import Config, StageConfig
+from stageline.pipeline.config.keys import Config, GenerateConfig, StageConfig
 from stageline.pipeline.core.cores import any_cpu
 from stageline.pipeline.core.plan import Part, Plan, TensorSpec, UserOperator
+from stageline.pipeline.graph.decoder import fitted
+from stageline.pipeline.graph.decoding import for_decoding
 from stageline.pipeline.graph.model import Model, load_model
 from stageline.pipeline.graph.reader import runnable
 from stageline.pipeline.graph.split import used_operators
+from stageline.pipeline.partition.kept import Kept, find_cache
 from stageline.pipeline.planner.cutting import cut_model
+from stageline.pipeline.planner.language import check_context, describe_decoder
 from stageline.pipeline.planner.params import replace_weights
 from stageline.pipeline.planner.placing import Placed, place, place_present
-from stageline.pipeline.planner.sample import Sampler
+from stageline.pipeline.planner.sample import Sampler, decoding_step
 from stageline.pipeline.planner.wiring import Offer, Source, Wiring
 from stageline.pipeline.probe import tasks
 from stageline.pipeline.probe.process import ProbeProcess
@@ -26,7 +30,7 @@ from stageline.pipeline.probe.trace import Tracer
 from stageline.pipeline.stages import python
 
 Sample = Callable[[], Mapping[str, Array]]
-Divide = Callable[[Model, Sequence[StageConfig], Sample], list[Part]]
+Divide = Callable[[Model, Sequence[StageConfig], Sample, Sequence[Kept]], list[Part]]
 
 
 def make_plan(config: Config, folder: Path) -> Plan:
@@ -56,11 +60,15 @@ def _check_secrets_stay(config: Config) -> None:
 def _plan(config: Config, line: Sequence[Placed], folder: Path) -> Plan:
     placed = {stage.config.name: stage for stage in line}
 
-    def divide(model: Model, stages: Sequence[StageConfig], sample: Sample) -> list[Part]:
+    def divide(
+        model: Model, stages: Sequence[StageConfig], sample: Sample, kept: Sequence[Kept]
+    ) -> list[Part]:
         own = folder / str(list(placed).index(stages[0].name))
-        return cut_model(model, [placed[stage.name] for stage in stages], sample, own)
+        return cut_model(model, [placed[stage.name] for stage in stages], sample, kept, own)
 
     plan = unpack(config.bundle, folder) if config.bundle else _Builder(config).plan(divide)
+    if plan.decoder and config.generate:  # over a bundle, `max_context` may have changed
+        check_context(plan.decoder, config.generate)
     stages = (
         replace(stage, replicas=own.replicas, timeout=own.config.timeout, memory=own.memory)
         for stage, own in zip(plan.stages, line, strict=True)
@@ -115,14 +123,31 @@ class _Builder:
     def plan(self, divide: Divide) -> Plan:
         config = self._config
         with self._probe:
+            if config.generate:
+                return self._plan_decoder(config.generate, divide)
             for group in config.groups:
                 offers = (
                     self._add_function(group[0])
                     if group[0].python
                     else self._add_model(group, divide)
                 )
+        return self._finish(self._wiring.results(config.outputs) or offers)
+
+    def _plan_decoder(self, generate: GenerateConfig, divide: Divide) -> Plan:
+        stages, model = self._config.line, load_model(self._config.model or "", ops=self._ops)
+        decoder, text = describe_decoder(model, generate)
+        if not self._whole:
+            model = for_decoding(model, decoder)
+            decoder = fitted(decoder, model)
+        cache = find_cache(model.graph, decoder, generate.context(decoder) * generate.max_sequences)
+        feed = self._wiring.connect(stages[0], model.inputs)
+        parts = divide(model, stages, partial(decoding_step, decoder, self._config), cache)
+        offers = self._wiring.add(stages, parts, feed, model.outputs)
+        return replace(self._finish(offers), decoder=decoder, text=text)
+
+    def _finish(self, results: Sequence[Offer]) -> Plan:
+        config = self._config
         first = config.model or next((s.model for s in config.line if s.model), "pipeline")
-        results = self._wiring.results(config.outputs) or offers
         names = [
             stage.name for stage in ([g[0] for g in config.groups] if self._whole else config.line)
         ]
@@ -139,7 +164,10 @@ class _Builder:
     def _add_model(self, stages: Sequence[StageConfig], divide: Divide) -> list[Offer]:
         model = load_model(stages[0].model or self._config.model or "", ops=self._ops)
         feed = self._wiring.connect(stages[0], model.inputs)
-        parts = divide(model, stages, partial(self._sample_at, feed))
+        # Whole, it is left to ONNX Runtime, or to the GPU stage that loads it.
+        if len(stages) > 1 and not self._whole:
+            model = model.widened()
+        parts = divide(model, stages, partial(self._sample_at, feed), [])
         outputs = [(spec, spec.name if self._whole else name) for spec, name in model.outputs]
         return self._wiring.add(stages, parts, feed, outputs)
 

@@ -1,6 +1,7 @@
 """One typical request, to measure and warm up with."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,15 +12,52 @@ from pydantic import TypeAdapter, ValidationError
 
 from stageline.common.arrays import STRING, Array, Shape, as_array
 from stageline.common.errors import ConfigError, InputError, suggest
+from stageline.pipeline.config.keys import Config
 from stageline.pipeline.config.yamlfile import Unquoted
 from stageline.pipeline.core.arrayfile import read_arrays
-from stageline.pipeline.core.plan import TensorSpec
+from stageline.pipeline.core.plan import Plan, TensorSpec
+from stageline.pipeline.core.state import Decoder
 from stageline.pipeline.graph.signature import Signature
 
 GUESSED_SIZE = 32  # for a varying dimension other than the first, which is taken for a batch of 1
 ADVICE = "give typical sizes with `shapes`, or real inputs with `sample`"
 
 _ELEMENTS: dict[str, type] = {"f": float, "i": int, "u": int, "b": bool, "O": str}
+_MAX_ROWS = 8  # of a decoding step
+# A measured step copies its past, which a cache that is written in place never does.
+_PAST = 16
+
+
+def sample_of(plan: Plan, config: Config) -> dict[str, Array]:
+    """A value for each of the plan's inputs, in their order."""
+    if plan.decoder:
+        sample = decoding_step(plan.decoder, config)
+    else:
+        sample = Sampler(config.shapes, config.sample).whole(plan.given)
+        sample |= {each.input: each.zeros(sample) for each in plan.state}
+    return {spec.name: sample[spec.name] for spec in plan.inputs}
+
+
+def decoding_step(decoder: Decoder, config: Config) -> dict[str, Array]:
+    """One new token for each sequence of a group, of which every worker has one."""
+    assert config.generate
+    workers = sum(stage.workers for stage in config.line)
+    rows = min(_MAX_ROWS, math.ceil(config.generate.max_sequences / workers))
+    past = min(_PAST, config.generate.context(decoder) - 1)
+    random = np.random.default_rng(0)
+    values = {
+        "tokens": random.integers(decoder.vocabulary, size=(rows, 1)),
+        "mask": np.ones((rows, past + 1)),
+        "positions": np.full((rows, 1), past),
+    }
+    step = {
+        each.name: values.get(each.role, np.ones((1,) * each.rank)).astype(each.dtype)
+        for each in decoder.inputs
+    }
+    for each in decoder.cache:
+        shape = rows, each.heads, past, each.head_size
+        step[each.past] = random.standard_normal(shape, np.float32).astype(each.dtype)
+    return step
 
 
 class Sampler:

@@ -19,6 +19,7 @@ from stageline.pipeline.bundle.artifact import pack
 from stageline.pipeline.bundle.manifest import (
     KERNELS,
     SAMPLE,
+    TOKENIZER,
     Manifest,
     StageRecord,
     weights_beside,
@@ -31,7 +32,7 @@ from stageline.pipeline.core.plan import Plan, StagePlan
 from stageline.pipeline.planner.params import take_out_weights
 from stageline.pipeline.planner.placing import present_gpus
 from stageline.pipeline.planner.planner import make_parts
-from stageline.pipeline.planner.sample import ADVICE, Sampler
+from stageline.pipeline.planner.sample import ADVICE, sample_of
 from stageline.pipeline.probe import tasks
 from stageline.pipeline.probe.offline import calls_a_service, go_offline
 from stageline.pipeline.probe.process import ProbeProcess
@@ -63,14 +64,17 @@ def build(config: Config, output: Path, with_weights: bool) -> Built:
 def _build(config: Config, output: Path, with_weights: bool, work: Path) -> Built:
     (scratch := work / "scratch").mkdir()
     plan = make_parts(config, scratch)
-    sample = Sampler(config.shapes, config.sample).whole(plan.inputs)
+    sample = sample_of(plan, config)
     steps = _run_sample(_gathered(plan, work / "gathered"), config, sample)
     _check_offline(plan, config, steps, work / "offline")
     compiled = _compile(plan, config, steps, work / KERNELS)
 
     files = {str(p.relative_to(work)): p for p in sorted(work.glob(f"{KERNELS}/*/*"))}
     if config.sample:
-        write_arrays(files.setdefault(SAMPLE, work / SAMPLE), sample)
+        given = {spec.name: sample[spec.name] for spec in plan.given}
+        write_arrays(files.setdefault(SAMPLE, work / SAMPLE), given)
+    if plan.text:
+        files[TOKENIZER] = Path(plan.text.tokenizer)
     if not with_weights:
         plan, weights = take_out_weights(plan, config, work / "bare")
     stages = []
@@ -89,13 +93,16 @@ def _build(config: Config, output: Path, with_weights: bool, work: Path) -> Buil
             "outputs": [spec.describe() for spec in plan.outputs],
             "results": plan.results,
             "stages": stages,
+            "state": plan.state,
+            "decoder": plan.decoder,
+            "text": plan.text and replace(plan.text, tokenizer=TOKENIZER),
         }
     )
     log.info("writing %s", output)
     written = [output] if with_weights else [output, weights_beside(output)]
     with ExitStack() as stack:  # neither file is replaced until both are written
         partials = [stack.enter_context(replacing(path)) for path in written]
-        archive.write(partials[0], manifest.model_dump(exclude={"format"}), files)
+        archive.write(partials[0], manifest.model_dump(exclude_defaults=True), files)
         if not with_weights:
             save_file(weights, partials[1], _OURS)
             shutil.copymode(*partials)
