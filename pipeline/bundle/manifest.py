@@ -89,4 +89,13 @@ def unpack(path: Path, folder: Path) -> Plan:
         for tensors in (manifest.inputs, manifest.outputs)
     )
     text = manifest.text and replace(manifest.text, tokenizer=str(folder / TOKENIZER))
-    return Plan(path.stem, inputs, outputs, tuple(manifest.results), tuple(stages), manifest.state, manifest.decoder, text)
+    return Plan(
+        path.stem,
+        inputs,
+        outputs,
+        tuple(manifest.results),
+        tuple(stages),
+        manifest.state,
+        manifest.decoder,
+        text,
+    )
