@@ -40,7 +40,7 @@ def generate(
         engine.check_open()
         text = _sequence(engine, question)
     assert engine.tokenizer
-    detokenizer = Detokenizer(engine.tokenizer, text.tokens.copy(), question.stop)
+    detokenizer = Detokenizer(engine.tokenizer, text.tokens, question.stop, question.ignore_eos)
     generation = Generation(
         (), wake, wake, wake, on_run=on_run, deadline=wait.deadline, text=text, on_token=wait.wake
     )
@@ -55,8 +55,6 @@ def _sequence(engine: Engine, question: Question) -> Sequence:
     context, vocabulary = settings.context(plan.decoder), plan.decoder.vocabulary
     prompt = engine.tokenizer.encode(question, context)
     limit = len(prompt) + question.max_tokens if question.max_tokens else context
-    if not prompt:
-        raise InputError("the prompt is empty; give at least one token or message")
     if len(prompt) >= context:
         raise InputError(
             f"the prompt has {len(prompt):,} tokens, which leaves no room for an answer in a "
