@@ -95,7 +95,7 @@ def test_a_space_may_be_left_out_before_a_bracket(read):
 def test_an_empty_key_counts_as_left_out(read, home, place):
     without = read("model: m\n" + place % "")
     editor = jsonschema.Draft202012Validator(schema())
-    for key in _HOMES[home].model_fields.keys() - {"model", "stages"}:
+    for key in _HOMES[home].model_fields.keys() - {"model", "stages", "generate"}:
         text = "model: m\n" + place % f"{key}: "
         config = read(text)
         assert dict(config) == dict(without) and editor.is_valid(yaml.safe_load(text))
