@@ -10,14 +10,14 @@ from stageline.proto import pipeline_pb2 as pb
 
 
 class ClientSequence:
-    """A sequence's id, and the counts by which the server undoes a call whose reply was lost.
+    """A sequence's id, and how far it has come. The server undoes a call whose reply was lost.
 
     Making one opens the sequence, and dropping it closes the sequence.
     """
 
     def __init__(self, connection: Connection) -> None:
         self.id: str = connection.call(Rpc("OpenSequence", pb.OpenSequenceRequest())).sequence
-        self.sent = self.received = 0  # calls, and results
+        self.last = 0  # the id of the last result that has arrived
         self.callers: dict[Hashable, None] = {}  # those that take turns to call, in order
         self._connection = connection
         connection.sequences.add(self.id)

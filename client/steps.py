@@ -219,17 +219,11 @@ def _infer_in(
     sequence: ClientSequence, inputs: Inputs, timeout: float | None, end: float
 ) -> Call[Result]:
     while True:
-        sequence.sent = serial = sequence.sent + 1
-        head = pb.InferRequest(
-            timeout_seconds=timeout and max(0, end - time.monotonic()),
-            sequence=sequence.id,
-            received=sequence.received,
-            serial=serial,
-        )
+        left = timeout and max(0, end - time.monotonic())
+        head = pb.InferRequest(timeout_seconds=left, sequence=sequence.id, follows=sequence.last)
         result = yield from _infer(head, inputs)
-        # A signal handler that made a call meanwhile has undone this one, which so runs again.
-        sequence.received += (stands := sequence.sent == serial)
-        if stands:
+        if sequence.last == head.follows:  # or a signal handler's call has taken this one's place
+            sequence.last = result.id
             return result
 
 

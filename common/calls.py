@@ -64,9 +64,9 @@ class Calls(ABC):
         """
         return self._stream(iterable, max_in_flight).answers(return_errors)
 
+    @abstractmethod
     def sequence(self) -> SequenceCalls:
         """Open a sequence of a pipeline with `state`. Raises `PipelineFull` if too many are."""
-        raise NotImplementedError
 
     def generate(
         self,
@@ -112,8 +112,9 @@ class Calls(ABC):
     def _stream(self, source: Iterable[Inputs], max_in_flight: int | None) -> Stream[Inputs, Any]:
         pass
 
+    @abstractmethod
     def _generate(self, question: Question, timeout: float | None) -> Generator[Token, None, None]:
-        raise NotImplementedError
+        pass
 
     def __enter__(self) -> Self:
         return self

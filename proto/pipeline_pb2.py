@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1estageline/proto/pipeline.proto\x12\x0cstageline.v1\"Z\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x05\x64type\x18\x02 \x01(\x0e\x32\x16.stageline.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\";\n\x06Result\x12\n\n\x02id\x18\x01 \x01(\x04\x12%\n\x07outputs\x18\x02 \x03(\x0b\x32\x14.stageline.v1.Tensor\"\x97\x02\n\x05\x45rror\x12&\n\x04kind\x18\x01 \x01(\x0e\x32\x18.stageline.v1.Error.Kind\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\n\n\x02id\x18\x03 \x01(\x04\x12\r\n\x05stage\x18\x04 \x01(\t\"\xb9\x01\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\t\n\x05INPUT\x10\x01\x12\x08\n\x04\x46ULL\x10\x02\x12\t\n\x05STAGE\x10\x03\x12\x0b\n\x07STOPPED\x10\x04\x12\x13\n\x0fNOTHING_PENDING\x10\x05\x12\x0b\n\x07TIMEOUT\x10\x06\x12\x0e\n\nNO_SESSION\x10\x07\x12\x0f\n\x0bNOT_ALLOWED\x10\x08\x12\x15\n\x11NOT_AUTHENTICATED\x10\t\x12\x14\n\x10SEQUENCE_EXPIRED\x10\n\"f\n\x0fSetInputRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12$\n\x06inputs\x18\x02 \x03(\x0b\x32\x14.stageline.v1.Tensor\x12\r\n\x05\x63lear\x18\x03 \x01(\x08\x12\r\n\x05\x63lose\x18\x04 \x01(\x08\"#\n\x10SetInputResponse\x12\x0f\n\x07session\x18\x01 \x01(\t\"\\\n\nRunRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x1c\n\x0ftimeout_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x0b\n\x03tag\x18\x03 \x01(\x04\x42\x12\n\x10_timeout_seconds\"\x19\n\x0bRunResponse\x12\n\n\x02id\x18\x01 \x01(\x04\"\xa0\x01\n\x10GetOutputRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x1c\n\x0ftimeout_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x15\n\x08received\x18\x03 \x01(\x04H\x01\x88\x01\x01\x12%\n\tlost_runs\x18\x04 \x03(\x0b\x32\x12.stageline.v1.TagsB\x12\n\x10_timeout_secondsB\x0b\n\t_received\"#\n\x04Tags\x12\r\n\x05\x66irst\x18\x01 \x01(\x04\x12\x0c\n\x04last\x18\x02 \x01(\x04\"P\n\x0bStopRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x1c\n\x0ftimeout_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x12\n\x10_timeout_seconds\"\x0e\n\x0cStopResponse\"\xac\x01\n\x0cInferRequest\x12$\n\x06inputs\x18\x01 \x03(\x0b\x32\x14.stageline.v1.Tensor\x12\x1c\n\x0ftimeout_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x10\n\x08sequence\x18\x03 \x01(\t\x12\x15\n\x08received\x18\x04 \x01(\x04H\x01\x88\x01\x01\x12\x0e\n\x06serial\x18\x05 \x01(\x04\x42\x12\n\x10_timeout_secondsB\x0b\n\t_received\"\x15\n\x13OpenSequenceRequest\"(\n\x14OpenSequenceResponse\x12\x10\n\x08sequence\x18\x01 \x01(\t\"*\n\x15\x43loseSequencesRequest\x12\x11\n\tsequences\x18\x01 \x03(\t\"\x18\n\x16\x43loseSequencesResponse\"\xc1\x02\n\x0fGenerateRequest\x12\x11\n\x04text\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x0b\n\x03ids\x18\x02 \x03(\x03\x12+\n\x08messages\x18\x03 \x03(\x0b\x32\x19.stageline.v1.ChatMessage\x12\x17\n\nmax_tokens\x18\x04 \x01(\x03H\x01\x88\x01\x01\x12\x13\n\x0btemperature\x18\x05 \x01(\x01\x12\x12\n\x05top_p\x18\x06 \x01(\x01H\x02\x88\x01\x01\x12\r\n\x05top_k\x18\x07 \x01(\x03\x12\x11\n\x04seed\x18\x08 \x01(\x03H\x03\x88\x01\x01\x12\x0c\n\x04stop\x18\t \x03(\t\x12\x12\n\nignore_eos\x18\n \x01(\x08\x12\x1c\n\x0ftimeout_seconds\x18\x0b \x01(\x01H\x04\x88\x01\x01\x42\x07\n\x05_textB\r\n\x0b_max_tokensB\x08\n\x06_top_pB\x07\n\x05_seedB\x12\n\x10_timeout_seconds\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"7\n\x10GenerateResponse\x12#\n\x06tokens\x18\x01 \x03(\x0b\x32\x13.stageline.v1.Token\"8\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x15\n\rfinish_reason\x18\x03 \x01(\t\"[\n\rStreamRequest\x12$\n\x06inputs\x18\x01 \x03(\x0b\x32\x14.stageline.v1.Tensor\x12$\n\x06shared\x18\x02 \x03(\x0b\x32\x14.stageline.v1.Inputs\".\n\x06Inputs\x12$\n\x06inputs\x18\x01 \x03(\x0b\x32\x14.stageline.v1.Tensor\"\x96\x01\n\x0eStreamResponse\x12&\n\x06result\x18\x01 \x01(\x0b\x32\x14.stageline.v1.ResultH\x00\x12$\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x13.stageline.v1.ErrorH\x00\x12,\n\x06shared\x18\x03 \x03(\x0b\x32\x1c.stageline.v1.StreamResponseB\x08\n\x06\x61nswer\"\"\n\x0f\x44\x65scribeRequest\x12\x0f\n\x07metrics\x18\x01 \x01(\x08\"\xa8\x02\n\x0b\x44\x65scription\x12\x0c\n\x04name\x18\x01 \x01(\t\x12(\n\x06inputs\x18\x02 \x03(\x0b\x32\x18.stageline.v1.TensorSpec\x12)\n\x07outputs\x18\x03 \x03(\x0b\x32\x18.stageline.v1.TensorSpec\x12#\n\x06stages\x18\x04 \x03(\x0b\x32\x13.stageline.v1.Stage\x12\x0f\n\x07metrics\x18\x05 \x01(\t\x12\x13\n\x0bmax_message\x18\x06 \x01(\x04\x12\x12\n\nmax_shared\x18\x07 \x01(\x04\x12(\n\x05state\x18\x08 \x01(\x0b\x32\x19.stageline.v1.StateLimits\x12-\n\x08generate\x18\t \x01(\x0b\x32\x1b.stageline.v1.LanguageModel\":\n\x0bStateLimits\x12\x15\n\rmax_sequences\x18\x01 \x01(\x04\x12\x14\n\x0cidle_timeout\x18\x02 \x01(\x01\"]\n\rLanguageModel\x12\x13\n\x0bmax_context\x18\x01 \x01(\x04\x12\x15\n\rmax_sequences\x18\x02 \x01(\x04\x12\x12\n\nvocabulary\x18\x03 \x01(\x04\x12\x0c\n\x04\x63hat\x18\x04 \x01(\x08\"{\n\nTensorSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x05\x64type\x18\x02 \x01(\x0e\x32\x16.stageline.v1.DataType\x12&\n\x05shape\x18\x03 \x03(\x0b\x32\x17.stageline.v1.Dimension\x12\x10\n\x08\x61ny_rank\x18\x04 \x01(\x08\"4\n\tDimension\x12\x0e\n\x04size\x18\x01 \x01(\x03H\x00\x12\x0e\n\x04name\x18\x02 \x01(\tH\x00\x42\x07\n\x05value\"\xda\x01\n\x05Stage\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65vice_name\x18\x03 \x01(\t\x12\x0c\n\x04pids\x18\x04 \x03(\x05\x12\r\n\x05nodes\x18\x05 \x01(\x05\x12\x11\n\tcpu_nodes\x18\x06 \x01(\x05\x12\x0e\n\x06replay\x18\x07 \x01(\t\x12/\n\x06inputs\x18\x08 \x03(\x0b\x32\x1f.stageline.v1.Stage.InputsEntry\x1a-\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01*\xbc\x01\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x0b\n\x07\x46LOAT32\x10\x01\x12\t\n\x05UINT8\x10\x02\x12\x08\n\x04INT8\x10\x03\x12\n\n\x06UINT16\x10\x04\x12\t\n\x05INT16\x10\x05\x12\t\n\x05INT32\x10\x06\x12\t\n\x05INT64\x10\x07\x12\n\n\x06STRING\x10\x08\x12\x08\n\x04\x42OOL\x10\t\x12\x0b\n\x07\x46LOAT16\x10\n\x12\x0b\n\x07\x46LOAT64\x10\x0b\x12\n\n\x06UINT32\x10\x0c\x12\n\n\x06UINT64\x10\r2\xde\x05\n\x08Pipeline\x12I\n\x08SetInput\x12\x1d.stageline.v1.SetInputRequest\x1a\x1e.stageline.v1.SetInputResponse\x12:\n\x03Run\x12\x18.stageline.v1.RunRequest\x1a\x19.stageline.v1.RunResponse\x12\x41\n\tGetOutput\x12\x1e.stageline.v1.GetOutputRequest\x1a\x14.stageline.v1.Result\x12=\n\x04Stop\x12\x19.stageline.v1.StopRequest\x1a\x1a.stageline.v1.StopResponse\x12\x39\n\x05Infer\x12\x1a.stageline.v1.InferRequest\x1a\x14.stageline.v1.Result\x12G\n\x06Stream\x12\x1b.stageline.v1.StreamRequest\x1a\x1c.stageline.v1.StreamResponse(\x01\x30\x01\x12U\n\x0cOpenSequence\x12!.stageline.v1.OpenSequenceRequest\x1a\".stageline.v1.OpenSequenceResponse\x12[\n\x0e\x43loseSequences\x12#.stageline.v1.CloseSequencesRequest\x1a$.stageline.v1.CloseSequencesResponse\x12K\n\x08Generate\x12\x1d.stageline.v1.GenerateRequest\x1a\x1e.stageline.v1.GenerateResponse0\x01\x12\x44\n\x08\x44\x65scribe\x12\x1d.stageline.v1.DescribeRequest\x1a\x19.stageline.v1.Descriptionb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1estageline/proto/pipeline.proto\x12\x0cstageline.v1\"Z\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x05\x64type\x18\x02 \x01(\x0e\x32\x16.stageline.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\";\n\x06Result\x12\n\n\x02id\x18\x01 \x01(\x04\x12%\n\x07outputs\x18\x02 \x03(\x0b\x32\x14.stageline.v1.Tensor\"\x97\x02\n\x05\x45rror\x12&\n\x04kind\x18\x01 \x01(\x0e\x32\x18.stageline.v1.Error.Kind\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\n\n\x02id\x18\x03 \x01(\x04\x12\r\n\x05stage\x18\x04 \x01(\t\"\xb9\x01\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\t\n\x05INPUT\x10\x01\x12\x08\n\x04\x46ULL\x10\x02\x12\t\n\x05STAGE\x10\x03\x12\x0b\n\x07STOPPED\x10\x04\x12\x13\n\x0fNOTHING_PENDING\x10\x05\x12\x0b\n\x07TIMEOUT\x10\x06\x12\x0e\n\nNO_SESSION\x10\x07\x12\x0f\n\x0bNOT_ALLOWED\x10\x08\x12\x15\n\x11NOT_AUTHENTICATED\x10\t\x12\x14\n\x10SEQUENCE_EXPIRED\x10\n\"f\n\x0fSetInputRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12$\n\x06inputs\x18\x02 \x03(\x0b\x32\x14.stageline.v1.Tensor\x12\r\n\x05\x63lear\x18\x03 \x01(\x08\x12\r\n\x05\x63lose\x18\x04 \x01(\x08\"#\n\x10SetInputResponse\x12\x0f\n\x07session\x18\x01 \x01(\t\"\\\n\nRunRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x1c\n\x0ftimeout_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x0b\n\x03tag\x18\x03 \x01(\x04\x42\x12\n\x10_timeout_seconds\"\x19\n\x0bRunResponse\x12\n\n\x02id\x18\x01 \x01(\x04\"\xa0\x01\n\x10GetOutputRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x1c\n\x0ftimeout_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x15\n\x08received\x18\x03 \x01(\x04H\x01\x88\x01\x01\x12%\n\tlost_runs\x18\x04 \x03(\x0b\x32\x12.stageline.v1.TagsB\x12\n\x10_timeout_secondsB\x0b\n\t_received\"#\n\x04Tags\x12\r\n\x05\x66irst\x18\x01 \x01(\x04\x12\x0c\n\x04last\x18\x02 \x01(\x04\"P\n\x0bStopRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x1c\n\x0ftimeout_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x12\n\x10_timeout_seconds\"\x0e\n\x0cStopResponse\"\x9a\x01\n\x0cInferRequest\x12$\n\x06inputs\x18\x01 \x03(\x0b\x32\x14.stageline.v1.Tensor\x12\x1c\n\x0ftimeout_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x10\n\x08sequence\x18\x03 \x01(\t\x12\x14\n\x07\x66ollows\x18\x04 \x01(\x04H\x01\x88\x01\x01\x42\x12\n\x10_timeout_secondsB\n\n\x08_follows\"\x15\n\x13OpenSequenceRequest\"(\n\x14OpenSequenceResponse\x12\x10\n\x08sequence\x18\x01 \x01(\t\"*\n\x15\x43loseSequencesRequest\x12\x11\n\tsequences\x18\x01 \x03(\t\"\x18\n\x16\x43loseSequencesResponse\"\xc1\x02\n\x0fGenerateRequest\x12\x11\n\x04text\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x0b\n\x03ids\x18\x02 \x03(\x03\x12+\n\x08messages\x18\x03 \x03(\x0b\x32\x19.stageline.v1.ChatMessage\x12\x17\n\nmax_tokens\x18\x04 \x01(\x03H\x01\x88\x01\x01\x12\x13\n\x0btemperature\x18\x05 \x01(\x01\x12\x12\n\x05top_p\x18\x06 \x01(\x01H\x02\x88\x01\x01\x12\r\n\x05top_k\x18\x07 \x01(\x03\x12\x11\n\x04seed\x18\x08 \x01(\x03H\x03\x88\x01\x01\x12\x0c\n\x04stop\x18\t \x03(\t\x12\x12\n\nignore_eos\x18\n \x01(\x08\x12\x1c\n\x0ftimeout_seconds\x18\x0b \x01(\x01H\x04\x88\x01\x01\x42\x07\n\x05_textB\r\n\x0b_max_tokensB\x08\n\x06_top_pB\x07\n\x05_seedB\x12\n\x10_timeout_seconds\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"7\n\x10GenerateResponse\x12#\n\x06tokens\x18\x01 \x03(\x0b\x32\x13.stageline.v1.Token\"8\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x15\n\rfinish_reason\x18\x03 \x01(\t\"[\n\rStreamRequest\x12$\n\x06inputs\x18\x01 \x03(\x0b\x32\x14.stageline.v1.Tensor\x12$\n\x06shared\x18\x02 \x03(\x0b\x32\x14.stageline.v1.Inputs\".\n\x06Inputs\x12$\n\x06inputs\x18\x01 \x03(\x0b\x32\x14.stageline.v1.Tensor\"\x96\x01\n\x0eStreamResponse\x12&\n\x06result\x18\x01 \x01(\x0b\x32\x14.stageline.v1.ResultH\x00\x12$\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x13.stageline.v1.ErrorH\x00\x12,\n\x06shared\x18\x03 \x03(\x0b\x32\x1c.stageline.v1.StreamResponseB\x08\n\x06\x61nswer\"\"\n\x0f\x44\x65scribeRequest\x12\x0f\n\x07metrics\x18\x01 \x01(\x08\"\xa8\x02\n\x0b\x44\x65scription\x12\x0c\n\x04name\x18\x01 \x01(\t\x12(\n\x06inputs\x18\x02 \x03(\x0b\x32\x18.stageline.v1.TensorSpec\x12)\n\x07outputs\x18\x03 \x03(\x0b\x32\x18.stageline.v1.TensorSpec\x12#\n\x06stages\x18\x04 \x03(\x0b\x32\x13.stageline.v1.Stage\x12\x0f\n\x07metrics\x18\x05 \x01(\t\x12\x13\n\x0bmax_message\x18\x06 \x01(\x04\x12\x12\n\nmax_shared\x18\x07 \x01(\x04\x12(\n\x05state\x18\x08 \x01(\x0b\x32\x19.stageline.v1.StateLimits\x12-\n\x08generate\x18\t \x01(\x0b\x32\x1b.stageline.v1.LanguageModel\":\n\x0bStateLimits\x12\x15\n\rmax_sequences\x18\x01 \x01(\x04\x12\x14\n\x0cidle_timeout\x18\x02 \x01(\x01\"]\n\rLanguageModel\x12\x13\n\x0bmax_context\x18\x01 \x01(\x04\x12\x15\n\rmax_sequences\x18\x02 \x01(\x04\x12\x12\n\nvocabulary\x18\x03 \x01(\x04\x12\x0c\n\x04\x63hat\x18\x04 \x01(\x08\"{\n\nTensorSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x05\x64type\x18\x02 \x01(\x0e\x32\x16.stageline.v1.DataType\x12&\n\x05shape\x18\x03 \x03(\x0b\x32\x17.stageline.v1.Dimension\x12\x10\n\x08\x61ny_rank\x18\x04 \x01(\x08\"4\n\tDimension\x12\x0e\n\x04size\x18\x01 \x01(\x03H\x00\x12\x0e\n\x04name\x18\x02 \x01(\tH\x00\x42\x07\n\x05value\"\xda\x01\n\x05Stage\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65vice_name\x18\x03 \x01(\t\x12\x0c\n\x04pids\x18\x04 \x03(\x05\x12\r\n\x05nodes\x18\x05 \x01(\x05\x12\x11\n\tcpu_nodes\x18\x06 \x01(\x05\x12\x0e\n\x06replay\x18\x07 \x01(\t\x12/\n\x06inputs\x18\x08 \x03(\x0b\x32\x1f.stageline.v1.Stage.InputsEntry\x1a-\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01*\xbc\x01\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x0b\n\x07\x46LOAT32\x10\x01\x12\t\n\x05UINT8\x10\x02\x12\x08\n\x04INT8\x10\x03\x12\n\n\x06UINT16\x10\x04\x12\t\n\x05INT16\x10\x05\x12\t\n\x05INT32\x10\x06\x12\t\n\x05INT64\x10\x07\x12\n\n\x06STRING\x10\x08\x12\x08\n\x04\x42OOL\x10\t\x12\x0b\n\x07\x46LOAT16\x10\n\x12\x0b\n\x07\x46LOAT64\x10\x0b\x12\n\n\x06UINT32\x10\x0c\x12\n\n\x06UINT64\x10\r2\xde\x05\n\x08Pipeline\x12I\n\x08SetInput\x12\x1d.stageline.v1.SetInputRequest\x1a\x1e.stageline.v1.SetInputResponse\x12:\n\x03Run\x12\x18.stageline.v1.RunRequest\x1a\x19.stageline.v1.RunResponse\x12\x41\n\tGetOutput\x12\x1e.stageline.v1.GetOutputRequest\x1a\x14.stageline.v1.Result\x12=\n\x04Stop\x12\x19.stageline.v1.StopRequest\x1a\x1a.stageline.v1.StopResponse\x12\x39\n\x05Infer\x12\x1a.stageline.v1.InferRequest\x1a\x14.stageline.v1.Result\x12G\n\x06Stream\x12\x1b.stageline.v1.StreamRequest\x1a\x1c.stageline.v1.StreamResponse(\x01\x30\x01\x12U\n\x0cOpenSequence\x12!.stageline.v1.OpenSequenceRequest\x1a\".stageline.v1.OpenSequenceResponse\x12[\n\x0e\x43loseSequences\x12#.stageline.v1.CloseSequencesRequest\x1a$.stageline.v1.CloseSequencesResponse\x12K\n\x08Generate\x12\x1d.stageline.v1.GenerateRequest\x1a\x1e.stageline.v1.GenerateResponse0\x01\x12\x44\n\x08\x44\x65scribe\x12\x1d.stageline.v1.DescribeRequest\x1a\x19.stageline.v1.Descriptionb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,8 +33,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_STAGE_INPUTSENTRY']._loaded_options = None
   _globals['_STAGE_INPUTSENTRY']._serialized_options = b'8\001'
-  _globals['_DATATYPE']._serialized_start=3023
-  _globals['_DATATYPE']._serialized_end=3211
+  _globals['_DATATYPE']._serialized_start=3005
+  _globals['_DATATYPE']._serialized_end=3193
   _globals['_TENSOR']._serialized_start=48
   _globals['_TENSOR']._serialized_end=138
   _globals['_RESULT']._serialized_start=140
@@ -60,45 +60,45 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STOPRESPONSE']._serialized_start=1027
   _globals['_STOPRESPONSE']._serialized_end=1041
   _globals['_INFERREQUEST']._serialized_start=1044
-  _globals['_INFERREQUEST']._serialized_end=1216
-  _globals['_OPENSEQUENCEREQUEST']._serialized_start=1218
-  _globals['_OPENSEQUENCEREQUEST']._serialized_end=1239
-  _globals['_OPENSEQUENCERESPONSE']._serialized_start=1241
-  _globals['_OPENSEQUENCERESPONSE']._serialized_end=1281
-  _globals['_CLOSESEQUENCESREQUEST']._serialized_start=1283
-  _globals['_CLOSESEQUENCESREQUEST']._serialized_end=1325
-  _globals['_CLOSESEQUENCESRESPONSE']._serialized_start=1327
-  _globals['_CLOSESEQUENCESRESPONSE']._serialized_end=1351
-  _globals['_GENERATEREQUEST']._serialized_start=1354
-  _globals['_GENERATEREQUEST']._serialized_end=1675
-  _globals['_CHATMESSAGE']._serialized_start=1677
-  _globals['_CHATMESSAGE']._serialized_end=1721
-  _globals['_GENERATERESPONSE']._serialized_start=1723
-  _globals['_GENERATERESPONSE']._serialized_end=1778
-  _globals['_TOKEN']._serialized_start=1780
-  _globals['_TOKEN']._serialized_end=1836
-  _globals['_STREAMREQUEST']._serialized_start=1838
-  _globals['_STREAMREQUEST']._serialized_end=1929
-  _globals['_INPUTS']._serialized_start=1931
-  _globals['_INPUTS']._serialized_end=1977
-  _globals['_STREAMRESPONSE']._serialized_start=1980
-  _globals['_STREAMRESPONSE']._serialized_end=2130
-  _globals['_DESCRIBEREQUEST']._serialized_start=2132
-  _globals['_DESCRIBEREQUEST']._serialized_end=2166
-  _globals['_DESCRIPTION']._serialized_start=2169
-  _globals['_DESCRIPTION']._serialized_end=2465
-  _globals['_STATELIMITS']._serialized_start=2467
-  _globals['_STATELIMITS']._serialized_end=2525
-  _globals['_LANGUAGEMODEL']._serialized_start=2527
-  _globals['_LANGUAGEMODEL']._serialized_end=2620
-  _globals['_TENSORSPEC']._serialized_start=2622
-  _globals['_TENSORSPEC']._serialized_end=2745
-  _globals['_DIMENSION']._serialized_start=2747
-  _globals['_DIMENSION']._serialized_end=2799
-  _globals['_STAGE']._serialized_start=2802
-  _globals['_STAGE']._serialized_end=3020
-  _globals['_STAGE_INPUTSENTRY']._serialized_start=2975
-  _globals['_STAGE_INPUTSENTRY']._serialized_end=3020
-  _globals['_PIPELINE']._serialized_start=3214
-  _globals['_PIPELINE']._serialized_end=3948
+  _globals['_INFERREQUEST']._serialized_end=1198
+  _globals['_OPENSEQUENCEREQUEST']._serialized_start=1200
+  _globals['_OPENSEQUENCEREQUEST']._serialized_end=1221
+  _globals['_OPENSEQUENCERESPONSE']._serialized_start=1223
+  _globals['_OPENSEQUENCERESPONSE']._serialized_end=1263
+  _globals['_CLOSESEQUENCESREQUEST']._serialized_start=1265
+  _globals['_CLOSESEQUENCESREQUEST']._serialized_end=1307
+  _globals['_CLOSESEQUENCESRESPONSE']._serialized_start=1309
+  _globals['_CLOSESEQUENCESRESPONSE']._serialized_end=1333
+  _globals['_GENERATEREQUEST']._serialized_start=1336
+  _globals['_GENERATEREQUEST']._serialized_end=1657
+  _globals['_CHATMESSAGE']._serialized_start=1659
+  _globals['_CHATMESSAGE']._serialized_end=1703
+  _globals['_GENERATERESPONSE']._serialized_start=1705
+  _globals['_GENERATERESPONSE']._serialized_end=1760
+  _globals['_TOKEN']._serialized_start=1762
+  _globals['_TOKEN']._serialized_end=1818
+  _globals['_STREAMREQUEST']._serialized_start=1820
+  _globals['_STREAMREQUEST']._serialized_end=1911
+  _globals['_INPUTS']._serialized_start=1913
+  _globals['_INPUTS']._serialized_end=1959
+  _globals['_STREAMRESPONSE']._serialized_start=1962
+  _globals['_STREAMRESPONSE']._serialized_end=2112
+  _globals['_DESCRIBEREQUEST']._serialized_start=2114
+  _globals['_DESCRIBEREQUEST']._serialized_end=2148
+  _globals['_DESCRIPTION']._serialized_start=2151
+  _globals['_DESCRIPTION']._serialized_end=2447
+  _globals['_STATELIMITS']._serialized_start=2449
+  _globals['_STATELIMITS']._serialized_end=2507
+  _globals['_LANGUAGEMODEL']._serialized_start=2509
+  _globals['_LANGUAGEMODEL']._serialized_end=2602
+  _globals['_TENSORSPEC']._serialized_start=2604
+  _globals['_TENSORSPEC']._serialized_end=2727
+  _globals['_DIMENSION']._serialized_start=2729
+  _globals['_DIMENSION']._serialized_end=2781
+  _globals['_STAGE']._serialized_start=2784
+  _globals['_STAGE']._serialized_end=3002
+  _globals['_STAGE_INPUTSENTRY']._serialized_start=2957
+  _globals['_STAGE_INPUTSENTRY']._serialized_end=3002
+  _globals['_PIPELINE']._serialized_start=3196
+  _globals['_PIPELINE']._serialized_end=3930
 # @@protoc_insertion_point(module_scope)

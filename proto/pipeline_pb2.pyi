@@ -161,18 +161,16 @@ class StopResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class InferRequest(_message.Message):
-    __slots__ = ("inputs", "timeout_seconds", "sequence", "received", "serial")
+    __slots__ = ("inputs", "timeout_seconds", "sequence", "follows")
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
-    RECEIVED_FIELD_NUMBER: _ClassVar[int]
-    SERIAL_FIELD_NUMBER: _ClassVar[int]
+    FOLLOWS_FIELD_NUMBER: _ClassVar[int]
     inputs: _containers.RepeatedCompositeFieldContainer[Tensor]
     timeout_seconds: float
     sequence: str
-    received: int
-    serial: int
-    def __init__(self, inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., timeout_seconds: _Optional[float] = ..., sequence: _Optional[str] = ..., received: _Optional[int] = ..., serial: _Optional[int] = ...) -> None: ...
+    follows: int
+    def __init__(self, inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., timeout_seconds: _Optional[float] = ..., sequence: _Optional[str] = ..., follows: _Optional[int] = ...) -> None: ...
 
 class OpenSequenceRequest(_message.Message):
     __slots__ = ()

@@ -26,6 +26,7 @@ from stageline.proto.kserve import (
 from stageline.server.gate import Context, Requests, wait_for_result
 from stageline.server.service import PipelineService
 from stageline.server.stream import ServedStream
+from stageline.server.triton import SequenceStream, infer_in_sequence
 
 _VERSION, _PLATFORM = "1", "stageline"
 _RESPONSES: dict[str, Any] = {
@@ -64,7 +65,7 @@ class KServeService:
         return _RESPONSES["ServerMetadata"](
             name="stageline",
             version=version("stageline"),
-            extensions=["model_configuration", "statistics"],
+            extensions=["model_configuration", "statistics", "sequence", "sequence(string_id)"],
         )
 
     def ModelMetadata(self, request: Message, context: Context) -> Message:
@@ -74,7 +75,7 @@ class KServeService:
                 {"name": x.name, "datatype": DATATYPES[x.dtype], "shape": _dims(x, plan)}
                 for x in specs
             ]
-            for specs in (plan.inputs, plan.outputs)
+            for specs in (plan.given, plan.returned)
         )
         return _RESPONSES["ModelMetadata"](
             name=plan.name, versions=[_VERSION], platform=_PLATFORM, inputs=inputs, outputs=outputs
@@ -83,12 +84,15 @@ class KServeService:
     def ModelConfig(self, request: Message, context: Context) -> Message:
         plan = self._find(request.name, request.version, context)
         config: dict[str, Any] = {"name": plan.name, "platform": _PLATFORM, "backend": _PLATFORM}
-        for key, specs in ("input", plan.inputs), ("output", plan.outputs):
+        for key, specs in ("input", plan.given), ("output", plan.returned):
             types = (f"TYPE_{DATATYPES[x.dtype]}".replace("BYTES", "STRING") for x in specs)
             config[key] = [
                 {"name": x.name, "data_type": kind, "dims": _dims(x, plan)}
                 for x, kind in zip(specs, types, strict=True)
             ]
+        if state := self._native.loaded().engine.describe().get("state"):
+            idle = round(min(1e6 * state["idle_timeout"], 2**63))
+            config["sequence_batching"] = {"max_sequence_idle_microseconds": idle}
         return _RESPONSES["ModelConfig"](config=config)
 
     def ModelStatistics(self, request: Message, context: Context) -> Message:
@@ -111,13 +115,17 @@ class KServeService:
 
     def ModelInfer(self, request: Message, context: Context) -> Message:
         plan = self._find(request.model_name, request.model_version, context)
-        engine, timeout = self._native.loaded().engine, None
+        served, timeout = self._native.loaded(), None
         if "timeout" in request.parameters:
             given = request.parameters["timeout"]
             timeout = (given.int64_param or given.uint64_param) / 1e6 or None
-        with engine.refusals:
+        with served.engine.refusals:
             wanted, inputs = _wanted(plan, request), _inputs(plan, request)
-        result = infer(engine, inputs, wait_for_result(context, timeout))
+        wait = wait_for_result(context, timeout)
+        if plan.state:
+            result = infer_in_sequence(served, request, inputs, wait)
+        else:
+            result = infer(served.engine, inputs, wait)
         response = _RESPONSES["ModelInfer"](
             model_name=plan.name, model_version=_VERSION, id=request.id
         )
@@ -136,7 +144,11 @@ class KServeService:
             wanted += _wanted(plan, request)
             return _inputs(plan, request)
 
-        for answer in ServedStream(served.engine, requests, unpack, served.unsent).serve(context):
+        if plan.state:
+            stream: ServedStream = SequenceStream(served, requests, unpack)
+        else:
+            stream = ServedStream(served.engine, requests, unpack, served.unsent)
+        for answer in stream.serve(context):
             response, (id, wanted) = _RESPONSES["ModelStreamInfer"](), asked.popleft()
             inner = response.infer_response
             inner.model_name, inner.model_version, inner.id = plan.name, _VERSION, id
@@ -162,11 +174,16 @@ def _unknown(plan: Plan, name: str, version: str) -> str | None:
 
 
 def _inputs(plan: Plan, request: Message) -> Inputs:
-    return read_inputs(request, [spec.name for spec in plan.inputs if spec.shape == ()])
+    return read_inputs(request, [spec.name for spec in plan.given if spec.shape == ()])
 
 
 def _wanted(plan: Plan, request: Message) -> Sequence[str]:
-    return read_wanted(request, [spec.name for spec in plan.outputs])
+    if plan.decoder:
+        raise InputError(
+            f"{plan.name!r} generates text, which is not served over KServe; "
+            "use `Client.generate`, or the Generate call of stageline.v1.Pipeline"
+        )
+    return read_wanted(request, [spec.name for spec in plan.returned])
 
 
 def _dims(spec: TensorSpec, plan: Plan) -> list[int]:

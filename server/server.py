@@ -21,6 +21,7 @@ from stageline.server.health import Health
 from stageline.server.kserve import KServeService
 from stageline.server.limits import Limits
 from stageline.server.ports import Port, grpc_port, metrics_port
+from stageline.server.sequences import Sequences
 from stageline.server.service import PipelineService, Served
 from stageline.server.sessions import Sessions
 from stageline.server.signals import Signals
@@ -56,7 +57,9 @@ def serve(config: Config, on_ready: Callable[[str, str], None]) -> None:
         signals.loading = False
 
         sessions = Sessions(engine, config.queue.unread, settings.max_buffered)
-        served = service.served = Served(engine, sessions, Budget(settings.max_buffered))
+        unsent = Budget(settings.max_buffered)
+        served = Served(engine, sessions, unsent, Sequences(engine), Sequences(engine))
+        service.served = served
         engine.delays_idle_exit = sessions.owe_results
         registry.register(engine.metrics)
         for bell in engine.refusing, engine.changed:

@@ -1,26 +1,35 @@
 """The `stageline.v1.Pipeline` service. A call has a thread, and blocks as a local caller does."""
 
 import math
+import secrets
 import time
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
 
-from stageline.common.errors import NotAllowed, PipelineStopped
+from stageline.common.errors import NotAllowed, PipelineStopped, SequenceExpired
 from stageline.common.waiting import RUN_TIMEOUT, check_timeout
+from stageline.pipeline.runtime.answers import generate
 from stageline.pipeline.runtime.calls import infer
 from stageline.pipeline.runtime.engine import Engine
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto import pipeline_pb2_grpc
+from stageline.proto.generation import read_question, write_tokens
 from stageline.proto.messages import read_tensors, write_description
 from stageline.proto.writer import MAX_SHARED, MessageWriter
 from stageline.server.budget import Budget
 from stageline.server.gate import Context, Requests, until_sent, wait_for, wait_for_result
+from stageline.server.sequences import Sequences
 from stageline.server.sessions import Sessions
 from stageline.server.stream import NativeStream
 
 _FETCH_GAP = 2.0  # the time that the caller of Stop has for each of its results, past the timeout
+_UNKNOWN = (
+    "the sequence is unknown: it was closed, expired after `state.idle_timeout`, or ended with an "
+    "earlier run of the server; open another"
+)
 
-Timed = pb.RunRequest | pb.GetOutputRequest | pb.InferRequest | pb.StopRequest
+Timed = pb.RunRequest | pb.GetOutputRequest | pb.InferRequest | pb.GenerateRequest | pb.StopRequest
 
 
 @dataclass(frozen=True)
@@ -30,6 +39,8 @@ class Served:
     engine: Engine
     sessions: Sessions
     unsent: Budget  # the results that wait in streams
+    sequences: Sequences
+    triton_sequences: Sequences  # apart, since their ids are chosen by clients
 
 
 class PipelineService(pipeline_pb2_grpc.PipelineServicer):
@@ -45,7 +56,7 @@ class PipelineService(pipeline_pb2_grpc.PipelineServicer):
         return bool(self.served and self.served.engine.ready)
 
     def count_refusal(self, method: str) -> None:
-        if self.served and method.endswith(("/Infer", "/Run", "/ModelInfer")):
+        if self.served and method.endswith(("/Infer", "/Run", "/ModelInfer", "/Generate")):
             self.served.engine.refusals.count()
 
     def deadline(self) -> float:
@@ -83,10 +94,39 @@ class PipelineService(pipeline_pb2_grpc.PipelineServicer):
             return MessageWriter.of_result(result).join()
 
     def Infer(self, request: pb.InferRequest, context: Context) -> bytes:
+        served, wait = self.loaded(), wait_for_result(context, _timeout(request))
+        with served.engine.refusals:
+            inputs = read_tensors(request.inputs)
+            sequence = served.sequences.find(request.sequence)
+            if request.sequence and not sequence:
+                raise SequenceExpired(_UNKNOWN)
+        follows = request.follows if request.HasField("follows") else None
+        result = infer(served.engine, inputs, wait, sequence, follows)
+        return MessageWriter.of_result(result).join()
+
+    def OpenSequence(
+        self, request: pb.OpenSequenceRequest, context: Context
+    ) -> pb.OpenSequenceResponse:
+        self.loaded().sequences.open(id := secrets.token_urlsafe(16), wait_for(context))
+        return pb.OpenSequenceResponse(sequence=id)
+
+    def CloseSequences(
+        self, request: pb.CloseSequencesRequest, context: Context
+    ) -> pb.CloseSequencesResponse:
+        for id in request.sequences:
+            self.loaded().sequences.close(id)
+        return pb.CloseSequencesResponse()
+
+    def Generate(
+        self, request: pb.GenerateRequest, context: Context
+    ) -> Iterator[pb.GenerateResponse]:
         engine, wait = self.loaded().engine, wait_for_result(context, _timeout(request))
         with engine.refusals:
-            inputs = read_tensors(request.inputs)
-        return MessageWriter.of_result(infer(engine, inputs, wait)).join()
+            question = read_question(request)
+        with closing(generate(engine, question, wait)) as tokens:
+            yield write_tokens([])
+            for token in tokens:
+                yield write_tokens([token])
 
     def Stream(self, requests: Requests, context: Context) -> Iterator[bytes]:
         served = self.loaded()

@@ -45,11 +45,14 @@ class ServedStream(EngineStream[Any]):
 
     def _submit(self, item: Any) -> None:
         try:
-            super()._submit(item)
+            self._enter(item)
         finally:
             self._requests.release()
         if not self._may_go():
             self._entering.until(self._may_go, self._unsent.freed)
+
+    def _enter(self, item: Any) -> None:
+        super()._submit(item)
 
     def _on_answer(self, request: Request) -> None:
         self._unsent.add(answer_size(request.answer))
