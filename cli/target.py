@@ -70,5 +70,5 @@ def started(config: Config) -> Iterator["Pipeline"]:
 def sample_for(pipeline: Calls, config: Config | None, file: Path | None) -> dict[str, Array]:
     """The request in `file`, or else the configuration's."""
     specs = [TensorSpec.from_description(spec) for spec in pipeline.describe()["inputs"]]
-    sampler = Sampler(config.shapes, config.sample) if config and not file else Sampler({}, file)
+    sampler = Sampler.of(config) if config and not file else Sampler({}, file)
     return sampler.whole(specs)

@@ -1,6 +1,7 @@
 """The keys of `pipeline.yaml`, and the rules that need no model to check."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from itertools import groupby, product
@@ -90,6 +91,10 @@ def _stage_name(name: str) -> str:
     if "." in name:
         raise ValueError(f"{name!r} has a dot, which is kept for `stage.output`; leave it out")
     return name
+
+
+def _match(pattern: str, name: str) -> re.Match[str] | None:
+    return re.fullmatch("(.*)".join(map(re.escape, pattern.split("*"))), name)
 
 
 Name = Annotated[str, Field(min_length=1)]
@@ -212,6 +217,25 @@ class StateConfig(Section):
     """How many may be open at one time."""
     idle_timeout: Period = 600.0
     """A sequence expires after this long without a request."""
+
+    def pattern_for(self, name: str) -> str:
+        """The first key of `tensors` that matches an input, or "" if that is no state."""
+        return next((pattern for pattern in self.tensors if _match(pattern, name)), "")
+
+    def output_for(self, name: str) -> str:
+        """What feeds an input, or "" if that is no state."""
+        if not (found := _match(pattern := self.pattern_for(name), name)):
+            return ""
+        stars = iter(found.groups())
+        return re.sub(r"\*", lambda _: next(stars), self.tensors[pattern])
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for pattern, output in self.tensors.items():
+            if pattern.count("*") != output.count("*"):
+                problem = f"{output!r} needs as many `*` as {pattern!r}, as in `past.*: present.*`"
+                raise refuse(problem, "tensors", pattern)
+        return self
 
 
 class GenerateConfig(Section):
@@ -388,6 +412,10 @@ class Config(Section):
         """The stages by what they run: those of the cut model together, and each other alone."""
         runs = groupby(self.line, key=lambda stage: stage.is_cut or stage.name)
         return [list(stages) for _, stages in runs]
+
+    def keeps(self, name: str) -> bool:
+        """Whether an input of the pipeline is state."""
+        return bool(self.state and self.state.pattern_for(name))
 
     @field_validator("generate", mode="before")
     @classmethod

@@ -1,5 +1,6 @@
 """From a `Config` to a `Plan`."""
 
+import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -12,20 +13,23 @@ from stageline.pipeline.bundle.manifest import unpack
 from stageline.pipeline.config.keys import Config, GenerateConfig, StageConfig
 from stageline.pipeline.core.cores import any_cpu
 from stageline.pipeline.core.plan import Part, Plan, TensorSpec, UserOperator
+from stageline.pipeline.core.state import StateTensor
 from stageline.pipeline.graph.decoder import fitted
 from stageline.pipeline.graph.decoding import for_decoding
 from stageline.pipeline.graph.model import Model, load_model
 from stageline.pipeline.graph.reader import runnable
 from stageline.pipeline.graph.split import used_operators
-from stageline.pipeline.partition.kept import Kept, find_cache
+from stageline.pipeline.partition.kept import Kept, find_cache, find_state
 from stageline.pipeline.planner.cutting import cut_model
 from stageline.pipeline.planner.language import check_context, describe_decoder
 from stageline.pipeline.planner.params import replace_weights
 from stageline.pipeline.planner.placing import Placed, place, place_present
 from stageline.pipeline.planner.sample import Sampler, decoding_step
+from stageline.pipeline.planner.state import StateFinder
 from stageline.pipeline.planner.wiring import Offer, Source, Wiring
 from stageline.pipeline.probe import tasks
 from stageline.pipeline.probe.process import ProbeProcess
+from stageline.pipeline.probe.tasks import Arrays
 from stageline.pipeline.probe.trace import Tracer
 from stageline.pipeline.stages import python
 
@@ -84,20 +88,21 @@ def make_reference(config: Config, folder: Path) -> Plan:
     """
 
     def keep_whole(model: Model, *_: object) -> list[Part]:
-        outputs = dict.fromkeys(spec.name for spec, _ in model.outputs)
-        return [
-            Part(
-                str(runnable(model.path, folder)),
-                [spec.name for spec in model.inputs],
-                list(outputs),
-                ops=used_operators(model.graph, model.graph.nodes),
-            )
-        ]
+        return [_whole(model, folder)]
 
     builder = _Builder(config, whole=True)
     plan = unpack(config.bundle, folder) if config.bundle else builder.plan(keep_whole)
     stages = tuple(replace(stage, replicas=[any_cpu()]) for stage in plan.stages)
     return _with_weights(replace(plan, stages=stages), config, folder)
+
+
+def _whole(model: Model, folder: Path) -> Part:
+    return Part(
+        str(runnable(model.path, folder)),
+        [spec.name for spec in model.inputs],
+        list(dict.fromkeys(spec.name for spec, _ in model.outputs)),
+        ops=used_operators(model.graph, model.graph.nodes),
+    )
 
 
 def _with_weights(plan: Plan, config: Config, folder: Path) -> Plan:
@@ -115,8 +120,9 @@ class _Builder:
     def __init__(self, config: Config, whole: bool = False) -> None:
         self._config = config
         self._whole = whole
-        self._sampler = Sampler(config.shapes, config.sample)
-        self._wiring = Wiring()
+        self._sampler = Sampler.of(config)
+        self._wiring = Wiring(config.keeps)
+        self._state = StateFinder(config, self._wiring)
         self._probe = ProbeProcess(config.load_timeout)
         self._tracer = Tracer(self._probe)
 
@@ -131,7 +137,8 @@ class _Builder:
                     if group[0].python
                     else self._add_model(group, divide)
                 )
-        return self._finish(self._wiring.results(config.outputs) or offers)
+        results, state = self._state.finish(self._wiring.results(config.outputs) or offers)
+        return replace(self._finish(results), state=state)
 
     def _plan_decoder(self, generate: GenerateConfig, divide: Divide) -> Plan:
         stages, model = self._config.line, load_model(self._config.model or "", ops=self._ops)
@@ -164,12 +171,35 @@ class _Builder:
     def _add_model(self, stages: Sequence[StageConfig], divide: Divide) -> list[Offer]:
         model = load_model(stages[0].model or self._config.model or "", ops=self._ops)
         feed = self._wiring.connect(stages[0], model.inputs)
+        specs = {spec.name: spec for spec, _ in model.outputs}
+        self._state.start_model(stages, feed, [*specs.values()], partial(self._try, model, feed))
         # Whole, it is left to ONNX Runtime, or to the GPU stage that loads it.
         if len(stages) > 1 and not self._whole:
             model = model.widened()
-        parts = divide(model, stages, partial(self._sample_at, feed), [])
+        kept = find_state(model.graph, self._state.pairs(stages, feed, specs).items())
+        parts = divide(model, stages, partial(self._sample_at, feed), kept)
         outputs = [(spec, spec.name if self._whole else name) for spec, name in model.outputs]
-        return self._wiring.add(stages, parts, feed, outputs)
+        return self._add(stages, parts, feed, outputs)
+
+    def _add(
+        self,
+        stages: Sequence[StageConfig],
+        parts: Sequence[Part],
+        feed: Mapping[str, Source],
+        outputs: Sequence[tuple[TensorSpec, str]],
+    ) -> list[Offer]:
+        offers = self._wiring.add(stages, parts, feed, outputs)
+        self._state.note_outputs(stages, feed, offers)
+        return offers
+
+    def _try(
+        self, model: Model, feed: Mapping[str, Source], state: Iterable[StateTensor]
+    ) -> tuple[Arrays, Arrays]:
+        """The whole model's inputs and outputs, if its state were to start so."""
+        sample = self._sample_at(feed, state)
+        with tempfile.TemporaryDirectory() as folder:
+            part = _whole(model, Path(folder))
+            return sample, self._probe.run(tasks.run, part, any_cpu(), sample)[0]
 
     def _add_function(self, stage: StageConfig) -> list[Offer]:
         """A function says nothing of its tensors, so it is called once to find out."""
@@ -184,10 +214,11 @@ class _Builder:
         ]
         specs = []
         for each in inputs:
-            offer = self._wiring.find(stage, each, only_input=len(inputs) == 1)
+            offer = self._wiring.find(stage, each, inputs)
             spec = offer.spec if offer else self._sampler.spec(stage.inputs.get(each, each))
             specs.append(replace(spec, name=each))
         feed = self._wiring.connect(stage, specs)
+        self._state.start_function(feed, self._sampler)
         sample = self._sample_at(feed)
         try:
             results = self._probe.call(python.call, path, name, sample)
@@ -197,14 +228,19 @@ class _Builder:
         types = tuple(array.dtype for array in results.values())
         part = Part(path, inputs, list(results), function=name, types=types)
         outputs = [(TensorSpec.like(each, array), each) for each, array in results.items()]
-        return self._wiring.add([stage], [part], feed, outputs)
+        return self._add([stage], [part], feed, outputs)
 
     def _is_on_offer(self, stage: StageConfig, name: str) -> bool:
-        found = self._wiring.find(stage, name, only_input=False)
-        return bool(found) or name in stage.inputs or self._sampler.has(name)
+        found = self._wiring.find(stage, name)
+        return (
+            bool(found)
+            or name in stage.inputs
+            or self._config.keeps(name)
+            or self._sampler.has(name)
+        )
 
-    def _sample_at(self, feed: Mapping[str, Source]) -> dict[str, Array]:
-        given = self._sampler.partial(list(self._wiring.inputs.values()))
+    def _sample_at(self, feed: Mapping[str, Source], state: Iterable[StateTensor] = ()) -> Arrays:
+        given = self._state.with_zeros(self._sampler.partial(self._state.given), state)
         self._tracer.tensors |= {Source(None, name): array for name, array in given.items()}
         self._compute(feed.values())
         return {name: self._tracer.tensors[source] for name, source in feed.items()}

@@ -2,10 +2,10 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
@@ -33,7 +33,7 @@ def sample_of(plan: Plan, config: Config) -> dict[str, Array]:
     if plan.decoder:
         sample = decoding_step(plan.decoder, config)
     else:
-        sample = Sampler(config.shapes, config.sample).whole(plan.given)
+        sample = Sampler.of(config).whole(plan.given)
         sample |= {each.input: each.zeros(sample) for each in plan.state}
     return {spec.name: sample[spec.name] for spec in plan.inputs}
 
@@ -64,14 +64,24 @@ class Sampler:
     """A source of samples: the inputs that are `given`, and made-up values for the rest."""
 
     def __init__(
-        self, shapes: Mapping[str, Shape], given: Path | Mapping[str, Any] | None = None
+        self,
+        shapes: Mapping[str, Shape],
+        given: Path | Mapping[str, Any] | None = None,
+        is_state: Callable[[str], bool] = lambda _: False,
     ) -> None:
         self._shapes = shapes
         self._given = given or {}
+        self._is_state = is_state
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        return cls(config.shapes, config.sample, config.keeps)
 
     def whole(self, specs: Sequence[TensorSpec]) -> dict[str, Array]:
-        """For all of a pipeline's inputs, so that any other name is a mistake."""
-        return _fill(specs, self._shapes, self._read([spec.name for spec in specs]))
+        """For all that callers give, so that any other name is a mistake, but for the state's."""
+        given = self._read([spec.name for spec in specs])
+        shapes = {name: shape for name, shape in self._shapes.items() if not self._is_state(name)}
+        return _fill(specs, shapes, {n: v for n, v in given.items() if not self._is_state(n)})
 
     def partial(self, specs: Sequence[TensorSpec]) -> dict[str, Array]:
         """For the inputs that are known so far."""
@@ -84,7 +94,18 @@ class Sampler:
         return name in self._read(["arr_0"])
 
     def spec(self, name: str) -> TensorSpec:
-        """For an input of which only the sample tells. Numbers in YAML are int64 or float32."""
+        """For an input of which only the sample tells. State is float32 if only `shapes` does."""
+        if self._is_state(name) and not self.has(name):
+            if name not in self._shapes:
+                raise ConfigError(
+                    f"state: a function does not declare {name!r}; give its first shape under "
+                    "`shapes`, or zeros of its type under `sample`"
+                )
+            return TensorSpec(name, np.dtype(np.float32), (None,) * len(self._shapes[name]))
+        return TensorSpec.like(name, self.value(name))
+
+    def value(self, name: str) -> Array:
+        """As the sample gives it. Numbers in YAML are int64 or float32."""
         given = self._read([name])
         if name not in given:
             raise ConfigError(f"sample: there is no value for {name!r}; {suggest(name, given)}")
@@ -94,7 +115,7 @@ class Sampler:
                 cells = np.array(value, object)
                 array = as_array(name, np.reshape([*map(_guess_cell, cells.flat)], cells.shape))
                 value = array.astype(np.float32) if array.dtype.kind == "f" else array
-            return TensorSpec.like(name, as_array(name, value))
+            return as_array(name, value)
 
     def _read(self, names: Sequence[str]) -> Mapping[str, Any]:
         with _about("sample"):

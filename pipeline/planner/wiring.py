@@ -1,6 +1,6 @@
 """Connects the parts of a pipeline, by giving a number to each tensor that travels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -35,26 +35,32 @@ class _Guess(NamedTuple):
 class Wiring:
     """The connections so far. For each model or function, call `connect` and then `add`."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_state: Callable[[str], bool]) -> None:
+        """`is_state` tells that of an input of the pipeline, by its name."""
+        self._is_state = is_state
         self.inputs: dict[str, TensorSpec] = {}
         self.parts: list[Part] = []
         self.feeds: list[list[Source]] = []  # for each part, the source of each of its inputs
         self._offers: dict[str, dict[str, Offer]] = {}  # the outputs so far, by stage
         self._guesses: list[_Guess] = []
         self._named: set[Source] = set()  # the tensors that something asks for by name
+        self.state_outputs: set[Source] = set()
 
-    def find(self, stage: StageConfig, name: str, only_input: bool) -> Offer | None:
-        """What feeds an input, or None if it is to be a new input of the pipeline."""
+    def find(self, stage: StageConfig, name: str, inputs: Sequence[str] = ()) -> Offer | None:
+        """What feeds one of the stage's `inputs`, or None if a new input of the pipeline is to."""
         wire = stage.inputs.get(name)
         latest_first = list(self._offers.values())[::-1]
         if wire is not None:
-            offers = [self._named_output(wire, f"stage {stage.name!r}")]
+            offers = [self.named_output(wire, f"stage {stage.name!r}")]
             if not offers[0] and wire not in self.inputs:
                 self._check_not_misspelt(wire, stage)
         else:
             offers = [offered.get(name) for offered in latest_first]
-            if only_input and latest_first and len(latest_first[0]) == 1:
-                offers += latest_first[0].values()
+            previous = latest_first[0].values() if latest_first else ()
+            ordinary = [each for each in previous if each.source not in self.state_outputs]
+            needs = [each for each in inputs if not self._is_state(stage.inputs.get(each, each))]
+            if len(ordinary) == 1 and needs == [name]:
+                offers += ordinary
         if known := self.inputs.get(wire or name):
             offers.append(Offer(known, Source(None, known.name)))
         return next(filter(None, offers), None)
@@ -68,7 +74,7 @@ class Wiring:
                 )
         feed = {}
         for spec in specs:
-            offer = self.find(stage, spec.name, only_input=len(specs) == 1)
+            offer = self.find(stage, spec.name, names)
             if offer is None:
                 name = stage.inputs.get(spec.name, spec.name)
                 self.inputs[name] = replace(spec, name=name)
@@ -108,7 +114,7 @@ class Wiring:
     def results(self, outputs: Mapping[str, str]) -> list[Offer]:
         results = []
         for name, wire in outputs.items():
-            offer = self._named_output(wire, f"outputs.{name}")
+            offer = self.named_output(wire, f"outputs.{name}")
             if offer is None:
                 known = [f"{stage}.{each}" for stage, own in self._offers.items() for each in own]
                 raise ConfigError(
@@ -158,7 +164,7 @@ class Wiring:
                 f"{suggest(wire, meant)}"
             )
 
-    def _named_output(self, wire: str, user: str) -> Offer | None:
+    def named_output(self, wire: str, user: str) -> Offer | None:
         stage, dot, name = wire.partition(".")
         if not dot or stage not in self._offers:
             return None
