@@ -38,7 +38,7 @@ class WarmUp:
         self.inputs: dict[int, list[Array]] = {}  # by stage, for those that have run them
         self.shaping = Shaping(0)  # for a decoder, once it has run
         self._config, self._decoder = config, plan.decoder
-        self._sample = Sampler(config.shapes, config.sample).whole(plan.given)
+        self._sample = Sampler.of(config).whole(plan.given)
         self._tensors = given = [*self._sample.values()]
         if plan.state:
             self._tensors = [Step(Action.RUN, [Row(0)]).encode(), *given, *first_state(plan, given)]
