@@ -35,7 +35,7 @@ class _Guess(NamedTuple):
 class Wiring:
     """The connections so far. For each model or function, call `connect` and then `add`."""
 
-    def __init__(self, is_state: Callable[[str], bool]) -> None:
+    def __init__(self, is_state: Callable[[str], bool] = lambda _: False) -> None:
         """`is_state` tells that of an input of the pipeline, by its name."""
         self._is_state = is_state
         self.inputs: dict[str, TensorSpec] = {}
