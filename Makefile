@@ -6,10 +6,18 @@ SOURCES := cli client common pipeline proto server
 # The tests start a thousand interpreters, each of which would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test check pytest lint bench bench-all docs proto gpu-kit gpu
+.PHONY: demo chat test check pytest lint bench bench-all docs proto gpu-kit gpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
+
+# The prompt travels in the environment, where quotes and dollar signs mean nothing.
+chat: export QUESTION := $(if $(filter command,$(origin PROMPT)),$(value PROMPT))
+chat: $(VENV)/.demo examples/smollm2-135m/model.onnx
+	@$(BIN)/stageline chat examples/smollm.yaml $${QUESTION:+--prompt "$$QUESTION"}
+
+examples/smollm2-135m/model.onnx: examples/smollm.py | $(VENV)/.demo
+	$(BIN)/python $< $(@D)
 
 # mypy uses one core, so it runs beside the tests.
 test: $(VENV)/.dev

@@ -1,7 +1,7 @@
 """Builds SmolLM2-135M-Instruct as an ONNX file, from its makers' weights, without PyTorch.
 
-python examples/smollm.py examples/smollm           # weights in 4 bits
-python examples/smollm.py examples/smollm --fp32
+python examples/smollm.py examples/smollm2-135m           # weights in 4 bits
+python examples/smollm.py examples/smollm2-135m --fp32
 
 The graph has the operators that onnxruntime-genai's builder would choose, so that library can run
 the folder too.
@@ -48,11 +48,11 @@ class Graph:
 
 def quantize(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Codes of 4 bits, two in a byte, and a scale for each block: weight = (code - 8) * scale."""
-    blocks = weight.reshape(len(weight), -1, BLOCK).astype(np.float32)
+    blocks = weight.reshape(len(weight), -1, BLOCK)
     largest = np.take_along_axis(blocks, np.abs(blocks).argmax(-1, keepdims=True), -1)
     scales = np.where(largest == 0, 1, largest / -8)
-    codes = (np.rint(blocks / scales).clip(-8, 7) + 8).astype(np.uint8)
-    return codes[..., ::2] | codes[..., 1::2] << 4, scales[..., 0].astype(weight.dtype)
+    codes = (np.rint(blocks / scales).clip(max=7) + 8).astype(np.uint8)
+    return codes[..., ::2] | codes[..., 1::2] << 4, scales[..., 0]
 
 
 def head_size(config: Config) -> int:
@@ -188,7 +188,7 @@ def pretrained() -> dict[str, np.ndarray]:
     weights = {}
     for name, tensor in deserialize(download("model.safetensors").read_bytes()):
         # NumPy has no bfloat16, which is the upper half of a float32.
-        bits = np.frombuffer(tensor["data"], np.uint16).astype(np.uint32) << 16
+        bits = np.left_shift(np.frombuffer(tensor["data"], np.uint16), 16, dtype=np.uint32)
         weights[name.removeprefix("model.")] = bits.view(np.float32).reshape(tensor["shape"])
     return weights
 
@@ -209,4 +209,6 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("--fp32", action="store_true", help="do not round the weights to 4 bits")
     arguments = parser.parse_args()
-    write(arguments.folder, int4=not arguments.fp32)
+    print(f"Fetching {REPOSITORY} (270 MB, once) and building its graph...", flush=True)
+    model = write(arguments.folder, int4=not arguments.fp32)
+    print(f"Wrote {model} ({model.stat().st_size / 1e6:.0f} MB).")
