@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Generator
-from contextlib import closing, suppress
+from contextlib import suppress
 
 from stageline.cli.target import Endpoint, opened
 from stageline.cli.terminal import err
@@ -33,34 +33,43 @@ class Conversation:
 
     def answer(self, question: str) -> None:
         """Print the answer as it comes. What was printed counts as said, even after Ctrl-C."""
-        answer, token = "", None
-        with closing(self._ask(question)) as tokens:
-            try:
-                for token in tokens:
-                    answer += token.text
-                    print(_printable(token.text), end="", flush=True)
-            finally:
-                self._turns += [(question, answer)] if token else []
-                print(flush=True)
-        if token and token.finish_reason == "length":
-            _note(f"The answer ends here, as the context of {self._context:,} tokens is full.")
-
-    def _ask(self, question: str) -> Generator[Token, None, None]:
-        """Drop the older half of the turns until the rest fit, which leaves room for an answer."""
         kept = self._turns
         while True:
             try:
                 tokens = self._pipeline.generate(self._prompt(kept, question))
-                break
             except InputError:
                 if not kept:  # the question itself is at fault, so nothing is dropped for it
                     raise
-                kept = kept[(len(kept) + 1) // 2 :]
+            else:
+                self._keep(kept)
+                said = self._print(question, tokens)
+                if said[-1].finish_reason != "length":
+                    return
+                # Only the pipeline can count a prompt's tokens, so a lack of room shows this late.
+                if not kept or len(said) >= self._context // 4:
+                    _note(f"The answer ends here: the context of {self._context:,} tokens is full.")
+                    return
+                self._turns.pop()
+            kept = kept[(len(kept) + 1) // 2 :]  # half, so that the next turns have room too
+
+    def _keep(self, kept: list[tuple[str, str]]) -> None:
         if dropped := len(self._turns) - len(kept):
             turns = f"{dropped} turns" if dropped > 1 else "turn"
-            _note(f"The conversation has outgrown the context, so it loses its oldest {turns}.")
-        self._turns = kept
-        return tokens
+            _note(f"The conversation has outgrown the context. Without its oldest {turns}:")
+        self._turns = kept.copy()
+
+    def _print(self, question: str, tokens: Generator[Token, None, None]) -> list[Token]:
+        said: list[Token] = []
+        try:
+            for token in tokens:
+                said.append(token)
+                print(_printable(token.text), end="", flush=True)
+        finally:
+            tokens.close()
+            if said:
+                self._turns.append((question, "".join(token.text for token in said)))
+            print(flush=True)
+        return said
 
     def _prompt(self, turns: list[tuple[str, str]], question: str) -> str | list[dict[str, str]]:
         if not self.has_template:

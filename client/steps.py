@@ -222,8 +222,9 @@ def _infer_in(
         left = timeout and max(0, end - time.monotonic())
         head = pb.InferRequest(timeout_seconds=left, sequence=sequence.id, follows=sequence.last)
         result = yield from _infer(head, inputs)
-        if sequence.last == head.follows:  # or a signal handler's call has taken this one's place
-            sequence.last = result.id
+        # It runs again if a signal handler's call took its place. None is handled in this line.
+        sequence.last = result.id if sequence.last == head.follows else sequence.last
+        if sequence.last == result.id:
             return result
 
 

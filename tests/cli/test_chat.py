@@ -32,8 +32,8 @@ def server(path):
 
 
 def answer_to(path, *said):
-    roles = ["user", "assistant"] * len(said)
-    prompt = chat_ids({"role": role, "content": text} for text, role in zip(said, roles))  # noqa: B905
+    roles = "user", "assistant"
+    prompt = chat_ids({"role": roles[i % 2], "content": text} for i, text in enumerate(said))
     return text_of(through_end(plain_loop(path, prompt, CONTEXT - len(prompt))))
 
 
@@ -56,10 +56,20 @@ def test_it_keeps_the_conversation_and_drops_the_oldest_turns(server, path, capf
         assert capfd.readouterr() == (said[-1] + "\n", "")
     with pytest.raises(InputError, match="context"):
         conversation.answer("a" * CONTEXT)
-    question = "a" * (CONTEXT - 28 - len("".join(said[2:])) - 20)
+    question = "a" * (CONTEXT - 30)
     conversation.answer(question)
     out, err = capfd.readouterr()
-    assert out == answer_to(path, *said[2:], question) + "\n" and "oldest turn." in err
+    assert out == answer_to(path, question) + "\n" and "oldest 2 turns:" in err
+
+
+def test_an_answer_that_had_little_room_is_given_again(server, path, capfd):
+    conversation, first = Conversation(server.client()), answer_to(path, "Hi")
+    conversation.answer("Hi")
+    question = "a" * (CONTEXT - 41 - len("Hi" + first))  # with the template, one token is left
+    conversation.answer(question)
+    out, err = capfd.readouterr()
+    cut, whole = answer_to(path, "Hi", first, question), answer_to(path, question)
+    assert len(cut) == 1 and out.splitlines() == [first, cut, whole] and "oldest turn:" in err
 
 
 def test_without_a_template_it_continues_text_and_never_prints_controls(stageline, tmp_path):

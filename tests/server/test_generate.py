@@ -2,7 +2,7 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 
 import grpc
 import pytest
@@ -13,9 +13,11 @@ from stageline.client import AsyncClient, Client, InputError, PipelineStopped, T
 from stageline.common.errors import NotAuthenticated
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.pipeline_pb2_grpc import PipelineStub
+from tests.pipeline.runtime.test_interrupts import ctrl_c
 from tests.support.decoders import VOCABULARY, chat_ids, plain_loop, text_of, write_decoder
 from tests.support.observe import eventually, metric, paused, pids
 from tests.support.serving import Relay, Server, code, serving, with_limit
+from tests.test_client_interrupts import every_line
 
 CONTEXT, CALLS = 4096, 4
 TOKEN = (("authorization", "Bearer secret"),)
@@ -127,6 +129,14 @@ def test_a_reader_that_leaves_frees_its_place(server, client):
         break
     settle(server)
     assert generated(server) - before < CONTEXT / 2
+
+
+def test_ctrl_c_at_any_line_leaves_no_answer_running(server, client):
+    with paused(pids(client)[0]):
+        for interrupted in every_line(ctrl_c):
+            with interrupted, suppress(KeyboardInterrupt):
+                client.generate("a").close()
+        settle(server)
 
 
 def test_a_reader_that_stops_holds_up_nobody(server, client, path):
