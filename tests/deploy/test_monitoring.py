@@ -14,20 +14,21 @@ import yaml
 
 from stageline.client import StageError
 from tests.deploy.shipped import DEPLOY, check, program, read
-from tests.support import models
+from tests.support import decoders, models
 from tests.support.observe import eventually
 
 UNIT_TESTS = Path(__file__).with_name("alerts.yml")
 (GROUP,) = read("prometheus/alerts.yml")["groups"]
+PANELS = json.loads((DEPLOY / "grafana/dashboard.json").read_text())["panels"]
 
 
 @contextmanager
-def prometheus(folder, target):
+def prometheus(folder, *targets):
     """Runs the shipped configuration, but faster. Gives a function that answers queries."""
     config = read("prometheus/prometheus.yml")
     config["global"]["scrape_interval"] = "250ms"
     config["rule_files"] = [str(DEPLOY / "prometheus" / name) for name in config["rule_files"]]
-    config["scrape_configs"][0]["static_configs"] = [{"targets": [target]}]
+    config["scrape_configs"][0]["static_configs"] = [{"targets": list(targets)}]
     (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
     command = [
         program("prometheus"),
@@ -65,25 +66,37 @@ def test_each_alert_fires_in_trouble_and_only_then():
     assert tested == {rule["alert"] for rule in GROUP["rules"]}
 
 
-def test_the_dashboard_and_the_alerts_find_their_data_in_a_loaded_server(serve, tmp_path):
+def test_the_dashboard_and_the_alerts_find_their_data_in_loaded_servers(serve, tmp_path):
+    model = str(decoders.write_decoder(tmp_path / "decoder", layers=1))
+    talker = serve({"model": model, "generate": {}, "stages": [{"name": "only"}]}, wait=False)
     server = serve(models.tricky_config(tmp_path, pace=0.02))
-    client, target = server.client(), urllib.parse.urlsplit(server.metrics_url).netloc
-    with prometheus(tmp_path, target) as query:
-        eventually(lambda: query("stageline_requests_total"))  # a rate needs a sample from before
+    targets = [urllib.parse.urlsplit(each.metrics_url).netloc for each in (server, talker.ready())]
+    with prometheus(tmp_path, *targets) as query:
+        # A rate needs a sample from before.
+        eventually(lambda: len(query("stageline_requests_in_flight")) == 2)
+        list(talker.client().generate("Hello", max_tokens=20))
+        client = server.client()
         (tmp_path / "crash-once").touch()
         with pytest.raises(StageError):
             client.infer({"x": [models.ERROR, 1]})
         list(client.stream([{"x": [1, 2]}] * 20))
-        # On a busy machine a scrape can time out, which hides every series until the next.
-        done = 'max_over_time(timestamp(stageline_requests_total{status="ok"} == 20)[1m:50ms])'
-        eventually(lambda: query(done))
-        (moment,) = query(done).values()
+
+        def when(condition):
+            """On a busy machine a scrape can time out, which hides every series until the next."""
+            last = f"max_over_time(timestamp({condition})[1m:50ms])"
+            eventually(lambda: query(last))
+            return max(query(last).values())
+
+        moment = when('stageline_requests_total{status="ok"} == 20')
+        answered = when('stageline_tokens_total{kind="generated"} == 20')
 
         shown = {}
-        for panel in json.loads((DEPLOY / "grafana/dashboard.json").read_text())["panels"]:
+        for panel in PANELS:
+            of_answers = re.search("token|sequences|state", panel["targets"][0]["expr"])
+            target, time = (targets[1], answered) if of_answers else (targets[0], moment)
             for each in panel["targets"]:
                 expression = each["expr"].replace("$instance", target)
-                values = query(expression.replace("$__rate_interval", "1m"), time=moment)
+                values = query(expression.replace("$__rate_interval", "1m"), time=time)
                 assert values and all(map(math.isfinite, values.values())), (expression, values)
                 shown[panel["title"], each["legendFormat"]] = values
 
@@ -101,4 +114,9 @@ def test_the_dashboard_and_the_alerts_find_their_data_in_a_loaded_server(serve, 
     assert replayed["before",] > 0.9 and replayed["tricky",] == 0
     restarts = shown["Restarts and workers", "{{stage}} restarts"]
     assert restarts == {("before",): 0, ("tricky",): 1, ("after",): 0}
+    tokens = shown["Tokens a second", "{{kind}}"]
+    assert tokens["generated",] / tokens["prompt",] == pytest.approx(20 / len("Hello"))
+    assert shown["Time to the first token", "p50"][()] > 0
+    assert shown["Time between tokens", "p50"][()] > 0
+    assert list(shown["State", "{{stage}}"]) == [("only",)]
     check("promtool", "check", "metrics", input=server.scrape())
