@@ -43,7 +43,7 @@ bench: $(VENV)/.dev
 
 bench-all: bench
 	for name in stages scaling start planner batching memory opencl "replay opencl" "shapes opencl" \
-		faults remote kserve; do \
+		generation faults remote kserve; do \
 		$(BIN)/python -m benchmarks.$$name || exit; done
 
 # Rewrites the schema, and the table at the end of a page.
@@ -67,10 +67,11 @@ proto:
 gpu-kit:
 	$(PYTHON) -m pip install --quiet --upgrade --target .gpu-kit --no-compile \
 		--python-version 3.12 --platform manylinux2014_x86_64 --only-binary :all: \
-		platformdirs prometheus-client pydantic pytest pytest-timeout
+		jinja2 platformdirs prometheus-client pydantic pytest pytest-timeout
 	$(PYTHON) -m pip install --quiet --upgrade --target .gpu-kit --no-compile --no-deps \
-		--python-version 3.12 --platform manylinux_2_28_x86_64 --only-binary :all: \
-		nvidia-cudnn-frontend==1.27.0 grpcio-health-checking==1.72.1 grpcio-reflection==1.72.1
+		--python-version 3.12 --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
+		--only-binary :all: nvidia-cudnn-frontend==1.27.0 grpcio-health-checking==1.72.1 \
+		grpcio-reflection==1.72.1 'tokenizers>=1.0'
 
 gpu:
 	@links=$$(mktemp -d) && trap 'rm -r "$$links"' EXIT && ln -s "$(CURDIR)" "$$links/stageline" && \

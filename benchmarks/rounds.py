@@ -3,17 +3,20 @@
 import os
 import statistics
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import track
 
+Figure = TypeVar("Figure")
+
 
 def interleave(
-    contenders: Mapping[str, Callable[[], float]], rounds: int
-) -> dict[str, list[float]]:
+    contenders: Mapping[str, Callable[[], Figure]], rounds: int
+) -> dict[str, list[Figure]]:
     """Each contender's figure in each round. They take turns at going first."""
     names = list(contenders)
-    figures: dict[str, list[float]] = {name: [] for name in names}
+    figures: dict[str, list[Figure]] = {name: [] for name in names}
     progress = Console(stderr=True)  # drawn between rounds only, so that it takes no time in one
     for turn in track(range(rounds), "Rounds", auto_refresh=False, console=progress):
         first = turn % len(names)

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks import workloads
+from benchmarks.faults.answers import answers
 from benchmarks.faults.kills import kills
 from benchmarks.faults.malformed import malformed
 from benchmarks.faults.overload import overload
@@ -19,6 +20,8 @@ PARTS = {
     "overload": lambda folder: overload(folder, workloads.resnet(18, folder), 10, rounds=5),
     "malformed": lambda folder: malformed(folder, 10_000),
     "kills": lambda folder: kills(folder, requests=1_000_000, clients=32, faults=200),
+    "answers": lambda folder: answers(folder, total=1000, kills=20),
+    "remote-answers": lambda folder: answers(folder, total=1000, kills=20, remote=True),
 }
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -22,7 +22,7 @@ def main() -> None:
     parser.add_argument("--only", choices=[*SHAPES, "resnet"], help="and leave the manual alone")
     options = parser.parse_args()
     use_two_cores()
-    isolate(lambda: (venvs.install(), pretrained(18)))
+    isolate(lambda: (venvs.install("mosec", "triton"), pretrained(18)))
     contests = []
     with tempfile.TemporaryDirectory() as folder:
         for name, shape in SHAPES.items():

@@ -19,8 +19,7 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
 from benchmarks.peers import venvs
-
-PROGRAMS = Path(__file__).with_name("programs")
+from benchmarks.peers.venvs import PROGRAMS
 
 _ports = count(9000)  # the namespace is ours alone
 

@@ -6,12 +6,18 @@ from importlib.metadata import version
 from pathlib import Path
 
 HOME = Path(__file__).parents[2] / ".peers"
-PEERS = {"mosec": ["mosec==0.9.8"], "triton": ["nvidia-pytriton==0.7.0", "numpy<2"]}
+PROGRAMS = Path(__file__).with_name("programs")  # what runs in them
+PEERS = {
+    "mosec": ["mosec==0.9.8"],
+    "triton": ["nvidia-pytriton==0.7.0", "numpy<2"],
+    "genai": ["onnxruntime-genai==0.18.0"],
+    "gguf": ["gguf==0.19.0"],
+}
 
 
-def install() -> None:
-    for name, packages in PEERS.items():
-        wanted = [*packages, f"onnxruntime=={version('onnxruntime')}"]
+def install(*names: str) -> None:
+    for name in names:
+        wanted = [*PEERS[name], f"onnxruntime=={version('onnxruntime')}"]
         stamp = HOME / name / "installed"
         if not stamp.exists() or stamp.read_text() != str(wanted):
             print(f"Installing {', '.join(wanted)}", file=sys.stderr)
