@@ -23,7 +23,9 @@ class ClientSequence:
         connection.sequences.add(self.id)
         # The collector may come from within gRPC, and so must not wait for it.
         close = partial(connection.close_sequence, self.id)
-        weakref.finalize(self, in_background, close).atexit = False
+        self._on_drop = weakref.finalize(self, in_background, close)
+        self._on_drop.atexit = False
 
     def close(self) -> None:
         self._connection.close_sequence(self.id)
+        self._on_drop.detach()

@@ -223,8 +223,8 @@ def _infer_in(
         head = pb.InferRequest(timeout_seconds=left, sequence=sequence.id, follows=sequence.last)
         result = yield from _infer(head, inputs)
         # It runs again if a signal handler's call took its place. None is handled in this line.
-        sequence.last = result.id if sequence.last == head.follows else sequence.last
-        if sequence.last == result.id:
+        sequence.last = result.id if (stands := sequence.last == head.follows) else sequence.last
+        if stands:
             return result
 
 
