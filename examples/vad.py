@@ -43,6 +43,8 @@ def read(path: Path) -> np.ndarray:
             if (file.getnchannels(), file.getsampwidth(), file.getframerate()) != (1, 2, RATE):
                 raise wave.Error("it is not mono, in 16 bits, at 16 kHz")
             return np.frombuffer(file.readframes(file.getnframes()), "<i2") / np.float32(2**15)
+    except OSError as error:
+        sys.exit(str(error))
     except (wave.Error, EOFError) as error:
         sys.exit(f"{path}: {error}. Convert it: ffmpeg -i {path} -ac 1 -ar {RATE} converted.wav")
 
