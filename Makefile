@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL ?= $(BIN)/python -m pip install
 SOURCES := cli client common pipeline proto server
 
 # The tests start a thousand interpreters, each of which would compile all that it imports.
@@ -85,9 +86,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.demo: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[opencl,examples]'
+	$(INSTALL) --quiet --editable '.[opencl,examples]'
 	@touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[bf16,opencl,examples,dev]'
+	$(INSTALL) --quiet --editable '.[bf16,opencl,examples,dev]'
 	@touch $@
