@@ -6,6 +6,8 @@ import tempfile
 from contextlib import contextmanager
 
 os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+# By default, workers yield to every other test, and a dead node is missed for 15 s.
+os.environ |= {"RAY_worker_niceness": "0", "RAY_health_check_period_ms": "300"}
 
 import ray
 from ray.cluster_utils import Cluster
