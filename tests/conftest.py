@@ -1,5 +1,8 @@
+import gc
+import logging
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -13,7 +16,9 @@ from stageline.pipeline import ConfigError, Pipeline
 from stageline.pipeline.core.backends import BACKENDS
 from stageline.pipeline.core.hub import fetch
 from stageline.pipeline.planner.devices import find_devices
+from stageline.pipeline.tools.overheads import measure_overheads
 from tests.support import models
+from tests.support.forking import Forking
 from tests.support.in_process import InProcessOnly
 
 # Each test has its own XDG_CACHE_HOME, which downloads and PoCL's binaries should not follow.
@@ -24,7 +29,11 @@ os.environ.setdefault("POCL_CACHE_DIR", str(_CACHES / "pocl/kcache"))
 # Otherwise PoCL compiles each kernel once more at its first launch, to make it faster.
 os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
 
+# Otherwise each interpreter spends a tenth of a second on threads that spin.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 _surveys = {}
+_overheads = cache(measure_overheads)
 
 
 def found(kind):
@@ -53,11 +62,19 @@ def compiles(text):
 
 def pytest_addoption(parser):
     parser.addoption("--in-process", action="store_true", help="skip tests that start a process")
+    parser.addoption("--fresh", action="store_true", help="start each process as users do, slowly")
 
 
 def pytest_configure(config):
     if config.getoption("--in-process"):
         config.pluginmanager.register(InProcessOnly())
+    elif not config.getoption("--fresh"):
+        config.pluginmanager.register(Forking())
+    config.addinivalue_line("markers", "fresh: its processes are new interpreters, and not forks")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would go through all the libraries
 
 
 def pytest_runtest_setup(item):
@@ -81,6 +98,12 @@ def shared_cache(own_cache, tmp_path_factory, monkeypatch):
     base = tmp_path_factory.getbasetemp()
     run = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     monkeypatch.setenv("XDG_CACHE_HOME", str(run / "cache"))
+
+
+@pytest.fixture
+def unoptimized(monkeypatch):
+    """Halves PoCL's time for a kernel. The catalogue and the real models keep its optimizer."""
+    monkeypatch.setenv("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")
 
 
 @pytest.fixture
@@ -114,6 +137,36 @@ def start(monkeypatch):
             return pipeline
 
         yield started
+
+
+@pytest.fixture
+def short_trials(monkeypatch):
+    """`plan` measures the machine once for all tests, and each layout only briefly."""
+    monkeypatch.setattr("stageline.pipeline.tools.candidates.measure_overheads", _overheads)
+    monkeypatch.setattr("stageline.pipeline.tools.trial._SECONDS", 0.1)
+    monkeypatch.setattr("stageline.pipeline.tools.trial._MAX_ROUNDS", 3)
+    monkeypatch.setattr("stageline.cli.plan._PROFILE_SECONDS", 0.2)
+
+
+@pytest.fixture
+def command(short_trials, capfd, monkeypatch):
+    """Runs `stageline` in this process."""
+    from stageline.cli.main import main
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["stageline", *map(str, arguments)])
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return subprocess.CompletedProcess(sys.argv, ended.value.code, *capfd.readouterr())
+
+    monkeypatch.setenv("GRPC_VERBOSITY", "NONE")
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
+    level = (log := logging.getLogger("stageline")).level
+    yield run
+    log.setLevel(level)
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
 
 
 @pytest.fixture

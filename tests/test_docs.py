@@ -82,11 +82,12 @@ def test_every_command_has_the_flags_that_it_is_shown_with():
             group.commands[name].make_context(name, arguments)
 
 
-def test_the_readmes_commands_run(server, tmp_path, monkeypatch):
+def test_the_readmes_commands_run(command, server, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(server.log.parent, tmp_path / "copy"))
     for words in commands("README.md"):
         if words[0] != "serve":  # which the fixture has run
-            done = stageline(*(word.replace(MINILM, "model.onnx") for word in words))
+            run = command if words[0] == "plan" else stageline  # for its short trials
+            done = run(*(word.replace(MINILM, "model.onnx") for word in words))
             assert done.returncode == 0, (words, done.stderr)
 
 

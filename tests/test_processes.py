@@ -25,6 +25,8 @@ from tests.support.observe import (
     resident_bytes,
 )
 
+pytestmark = pytest.mark.fresh
+
 
 def test_it_needs_no_dev_shm_and_tries_to_reach_no_host(model):
     path = model("g (float[N] x) => (y) { a = Neg(x) y = Abs(a) }")

@@ -18,7 +18,7 @@ TWO = "g (float[4,4] x) => (y) { a = MatMul(x, x)  y = Softmax(a) }"
 
 
 @pytest.fixture
-def layer(tmp_path, monkeypatch):
+def layer(tmp_path, monkeypatch, unoptimized):
     """For the processes that start from now on. It has the name of Qualcomm's library."""
     if not compiles(HEADERS):
         missing("the layer needs g++ and the headers of OpenCL 3.0 (opencl-c-headers)")

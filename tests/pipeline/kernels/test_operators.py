@@ -19,7 +19,7 @@ from tests.support.backends import GPU_KINDS
 
 @pytest.mark.timeout(600)  # with nothing cached, PoCL compiles hundreds of kernels
 @pytest.mark.parametrize("kind", GPU_KINDS)
-def test_onnx_node_tests_pass_and_nine_in_ten_on_the_device(kind, tmp_path):
+def test_onnx_node_tests_pass_and_nine_in_ten_on_the_device(kind, tmp_path, unoptimized):
     cases = [each for each in node_tests() if "training_dropout" not in each.name and loads(each)]
     wrong, on_cpu = run_together(kind, cases, tmp_path)
     print(f"{len(cases) - len(on_cpu)} of {len(node_tests())} pass on the device")

@@ -66,6 +66,7 @@ def test_each_request_sees_the_old_weights_or_the_new_in_every_stage(start, conf
 
 
 @pytest.mark.parametrize("fits", [True, False])
+@pytest.mark.fresh
 def test_callers_go_on_while_they_load_if_both_fit_in_memory(start, config, fits):
     config["stages"][0]["memory"] = "1GiB" if fits else "100KiB"
     pipeline, known = start(config), children(os.getpid())

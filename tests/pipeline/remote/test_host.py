@@ -242,11 +242,11 @@ def test_cuts_count_the_links_measured_speed(start, worker, model):
         pipeline.stop()
 
 
-def test_plan_takes_a_workers_devices(serve_worker, model, tmp_path, start):
+def test_plan_takes_a_workers_devices(command, serve_worker, model, tmp_path, start):
     text = "g (float[8,512] x) => (y) { a = MatMul(x, w) y = MatMul(a, v) }"
     path, worker = model(text, w=floats(512, 512), v=floats(512, 512)), serve_worker()
     flags = "--token-file", tmp_path / "token", "--memory", "1.5MiB", "-o", tmp_path / "p.yaml"
-    done = stageline("plan", path, "--devices", f"cpu,cpu@{worker.address}", *flags, "--json")
+    done = command("plan", path, "--devices", f"cpu,cpu@{worker.address}", *flags, "--json")
     assert done.returncode == 0, done.stderr
     assert f"cpu@{worker.address}" in json.loads(done.stdout)["layouts"][0]["layout"]
     assert yaml.safe_load((tmp_path / "p.yaml").read_text())["workers"] == {"token_file": "token"}

@@ -164,6 +164,7 @@ def test_a_server_is_not_ready_while_a_stage_is_out_and_exits_if_it_stays_so(ser
     assert "error: stage 'tricky' (cpu): it cannot be restarted" in server.log.read_text()
 
 
+@pytest.mark.fresh
 def test_a_worker_that_dies_while_it_loads_is_tried_again(start, tmp_path):
     pipeline = start(lookup_config(tmp_path))
     known = children(os.getpid())
@@ -201,6 +202,7 @@ def test_what_a_worker_started_goes_with_it(start, tmp_path):
     eventually(lambda: not alive(helper), timeout=10)
 
 
+@pytest.mark.fresh
 def test_many_restarts_in_the_middle_of_writing_leave_no_trace(start, model):
     path = model("g (float[N] x) => (y) { a = Neg(x) y = Neg(a) }")
     pipeline = start({"model": path, "stages": [{"until": "a"}, {}]})

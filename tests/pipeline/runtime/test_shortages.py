@@ -35,6 +35,7 @@ def no_descriptors():
             os.close(fd)
 
 
+@pytest.mark.fresh
 def test_a_lack_of_descriptors_costs_a_delay_however_many_attempts(start, tmp_path, monkeypatch):
     monkeypatch.setattr(restarts, "BACK_OFF", (0, 0.01))
     pipeline = start(lookup_config(tmp_path, shutdown={"idle_timeout": 0.3, "on_idle": "park"}))

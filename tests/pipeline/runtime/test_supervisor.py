@@ -16,6 +16,8 @@ from stageline.pipeline import ConfigError, Pipeline, PipelineStopped
 from tests.support.models import floats, lookup_config
 from tests.support.observe import alive, children, cpu_seconds, eventually, paused, pids
 
+pytestmark = pytest.mark.fresh
+
 
 def test_an_idle_pipeline_uses_no_cpu(start, model):
     path = model(
