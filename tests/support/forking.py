@@ -21,14 +21,14 @@ import pytest
 
 from tests.support import forkserver
 
-_STAGES = "stageline.pipeline.probe.tasks", "stageline.pipeline.stages.python"
+_STAGES = "stageline.pipeline.probe.tasks", "stageline.pipeline.stages.segments"
 _IMPORTS = {
     ("-P", "-m", "stageline.pipeline.worker.main"): _STAGES,
     ("-P", "-m", "stageline.pipeline.probe"): _STAGES,
     ("-m", "stageline.cli"): ("typer", "stageline.pipeline.pipeline", "stageline.server.server"),
 }
 # No import reads these. Any other change of the environment gets a fork server of its own.
-_OF_EACH_TEST = "PYTEST_CURRENT_TEST", "XDG_CACHE_HOME"
+_OF_EACH_TEST = "GRPC_VERBOSITY", "PYTEST_CURRENT_TEST", "XDG_CACHE_HOME"
 _PR_SET_CHILD_SUBREAPER = 36
 
 _servers = {}
