@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.peers import llama
@@ -38,8 +39,8 @@ def from_stageline(calls: Calls, prompts: Prompts, count: int) -> Answers:
         return _together([*threads.map(answer, prompts)])
 
 
-def from_llama(prompts: Prompts, count: int) -> Answers:
-    prefill, decoding = llama.seconds(len(prompts), len(prompts[0]), count - 1)
+def from_llama(program: Path, prompts: Prompts, count: int) -> Answers:
+    prefill, decoding = llama.seconds(program, len(prompts), len(prompts[0]), count - 1)
     return Answers(0, prefill, prefill + decoding, [])
 
 

@@ -75,7 +75,6 @@ CASES = {
         [
             Comparison(DECODING, STAGES, COPY, "0.7x or more"),
             Comparison(FIRST, STAGES, THREAD, "0.8x or less"),
-            Comparison(FIRST, STAGES, COPY),
         ],
     ),
 }
@@ -97,12 +96,12 @@ def _stageline(model: Path, layout: str) -> Iterator[Contender]:
         yield partial(from_stageline, started)
 
 
-def contender(model: Path, name: str) -> AbstractContextManager[Contender]:
+def contender(model: Path, llama_program: Path, name: str) -> AbstractContextManager[Contender]:
     print(f"Starting: {name}", file=sys.stderr)
     if name in LAYOUTS:
         return _stageline(model, name)
     if name == LLAMA:
-        return nullcontext(from_llama)
+        return nullcontext(partial(from_llama, llama_program))
     if name == GENAI:
         return from_programs([venvs.python("genai"), venvs.PROGRAMS / "on_genai.py", model])
     cores = sorted(os.sched_getaffinity(0))[: 2 if name == COPIES else 1]
@@ -171,14 +170,18 @@ def main() -> None:
     parser.add_argument("--only", choices=parts, nargs="+", default=parts)
     parser.add_argument("--tokens", type=int, default=128, help="in an answer; 2 or more")
     parser.add_argument("--model", type=Path, default=MODEL, help="a folder with another export")
+    parser.add_argument("--llama", type=Path, default=llama.PROGRAM, help="a llama-batched-bench")
     options = parser.parse_args()
     use_two_cores()
     isolate(partial(install, options.model))
     console = Console(width=160)
     if not llama.MODEL.exists():
         console.print("llama.cpp is left out: it takes micromamba to install it.")
+    elif options.llama == llama.PROGRAM:
+        console.print("conda-forge's llama.cpp has no AVX. To be fair to it, give --llama a build.")
     with ExitStack() as stack:
-        started = cache(lambda name: stack.enter_context(contender(options.model, name)))
+        start = partial(contender, options.model, options.llama)
+        started = cache(lambda name: stack.enter_context(start(name)))
         for case in (case for name, case in CASES.items() if name in options.only):
             console.print(compare(case, started, options.tokens, options.rounds))
     if "weights" in options.only:

@@ -27,7 +27,7 @@ from stageline.client import Client
 from stageline.pipeline.core.ort import open_session
 
 _CLIENTS, _LAYERS, _WIDTH, _VOCABULARY = 16, 4, 64, 256
-_LONGEST_PROMPT, _LONGEST_ANSWER = 200, 64
+_LONGEST_PROMPT, _LONGEST_ANSWER = 200, 48
 _CONFIG = {
     "vocab_size": _VOCABULARY,
     "hidden_size": _WIDTH,

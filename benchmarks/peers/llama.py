@@ -13,7 +13,7 @@ from benchmarks.peers import venvs
 from examples import smollm
 
 HOME = venvs.HOME / "llama.cpp"
-MODEL = HOME / "smollm.gguf"
+MODEL, PROGRAM = HOME / "smollm.gguf", HOME / "bin/llama-batched-bench"
 PACKAGE = "llama.cpp=9222=cpu*"
 
 
@@ -35,12 +35,12 @@ def install() -> None:
         shutil.move(int4, MODEL)
 
 
-def seconds(sequences: int, prompt: int, steps: int) -> tuple[float, float]:
+def seconds(program: Path, sequences: int, prompt: int, steps: int) -> tuple[float, float]:
     """For random prompts of that length, and for the steps after them, by its own benchmark."""
     context = sequences * max(prompt + steps, 16)  # its own warm-up takes 16 tokens
     sizes = "-npl", sequences, "-npp", prompt, "-ntg", steps, "-c", context
     options = "--offline", "--threads", 2, "--output-format", "jsonl"
-    shown = _run(HOME / "bin/llama-batched-bench", "--model", MODEL, *sizes, *options)
+    shown = _run(program, "--model", MODEL, *sizes, *options)
     (figures,) = (json.loads(line) for line in shown.splitlines() if line.startswith("{"))
     return figures["t_pp"], figures["t_tg"]
 
