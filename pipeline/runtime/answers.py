@@ -3,7 +3,7 @@
 import copy
 import secrets
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from functools import partial
 
 from stageline.common.errors import InputError, StagelineError
@@ -12,13 +12,12 @@ from stageline.common.waiting import Wait
 from stageline.pipeline.generation.detokenizer import Detokenizer
 from stageline.pipeline.generation.scheduler import Sequence
 from stageline.pipeline.runtime.engine import Engine
-from stageline.pipeline.runtime.generation import Generation
-from stageline.pipeline.runtime.request import Run
+from stageline.pipeline.runtime.generation import Generation, OnLogits
 from stageline.pipeline.stages.step import Sampling
 
 
 def generate(
-    engine: Engine, question: Question, wait: Wait, on_run: Callable[[Run], None] | None = None
+    engine: Engine, question: Question, wait: Wait, on_logits: OnLogits | None = None
 ) -> Generator[Token, None, None]:
     """Check the question and submit it. Closing the generator cancels it, as does `wait`'s end."""
 
@@ -42,8 +41,9 @@ def generate(
     assert engine.tokenizer
     detokenizer = Detokenizer(engine.tokenizer, text.tokens, question.stop, question.ignore_eos)
     generation = Generation(
-        (), wake, wake, wake, on_run=on_run, deadline=wait.deadline, text=text, on_token=wait.wake
+        (), wake, wake, wake, deadline=wait.deadline, text=text, on_token=wait.wake
     )
+    generation.on_logits = on_logits
     next(started := tokens())
     return started
 

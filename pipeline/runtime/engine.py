@@ -25,7 +25,7 @@ from stageline.pipeline.runtime.generation import Generation, GenerationLoop
 from stageline.pipeline.runtime.holding import GENERATES, signature_of, with_holding
 from stageline.pipeline.runtime.instance import Instance, Rollout
 from stageline.pipeline.runtime.metrics import Gauges, Metrics
-from stageline.pipeline.runtime.request import Request
+from stageline.pipeline.runtime.request import Request, Run
 from stageline.pipeline.runtime.router import Router, Services
 from stageline.pipeline.runtime.sequencer import Sequencer
 from stageline.pipeline.runtime.state import StateKeeper
@@ -57,6 +57,7 @@ class Engine:
         self.refusing = Bell()  # rung when it begins to drain
         self.changed = Bell()  # rung when an instance or a worker comes or goes, and at the end
         self.delays_idle_exit: Callable[[], bool] = lambda: False
+        self.on_run: Callable[[Run], None] | None = None  # for each request that is submitted
         self._warm_up = WarmUp(plan, config)
         limit = "generate.max_sequences" if plan.decoder else "queue.depth"
         self._tracker = RequestTracker(self.metrics, limit)
@@ -106,6 +107,7 @@ class Engine:
             raise InputError(GENERATES)
         if batching or request.sequence:
             request.inputs = [array.copy() for array in request.inputs]
+        request.on_run = self.on_run
         self._dispatcher.call_or_post(partial(self._enqueue, request))
 
     def withdraw(self, request: Request) -> None:

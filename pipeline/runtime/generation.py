@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 
+from stageline.common.arrays import Array
 from stageline.common.errors import SequenceExpired, StageError, StagelineError
 from stageline.common.result import Result
 from stageline.common.stream import Answer
@@ -13,7 +14,9 @@ from stageline.pipeline.runtime.request import Request
 from stageline.pipeline.runtime.router import Router, Services
 from stageline.pipeline.runtime.sequencer import Sequencer, gives_up
 from stageline.pipeline.stages.sampling import NO_TOKEN
-from stageline.pipeline.stages.step import StateLost
+from stageline.pipeline.stages.step import Action, StateLost, Step
+
+OnLogits = Callable[[Array, Step], None]  # those from which a token was chosen, and their step
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -22,6 +25,7 @@ class Generation(Request):
 
     text: Sequence
     on_token: Callable[[], None]  # under the engine's lock
+    on_logits: OnLogits | None = None  # likewise; only for it do logits leave the last stage
     loop: "GenerationLoop | None" = None  # once it is accepted
     last_token: float = 0.0  # when that came
     setbacks: int = 0  # since then
@@ -72,9 +76,10 @@ class GenerationLoop(Sequencer):
                 self._scheduler.remove(generation.text)
         for batch in self._scheduler.schedule(now, hurry):
             then = partial(self._finish, batch)
-            if batch.members:
-                first = self._open[batch.members[0][0]]
-                self._send(batch.step, batch.lane, (), then, first.on_run, first.id)
+            if members := [self._open[sequence] for sequence, _ in batch.members]:
+                shows = any(each.on_logits for each in members)
+                step = batch.step._replace(action=Action.SHOW) if shows else batch.step
+                self._send(step, batch.lane, (), then, members[0].on_run, members[0].id)
             else:
                 self._send(batch.step, batch.lane)
         return self._scheduler.due
@@ -91,6 +96,8 @@ class GenerationLoop(Sequencer):
             if isinstance(answer, StagelineError):
                 self._set_back(generation, answer, alone=len(batch.members) == 1)
             elif batch.yields:
+                if generation.on_logits:
+                    generation.on_logits(answer[1][row], batch.step)
                 self._append(batch, generation, int(answer[0][row]), now)
 
     def _set_back(self, generation: Generation, error: StagelineError, alone: bool) -> None:
