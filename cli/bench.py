@@ -1,46 +1,57 @@
 """`stageline bench`."""
 
-from pathlib import Path
-
 import numpy as np
 
-from stageline.cli.target import Endpoint, opened, sample_for
+from stageline.cli.load import LoadFlags
+from stageline.cli.target import Endpoint, opened
 from stageline.cli.terminal import duration, out, print_json, table, working
 from stageline.pipeline.stages.stage import PHASES
-from stageline.pipeline.tools.load import Stages, bottleneck, latencies, measure_stages
+from stageline.pipeline.tools.load import Stages, bottleneck, stage_report, stage_totals
+from stageline.pipeline.tools.workload import Times, Workload
 
-_SERVER_BATCH = 4  # a server may batch, so it is sent more at once than it needs if it does not
+_RANKS = 50, 90, 99
 
 
-def main(target: Endpoint, seconds: float, sample_file: Path | None, as_json: bool) -> None:
-    with opened(target) as (pipeline, config):
-        name = pipeline.describe()["name"]
-        request = sample_for(pipeline, config, sample_file)
-        batch = (config.batching.max_size if config.batching else 1) if config else _SERVER_BATCH
+def main(target: Endpoint, seconds: float, flags: LoadFlags, as_json: bool) -> None:
+    with opened(target, flags.check) as (pipeline, config):
+        name, workload = pipeline.describe()["name"], flags.workload(pipeline, config)
         with working("measuring throughput"):
-            rate, stages = measure_stages(pipeline, request, seconds, batch)
-        with working("measuring latency"):
-            times = latencies(pipeline, request, seconds)
-    latency = {f"p{rank}": np.percentile(times, rank) for rank in (50, 90, 99)}
-    shapes = {name: list(array.shape) for name, array in request.items()}
+            workload.warm_up(pipeline)
+            before = stage_totals(pipeline)
+            rate, times = workload.run_full(pipeline, seconds)
+            stages = stage_report(pipeline, before)
+        if not times:
+            with working("measuring latency"):
+                times = {"latency": workload.latencies(pipeline, seconds)}
 
     if as_json:
-        print_json(
-            {
-                "name": name,
-                "shapes": shapes,
-                "throughput": rate,
-                "latency": latency,
-                "stages": stages,
-            }
-        )
+        speeds = {"throughput": rate, **percentiles(times)}
+        print_json({"name": name, **workload.describe(), **speeds, "stages": stages})
         return
-    sizes = (f"{each} {'x'.join(map(str, shape))}" for each, shape in shapes.items())
-    ranks = (f"{rank} {duration(float(time))}" for rank, time in latency.items())
-    out.print(f"{name}: {', '.join(sizes)}", style="bold")
-    out.print(f"Throughput  {rate:,.1f} requests/s, with the pipeline full")
-    out.print(f"Latency     {', '.join(ranks)}, one request at a time")
+    out.print(f"{name}: {workload}", style="bold")
+    show_speeds(workload, rate, times)
     show_stages(stages)
+
+
+def percentiles(times: Times) -> dict[str, dict[str, float]]:
+    return {
+        key: {f"p{rank}": float(np.percentile(own, rank)) for rank in _RANKS}
+        for key, own in times.items()
+        if own
+    }
+
+
+def title(key: str) -> str:
+    return key.replace("_", " ").capitalize()
+
+
+def show_speeds(workload: Workload, rate: float, times: Times) -> None:
+    lines = {"Throughput": f"{rate:,.1f} {workload.unit}/s, {workload.fullness}"}
+    for key, ranks in percentiles(times).items():
+        shown = ", ".join(f"{rank} {duration(time)}" for rank, time in ranks.items())
+        lines[title(key)] = shown + ", one request at a time" * (key == "latency")
+    for label, line in lines.items():
+        out.print(f"{label:{max(map(len, lines))}}  {line}")
 
 
 def show_stages(stages: Stages) -> None:

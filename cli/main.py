@@ -58,6 +58,16 @@ Config = Annotated[Path, typer.Argument(help="The pipeline's YAML file, or a bun
 Sample = Annotated[
     Path | None, typer.Option(metavar="FILE", help="The request to send, as .npy or .npz.")
 ]
+Sequences = Annotated[
+    int | None,
+    typer.Option(min=1, max=512, help="With `generate` or `state`: how many run at once."),
+]
+PromptTokens = Annotated[
+    int | None, typer.Option(min=1, help="With `generate`: in each prompt. Default: 32.")
+]
+AnswerTokens = Annotated[
+    int | None, typer.Option(min=1, help="With `generate`: in each answer. Default: 128.")
+]
 TokenFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Holds the server's token.")]
 Ca = Annotated[
     Path | None, typer.Option(metavar="FILE", help="For TLS: who signed the server's certificate.")
@@ -122,7 +132,7 @@ def run(
     key: Key = None,
     json: Json = False,
 ) -> None:
-    """Stream files through a pipeline."""
+    """Stream files through a pipeline. With `state`, they are one sequence."""
     from stageline.cli import run
     from stageline.cli.target import Endpoint
 
@@ -164,6 +174,9 @@ def bench(
         float, typer.Option(min=0.01, help="How long to measure throughput, and then latency.")
     ] = 3.0,
     sample: Sample = None,
+    sequences: Sequences = None,
+    prompt_tokens: PromptTokens = None,
+    answer_tokens: AnswerTokens = None,
     token_file: TokenFile = None,
     ca: Ca = None,
     cert: Cert = None,
@@ -172,9 +185,11 @@ def bench(
 ) -> None:
     """Measure throughput, latency and each stage's share of the time."""
     from stageline.cli import bench
+    from stageline.cli.load import LoadFlags
     from stageline.cli.target import Endpoint
 
-    bench.main(Endpoint(target, token_file, ca, cert, key), seconds, sample, json)
+    flags = LoadFlags(sample, sequences, prompt_tokens, answer_tokens)
+    bench.main(Endpoint(target, token_file, ca, cert, key), seconds, flags, json)
 
 
 class Goal(StrEnum):
@@ -214,6 +229,12 @@ def plan(
     memory: Annotated[
         str | None, typer.Option(metavar="SIZES", help="Each worker's limit: 8GiB, or 20GiB,4GiB.")
     ] = None,
+    max_context: Annotated[
+        int | None, typer.Option(help="For a language model: tokens in a prompt and its answer.")
+    ] = None,
+    max_sequences: Annotated[
+        int | None, typer.Option(help="For a language model: answers at one time.")
+    ] = None,
     token_file: TokenFile = None,
     ca: Ca = None,
     html: Html = None,
@@ -230,7 +251,9 @@ def plan(
 
     workers = plan.parse_workers(devices, memory, token_file, ca)
     lower: list[Literal["bf16", "fp16", "tf32"]] = [each.value for each in allow or ()]
-    plan.main(model, workers, shape or [], sample, goal.value, lower, output, html, json, force)
+    limits = {"max_context": max_context, "max_sequences": max_sequences}
+    given = plan.parse_sizes(shape or [], sample, limits)
+    plan.main(model, workers, given, goal.value, lower, output, html, json, force)
 
 
 @app.command(epilog=_examples("verify pipeline.yaml --sample a.npz"))
@@ -238,8 +261,13 @@ def verify(
     config: Config,
     sample: Sample = None,
     tolerance: Annotated[
-        float, typer.Option(min=0, help="As a share of each tensor's largest value.")
-    ] = 1e-4,
+        float | None,
+        typer.Option(
+            min=0,
+            help="As a share of each tensor's largest value. Default: 1e-4, and more for a "
+            "language model.",
+        ),
+    ] = None,
     json: Json = False,
 ) -> None:
     """Compare a pipeline with its unsplit model, and name the first tensor that differs."""
@@ -253,6 +281,9 @@ def profile(
     config: Config,
     seconds: Annotated[float, typer.Option(min=0.01, help="How long to run it full.")] = 3.0,
     sample: Sample = None,
+    sequences: Sequences = None,
+    prompt_tokens: PromptTokens = None,
+    answer_tokens: AnswerTokens = None,
     trace: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Gets a timeline that Perfetto opens.")
     ] = None,
@@ -261,8 +292,10 @@ def profile(
 ) -> None:
     """Show the time by stage and by node, and name the bottleneck."""
     from stageline.cli import profile
+    from stageline.cli.load import LoadFlags
 
-    profile.main(config, seconds, sample, trace, html, json)
+    flags = LoadFlags(sample, sequences, prompt_tokens, answer_tokens)
+    profile.main(config, seconds, flags, trace, html, json)
 
 
 @app.command(epilog=_examples("build pipeline.yaml -o model.stageline"))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from stageline.cli.bench import percentiles, title
 from stageline.cli.drawing import choose_window, stack_detours
 from stageline.cli.terminal import duration
 from stageline.pipeline.planner.cutting import show_bytes
@@ -32,6 +33,7 @@ def render_page(profile: Profile, ranking: Ranking | None = None) -> str:
     return templates.get_template("page.html").render(
         profile=profile,
         ranking=ranking,
+        waits={title(key): ranks for key, ranks in percentiles(profile.times).items()},
         advice=advise(profile),
         window=choose_window(profile),
         detours=stack_detours(profile.traffic),

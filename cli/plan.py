@@ -1,7 +1,7 @@
 """`stageline plan`."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -23,13 +23,13 @@ from stageline.pipeline.config.values import parse_device, parse_named_shape, pa
 from stageline.pipeline.core.backends import Precision
 from stageline.pipeline.core.hub import is_url
 from stageline.pipeline.core.plan import Device, Host
-from stageline.pipeline.graph.model import load_model
 from stageline.pipeline.partition.layouts import Goal
 from stageline.pipeline.planner.cutting import show_bytes
-from stageline.pipeline.planner.sample import Sampler
 from stageline.pipeline.tools.candidates import DeviceSlot, find_layouts
 from stageline.pipeline.tools.profile import take_profile
+from stageline.pipeline.tools.subject import Sizes, read_subject
 from stageline.pipeline.tools.trial import Candidate, Trial
+from stageline.pipeline.tools.workload import Answers
 
 _COLUMNS = "Predicted", "Measured", "Memory", "Resident"
 _PROFILE_SECONDS = 2
@@ -38,8 +38,7 @@ _PROFILE_SECONDS = 2
 def main(
     source: str,
     workers: Sequence[DeviceSlot],
-    shapes: Sequence[str],
-    sample_file: Path | None,
+    sizes: Sizes,
     goal: Goal,
     lower: Sequence[Precision],
     output: Path,
@@ -47,12 +46,11 @@ def main(
     as_json: bool,
     force: bool,
 ) -> None:
-    given = dict(parsed("--shape", each, parse_named_shape) for each in shapes)
     if output.suffix not in (".yaml", ".yml"):
         raise ConfigError(f"cannot write {output}; give -o a .yaml file")
     hosts = [each.device.site for each in workers if isinstance(each.device.site, Host)]
     access = [file for host in hosts for file in (host.token_file, host.ca)]
-    read = chain([sample_file, *access], model_files(source))
+    read = chain([sizes.sample_file, *access], model_files(source))
     check_outputs([("-o", output), ("--html", html)], read)
     for path, comment in (output, YAML), (html, HTML):
         if path and not force:
@@ -64,22 +62,17 @@ def main(
         write_output(path, stamped(text, comment))
 
     with working("reading the model"):
-        model = load_model(source)
-        sample = Sampler(given, sample_file).whole(model.inputs)
-        common: dict[str, Any] = {"model": source}
-        if sample_file:
-            common["sample"] = str(sample_file)
-        else:
-            common["shapes"] = {name: list(array.shape) for name, array in sample.items()}
-        layouts = find_layouts(model, sample, workers, goal, lower)
-        candidates = Trial(model, sample, common, goal, layouts).run()
+        subject = read_subject(source, sizes, len(workers), goal)
+        layouts = find_layouts(subject, workers, goal, lower)
+        candidates = Trial(subject, goal, layouts).run()
 
-    report = _Findings(candidates, goal, layouts.lower_bound)
+    report = _Findings(candidates, goal, layouts.lower_bound, subject.answers)
     write(output, report.as_yaml(output.parent), YAML)
     if html:
         config = configure(output)
         with started(config) as pipeline, working("profiling the winner"):
-            profile = take_profile(pipeline, config, sample, _PROFILE_SECONDS)
+            workload = subject.workload(candidates[0].layout.setting.batch)
+            profile = take_profile(pipeline, config, workload, _PROFILE_SECONDS)
         write(html, render_page(profile, report.ranking()), HTML)
     if as_json:
         print_json(report.as_json() | {"written": str(output)})
@@ -88,6 +81,13 @@ def main(
         out.print(f"Wrote {output}. Check it with: stageline verify {output}", soft_wrap=True)
         if html:
             out.print(f"Wrote {html}. Open it in a browser.", soft_wrap=True)
+
+
+def parse_sizes(
+    shapes: Sequence[str], sample_file: Path | None, limits: Mapping[str, int | None]
+) -> Sizes:
+    named = dict(parsed("--shape", each, parse_named_shape) for each in shapes)
+    return Sizes(named, sample_file, {k: v for k, v in limits.items() if v is not None})
 
 
 def parse_workers(
@@ -122,9 +122,15 @@ def parse_workers(
 class _Findings:
     """The outcome of a trial, as a table, as JSON and as a configuration."""
 
-    def __init__(self, candidates: Sequence[Candidate], goal: Goal, lower_bound: float) -> None:
+    def __init__(
+        self,
+        candidates: Sequence[Candidate],
+        goal: Goal,
+        lower_bound: float,
+        answers: Answers | None,
+    ) -> None:
         self._candidates, self._goal, self._bound = candidates, goal, lower_bound
-        self._winner = candidates[0]
+        self._winner, self._answers = candidates[0], answers
 
     def as_json(self) -> dict[str, Any]:
         layouts = [
@@ -188,6 +194,10 @@ class _Findings:
             f"Predicted {predicted} and measured {measured}, which is "
             f"{self._bound / winner.seconds:.0%} as fast as the bound of {bound}.",
         ]
+        if answers := self._answers:
+            what = f"Tokens a second {answers.fullness}"
+            what = "Times between the tokens of one sequence" if self._goal == "latency" else what
+            lines.append(f"{what}: {answers}. Memory counts a full cache.")
         if len(winner.layout.stages) == 1:
             lines.append("Splitting does not pay here, so this is one stage.")
         return lines

@@ -4,11 +4,12 @@ from dataclasses import asdict
 from itertools import chain
 from pathlib import Path
 
-from stageline.cli.bench import show_stages
+from stageline.cli.bench import percentiles, show_speeds, show_stages
+from stageline.cli.load import LoadFlags
 from stageline.cli.outfile import check_outputs, write_output
 from stageline.cli.page import render_page
 from stageline.cli.perfetto import render_trace
-from stageline.cli.target import sample_for, started
+from stageline.cli.target import kind_of, started
 from stageline.cli.terminal import duration, out, print_json, table, working
 from stageline.pipeline.config.configure import configure
 from stageline.pipeline.config.sources import config_files
@@ -21,18 +22,19 @@ _SHOWN = 8  # nodes of each stage
 def main(
     path: Path,
     seconds: float,
-    sample_file: Path | None,
+    flags: LoadFlags,
     trace: Path | None,
     html: Path | None,
     as_json: bool,
 ) -> None:
     config = configure(path)
-    read = chain([sample_file], config_files(config))
+    flags.check(kind_of(config))
+    read = chain([flags.sample_file], config_files(config))
     check_outputs([("--trace", trace), ("--html", html)], read)
     with started(config) as pipeline:
-        sample = sample_for(pipeline, config, sample_file)
+        workload = flags.workload(pipeline, config)
         with working("measuring throughput"):
-            profile = take_profile(pipeline, config, sample, seconds)
+            profile = take_profile(pipeline, config, workload, seconds)
     if trace:
         write_output(trace, render_trace(profile))
     if html:
@@ -40,17 +42,20 @@ def main(
 
     if as_json:
         stages = profile.stages
-        report = {"throughput": profile.rate, "bottleneck": bottleneck(stages), "stages": stages}
+        report = workload.describe() | {"throughput": profile.rate} | percentiles(profile.times)
+        report |= {"bottleneck": bottleneck(stages), "stages": stages}
         print_json(report | {"nodes": list(map(asdict, profile.nodes))})
         return
-    _show(profile)
+    _show_nodes(profile)
+    show_speeds(workload, profile.rate, profile.times)
+    show_stages(profile.stages)
     if trace:
         out.print(f"Wrote {trace}. Open it at https://ui.perfetto.dev", soft_wrap=True)
     if html:
         out.print(f"Wrote {html}. Open it in a browser.", soft_wrap=True)
 
 
-def _show(profile: Profile) -> None:
+def _show_nodes(profile: Profile) -> None:
     rows = table("Stage", "Node", "Operator", numbers=("Time", "Of its stage"))
     for stage in profile.stages:
         own = [node for node in profile.nodes if node.stage == stage["name"]]
@@ -62,5 +67,3 @@ def _show(profile: Profile) -> None:
             rows.add_row(stage["name"], name, operator, duration(time), f"{time / total:.0%}")
         rows.add_section()
     out.print(rows)
-    out.print(f"Throughput  {profile.rate:,.1f} requests/s, with the pipeline full")
-    show_stages(profile.stages)

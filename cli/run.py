@@ -2,15 +2,16 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from itertools import chain
 from pathlib import Path
 
 from stageline.cli.outfile import check_outputs
-from stageline.cli.target import Endpoint, opened
+from stageline.cli.target import Endpoint, Kind, kind_of, opened
 from stageline.cli.terminal import counter, duration, err, out, print_json
 from stageline.common.arrays import Inputs
 from stageline.common.calls import Calls
-from stageline.common.errors import InputError, StagelineError
+from stageline.common.errors import ConfigError, InputError, StagelineError
 from stageline.common.result import Result
 from stageline.common.stream import Answer
 from stageline.pipeline.core.arrayfile import read_arrays, write_arrays
@@ -21,7 +22,7 @@ def main(target: Endpoint, inputs: Sequence[Path], folder: Path, as_json: bool) 
     outputs = _prepare_outputs(target, inputs, folder)
     written: list[str] = []
     failed: dict[Path, StagelineError] = {}
-    with opened(target) as (pipeline, _), counter() as progress:
+    with opened(target, _check) as (pipeline, _), counter() as progress:
         started = time.monotonic()
         for path, answer in progress.track(_answers(pipeline, inputs), total=len(inputs)):
             if isinstance(answer, Result):
@@ -44,6 +45,11 @@ def main(target: Endpoint, inputs: Sequence[Path], folder: Path, as_json: bool) 
     return max((2 if isinstance(error, InputError) else 1 for error in failed.values()), default=0)
 
 
+def _check(kind: Kind) -> None:
+    if kind == "generate":
+        raise ConfigError("a language model takes prompts, not arrays; use `stageline chat`")
+
+
 def _prepare_outputs(target: Endpoint, inputs: Sequence[Path], folder: Path) -> dict[Path, Path]:
     """Where each result goes. Refuses, before anything starts, a call that would lose a file."""
     for path in inputs:
@@ -59,6 +65,7 @@ def _prepare_outputs(target: Endpoint, inputs: Sequence[Path], folder: Path) -> 
 
 
 def _answers(pipeline: Calls, paths: Sequence[Path]) -> Iterator[tuple[Path, Answer]]:
+    """With `state`, the files are the requests of one sequence."""
     names = [spec["name"] for spec in pipeline.describe()["inputs"]]
     sent: list[Path] = []
     unreadable: list[tuple[Path, Answer]] = []
@@ -73,8 +80,9 @@ def _answers(pipeline: Calls, paths: Sequence[Path]) -> Iterator[tuple[Path, Ans
                 sent.append(path)
                 yield arrays
 
-    for i, answer in enumerate(pipeline.stream(requests(), return_errors=True)):
-        yield sent[i], answer
+    with pipeline.sequence() if kind_of(pipeline) else nullcontext(pipeline) as caller:
+        for i, answer in enumerate(caller.stream(requests(), return_errors=True)):
+            yield sent[i], answer
     yield from unreadable
 
 

@@ -1,9 +1,9 @@
 """What the commands work on: a pipeline that they start, or a server."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from stageline.cli.terminal import working
 from stageline.common.arrays import Array
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from stageline.pipeline.pipeline import Pipeline
 
 SCHEME = "grpc://"
+
+Kind = Literal["state", "generate"] | None  # what a pipeline's sequences are, if it has any
 
 
 class Endpoint(NamedTuple):
@@ -40,17 +42,22 @@ class Endpoint(NamedTuple):
 
 
 @contextmanager
-def opened(target: Endpoint) -> Iterator[tuple[Calls, Config | None]]:
+def opened(
+    target: Endpoint, check: Callable[[Kind], None] = lambda _: None
+) -> Iterator[tuple[Calls, Config | None]]:
+    """`check` may refuse it before anything starts."""
     where, token_file, *certificates = target
     if where.startswith(SCHEME):
         from stageline.client import Client
 
         with Client(where, read_token(token_file) if token_file else None, *certificates) as client:
+            check(kind_of(client))
             yield client, None
     elif token_file or any(certificates):
         raise ConfigError(f"a token and certificates are for a server, given as {SCHEME}ADDRESS")
     else:
         config = configure(where)
+        check(kind_of(config))
         with started(config) as pipeline:
             yield pipeline, config
 
@@ -65,6 +72,11 @@ def started(config: Config) -> Iterator["Pipeline"]:
         yield pipeline
     finally:
         pipeline.stop(timeout=0)  # only Ctrl-C or an error leaves work behind
+
+
+def kind_of(source: Config | Calls) -> Kind:
+    keys = dict(source) if isinstance(source, Config) else source.describe()
+    return "generate" if keys.get("generate") else "state" if keys.get("state") else None
 
 
 def sample_for(pipeline: Calls, config: Config | None, file: Path | None) -> dict[str, Array]:

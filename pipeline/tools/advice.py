@@ -12,6 +12,8 @@ _COPYING = 0.25  # of a stage's time
 _ONE_NODE = 0.7  # of a stage's time: no cut can even that out
 _OVERSUBSCRIBED = 1.25  # busy threads for each core
 
+_MORE_SEQUENCES = "Run more sequences at once, with a higher `max_sequences` if need be"
+
 
 class Advice(NamedTuple):
     """One thing that limits the pipeline, and what to do about it."""
@@ -34,19 +36,23 @@ def _starved(profile: Profile) -> Iterator[Advice]:
     if busy >= _BUSY:
         return
     idle = f"no stage is busy more than {busy:.0%} of the time"
+    in_sequences = profile.plan.state or profile.plan.decoder
     if profile.front > busy:
         batching = "Raise `batching.max_size`" if profile.config.batching else "Turn `batching` on"
+        larger = f"{batching} or send more rows in each request"
+        if in_sequences:
+            larger = _MORE_SEQUENCES if profile.plan.decoder else "Send more in each request"
         fewer = ", and use fewer stages" * (len(profile.stages) > 1)
         yield Advice(
             f"The front process is the limit: it uses {profile.front:.0%} of a core, and {idle}.",
-            f"{batching} or send more rows in each request{fewer}. Its cost is for each request "
-            "and each stage, so faster stages would gain nothing.",
+            f"{larger}{fewer}. Its cost is for each {'step' if profile.plan.decoder else 'request'}"
+            " and each stage, so faster stages would gain nothing.",
         )
     else:
+        more = _MORE_SEQUENCES if in_sequences else "Raise `queue.depth` if runs take uneven times"
         yield Advice(
             f"The workers wait for work: {idle}.",
-            "Raise `queue.depth` if runs take uneven times, and check that other programs leave "
-            "the cores free.",
+            f"{more}, and check that other programs leave the cores free.",
         )
 
 
@@ -116,6 +122,13 @@ def _copying(profile: Profile, stage: int) -> Iterator[Advice]:
     share = times["copy"] / (times["copy"] + times["compute"])
     if share < _COPYING or profile.busy(stage) < _BUSY:
         return
+    if profile.plan.decoder and not plan.site:
+        yield Advice(
+            f"Stage {plan.name!r} spends {share:.0%} of its time copying its cache for each step.",
+            "Only GroupQueryAttention on `cpu` works in the cache itself; onnxruntime-genai's "
+            "builder exports models with it.",
+        )
+        return
     size = sum(each.size for each in profile.traffic if stage in (each.source, each.target))
     remedy = "Return smaller tensors" if plan.part.function else "Cut where the tensors are smaller"
     if len(profile.stages) == 1:
@@ -129,10 +142,11 @@ def _copying(profile: Profile, stage: int) -> Iterator[Advice]:
 
 def _eager(profile: Profile, stage: int) -> Iterator[Advice]:
     plan = profile.plan.stages[stage]
-    if plan.part.function:
+    on_gpu = plan.replicas[0].device.backend.is_gpu
+    # A CPU replays by binding to the slot, where a sequence's tensors do not lie.
+    if plan.part.function or (not on_gpu and (profile.plan.state or profile.plan.decoder)):
         return
     modes = [each.mode for each in profile.slices if each.stage == stage]
-    on_gpu = plan.replicas[0].device.backend.is_gpu
     if 2 * modes.count("replay") < len(modes):
         remedy = (
             "It has strings, or shapes that depend on the data. Give those nodes a small stage of "

@@ -30,6 +30,7 @@ from stageline.pipeline.probe.process import ProbeProcess
 from stageline.pipeline.probe.tasks import Arrays
 from stageline.pipeline.stages.stage import DeviceInfo
 from stageline.pipeline.tools.overheads import measure_overheads
+from stageline.pipeline.tools.subject import Subject
 
 MAX_WORKERS = 16
 BATCHES = (4, 16, 64)
@@ -60,8 +61,7 @@ class Layouts(NamedTuple):
 
 
 def find_layouts(
-    model: Model,
-    sample: Arrays,
+    subject: Subject,
     workers: Sequence[DeviceSlot],
     goal: Goal,
     lower: Sequence[Precision],
@@ -69,6 +69,7 @@ def find_layouts(
     """`lower` are the precisions that may be used besides fp32."""
     if len(workers) > MAX_WORKERS:
         raise ConfigError(f"{len(workers)} devices are too many to search; give {MAX_WORKERS}")
+    model, sample = subject.model, subject.sample
     machines, listed = Machines(), [worker.device for worker in workers]
     alike: dict[tuple[DeviceInfo, float, Site | None], list[Device]] = {}
     for device, limit in workers:
@@ -83,7 +84,8 @@ def find_layouts(
 
     overheads = measure_overheads()
     threads = {1, *(max(1, overheads.cores // count) for count in range(1, listed.count(CPU) + 1))}
-    batches = BATCHES if goal == "throughput" and _can_batch(model, sample) else ()
+    may_batch = goal == "throughput" and not subject.cache and _can_batch(model, sample)
+    batches = BATCHES if may_batch else ()
     groups, precisions = [], dict[Device, Precision]()
     with ProbeProcess() as probe:
         profiler = NodeProfiler(probe, model, sample, min(memory for _, memory, _ in alike))
@@ -97,12 +99,16 @@ def find_layouts(
         sizes = profiler.sizes()
 
     unbatched = [group.speeds[Setting(1, 1)] for group in groups]
-    costs = Costs(model.graph, model.graph.nodes, model.specs, sizes, unbatched)
+    costs = Costs(model.graph, model.graph.nodes, model.specs, sizes, unbatched, subject.cache)
     log.info("searching")
     search = LayoutSearch(costs, groups, overheads, goal)
-    if best_first := search.best_first():
-        return Layouts(best_first, search.plain(), search.lower_bound(), precisions)
-    raise _impossible(costs, groups, overheads)
+    best_first, plain = (
+        [replace(layout, seconds=layout.seconds / subject.results) for layout in layouts]
+        for layouts in (search.best_first(), search.plain())
+    )
+    if not best_first:
+        raise _impossible(costs, groups, overheads, bool(subject.cache))
+    return Layouts(best_first, plain, search.lower_bound() / subject.results, precisions)
 
 
 def _can_batch(model: Model, sample: Arrays) -> bool:
@@ -155,7 +161,9 @@ def _total(speed: Speed) -> float:
     return sum(filter(math.isfinite, speed.seconds))
 
 
-def _impossible(costs: Costs, groups: Sequence[DeviceGroup], overheads: Overheads) -> ConfigError:
+def _impossible(
+    costs: Costs, groups: Sequence[DeviceGroup], overheads: Overheads, has_cache: bool
+) -> ConfigError:
     roomy = [replace(group, memory=math.inf) for group in groups]
     layouts = LayoutSearch(costs, roomy, overheads, "throughput").best_first()
     if not layouts:
@@ -165,4 +173,7 @@ def _impossible(costs: Costs, groups: Sequence[DeviceGroup], overheads: Overhead
     longest = max(layouts, key=lambda layout: len(layout.stages))
     speeds = [by_device[stage.devices[0]].speeds[Setting(1, 1)] for stage in longest.stages]
     enough = least_memory(costs, list(map(costs.seconds, speeds)))
-    return ConfigError(f"no layout fits the memory; give each device {enough}, or add devices")
+    less = "lower --max-context or --max-sequences, " * has_cache
+    return ConfigError(
+        f"no layout fits the memory; {less}give each device {enough}, or add devices"
+    )

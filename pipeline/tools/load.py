@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,52 +10,48 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from stageline.common.arrays import Inputs
 from stageline.common.calls import Calls
+from stageline.common.sequence import SequenceCalls
 from stageline.pipeline.stages.stage import PHASES
 
 Stages = list[dict[str, Any]]
 Totals = dict[tuple[str, str], float]  # by stage, and by phase or "count"
-Streamer = Callable[..., Iterator[object]]  # is called like `Calls.stream`
 
 
-def throughput(
-    pipeline: Calls, request: Inputs, seconds: float, batch: int = 1, stream: Streamer | None = None
-) -> float:
+def count_workers(pipeline: Calls) -> int:
+    return sum(max(1, len(stage["pids"])) for stage in pipeline.describe()["stages"])
+
+
+def enough_for(workers: int) -> int:
+    """Requests or batches that keep every worker busy. More would only queue."""
+    return 3 * workers + 1
+
+
+def throughput(pipeline: Calls, request: Inputs, seconds: float, batch: int = 1) -> float:
     """Requests per second, with the pipeline full: filling and draining it are not counted."""
-    workers = sum(max(1, len(stage["pids"])) for stage in pipeline.describe()["stages"])
-    # Enough to keep every worker busy. More would only queue, and prolong the run.
-    window, wave = batch * (3 * workers + 1), batch * workers
+    workers = count_workers(pipeline)
+    window, wave = batch * enough_for(workers), batch * workers
     done: list[float] = []
 
     def requests() -> Iterator[Inputs]:
         while len(done) <= wave or done[-1] < done[wave] + seconds:
             yield request
 
-    for _ in (stream or pipeline.stream)(requests(), max_in_flight=window):
+    for _ in pipeline.stream(requests(), max_in_flight=window):
         done.append(time.monotonic())
     # Results come in waves, a batch from each worker, so only whole waves give a true rate.
     waves = done[wave:-wave:wave]
     return wave * (len(waves) - 1) / (waves[-1] - waves[0])
 
 
-def measure_stages(
-    pipeline: Calls, request: Inputs, seconds: float, batch: int, stream: Streamer | None = None
-) -> tuple[float, Stages]:
-    """The throughput, and the stages' times meanwhile."""
-    pipeline.infer(request)
-    before = stage_totals(pipeline)
-    rate = throughput(pipeline, request, seconds, batch, stream)
-    return rate, stage_report(pipeline, before)
-
-
 def bottleneck(stages: Stages) -> str:
     return str(max(stages, key=lambda stage: stage["share"])["name"])
 
 
-def latencies(pipeline: Calls, request: Inputs, seconds: float) -> list[float]:
+def latencies(caller: Calls | SequenceCalls, request: Inputs, seconds: float) -> list[float]:
     """With one request at a time."""
     ends = [time.monotonic()]
     while ends[-1] < ends[0] + seconds:
-        pipeline.infer(request)
+        caller.infer(request)
         ends.append(time.monotonic())
     return list(np.diff(ends))
 

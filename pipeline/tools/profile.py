@@ -2,11 +2,10 @@
 
 import logging
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
-from stageline.common.arrays import Array
 from stageline.pipeline.config.keys import Config
 from stageline.pipeline.core.cores import cpu_quota, usable_cores
 from stageline.pipeline.core.plan import Device, Plan
@@ -14,11 +13,13 @@ from stageline.pipeline.graph.graph import display_name
 from stageline.pipeline.graph.model import load_model
 from stageline.pipeline.pipeline import Pipeline
 from stageline.pipeline.planner.profiler import NodeProfiler
+from stageline.pipeline.planner.sample import sample_of
 from stageline.pipeline.probe.process import ProbeProcess
 from stageline.pipeline.probe.trace import StageTrace, trace
-from stageline.pipeline.tools.load import Stages, bottleneck, measure_stages
-from stageline.pipeline.tools.timeline import RunLog, Slice, lay_out
+from stageline.pipeline.tools.load import Stages, bottleneck, stage_report, stage_totals
+from stageline.pipeline.tools.timeline import Slice, lay_out, recorded_runs
 from stageline.pipeline.tools.traffic import Traffic, find_traffic
+from stageline.pipeline.tools.workload import Answers, Times, Workload
 
 log = logging.getLogger(__name__)
 
@@ -57,12 +58,14 @@ class Profile:
     plan: Plan
     described: Stages  # by `describe`
     stages: Stages  # by `stage_report`
-    rate: float  # requests per second
+    rate: float  # requests or tokens per second
     front: float  # the cores that the front process keeps busy
     cores: float  # that there are for it and the workers here
     slices: list[Slice]
     traffic: list[Traffic]
     nodes: list[NodeTime]  # the slowest first
+    times: Times = field(default_factory=dict)  # that callers waited
+    load: str = ""  # the workload, in words
 
     @property
     def slowest(self) -> int:
@@ -70,17 +73,20 @@ class Profile:
 
     @cached_property
     def tracks(self) -> list[Track]:
-        """`busy` comes from the rate, so that filling and draining do not count as rest."""
-        tracks = []
+        """`busy` comes from the rate, so that filling and draining do not count as rest.
+
+        A language model's steps are not its tokens, and its rate counts all of the time anyway.
+        """
+        tracks, elapsed = [], max(each.end for each in self.slices)
         for i, stage in enumerate(self.plan.stages):
             runs = [each for each in self.slices if each.stage == i]
             requests = len({request for each in runs for request in each.requests})
             for replica, placement in enumerate(stage.replicas):
                 own = [each for each in runs if each.replica == replica]
-                seconds = sum((each.end - each.start) / requests for each in own)
+                seconds = sum(each.end - each.start for each in own)
                 name = f"{stage.name} #{replica}" if len(stage.replicas) > 1 else stage.name
-                busy = min(1, seconds * self.rate)
-                tracks.append(Track(i, replica, name, placement.device, own, busy))
+                busy = seconds / (elapsed if self.plan.decoder else max(1, requests) / self.rate)
+                tracks.append(Track(i, replica, name, placement.device, own, min(1, busy)))
         return tracks
 
     def busy(self, stage: int) -> float:
@@ -88,28 +94,31 @@ class Profile:
         return sum(own) / len(own)
 
 
-def take_profile(
-    pipeline: Pipeline, config: Config, sample: Mapping[str, Array], seconds: float
-) -> Profile:
-    plan, run_log = pipeline._engine.plan, RunLog(pipeline._engine)
-    batch = config.batching.max_size if config.batching else 1
-    started, used = time.monotonic(), time.process_time()
-    rate, stages = measure_stages(pipeline, sample, seconds, batch, run_log.stream)
+def take_profile(pipeline: Pipeline, config: Config, workload: Workload, seconds: float) -> Profile:
+    plan = pipeline._engine.plan
+    workload.warm_up(pipeline)
+    before, started, used = stage_totals(pipeline), time.monotonic(), time.process_time()
+    with recorded_runs(pipeline._engine) as runs:
+        rate, times = workload.run_full(pipeline, seconds)
     front = (time.process_time() - used) / (time.monotonic() - started)
     log.info("timing the nodes")
-    inputs = pipeline._engine.signature.check_all(sample)
+    sample = sample_of(plan, config) if isinstance(workload, Answers) else {**workload.request}
+    sample |= {each.input: each.zeros(sample) for each in plan.state}
+    inputs = [sample[spec.name] for spec in plan.inputs]
     steps = trace(plan, inputs)
     return Profile(
         config,
         plan,
         pipeline.describe()["stages"],
-        stages,
+        stage_report(pipeline, before),
         rate,
         front,
         min(len(usable_cores()), cpu_quota()),
-        lay_out(run_log.runs),
+        lay_out(runs),
         find_traffic(plan, inputs, steps),
         sorted(_time_nodes(plan, steps), key=lambda node: -node.seconds),
+        times,
+        str(workload),
     )
 
 

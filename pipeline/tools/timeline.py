@@ -1,13 +1,12 @@
 """What each worker did when, while the pipeline was full."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
-from stageline.common.arrays import Inputs
-from stageline.common.stream import Answer
-from stageline.pipeline.runtime.calls import EngineStream
 from stageline.pipeline.runtime.engine import Engine
-from stageline.pipeline.runtime.request import Request, Run
+from stageline.pipeline.runtime.request import Run
 
 MAX_RUNS = 20_000
 
@@ -32,31 +31,20 @@ class Slice:
         return f"request {first}" if first == last else f"requests {first}-{last}"
 
 
-class RunLog:
-    """A record of the first `MAX_RUNS` runs of the requests that it streams."""
+@contextmanager
+def recorded_runs(engine: Engine) -> Iterator[list[Run]]:
+    """The first `MAX_RUNS` runs of the requests that are submitted in the block."""
+    runs: list[Run] = []
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self.runs: list[Run] = []
+    def keep(run: Run) -> None:
+        if len(runs) < MAX_RUNS:
+            runs.append(run)
 
-    def stream(self, source: Iterable[Inputs], max_in_flight: int) -> Iterator[Answer]:
-        stream = _WatchedStream(self._engine, source, lambda inputs: inputs, max_in_flight)
-        stream.runs = self.runs
-        return stream.answers(return_errors=False)
-
-
-class _WatchedStream(EngineStream[Inputs]):
-    """A stream that adds its requests' runs to `runs`."""
-
-    runs: list[Run]
-
-    def _on_accept(self, request: Request) -> None:
-        request.on_run = self._keep
-        super()._on_accept(request)
-
-    def _keep(self, run: Run) -> None:
-        if len(self.runs) < MAX_RUNS:
-            self.runs.append(run)
+    engine.on_run = keep
+    try:
+        yield runs
+    finally:
+        engine.on_run = None
 
 
 def lay_out(runs: Sequence[Run]) -> list[Slice]:
@@ -67,11 +55,14 @@ def lay_out(runs: Sequence[Run]) -> list[Slice]:
     """
     origin = min(run.report.started for run in runs)
     free_at: dict[tuple[int, int], float] = {}
-    batches: dict[tuple[int, int], int] = {}
+    batches: dict[tuple[int, int, int], int] = {}
+    steps = Counter[tuple[int, int, int]]()  # those of one answer share its id, and keep order
     slices = []
     for stage, replica, (_, mode, started, compute, copy, *_), first, last, piece in runs:
         start = max(started - origin, free_at.get((stage, replica), 0))
         end = free_at[stage, replica] = max(start, started - origin + compute + copy)
-        batch, requests = batches.setdefault((first, piece), len(batches)), range(first, last + 1)
+        steps[first, piece, stage] += 1
+        batch = batches.setdefault((first, piece, steps[first, piece, stage]), len(batches))
+        requests = range(first, last + 1)
         slices.append(Slice(stage, replica, start, end, compute, copy, mode, batch, requests))
     return slices

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from stageline.common.arrays import Array, pack_strings
 from stageline.pipeline.core.plan import Plan, TensorSpec
 from stageline.pipeline.probe.trace import StageTrace
+from stageline.pipeline.runtime.holding import holder
 
 
 class SizedTensor(NamedTuple):
@@ -35,14 +36,25 @@ def find_traffic(plan: Plan, inputs: Sequence[Array], steps: Sequence[StageTrace
         for tensor, named in zip(stage.writes, step.outputs.items(), strict=True):
             made[tensor] = i, _weigh(*named)
     links: dict[tuple[int, int], list[SizedTensor]] = {}
+    staying = _staying(plan)
     for target, reads in enumerate([*(stage.reads for stage in plan.stages), plan.results]):
-        for tensor in dict.fromkeys(reads):
+        for tensor in dict.fromkeys(each for each in reads if each not in staying):
             source, each = made[tensor]
             links.setdefault((source, target), []).append(each)
     return [
         Traffic(*ends, sorted(tensors, key=lambda each: -each.size))
         for ends, tensors in sorted(links.items())
     ]
+
+
+def _staying(plan: Plan) -> set[int]:
+    """The tensors that never leave a stage. A decoder's make its inputs, and sample its logits."""
+    if plan.decoder:
+        return {*range(len(plan.inputs)), *plan.results}
+    held = [each for each in plan.state if holder(plan, each) is not None]
+    inputs, outputs = {each.input for each in held}, {each.output for each in held}
+    read = {i for i, spec in enumerate(plan.inputs) if spec.name in inputs}
+    return read | {t for t, s in zip(plan.results, plan.outputs, strict=True) if s.name in outputs}
 
 
 def _weigh(name: str, array: Array) -> SizedTensor:

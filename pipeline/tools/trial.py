@@ -4,7 +4,7 @@ import logging
 import re
 import statistics
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,12 +14,12 @@ from stageline.common.errors import ConfigError
 from stageline.pipeline.core.cores import usable_cores
 from stageline.pipeline.core.plan import Host
 from stageline.pipeline.graph.graph import name_of, reads, writes
-from stageline.pipeline.graph.model import Model
+from stageline.pipeline.graph.ir import ir
+from stageline.pipeline.partition.kept import held_by
 from stageline.pipeline.partition.layouts import Goal, Layout, StageLayout
 from stageline.pipeline.pipeline import Pipeline
-from stageline.pipeline.probe.tasks import Arrays
 from stageline.pipeline.tools.candidates import Layouts
-from stageline.pipeline.tools.load import latencies, throughput
+from stageline.pipeline.tools.subject import Subject
 
 _FAVOURITES = 3
 _SECONDS = 0.4  # for each layout in a round
@@ -54,12 +54,8 @@ class Candidate:
 class Trial:
     """A comparison of the most promising layouts as running pipelines."""
 
-    def __init__(
-        self, model: Model, sample: Arrays, common: Mapping[str, Any], goal: Goal, layouts: Layouts
-    ) -> None:
-        """`common` has the keys that every layout's configuration shares."""
-        self._model, self._sample, self._common, self._goal = model, sample, common, goal
-        self._layouts = layouts
+    def __init__(self, subject: Subject, goal: Goal, layouts: Layouts) -> None:
+        self._subject, self._goal, self._layouts = subject, goal, layouts
 
     def run(self) -> list[Candidate]:
         """The winner comes first. If a batched favourite is refused, unbatched ones step in."""
@@ -83,9 +79,9 @@ class Trial:
 
     def _run_all(self, layouts: Sequence[Layout]) -> list[Candidate]:
         candidates = [
-            Candidate(layout, {**self._common, **self._keys(layout)}) for layout in layouts
+            Candidate(layout, {**self._subject.keys, **self._keys(layout)}) for layout in layouts
         ]
-        for group in _loaded_together(candidates):
+        for group in self._loaded_together(candidates):
             with ExitStack() as stack:
                 running = []
                 for candidate in group:
@@ -106,6 +102,28 @@ class Trial:
                     candidate.resident = resident_bytes(_local_pids(pipeline, candidate.layout))
         return candidates
 
+    def _loaded_together(self, candidates: Sequence[Candidate]) -> Iterator[list[Candidate]]:
+        group: list[Candidate] = []
+        for candidate in candidates:
+            if (
+                group
+                and sum(self._needs(each.layout) for each in [*group, candidate]) > _MAX_MEMORY
+            ):
+                yield group
+                group = []
+            group.append(candidate)
+        yield group
+
+    def _needs(self, layout: Layout) -> float:
+        """A trial's short answers leave the cache all but empty."""
+        return layout.memory - sum(
+            held_by(self._subject.cache, set(self._nodes(stage))) * len(stage.devices)
+            for stage in layout.stages
+        )
+
+    def _nodes(self, stage: StageLayout) -> Sequence[ir.Node]:
+        return self._subject.model.graph.nodes[stage.nodes.start : stage.nodes.stop]
+
     def _take_turns(self, running: Sequence[tuple[Candidate, Pipeline]]) -> None:
         """A machine's speed drifts, so close layouts get many short turns."""
         deadline = time.monotonic() + _MAX_SECONDS
@@ -120,9 +138,10 @@ class Trial:
                     return
 
     def _time(self, pipeline: Pipeline, layout: Layout) -> float:
+        workload = self._subject.workload(layout.setting.batch)
         if self._goal == "latency":
-            return statistics.median(latencies(pipeline, self._sample, _SECONDS))
-        return 1 / throughput(pipeline, self._sample, _SECONDS, layout.setting.batch)
+            return statistics.median(workload.latencies(pipeline, _SECONDS))
+        return 1 / workload.run_full(pipeline, _SECONDS).rate
 
     def _keys(self, layout: Layout) -> dict[str, Any]:
         keys: dict[str, Any] = {"stages": [self._stage(layout, each) for each in layout.stages]}
@@ -131,7 +150,7 @@ class Trial:
                 files = {"token_file": site.token_file, "ca": site.ca}
                 keys["workers"] = {key: str(path) for key, path in files.items() if path}
         if layout.setting.batch > 1:
-            rows = len(next(iter(self._sample.values())))
+            rows = len(next(iter(self._subject.sample.values())))
             keys["batching"] = {"max_size": layout.setting.batch * rows}
         return keys
 
@@ -143,7 +162,7 @@ class Trial:
         elif len(devices) > 1:
             keys["replicas"] = len(devices)
         if stage is not layout.stages[-1]:
-            nodes = self._model.graph.nodes[stage.nodes.start : stage.nodes.stop]
+            nodes = self._nodes(stage)
             read = {value for node in nodes for value in reads(node)}
             ends = [name_of(writes(node)[0]) for node in nodes if read.isdisjoint(writes(node))]
             keys["until"] = ends[0] if len(ends) == 1 else ends
@@ -173,16 +192,6 @@ def _shortlist(best_first: Sequence[Layout], plain: Sequence[Layout]) -> list[La
     """The favourites, the plain layouts, and the best split, in case it is underrated."""
     split = [layout for layout in best_first if len(layout.stages) > 1]
     return list(dict.fromkeys([*best_first[:_FAVOURITES], *split[:1], *plain]))
-
-
-def _loaded_together(candidates: Sequence[Candidate]) -> Iterator[list[Candidate]]:
-    group: list[Candidate] = []
-    for candidate in candidates:
-        if group and sum(each.layout.memory for each in [*group, candidate]) > _MAX_MEMORY:
-            yield group
-            group = []
-        group.append(candidate)
-    yield group
 
 
 def _complexity(layout: Layout) -> tuple[int, int, int]:

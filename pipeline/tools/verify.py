@@ -1,7 +1,7 @@
 """Compares each stage with ONNX Runtime on the same inputs, and results with the unsplit model.
 
 The reference is given the random draws that the stages made, so that what follows from a draw is
-compared too.
+compared too. With `state`, the results are those of several requests in one sequence.
 """
 
 import logging
@@ -9,38 +9,36 @@ import math
 import re
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Literal
+from typing import NamedTuple
 
 import numpy as np
 
 from stageline.common.arrays import Array, DType
 from stageline.common.errors import StageError
-from stageline.common.waiting import Wait
+from stageline.common.result import Result
 from stageline.pipeline.config.keys import Config
 from stageline.pipeline.core.cores import any_cpu
-from stageline.pipeline.core.difference import (
-    TOLERANCE,
-    difference,
-    is_comparable,
-    tolerance_for,
-    widened,
-)
+from stageline.pipeline.core.difference import TOLERANCE, difference, is_comparable, tolerance_for
 from stageline.pipeline.core.plan import Part, Plan
 from stageline.pipeline.graph.graph import name_of, reads, writes
 from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.graph.model import load_model
 from stageline.pipeline.graph.types import Specs
+from stageline.pipeline.pipeline import Pipeline
 from stageline.pipeline.planner.planner import make_reference
+from stageline.pipeline.planner.sample import sample_of
 from stageline.pipeline.probe import tasks
 from stageline.pipeline.probe.process import ProbeProcess
 from stageline.pipeline.probe.tasks import Arrays
 from stageline.pipeline.probe.trace import StageTask, StageTrace, Tracer, trace
-from stageline.pipeline.runtime.calls import infer
 from stageline.pipeline.runtime.engine import Engine
 from stageline.pipeline.tools import exact
+from stageline.pipeline.tools.comparison import Comparison, Gap, Tolerance, Verdict, first_wrong
+from stageline.pipeline.tools.logits import compare_answers
 
 log = logging.getLogger(__name__)
 
@@ -49,65 +47,86 @@ _DECIDING = {"ArgMax", "ArgMin", "TopK", "Cast", "Equal"} | {
     f"{order}{equal}" for order in ("Greater", "Less") for equal in ("", "OrEqual")
 }
 
-Gap = Literal["random", "empty", "not finite"]  # why a tensor's values were not compared
+_REQUESTS = 5  # in the sequence of a pipeline with `state`
+
 Reference = Callable[[StageTask], Arrays]
 
 
-@dataclass(frozen=True)
-class Comparison:
-    """One tensor's difference from the reference."""
+class _Turn(NamedTuple):
+    """One request, for the pipeline and for the unsplit model."""
 
-    stage: str | None  # None: a result of the whole pipeline
-    device: str | None
-    tensor: str
-    difference: float | Gap
-    tolerance: float
-
-    @property
-    def agrees(self) -> bool | None:
-        """None if it was not compared."""
-        return None if isinstance(self.difference, str) else self.difference <= self.tolerance
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """The outcome of `verify`."""
-
-    comparisons: list[Comparison]  # of each stage's outputs, and then of the pipeline's
-    first_wrong: Comparison | None  # which may be a tensor inside a stage
-
-    @property
-    def passed(self) -> bool:
-        """A draw has no right value. Any other gap is one that a better sample would close."""
-        closable = any(each.difference in ("empty", "not finite") for each in self.comparisons)
-        return not (self.first_wrong or closable) and any(each.agrees for each in self.comparisons)
+    result: Result
+    inputs: list[Array]  # with the state that the unsplit model has come to
+    reference: Reference
 
 
 def verify(
-    config: Config, engine: Engine, sample: Mapping[str, Array], tolerance: float
+    pipeline: Pipeline, config: Config, sample: Mapping[str, Array], given: float | None
 ) -> Verdict:
-    plan = engine.plan
-    results = list(infer(engine, sample, Wait(config.load_timeout)))
+    """`given` is the user's tolerance."""
+    plan = pipeline._engine.plan
+    rounding = plan.decoder.rounding if plan.decoder else 0
+    tolerance = Tolerance(TOLERANCE, rounding) if given is None else Tolerance(given)
     # For each stage, the stage of the reference that has its model whole.
     groups = [[stage] for stage in config.line] if config.bundle else config.groups
     homes = [i for i, group in enumerate(groups) for _ in group]
-    comparisons, first_wrong = [], None
     with ProbeProcess() as probe, tempfile.TemporaryDirectory() as folder:
-        check = _Check(probe, plan, [sample[spec.name] for spec in plan.inputs], tolerance)
-        traces = {replica: check.trace(replica) for replica in _unlike_replicas(plan)}
-        for replica, steps in traces.items():
-            for stage, step in enumerate(steps):
-                own = check.stage(stage, replica, step)
-                comparisons += [each for each in own if each not in comparisons]
-                if not first_wrong and (wrong := _first_wrong(own)):
-                    first_wrong = check.first_wrong_inside(stage, replica, step) or wrong
-        reference = make_reference(config, Path(folder))
-        comparisons += check.results(results, traces[0], reference, homes)
-    return Verdict(comparisons, first_wrong or _first_wrong(comparisons))
+        whole = make_reference(config, Path(folder))
+        if plan.decoder:
+            return _verify_decoder(pipeline._engine, probe, whole, tolerance)
+        turns = list(_take_turns(pipeline, probe, whole, sample))
+        check = _Check(probe, plan, turns[-1].inputs, tolerance)
+        comparisons, wrong = check.stages()
+        comparisons += check.results(turns, whole, homes)
+    return Verdict(comparisons, wrong or first_wrong(comparisons))
 
 
-def _first_wrong(comparisons: Sequence[Comparison]) -> Comparison | None:
-    return next((each for each in comparisons if each.agrees is False), None)
+def _verify_decoder(
+    engine: Engine, probe: ProbeProcess, whole: Plan, tolerance: Tolerance
+) -> Verdict:
+    """Its stages have many outputs, so they are compared only to find which one is at fault."""
+    plan = engine.plan
+    results = compare_answers(engine, probe, whole, tolerance.on(plan.placements))
+    if not first_wrong(results):
+        return Verdict(results, None)
+    step = list(sample_of(plan, engine.config).values())
+    _, wrong = _Check(probe, plan, step, tolerance).stages()
+    return Verdict([*filter(None, [wrong]), *results], wrong or first_wrong(results))
+
+
+def _take_turns(
+    pipeline: Pipeline, probe: ProbeProcess, whole: Plan, sample: Mapping[str, Array]
+) -> Iterator[_Turn]:
+    state, timeout = pipeline._engine.plan.state, pipeline._engine.config.load_timeout
+    with pipeline.sequence() if state else nullcontext(pipeline) as caller:
+        results = [caller.infer(sample, timeout=timeout) for _ in range(_REQUESTS if state else 1)]
+    log.info("running the unsplit model")
+    feeds = {**sample, **{each.input: each.zeros(sample) for each in state}}
+    for result in results:
+        inputs = [feeds[spec.name] for spec in whole.inputs]
+        reference = _unsplit(probe, whole, inputs, [{} for _ in whole.stages])
+        yield _Turn(result, inputs, reference)
+        feeds |= {each.input: reference(tasks.run)[each.output] for each in state}
+
+
+def _unsplit(
+    probe: ProbeProcess, whole: Plan, inputs: Sequence[Array], draws: Sequence[Arrays]
+) -> Reference:
+    @cache
+    def reference(task: StageTask) -> Arrays:
+        tracer = Tracer(probe, enumerate(inputs))
+        for stage, given in zip(whole.stages, draws, strict=True):
+            tracer.run_stage(stage, any_cpu(), (), given, task)
+        outputs = zip(whole.outputs, whole.results, strict=True)
+        return {spec.name: tracer.tensors[tensor] for spec, tensor in outputs}
+
+    return reference
+
+
+def _shows_state(turns: Sequence[_Turn], name: str, tolerance: float) -> bool:
+    """Whether this result would be found wrong if the state stayed as it began."""
+    first, *later = (turn.reference(tasks.run)[name] for turn in turns)
+    return any(difference(first, each) > tolerance_for(each, tolerance) for each in later)
 
 
 def _decided_on(node: ir.Node, specs: Specs) -> list[ir.Value]:
@@ -158,18 +177,28 @@ class _Check:
     """The comparisons of one Plan with the reference, on one sample."""
 
     def __init__(
-        self, probe: ProbeProcess, plan: Plan, inputs: Sequence[Array], tolerance: float
+        self, probe: ProbeProcess, plan: Plan, inputs: Sequence[Array], tolerance: Tolerance
     ) -> None:
         """The reference runs in `probe`."""
         self._probe, self._plan, self._inputs, self._tolerance = probe, plan, inputs, tolerance
         self._contents = [_Contents(stage.part) for stage in plan.stages]
         # The sample's shapes settle these, so none of them is empty for want of better values.
         self._shapes = {name for stage in plan.stages for name in stage.part.shapes}
-
-    def trace(self, replica: int) -> list[StageTrace]:
         log.info("running each stage")
         inner = {i: contents.watched for i, contents in enumerate(self._contents)}
-        return trace(self._plan, self._inputs, inner, replica)
+        self._traces = {each: trace(plan, inputs, inner, each) for each in _unlike_replicas(plan)}
+
+    def stages(self) -> tuple[list[Comparison], Comparison | None]:
+        """Of each stage's outputs, and the first tensor that differs."""
+        comparisons: list[Comparison] = []
+        blamed = None
+        for replica, steps in self._traces.items():
+            for stage, step in enumerate(steps):
+                own = self.stage(stage, replica, step)
+                comparisons += [each for each in own if each not in comparisons]
+                if not blamed and (wrong := first_wrong(own)):
+                    blamed = self.first_wrong_inside(stage, replica, step) or wrong
+        return comparisons, blamed
 
     def stage(
         self, index: int, replica: int, step: StageTrace, names: Collection[str] = ()
@@ -178,7 +207,7 @@ class _Check:
         stage, contents = self._plan.stages[index], self._contents[index]
         log.info("comparing %s", stage)
         placement, draws = stage.replicas[replica % len(stage.replicas)], self._draws(index, step)
-        tolerance = widened(self._tolerance, [placement], contents.has_float16)
+        tolerance = self._tolerance.on([placement], contents.has_float16)
 
         @cache
         def reference(task: StageTask) -> Arrays:
@@ -206,37 +235,28 @@ class _Check:
         with ProbeProcess() as probe:
             tracer = Tracer(probe, zip(stage.reads, step.inputs.values(), strict=True))
             step = tracer.run_stage(stage, placement, names)
-        return _first_wrong(
+        return first_wrong(
             self.stage(index, replica, step, [n for n in names if n in step.outputs])
         )
 
     def results(
-        self,
-        results: Sequence[Array],
-        steps: Sequence[StageTrace],
-        whole: Plan,
-        homes: Sequence[int],
+        self, turns: Sequence[_Turn], whole: Plan, homes: Sequence[int]
     ) -> Iterator[Comparison]:
-        """The running pipeline makes draws of its own, so there `steps` stand in for it."""
-        log.info("running the unsplit model")
-        plan, contents = self._plan, [_Contents(stage.part) for stage in whole.stages]
+        """The running pipeline makes draws of its own, so there the trace stands in for it."""
+        plan, steps = self._plan, self._traces[0]
+        contents = [_Contents(stage.part) for stage in whole.stages]
         draws: list[Arrays] = [{} for _ in whole.stages]
         for index, (home, step) in enumerate(zip(homes, steps, strict=True)):
             for name, array in self._draws(index, step).items():
                 name = name if name in contents[home].types else _original(name)
                 draws[home][name] = array.astype(contents[home].types.get(name, array.dtype))
         has_float16 = any(each.has_float16 for each in contents)
-        tolerance = widened(self._tolerance, plan.placements, has_float16)
-
-        @cache
-        def reference(task: StageTask) -> Arrays:
-            tracer = Tracer(self._probe, enumerate(self._inputs))
-            for stage, given in zip(whole.stages, draws, strict=True):
-                tracer.run_stage(stage, any_cpu(), (), given, task)
-            outputs = zip(whole.outputs, whole.results, strict=True)
-            return {spec.name: tracer.tensors[tensor] for spec, tensor in outputs}
-
+        tolerance = self._tolerance.on(plan.placements, has_float16)
+        with_draws = _unsplit(self._probe, whole, self._inputs, draws)
         random = _random_tensors(whole, contents, draws)
+        places = {spec.name: i for i, spec in enumerate(plan.outputs)}
+        if any(whole.results[places[each.output]] in random for each in plan.state):
+            random |= set(whole.results)  # any later request may depend on the draw
         traced = {
             tensor: array
             for stage, step in zip(plan.stages, steps, strict=True)
@@ -248,15 +268,22 @@ class _Check:
             for tensor, name in zip(stage.writes, stage.part.outputs, strict=True)
             if name in own
         }
-        for i, (spec, result) in enumerate(zip(plan.outputs, results, strict=True)):
-            row, stand_in = partial(Comparison, None, None, spec.name), traced[plan.results[i]]
-            if whole.results[i] not in random:
-                yield row(*_judge([result], reference, spec.name, tolerance))
+        names = [spec.name for spec in plan.returned]
+        settled = [name for name in names if whole.results[places[name]] not in random]
+        for name in names:
+            row, i = partial(Comparison, None, None, name), places[name]
+            if name in settled:
+                for number, (result, _, reference) in enumerate(turns, 1):
+                    of = f"request {number}" if plan.state else None
+                    yield row(*_judge([result[name]], reference, name, tolerance), of)
                 continue
+            last, stand_in = turns[-1].result[name], traced[plan.results[i]]
             if whole.results[i] not in drawn:
-                yield row(*_judge([stand_in], reference, spec.name, tolerance))
-            alike = (result.dtype, result.ndim) == (stand_in.dtype, stand_in.ndim)
+                yield row(*_judge([stand_in], with_draws, name, tolerance))
+            alike = (last.dtype, last.ndim) == (stand_in.dtype, stand_in.ndim)
             yield row("random" if alike else math.inf, tolerance)
+        if plan.state and settled and not any(_shows_state(turns, n, tolerance) for n in settled):
+            yield Comparison(None, None, settled[0], "constant", tolerance, "all requests")
 
     def _draws(self, index: int, step: StageTrace) -> Arrays:
         if not self._plan.stages[index].part.function:

@@ -22,7 +22,7 @@ from stageline.pipeline.runtime.request import Run
 from stageline.pipeline.tools import timeline
 from stageline.pipeline.tools.advice import advise
 from stageline.pipeline.tools.profile import NodeTime, Profile
-from stageline.pipeline.tools.timeline import RunLog, Slice, lay_out
+from stageline.pipeline.tools.timeline import Slice, lay_out, recorded_runs
 from stageline.pipeline.tools.traffic import Traffic
 from stageline.pipeline.worker.protocol import Report
 from tests.conftest import missing
@@ -152,14 +152,15 @@ def test_a_browser_shows_every_name_as_text(profiled, tmp_path):
 
 def test_micro_batches_are_followed_apart_and_the_record_is_bounded(start, tmp_path, monkeypatch):
     pipeline = start(lookup_config(tmp_path, batching={"max_size": 2}))
-    run_log = RunLog(pipeline._engine)
-    list(run_log.stream([{"i": [1, 2, 3, 4, 5]}], 1))
-    slices = lay_out(run_log.runs)
+    with recorded_runs(pipeline._engine) as runs:
+        pipeline.infer({"i": [1, 2, 3, 4, 5]})
+    slices = lay_out(runs)
     assert sorted((each.batch, each.stage) for each in slices) == list(np.ndindex(3, 2))
     assert {each.title for each in slices} == {"request 1"}
     monkeypatch.setattr(timeline, "MAX_RUNS", 9)
-    assert len(list(run_log.stream([{"i": [1, 2]}] * 20, 4))) == 20
-    assert len(run_log.runs) == 9
+    with recorded_runs(pipeline._engine) as runs:
+        assert len(list(pipeline.stream([{"i": [1, 2]}] * 20))) == 20
+    assert len(runs) == 9
 
 
 def test_a_run_dated_before_the_end_of_the_last_one_begins_there():
