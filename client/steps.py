@@ -25,6 +25,7 @@ from stageline.common.errors import (
     StagelineError,
 )
 from stageline.common.result import Result
+from stageline.common.sequence import BUSY
 from stageline.common.stream import Answer, result_of
 from stageline.common.waiting import Bell, check_timeout
 from stageline.proto import pipeline_pb2 as pb
@@ -38,7 +39,6 @@ _FOREVER = 1e9  # seconds; gRPC cannot wait for infinity
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 _STOPPED = "the pipeline has been stopped"
 _NO_RESULT = "no result came in time; a later get_output() will return it"
-_SEQUENCE_BUSY = "the request had no result in time, as it waited for others of its sequence"
 
 
 class Pause(NamedTuple):
@@ -98,7 +98,7 @@ class Steps:
         self, sequence: ClientSequence, inputs: Inputs, timeout: float | None
     ) -> Call[Result]:
         call = _infer_in(sequence, inputs, timeout, time.monotonic() + _finite(timeout))
-        return self._in_turn(sequence.callers, call, timeout, _SEQUENCE_BUSY)
+        return self._in_turn(sequence.callers, call, timeout, BUSY)
 
     def stop(self, timeout: float | None) -> Call[None]:
         request = pb.StopRequest(session=self.session_key, timeout_seconds=check_timeout(timeout))

@@ -9,6 +9,8 @@ from stageline.common.errors import InputError, StageError
 from stageline.common.result import Result
 from stageline.common.stream import Answer, check_source
 
+BUSY = "the request had no result in time, as it waited for others of its sequence"
+
 
 class SequenceCalls(ABC):
     """Requests that share one state, and run in order. One that fails leaves it as it was."""

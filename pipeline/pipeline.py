@@ -25,10 +25,11 @@ from stageline.pipeline.core.plan import Plan
 from stageline.pipeline.planner.params import Params, replace_weights
 from stageline.pipeline.probe.trace import inspect
 from stageline.pipeline.runtime.answers import generate
-from stageline.pipeline.runtime.calls import EngineStream, infer, open_sequence
+from stageline.pipeline.runtime.calls import EngineStream, infer
 from stageline.pipeline.runtime.engine import Engine
 from stageline.pipeline.runtime.holding import first_state
 from stageline.pipeline.runtime.memory import fits_twice, may_be_exclusive
+from stageline.pipeline.runtime.sequence import LocalSequence
 from stageline.pipeline.runtime.session import Session
 from stageline.pipeline.runtime.start import start
 
@@ -71,7 +72,7 @@ class Pipeline(Calls):
 
     def sequence(self) -> SequenceCalls:
         self._check_owner()
-        return _Sequence(self)
+        return LocalSequence(self._engine, self._check_owner)
 
     def inspect(self, inputs: Inputs, tensors: Iterable[str]) -> dict[str, Array]:
         """Inner tensors by name, as their stages' devices compute them.
@@ -166,26 +167,6 @@ class Pipeline(Calls):
                 "a pipeline does not survive a fork; start one in this process, "
                 "or share one through `stageline serve`"
             )
-
-
-class _Sequence(SequenceCalls):
-    """An open sequence of a `Pipeline`. It is closed when nothing refers to it any more."""
-
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline, self._lock, self._last = pipeline, threading.RLock(), 0
-        self._sequence = open_sequence(pipeline._engine, Wait())
-        weakref.finalize(self, self._sequence.close).atexit = False
-
-    def infer(self, inputs: Inputs, *, timeout: float | None = None) -> Result:
-        self._pipeline._check_owner()
-        wait = Wait(timeout)
-        with self._lock:
-            result = infer(self._pipeline._engine, inputs, wait, self._sequence, self._last)
-            self._last = result.id
-        return result
-
-    def close(self) -> None:
-        self._sequence.close()
 
 
 def _let_go(engine: Engine, owner: int) -> None:

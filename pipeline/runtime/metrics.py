@@ -5,7 +5,6 @@ histograms for each stage, and prometheus_client's own would search their bucket
 """
 
 from bisect import bisect_left
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -65,7 +64,7 @@ class StageMetrics:
 
     def __init__(self, plan: StagePlan) -> None:
         self.phases = {device: [Histogram() for _ in PHASES] for device in plan.devices}
-        self.runs = Counter[str]()
+        self.runs: dict[str, int] = dict.fromkeys(MODES, 0)
         self.restarts = 0
         self._by_replica = [self.phases[str(replica.device)] for replica in plan.replicas]
 
@@ -181,8 +180,8 @@ class Metrics(Collector):
                 for phase, histogram in zip(PHASES, histograms, strict=True):
                     histogram.add_to(seconds, name, device, phase)
             depth.add_metric([name], gauges.queued[i])
-            for mode in MODES:
-                runs.add_metric([name, mode], stage.runs[mode])
+            for mode, count in stage.runs.items():
+                runs.add_metric([name, mode], count)
             restarts.add_metric([name], stage.restarts)
             workers.add_metric([name], gauges.workers[i])
         return [seconds, depth, runs, restarts, workers]

@@ -116,8 +116,9 @@ class Router:
             slot, out = self.scheduler.finish(stage, replica, ran, report.compute + report.copy)
             batch = self._batches[slot]
             batch.charge(stage, replica, report)
-            if ran:
+            if report.outcome in runs:
                 runs[report.outcome] += 1
+            if ran:
                 self.held[stage][replica] = report.held
             if not out:
                 continue
