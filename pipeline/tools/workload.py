@@ -110,7 +110,7 @@ class Answers:
         return _at_once(self.sequences)
 
     def __str__(self) -> str:
-        return f"prompts of {self.prompt_tokens:,} tokens, answers of {self.answer_tokens:,}"
+        return f"{self.prompt_tokens:,}-token prompts, {self.answer_tokens:,}-token answers"
 
     def describe(self) -> dict[str, Any]:
         return asdict(self)
@@ -132,7 +132,8 @@ class Answers:
 
     def latencies(self, pipeline: Calls, seconds: float) -> list[float]:
         """Between the tokens of one answer at a time."""
-        return [*replace(self, sequences=1).run_full(pipeline, seconds).times["between_tokens"]]
+        times = replace(self, sequences=1).run_full(pipeline, seconds).times
+        return list(times["between_tokens"] or times["first_token"])
 
     def _answer(self, pipeline: Calls, prompt: list[int]) -> Array:
         """The seconds before each token."""

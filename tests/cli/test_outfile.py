@@ -11,6 +11,7 @@ import yaml
 from safetensors.numpy import save_file
 
 from stageline.cli import build, plan, profile, run
+from stageline.cli.load import LoadFlags
 from stageline.cli.outfile import check_outputs
 from stageline.cli.stamp import HTML, YAML, check_unedited, stamped
 from stageline.cli.target import Endpoint
@@ -46,13 +47,23 @@ def run_into(folder, where="p.yaml", token_file=None):
 
 def plan_into(output, html=None, force=False, sample=None):
     workers = plan.parse_workers("cpu", None, None, None)
-    plan.main("m.onnx", workers, [], sample, "latency", [], output, html, False, force)
+    plan.main(
+        "m.onnx",
+        workers,
+        plan.parse_sizes([], sample, {}),
+        "latency",
+        [],
+        output,
+        html,
+        False,
+        force,
+    )
 
 
 COMMANDS = {
     "x.npz": lambda path: run_into(path.parent),
-    "trace.json": lambda path: profile.main(Path("p.yaml"), 0.01, None, path, None, False),
-    "page.html": lambda path: profile.main(Path("p.yaml"), 0.01, None, None, path, False),
+    "trace.json": lambda path: profile.main(Path("p.yaml"), 0.01, LoadFlags(), path, None, False),
+    "page.html": lambda path: profile.main(Path("p.yaml"), 0.01, LoadFlags(), None, path, False),
     "a.stageline": lambda path: build.main(Path("p.yaml"), path, True, False),
     "b.safetensors": lambda _: build.main(Path("p.yaml"), Path("b.stageline"), False, False),
 }
