@@ -33,6 +33,7 @@ def throughput(pipeline: Calls, request: Inputs, seconds: float, batch: int = 1)
     done: list[float] = []
 
     def requests() -> Iterator[Inputs]:
+        yield from [request] * window  # two whole waves are left to compare, however slow they are
         while len(done) <= wave or done[-1] < done[wave] + seconds:
             yield request
 
