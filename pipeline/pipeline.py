@@ -141,7 +141,9 @@ class Pipeline(Calls):
             try:
                 return self._engine.switch(plan, beside=True)
             except ConfigError:
-                if not any(map(may_be_exclusive, plan.stages)):
+                # Open sequences would be lost with the old workers, even if the weights are wrong.
+                at_stake = plan.state and self._engine.has_sequences
+                if at_stake or not any(map(may_be_exclusive, plan.stages)):
                     raise
         return self._engine.switch(plan, beside=False)
 

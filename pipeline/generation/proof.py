@@ -54,7 +54,7 @@ def prove(decoder: Decoder, wanted: Shaping, places: int, run: RunStep) -> Shapi
         log.warning("each sequence runs alone, since in a batch of unequal ones %s", problem)
         wanted = wanted._replace(batched=False, bucket=1)
     for place in range(len(prompts)):
-        run(Step(Action.FREE, [Row(place)]))
+        run(Step(Action.FREE, [Row(place, _LONG)]))
     return wanted
 
 

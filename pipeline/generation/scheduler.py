@@ -172,7 +172,9 @@ class Scheduler:
         self._resume(hurry)  # after the pausing, which a reader may have missed
         while self._to_free:
             place = self._to_free.pop()
-            yield Batch(Step(Action.FREE, [Row(place)]), place % len(self._lanes))
+            yield Batch(
+                Step(Action.FREE, [Row(place, next(self._stamps))]), place % len(self._lanes)
+            )
         for number, lane in enumerate(self._lanes):
             yield from self._decode(number, lane)
             while lane.prefilling and lane.chunks < self._grouping.groups:

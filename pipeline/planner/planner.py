@@ -6,6 +6,8 @@ from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
+import numpy as np
+
 from stageline.common.arrays import Array
 from stageline.common.errors import ConfigError, InputError
 from stageline.pipeline.bundle.artifact import with_imports
@@ -171,12 +173,14 @@ class _Builder:
     def _add_model(self, stages: Sequence[StageConfig], divide: Divide) -> list[Offer]:
         model = load_model(stages[0].model or self._config.model or "", ops=self._ops)
         feed = self._wiring.connect(stages[0], model.inputs)
-        specs = {spec.name: spec for spec, _ in model.outputs}
-        self._state.start_model(stages, feed, [*specs.values()], partial(self._try, model, feed))
+        names = [spec.name for spec, _ in model.outputs]
+        self._state.start_model(
+            stages, feed, model, self._sample_at, partial(self._run_whole, model)
+        )
         # Whole, it is left to ONNX Runtime, or to the GPU stage that loads it.
         if len(stages) > 1 and not self._whole:
             model = model.widened()
-        kept = find_state(model.graph, self._state.pairs(stages, feed, specs).items())
+        kept = find_state(model.graph, self._state.pairs(stages, feed, names).items())
         parts = divide(model, stages, partial(self._sample_at, feed), kept)
         outputs = [(spec, spec.name if self._whole else name) for spec, name in model.outputs]
         return self._add(stages, parts, feed, outputs)
@@ -192,14 +196,9 @@ class _Builder:
         self._state.note_outputs(stages, feed, offers)
         return offers
 
-    def _try(
-        self, model: Model, feed: Mapping[str, Source], state: Iterable[StateTensor]
-    ) -> tuple[Arrays, Arrays]:
-        """The whole model's inputs and outputs, if its state were to start so."""
-        sample = self._sample_at(feed, state)
+    def _run_whole(self, model: Model, inputs: Arrays) -> Arrays:
         with tempfile.TemporaryDirectory() as folder:
-            part = _whole(model, Path(folder))
-            return sample, self._probe.run(tasks.run, part, any_cpu(), sample)[0]
+            return self._probe.run(tasks.run, _whole(model, Path(folder)), any_cpu(), inputs)[0]
 
     def _add_function(self, stage: StageConfig) -> list[Offer]:
         """A function says nothing of its tensors, so it is called once to find out."""
@@ -239,20 +238,27 @@ class _Builder:
             or self._sampler.has(name)
         )
 
-    def _sample_at(self, feed: Mapping[str, Source], state: Iterable[StateTensor] = ()) -> Arrays:
-        given = self._state.with_zeros(self._sampler.partial(self._state.given), state)
-        self._tracer.tensors |= {Source(None, name): array for name, array in given.items()}
-        self._compute(feed.values())
-        return {name: self._tracer.tensors[source] for name, source in feed.items()}
+    def _sample_at(
+        self, feed: Mapping[str, Source], state: Iterable[StateTensor] = (), doubled: bool = False
+    ) -> Arrays:
+        given, tracer = self._sampler.partial(self._state.given), self._tracer
+        if doubled:
+            rows = next((array.shape[:1] for array in given.values() if array.ndim), None)
+            given |= {n: np.concatenate([a, a]) for n, a in given.items() if a.shape[:1] == rows}
+            tracer = Tracer(self._probe)
+        given = self._state.with_zeros(given, state)
+        tracer.tensors |= {Source(None, name): array for name, array in given.items()}
+        self._compute(tracer, feed.values())
+        return {name: tracer.tensors[source] for name, source in feed.items()}
 
-    def _compute(self, sources: Iterable[Source]) -> None:
+    def _compute(self, tracer: Tracer, sources: Iterable[Source]) -> None:
         for source in sources:
-            if source.stage is None or source in self._tracer.tensors:
+            if source.stage is None or source in tracer.tensors:
                 continue
             part, reads = self._wiring.parts[source.stage], self._wiring.feeds[source.stage]
-            self._compute(reads)
+            self._compute(tracer, reads)
             writes = [Source(source.stage, name) for name in part.outputs]
             try:
-                self._tracer.run(tasks.run, part, any_cpu(), reads, writes)
+                tracer.run(tasks.run, part, any_cpu(), reads, writes)
             except ConfigError as error:
                 raise ConfigError(f"a model fails on the sample: {error}") from error

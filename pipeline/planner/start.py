@@ -1,23 +1,23 @@
 """The shape of the zeros with which a sequence's state starts.
 
-A size that a model leaves open may follow an ordinary input, as the batch does, or may grow from 0.
-A wrong choice can run and give wrong results, so what stays in doubt is refused.
+A size that a model leaves open may follow an ordinary input, as the batch does, may be the same for
+all requests, or may grow from 0. A wrong choice can run and give wrong results, since sizes
+broadcast. So the sizes' names give a guess, runs check it, and what stays in doubt is refused.
 """
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from stageline.common.arrays import Shape
 from stageline.common.errors import ConfigError
 from stageline.pipeline.core.plan import TensorSpec
 from stageline.pipeline.core.state import StateTensor
 
-Axis = tuple[str, int]  # of an ordinary input
-Size = int | Axis
-# Runs the model on the sample and these zeros. For each, the shapes of its input and its output.
-Trial = Callable[[Iterable[StateTensor]], Mapping[str, tuple[Shape, Shape]]]
+InputAxis = tuple[str, int]
+Shapes = Mapping[str, tuple[Shape, Shape]]  # by state: of its input and its output
 
 _GENERATED = re.compile(r"_dim_\d+$|^unk__")  # an exporter's name for a size that it cannot tell
 
@@ -29,83 +29,133 @@ class Pair(NamedTuple):
     output: TensorSpec | None
 
 
+class Trials(NamedTuple):
+    """What can be tried on the sample, or with `True` on one that has twice its rows."""
+
+    run: Callable[[Iterable[StateTensor], bool], Shapes]
+    # The sizes of the model's inputs from earlier stages by name, and under "" the sample's rows.
+    sizes: Callable[[bool], Mapping[str, int]]
+
+
+@dataclass(eq=False)
+class _OpenAxis:
+    """An axis of a state whose size the model does not fix."""
+
+    spec: TensorSpec
+    index: int
+    size: int | InputAxis  # the guess so far
+    named: bool  # the names of the sizes say so, which has to do where no run succeeds
+
+    def sizes(self, shapes: Shapes) -> tuple[int, int]:
+        before, after = shapes[self.spec.name]
+        if len(before) != len(after):
+            raise _unknown(self.spec, f"its output has the shape {list(after)} in a trial run")
+        return before[self.index], after[self.index]
+
+
 def find_starts(
-    pairs: Sequence[Pair], given: Sequence[TensorSpec], trial: Trial
+    pairs: Sequence[Pair],
+    given: Sequence[TensorSpec],
+    computed: Iterable[TensorSpec],
+    trials: Trials,
 ) -> list[StateTensor]:
-    """`given` are the ordinary inputs. The tensors' outputs are left for the caller to name."""
-    named = {
-        size: (spec.name, axis)
+    """`given` are the pipeline's ordinary inputs, and `computed` the model's from earlier stages.
+
+    The tensors' outputs are left for the caller to name.
+    """
+    rows: int | InputAxis = next(((spec.name, 0) for spec in given if spec.shape), 1)
+    known: dict[object, int | InputAxis] = {
+        size: (spec.name, index)
         for spec in reversed(given)
-        for axis, size in enumerate(spec.shape or ())
+        for index, size in enumerate(spec.shape or ())
         if isinstance(size, str)
     }
-    first = next((spec for spec in given if spec.shape), None)
-    rows = (first.name, 0) if first and first.shape and not isinstance(first.shape[0], int) else 1
-    tensors, doubts = {}, []
-    for pair in pairs:
-        spec, sizes = pair.input, _declared(pair, named)
-        doubts += [(spec, axis) for axis, size in enumerate(sizes) if size is None]
-        guesses = (
-            named.get(str(name), rows) if size is None else size
-            for name, size in zip(spec.shape or (), sizes, strict=True)
-        )
-        tensors[spec.name] = StateTensor(spec.name, "", spec.dtype.name, tuple(guesses))
-    return list((_tried(tensors, doubts, trial) if doubts else tensors).values())
+    inner = {size for spec in computed for size in spec.shape or () if isinstance(size, str)}
+    for spec, _ in pairs:
+        for name in sorted(inner.intersection(spec.shape or ())):
+            known[name] = _size_within(name, spec, rows, trials)
+    axes = [axis for pair in pairs for axis in _guess(pair, known, rows)]
+
+    def tensors(growing_from: int = 0) -> list[StateTensor]:
+        starts: dict[TensorSpec, list[Any]] = {spec: list(spec.shape or ()) for spec, _ in pairs}
+        for axis in axes:
+            starts[axis.spec][axis.index] = axis.size or growing_from
+        return [StateTensor(s.name, "", s.dtype.name, tuple(start)) for s, start in starts.items()]
+
+    written = {pair.input for pair in pairs if pair.output}
+    if doubt := next((a for a in axes if a.spec not in written and not a.named), None):
+        raise _unknown(doubt.spec, "its output comes from another stage")
+    if own := [axis for axis in axes if axis.spec in written]:
+        _check(own, lambda growing_from, doubled: trials.run(tensors(growing_from), doubled))
+    return tensors()
 
 
-def _declared(pair: Pair, named: Mapping[str, Axis]) -> list[Size | None]:
-    """None where the declarations leave doubt."""
-    before, after = pair.input.shape, pair.output and pair.output.shape
-    if before is None:
+def _size_within(
+    name: str, spec: TensorSpec, rows: int | InputAxis, trials: Trials
+) -> int | InputAxis:
+    """Of a size that an earlier stage decides."""
+    once = twice = trials.sizes(False)
+    with suppress(ConfigError):
+        twice = trials.sizes(True)
+    if once[name] == twice[name]:
+        return once[name]
+    if (once[name], twice[name]) != (once[""], twice[""]):
+        raise _unknown(spec, f"an earlier stage decides the size {name!r}")
+    return rows
+
+
+def _guess(
+    pair: Pair, known: Mapping[object, int | InputAxis], rows: int | InputAxis
+) -> Iterable[_OpenAxis]:
+    if (before := pair.input.shape) is None:
         raise _unknown(pair.input, "the model does not declare its rank")
-    sizes: list[Size | None] = []
-    for old, new in zip(before, after or before, strict=True):
-        # Only a batch's name is believed outright. An exporter may give the new steps, the past
-        # ones and their sum one name.
-        twin = named.get(str(old))
-        believed = twin and (not pair.output or (twin[1] == 0 and new == old))
-        sizes.append(old if isinstance(old, int) else twin if believed else None)
-    has_batch = any(isinstance(size, tuple) for size in sizes)
-    for axis, (old, new) in enumerate(zip(before, after or before, strict=True)):
-        if has_batch and isinstance(old, str) and isinstance(new, str) and sizes[axis] is None:
-            sizes[axis] = None if old in named or new == old or _GENERATED.search(new) else 0
-    if None in sizes and not pair.output:
-        raise _unknown(pair.input, "its output comes from another stage")
-    return sizes
+    after = (pair.output and pair.output.shape) or before
+    has_batch = any(size in known for size in before)
+    for index, (old, new) in enumerate(zip(before, after, strict=True)):
+        if old in known:
+            yield _OpenAxis(pair.input, index, known[old], named=new == old)
+        elif not isinstance(old, int):
+            renamed = old and isinstance(new, str) and new != old and not _GENERATED.search(new)
+            grows = bool(has_batch and renamed)
+            yield _OpenAxis(pair.input, index, 0 if grows else rows, named=grows)
 
 
-def _tried(
-    guessed: Mapping[str, StateTensor], doubts: Sequence[tuple[TensorSpec, int]], trial: Trial
-) -> dict[str, StateTensor]:
-    """A guess stands if the output has that size too. Otherwise the axis has to grow from 0."""
+def _check(axes: Sequence[_OpenAxis], run: Callable[[int, bool], Shapes]) -> None:
+    """Mend the guesses by what the runs show. `run` takes the size of the axes that grow."""
 
-    def run(tensors: Mapping[str, StateTensor]) -> Mapping[str, tuple[Shape, Shape]]:
+    def attempt(growing_from: int = 0, doubled: bool = False) -> Shapes | None:
         try:
-            return trial(tensors.values())
+            return run(growing_from, doubled)
         except ConfigError as error:
-            reason = "a trial run fails, perhaps only for want of a real `sample`"
-            raise ConfigError(f"{_unknown(doubts[0][0], reason)} ({error})") from error
+            failures.append(error)
+            return None
 
-    tensors, first, growing = dict(guessed), run(guessed), []
-    for spec, axis in doubts:
-        (before, after), start = first[spec.name], list(tensors[spec.name].start)
-        if len(before) != len(after):
-            raise _unknown(spec, f"its output has the shape {list(after)} in a trial run")
-        if before[axis] != after[axis]:
-            start[axis] = 0
-            tensors[spec.name] = replace(tensors[spec.name], start=tuple(start))
-            growing.append((spec, axis))
-    second = run(tensors) if growing else first
-    for spec, axis in doubts:
-        start = list(tensors[spec.name].start)
-        if (spec, axis) in growing:
-            sure = second[spec.name][1][axis : axis + 1] < first[spec.name][1][axis : axis + 1]
-        else:  # a tensor has one batch axis at most
-            batches = [size for size in start if isinstance(size, tuple) and size[1] == 0]
-            sure = isinstance(start[axis], tuple) and len(batches) <= 1
-        if not sure:
-            raise _unknown(spec, "not each of its open sizes grows or follows an input")
-    return tensors
+    failures: list[ConfigError] = []
+    shapes = attempt()
+    if shapes and (changing := [a for a in axes if a.size and len({*a.sizes(shapes)}) > 1]):
+        for axis in changing:
+            axis.size, axis.named = 0, False
+        shapes = attempt()
+    if not shapes:
+        if doubt := next((axis for axis in axes if not axis.named), None):
+            reason = "a trial run fails, perhaps only for want of a real `sample`"
+            raise ConfigError(f"{_unknown(doubt.spec, reason)} ({failures[-1]})")
+        return
+
+    growing = [axis for axis in axes if not axis.size]
+    longer = attempt(growing_from=1) if growing else None  # a mask may not fit that
+    for axis in growing:
+        _, grown = axis.sizes(shapes)
+        if not grown or not (axis.sizes(longer)[1] > grown if longer else axis.named):
+            raise _unknown(axis.spec, "not each of its open sizes grows or follows an input")
+
+    guessed = [axis for axis in axes if axis.size and not axis.named]
+    for axis in guessed:
+        if sum(other.size == axis.size for other in axes if other.spec is axis.spec) > 1:
+            raise _unknown(axis.spec, "only one of its open sizes can be the batch")
+    if guessed and not attempt(doubled=True):
+        for axis in guessed:
+            axis.size = axis.sizes(shapes)[0]
 
 
 def _unknown(spec: TensorSpec, reason: str) -> ConfigError:

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from stageline.common.arrays import STRING, Array, Shape
+from stageline.common.arrays import STRING, Array
 from stageline.common.errors import ConfigError, suggest
 from stageline.pipeline.config.keys import Config, StageConfig
 from stageline.pipeline.core.plan import TensorSpec
 from stageline.pipeline.core.state import StateTensor
+from stageline.pipeline.graph.model import Model
 from stageline.pipeline.planner.sample import Sampler
-from stageline.pipeline.planner.start import Pair, find_starts
+from stageline.pipeline.planner.start import Pair, Shapes, Trials, find_starts
 from stageline.pipeline.planner.wiring import Offer, Source, Wiring
 from stageline.pipeline.probe.tasks import Arrays
 
@@ -47,14 +48,16 @@ class StateFinder:
         self,
         stages: Sequence[StageConfig],
         feed: Mapping[str, Source],
-        outputs: Sequence[TensorSpec],
-        run: Callable[[Iterable[StateTensor]], tuple[Arrays, Arrays]],
+        model: Model,
+        sample: Callable[[Mapping[str, Source], Iterable[StateTensor], bool], Arrays],
+        run: Callable[[Arrays], Arrays],
     ) -> None:
         """Settle the first shapes of the state that a model is the first to read.
 
-        `run` gives the model's inputs and outputs, for the sample and these further zeros.
+        `sample` gives a feed's values, with these further zeros and perhaps with twice the rows.
+        `run` takes them through the whole model.
         """
-        own, pairs = {spec.name: spec for spec in outputs}, []
+        own, pairs = {spec.name: spec for spec, _ in model.outputs}, []
         names = self.pairs(stages, feed, own)
         written = {feed[name].name: own[output] for name, output in names.items()}
         for spec in self._new(feed):
@@ -64,11 +67,21 @@ class StateFinder:
                 raise self._no_output(spec.name, own)
             pairs.append(Pair(self._with_shape(spec), output))
 
-        def trial(tensors: Iterable[StateTensor]) -> dict[str, tuple[Shape, Shape]]:
-            before, after = run(tensors)
+        computed = [spec for spec in model.inputs if feed[spec.name].stage is not None]
+
+        def sizes(doubled: bool) -> dict[str, int]:
+            first = next(({"": Source(None, s.name)} for s in self.given if s.shape), {})
+            values = sample({spec.name: feed[spec.name] for spec in computed} | first, (), doubled)
+            axes = (zip(s.shape or (), values[s.name].shape, strict=False) for s in computed)
+            rows = len(values[""]) if first else 1
+            return {"": rows} | {str(name): size for each in axes for name, size in each}
+
+        def trial(tensors: Iterable[StateTensor], doubled: bool) -> Shapes:
+            after = run(before := sample(feed, tensors, doubled))
             return {feed[n].name: (before[n].shape, after[names[n]].shape) for n in names}
 
-        self._tensors |= {each.input: each for each in find_starts(pairs, self.given, trial)}
+        starts = find_starts(pairs, self.given, computed, Trials(trial, sizes))
+        self._tensors |= {each.input: each for each in starts}
 
     def start_function(self, feed: Mapping[str, Source], sampler: Sampler) -> None:
         """A function declares no shapes, so its state starts in the shape that it is given."""

@@ -86,6 +86,10 @@ class Engine:
         return bool(self._tracker.open or self._waiting)
 
     @property
+    def has_sequences(self) -> bool:
+        return any(each.has_sequences for each in self._rollout.instances)
+
+    @property
     def plans(self) -> list[Plan]:
         """Those whose files are needed."""
         return [self.plan, *(each.plan for each in self._rollout.retired.copy())]

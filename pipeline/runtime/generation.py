@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 from stageline.common.arrays import Array
@@ -12,7 +12,7 @@ from stageline.common.stream import Answer
 from stageline.pipeline.generation.scheduler import Batch, Grouping, Scheduler, Sequence, Shaping
 from stageline.pipeline.runtime.request import Request
 from stageline.pipeline.runtime.router import Router, Services
-from stageline.pipeline.runtime.sequencer import Sequencer, gives_up
+from stageline.pipeline.runtime.sequencer import Sequencer, Setbacks
 from stageline.pipeline.stages.sampling import NO_TOKEN
 from stageline.pipeline.stages.step import Action, StateLost, Step
 
@@ -28,7 +28,7 @@ class Generation(Request):
     on_logits: OnLogits | None = None  # likewise; only for it do logits leave the last stage
     loop: "GenerationLoop | None" = None  # once it is accepted
     last_token: float = 0.0  # when that came
-    setbacks: int = 0  # since then
+    setbacks: Setbacks = field(default_factory=Setbacks)
 
 
 class GenerationLoop(Sequencer):
@@ -75,13 +75,13 @@ class GenerationLoop(Sequencer):
                 del self._open[generation.text]
                 self._scheduler.remove(generation.text)
         for batch in self._scheduler.schedule(now, hurry):
-            then = partial(self._finish, batch)
             if members := [self._open[sequence] for sequence, _ in batch.members]:
                 shows = any(each.on_logits for each in members)
                 step = batch.step._replace(action=Action.SHOW) if shows else batch.step
-                self._send(step, batch.lane, (), then, members[0].on_run, members[0].id)
+                killed = {} if members[1:] else members[0].setbacks.killed[step.rows[0].past]
+                self._send(step, batch.lane, (), partial(self._finish, batch), members[0], killed)
             else:
-                self._send(batch.step, batch.lane)
+                self._send_free(batch.step, batch.lane)
         return self._scheduler.due
 
     def _expire_all(self, error: SequenceExpired) -> None:
@@ -102,8 +102,7 @@ class GenerationLoop(Sequencer):
 
     def _set_back(self, generation: Generation, error: StagelineError, alone: bool) -> None:
         """After a batch has failed, each member's replay tells whether the fault is its own."""
-        generation.setbacks += 1
-        if final := gives_up(error if alone else StateLost(), generation.setbacks):
+        if final := generation.setbacks.verdict(error if alone else StateLost()):
             self._fail(generation, final)
         else:
             self._scheduler.replay(generation.text)
@@ -118,7 +117,7 @@ class GenerationLoop(Sequencer):
         metrics.tokens["generated"] += 1
         histogram = metrics.next_token if generation.last_token else metrics.first_token
         histogram.observe(now - (generation.last_token or generation.arrived))
-        generation.last_token, generation.setbacks = now, 0
+        generation.last_token, generation.setbacks = now, Setbacks()
         if self._scheduler.append(batch, generation.text, token, now):
             del self._open[generation.text]
             self._tracker.answer(generation, Result(0, (), ()), "ok")

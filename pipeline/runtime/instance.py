@@ -37,8 +37,12 @@ class Instance(NamedTuple):
         return self.sequencer or self.router
 
     @property
+    def has_sequences(self) -> bool:
+        return bool(self.sequencer and self.sequencer.open)
+
+    @property
     def busy(self) -> bool:
-        return bool(self.sequencer.open) if self.sequencer else self.router.busy
+        return self.has_sequences if self.sequencer else self.router.busy
 
 
 class Rollout:
@@ -56,7 +60,7 @@ class Rollout:
         grace: float,
     ) -> None:
         """A retired instance keeps its sequences for `grace` seconds."""
-        self._grace = grace
+        self._grace, self._beside = grace, False
         self.current: Instance | None = None  # the one that admits requests
         self.successor: Instance | None = None
         self.retired: list[Instance] = []
@@ -70,7 +74,7 @@ class Rollout:
     @property
     def switched(self) -> bool:
         """Settled, but for old sequences, whose callers may be the ones that wait for this."""
-        return not self.successor and all(old.sequencer and old.busy for old in self.retired)
+        return not self.successor and all(old.has_sequences for old in self.retired)
 
     @property
     def instances(self) -> list[Instance]:
@@ -78,7 +82,7 @@ class Rollout:
 
     def nominate(self, successor: Instance, beside: bool) -> None:
         """Unless it loads `beside` the current one, that ends first."""
-        self.successor = successor
+        self.successor, self._beside = successor, beside
         if self.current and (not beside or self.current.supervisor.state is State.PARKED):
             self.retire()
 
@@ -110,7 +114,9 @@ class Rollout:
 
     def _advance_successor(self, new: Instance) -> None:
         state = new.supervisor.state
-        if state is State.PARKED and not self.retired:
+        if state is State.PARKED and all(
+            self._beside and old.has_sequences for old in self.retired
+        ):
             new.supervisor.start(on_trial=True)
         elif state is State.RUNNING:
             self.retire()

@@ -73,5 +73,6 @@ class Request:
     admitted: float = 0.0  # when there was room for it
     accepted: float = 0.0
     spent: dict[int, Spent] = field(default_factory=dict)  # by stage
+    killed: dict[int, float] = field(default_factory=dict)  # by stage: when a worker died on it
     pieces: int = 1  # that it is cut into
     outputs: dict[int, list[Array]] = field(default_factory=dict)  # of those that are done

@@ -86,7 +86,7 @@ class Router:
 
     def admit(self, request: Request) -> None:
         if not self._batcher:
-            self._fill(Batch([Piece(request, 0, request.inputs)]))
+            self._fill(Batch([Piece(request, 0, request.inputs, killed=request.killed)]))
         elif self._tracker.accept(request):
             self._batcher.add(request)
 
@@ -142,7 +142,11 @@ class Router:
         )
         for slot in self.scheduler.leave(stage, replica, evict):
             batch = self._take_out(slot)
-            if batch.requests and len(batch.pieces) == 1:
+            if batch.pieces[0].request.lane is not None:  # its inputs alone reproduce nothing
+                self._fail(
+                    slot, stage, batch, _failed(f"{death.error}, for the second time on this step")
+                )
+            elif batch.requests and len(batch.pieces) == 1:
                 self._fail_after_crashes(slot, stage, batch, death)
             else:
                 self._fail(slot, stage, batch, death)

@@ -75,6 +75,7 @@ class Scheduler:
         self._first, self._outside = self._lines[0], _Line(-1, depth=slots)  # it stays empty
         for before, after in pairwise([self._outside, *self._lines, self._outside]):
             before.after, after.before = after, before
+        self.strayed = False  # some request has gone to another replica than its lane's
         self._slots, self._replicas = slots, replicas
         self._lanes: dict[int, int] = {}  # by slot; all requests have one, or none has
         self.free = list(reversed(range(slots)))  # a stack, so that few slots stay warm
@@ -216,7 +217,7 @@ class Scheduler:
         for slot in line.waiting:
             lane = self._lanes[slot]
             if (replica := lane % self._replicas[line.stage]) not in line.sent:
-                replica = sorted(line.sent)[lane % len(line.sent)]
+                replica, self.strayed = sorted(line.sent)[lane % len(line.sent)], True
             if len(line.sent[replica]) < line.window:
                 line.waiting.remove(slot)
                 return slot, replica

@@ -3,17 +3,37 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 
 from stageline.common.arrays import Array
 from stageline.common.errors import InputError, SequenceExpired, StageError, StagelineError
 from stageline.common.stream import Answer
-from stageline.pipeline.runtime.request import Request, Run
+from stageline.pipeline.runtime.request import Request
 from stageline.pipeline.runtime.router import Router, Services
-from stageline.pipeline.stages.step import Action, StateLost, Step
+from stageline.pipeline.stages.step import NOTHING, StateLost, Step
 
-_MAX_SETBACKS = 8  # replays with no progress between them; then it may be what kills the workers
+_MAX_REPLAYS = 20
+
+
+class Setbacks:
+    """What has gone wrong for a sequence since it last made progress."""
+
+    def __init__(self) -> None:
+        self._replays = 0
+        # A step that is made again for a replay gets its `Request.killed` back, by its position.
+        self.killed: defaultdict[int, dict[int, float]] = defaultdict(dict)
+
+    def verdict(self, error: StagelineError) -> StagelineError | None:
+        """What to tell the caller, if the sequence is not to be replayed after this error."""
+        if not isinstance(error, StateLost):
+            return error
+        self._replays += 1
+        if self._replays < _MAX_REPLAYS:
+            return None
+        return StageError(
+            f"{error} {self._replays} times in a row; the log says why its workers die"
+        )
 
 
 class Sequencer(ABC):
@@ -67,33 +87,33 @@ class Sequencer(ABC):
         self,
         step: Step,
         lane: int,
-        tensors: Sequence[Array] = (),
-        then: Callable[[Answer], None] = lambda _: None,
-        on_run: Callable[[Run], None] | None = None,
-        id: int = 0,
+        tensors: Sequence[Array],
+        then: Callable[[Answer], None],
+        caller: Request,
+        killed: dict[int, float],
     ) -> None:
-        """`id` is that of a caller's request for which it runs, for the log and for profiles."""
+        """The step goes by the id of the `caller`, in the log and in profiles."""
 
         def done(request: Request) -> None:
-            if step.action is not Action.FREE:
-                self._metrics.spent(request)
+            self._metrics.spent(request)
             answer = request.refusal or request.answer
             assert answer is not None
             then(answer)
 
-        inputs = [step.encode(), *tensors]
-        self._outbox.append(Request(inputs, done, on_refusal=done, on_run=on_run, lane=lane, id=id))
+        request = Request(
+            [step.encode(), *tensors], done, on_refusal=done, lane=lane, killed=killed
+        )
+        request.id, request.on_run = caller.id, caller.on_run
+        self._outbox.append(request)
+
+    def _send_free(self, step: Step, lane: int) -> None:
+        """Once any replica has stood in for another, each may have something to free."""
+        plan = self._router.plan
+        inputs = [step.encode(), *[NOTHING] * (len(plan.inputs) - 1)]
+        for each in range(max(plan.replica_counts) if self._router.scheduler.strayed else 1):
+            self._outbox.append(Request(inputs, lambda _: None, lane=lane + each))
 
     def _fail(self, request: Request, error: StagelineError) -> None:
         self._tracker.answer(
             request, copy.copy(error), "rejected" if isinstance(error, InputError) else "error"
         )
-
-
-def gives_up(error: StagelineError, setbacks: int) -> StagelineError | None:
-    """What to tell the caller, if a sequence is not to be replayed after this error."""
-    if not isinstance(error, StateLost):
-        return error
-    if setbacks < _MAX_SETBACKS:
-        return None
-    return StageError(f"{error} {setbacks} times in a row; the log says why its workers die")

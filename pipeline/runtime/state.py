@@ -22,7 +22,7 @@ from stageline.pipeline.core.plan import Plan
 from stageline.pipeline.runtime.holding import first_state, holder
 from stageline.pipeline.runtime.request import Request
 from stageline.pipeline.runtime.router import Router, Services
-from stageline.pipeline.runtime.sequencer import Sequencer, gives_up
+from stageline.pipeline.runtime.sequencer import Sequencer, Setbacks
 from stageline.pipeline.stages.step import NOTHING, Action, Row, Step
 
 _SMALL = 16 << 10  # bytes of state that cost less to fetch than a replay would
@@ -30,6 +30,11 @@ _MAX_LOG = 128  # requests that a replay may take
 _MAX_UNCONFIRMED = 8
 
 CLOSED = "the sequence has been closed; open another with sequence()"
+_FULL = "{} sequences are open already; close one, or raise `state.max_sequences`"
+_IDLE = (
+    "the sequence expired after {:g} s without a request; open another, or raise "
+    "`state.idle_timeout`"
+)
 
 
 class Checkpoint(NamedTuple):
@@ -42,6 +47,30 @@ class Checkpoint(NamedTuple):
     carried: Arrays[Array] = ()  # its tensors that no stage holds
 
 
+class History:
+    """A sequence's checkpoints: the last that its caller has seen, and some that follow from it.
+
+    The reply with one of those may yet arrive or be lost. The caller's next request tells which.
+    """
+
+    def __init__(self) -> None:
+        self.base = Checkpoint()
+        self._base_id = 0
+        self._next: dict[int, Checkpoint] = {}  # by request id, oldest first
+
+    def go_on_from(self, id: int | None) -> bool:
+        """Make that request's checkpoint the base, or else the latest. False if it is unknown."""
+        id = next(reversed(self._next), self._base_id) if id is None else id
+        if id in self._next:
+            self.base, self._base_id, self._next = self._next[id], id, {}
+        return id == self._base_id
+
+    def add(self, id: int, checkpoint: Checkpoint) -> None:
+        self._next[id] = checkpoint
+        if len(self._next) > _MAX_UNCONFIRMED:
+            del self._next[next(iter(self._next))]
+
+
 @dataclass(eq=False)
 class Sequence:
     """An open sequence. Once it has `ended`, it takes no more requests."""
@@ -49,16 +78,15 @@ class Sequence:
     keeper: "StateKeeper | None" = None
     ended: SequenceExpired | None = None
     place: int = 0
-    # By request id: the last that the caller is known to have seen, and those that follow from it.
-    checkpoints: dict[int, Checkpoint] = field(default_factory=lambda: {0: Checkpoint()})
+    history: History = field(default_factory=History)
     requests: deque[Request] = field(default_factory=deque)  # the first is running
-    setbacks: int = 0
+    setbacks: Setbacks = field(default_factory=Setbacks)
 
     def close(self) -> None:
         """Any thread, at any time. Requests that were accepted still run."""
         self.ended = self.ended or SequenceExpired(CLOSED)
         if self.keeper:
-            self.keeper.post(partial(self.keeper.go_on, self))
+            self.keeper.post(partial(self.keeper.free_if_done, self))
 
 
 class StateKeeper(Sequencer):
@@ -73,86 +101,81 @@ class StateKeeper(Sequencer):
         self._names = [spec.name for spec in plan.returned]
         self._held = [holder(plan, each) is not None for each in plan.state]
         self._free = list(range(self._config.max_sequences))
-        self._idle: dict[Sequence, float] = {}  # each with when it expires; soonest first
-        self._running: set[Sequence] = set()
+        self._open: set[Sequence] = set()
+        self._idle: dict[Sequence, float] = {}  # some of those, with when they expire, in order
         self._stamps = itertools.count(1)
 
     @property
     def open(self) -> int:
-        return len(self._idle) + len(self._running)
+        return len(self._open)
 
     def admit(self, request: Request) -> None:
         """The request that a sequence comes with first has no inputs, and only opens it."""
         sequence = request.sequence
         assert sequence
         if not sequence.keeper:
-            self._open(sequence, request)
+            self._begin(sequence, request)
         elif sequence.ended:
             self._tracker.refuse(request, sequence.ended)
         elif self._tracker.accept(request):
             sequence.requests.append(request)
-            self.go_on(sequence)
+            if self._idle.pop(sequence, None):
+                self._go_on(sequence)
 
-    def go_on(self, sequence: Sequence) -> None:
-        """If it is idle: start its next request, or free it if it has ended."""
-        if self._idle.pop(sequence, None) is None:
-            return
-        while sequence.requests and not self._start(sequence, sequence.requests[0]):
-            sequence.requests.popleft()
-        if sequence.requests:
-            self._running.add(sequence)
-        elif sequence.ended:
-            sequence.checkpoints.clear()
-            insort(self._free, sequence.place)
-            blanks = [NOTHING] * len(self._plan.inputs)
-            self._send(Step(Action.FREE, [Row(sequence.place)]), sequence.place, blanks)
+    def free_if_done(self, sequence: Sequence) -> None:
+        """A cancelled step may still be under way, but no later one of its place overtakes it."""
+        is_done = sequence.ended and all(each.answer is not None for each in sequence.requests)
+        if is_done and sequence in self._open:
+            self._open.remove(sequence)
+            self._idle.pop(sequence, None)
+            sequence.history = History()
+            insort(self._free, place := sequence.place)
+            self._send_free(Step(Action.FREE, [Row(place, next(self._stamps))]), place)
             self._tracker.last_active = time.monotonic()
-        else:
-            self._idle[sequence] = time.monotonic() + self._config.idle_timeout
 
-    def _open(self, sequence: Sequence, request: Request) -> None:
+    def _begin(self, sequence: Sequence, request: Request) -> None:
         if not self._free:
-            full = (
-                f"{self.open} sequences are open already; close one, or raise `state.max_sequences`"
-            )
-            self._tracker.refuse(request, PipelineFull(full))
+            self._tracker.refuse(request, PipelineFull(_FULL.format(self.open)))
             return
         sequence.keeper, sequence.place = self, self._free.pop(0)
-        self._idle[sequence] = 0
-        self.go_on(sequence)
+        self._open.add(sequence)
+        self._go_on(sequence)
         request.on_accept(request)
 
     def _schedule(self, now: float, hurry: bool) -> float:
         while (due := next(iter(self._idle.values()), math.inf)) <= now:
-            sequence = next(iter(self._idle))
-            sequence.ended = sequence.ended or SequenceExpired(
-                f"the sequence expired after {self._config.idle_timeout:g} s without a request; "
-                "open another, or raise `state.idle_timeout`"
+            self._end(
+                next(iter(self._idle)), SequenceExpired(_IDLE.format(self._config.idle_timeout))
             )
-            self.go_on(sequence)
         return due
 
     def _expire_all(self, error: SequenceExpired) -> None:
-        for sequence in [*self._idle, *self._running]:
-            sequence.ended = sequence.ended or error
-            sequence.checkpoints.clear()
-            while sequence.requests:
-                self._fail(sequence.requests.popleft(), error)
-        self._idle.clear()
-        self._running.clear()
+        for sequence in self._open.copy():
+            self._end(sequence, error)
+
+    def _end(self, sequence: Sequence, error: SequenceExpired) -> None:
+        sequence.ended = sequence.ended or error
+        while sequence.requests:
+            self._fail(sequence.requests.popleft(), error)
+        self.free_if_done(sequence)
+
+    def _go_on(self, sequence: Sequence) -> None:
+        """It has no step under way."""
+        while sequence.requests and not self._start(sequence, sequence.requests[0]):
+            sequence.requests.popleft()
+            sequence.setbacks = Setbacks()
+        if not sequence.requests:
+            self._idle[sequence] = time.monotonic() + self._config.idle_timeout
+            self.free_if_done(sequence)
 
     def _start(self, sequence: Sequence, request: Request) -> bool:
         """Send the request's step, or first one of a replay. Returns whether it still wants any."""
         if request.answer is not None:
             return False
-        known = sequence.checkpoints
-        follows = next(reversed(known)) if request.follows is None else request.follows
-        if follows not in known:
-            self._fail(request, InputError(f"request {follows} is not the sequence's last"))
+        if not sequence.history.go_on_from(request.follows):
+            self._fail(request, InputError(f"request {request.follows} is not the sequence's last"))
             return False
-        if follows != next(iter(known)):
-            sequence.checkpoints = {follows: known[follows]}
-        past = known[follows]
+        past = sequence.history.base
         try:
             past = past._replace(snapshot=past.snapshot or first_state(self._plan, request.inputs))
         except (MemoryError, ValueError) as error:
@@ -164,37 +187,29 @@ class StateKeeper(Sequencer):
         action = Action.SHOW if is_due and not past.behind else Action.RUN
         step = Step(action, [Row(sequence.place, past.stamp, next(self._stamps))])
         tensors = [*inputs, *(past.carried if past.stamp else past.snapshot)]
-        then = partial(self._finish, sequence, past, step)
-        self._send(step, sequence.place, tensors, then, request.on_run, request.id)
+        then, killed = partial(self._finish, sequence, past, step), sequence.setbacks.killed
+        self._send(step, sequence.place, tensors, then, request, killed[past.behind])
         return True
 
     def _finish(self, sequence: Sequence, past: Checkpoint, step: Step, answer: Answer) -> None:
-        if sequence not in self._running:
+        if sequence not in self._open:
             return
-        request, known = sequence.requests[0], sequence.checkpoints
-        base = next(iter(known))
+        request, history = sequence.requests[0], sequence.history
         if isinstance(answer, StagelineError):
-            sequence.setbacks += 1
-            if error := gives_up(answer, sequence.setbacks):
+            if error := sequence.setbacks.verdict(answer):
                 self._fail(request, error)
             else:
-                known[base] = past._replace(stamp=0, behind=len(past.log))
+                history.base = past._replace(stamp=0, behind=len(past.log))
         else:
             outputs, state = answer[: len(self._names)], answer[len(self._names) :]
             carried = [NOTHING if held else a for a, held in zip(state, self._held, strict=True)]
             new = past._replace(stamp=step.rows[0].stamp, carried=carried)
             if past.behind:
-                known[base] = new._replace(behind=past.behind - 1)
+                history.base = new._replace(behind=past.behind - 1)
             elif request.answer is None:
                 if step.action is Action.SHOW:
-                    known[request.id] = new._replace(snapshot=state, log=())
+                    history.add(request.id, new._replace(snapshot=state, log=()))
                 else:
-                    known[request.id] = new._replace(log=(*past.log, request.inputs))
-                if len(known) > _MAX_UNCONFIRMED:
-                    del known[[*known][1]]
+                    history.add(request.id, new._replace(log=(*past.log, request.inputs)))
                 self._tracker.answer(request, Result(0, self._names, outputs), "ok")
-        if request.answer is not None:
-            sequence.setbacks = 0
-        self._running.remove(sequence)
-        self._idle[sequence] = 0
-        self.go_on(sequence)
+        self._go_on(sequence)

@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from stageline.common.arrays import Array
 from stageline.common.errors import ConfigError, InputError, StageError
 from stageline.common.result import Result
 from stageline.pipeline.config.keys import Config, GenerateConfig
+from stageline.pipeline.core.difference import TOLERANCE, widened
 from stageline.pipeline.core.plan import Plan
 from stageline.pipeline.core.state import Decoder
 from stageline.pipeline.generation.proof import prove
@@ -76,10 +78,11 @@ class WarmUp:
         def run(step: Step) -> Array:
             return self._infer(plan, stages, {}, [step.encode()])[LOGITS]
 
+        rounding = max(decoder.rounding, widened(TOLERANCE, plan.placements))
         on_gpu = any(each.device.backend.is_gpu for each in plan.placements)
         wanted = Shaping(settings.context(decoder), bucket=_BUCKET if on_gpu else 1)
         try:
-            return prove(decoder, wanted, settings.max_sequences, run)
+            return prove(replace(decoder, rounding=rounding), wanted, settings.max_sequences, run)
         except _Failed as error:
             raise ConfigError(f"the model fails on a prompt: {error}") from error
 

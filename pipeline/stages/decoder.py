@@ -57,8 +57,9 @@ class DecoderStage(Holder):
             results[LOGITS] = logits if step.action is Action.SHOW else NOTHING
         return results, ran
 
-    def _free(self, place: int) -> None:
-        self._cache.free(place)
+    def _free(self, place: int, newest: int) -> None:
+        if self._cache.stamps[place] <= newest:
+            self._cache.free(place)
 
     def _make(self, wanted: DecoderInput, step: Step) -> Array:
         if wanted.role == "one":

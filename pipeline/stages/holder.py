@@ -35,7 +35,8 @@ class Holder(ABC):
         """Raises StateLost."""
 
     @abstractmethod
-    def _free(self, place: int) -> None: ...
+    def _free(self, place: int, newest: int) -> None:
+        """Unless it has a version with a later stamp."""
 
     def run(
         self, inputs: Sequence[Array], outputs: Outputs, upcoming: Upcoming | None = None
@@ -48,7 +49,7 @@ class Holder(ABC):
         outputs.write([results[name] for name in self._outputs])
         for row in step.rows:
             if not row.stamp:
-                self._free(row.place)
+                self._free(row.place, row.base)
         return ran._replace(held=self._bytes)
 
     def time_nodes(self, inputs: Sequence[Array]) -> list[tuple[str, float]]:

@@ -49,7 +49,7 @@ class KvCache:
         self._buffers = [_Buffer(each, rows, context) for each in tensors]
         self._token_bytes = sum(each.token_bytes for each in tensors)
         self._rows = list(range(rows))  # by place
-        self._lengths, self._stamps = [0] * rows, [0] * rows
+        self._lengths, self.stamps = [0] * rows, [0] * rows
 
     @property
     def bytes(self) -> int:
@@ -57,19 +57,19 @@ class KvCache:
 
     def begin(self, rows: Sequence[Row]) -> None:
         """Raises StateLost. The bases are written over, so they are gone even if the step fails."""
-        if any(row.base and row.base != self._stamps[row.place] for row in rows):
+        if any(row.base and row.base != self.stamps[row.place] for row in rows):
             raise StateLost
         for row in rows:
-            self._stamps[row.place] = 0
+            self.stamps[row.place] = 0
             if not row.base and self._lengths[row.place]:
                 self.free(row.place)
 
     def commit(self, rows: Sequence[Row], count: int) -> None:
         for row in rows:
-            self._lengths[row.place], self._stamps[row.place] = row.past + count, row.stamp
+            self._lengths[row.place], self.stamps[row.place] = row.past + count, row.stamp
 
     def free(self, place: int) -> None:
-        self._lengths[place] = self._stamps[place] = 0
+        self._lengths[place] = self.stamps[place] = 0
         for buffer in self._buffers:
             buffer.clear(self._rows[place])
 

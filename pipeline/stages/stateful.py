@@ -37,6 +37,6 @@ class StatefulStage(Holder):
             results |= {output: NOTHING for _, output in pairs}
         return results, ran
 
-    def _free(self, place: int) -> None:
-        self._versions.pop(place, None)
-        self._sizes.pop(place, None)
+    def _free(self, place: int, newest: int) -> None:
+        if place in self._versions and max(self._versions[place]) <= newest:
+            del self._versions[place], self._sizes[place]

@@ -35,7 +35,7 @@ class Action(IntEnum):
 
     RUN = 0
     SHOW = 1  # run, and also return the new state, or a decoder's logits
-    FREE = 2
+    FREE = 2  # drop the place's state, unless that is newer than `base`
 
 
 class Sampling(NamedTuple):

@@ -41,9 +41,10 @@ def planned(tmp_path):
 
 @pytest.fixture
 def write(tmp_path):
-    def written(body, x="b, 8", h="b, 8"):
+    def written(body, x="b, 8", h="b, 8", next=None):
         text = f"""<ir_version: 9, opset_import: ["": 17]>
-            g (float[{x}] x, float[{h}] h) => (float[?, ?] y, float[{h}] next) {{{body}}}"""
+            g (float[{x}] x, float[{h}] h) => (float[?, ?] y, float[{next or h}] next)
+            {{{body}}}"""
         onnx.save(onnx.parser.parse_model(text), path := tmp_path / "model.onnx")
         return path
 
@@ -88,6 +89,10 @@ def test_the_sample_has_zeros_for_state(planned, tmp_path):
         (ADD, {"x": "b, t", "h": "b, t"}, (ROWS, ("x", 1))),
         (APPEND, {"h": "b, ?"}, (ROWS, 0)),
         (APPEND, {"x": "b, t", "h": "b, t"}, (ROWS, 0)),
+        (APPEND, {"h": "b, past", "next": "b, total"}, (ROWS, 0)),
+        (APPEND.replace("1", "0"), {"x": "t, 8", "h": "t, 8"}, (0, 8)),
+        (ADD, {"x": "1, 8", "h": "?, 8"}, (1, 8)),
+        ("y = MatMul(x, h) next = Neg(h)", {"x": "?, 1", "h": "?, 8"}, (1, 8)),
     ],
 )
 def test_a_trial_settles_what_declarations_leave_open(planned, write, body, shapes, start):
@@ -96,7 +101,13 @@ def test_a_trial_settles_what_declarations_leave_open(planned, write, body, shap
 
 @pytest.mark.parametrize(
     ("body", "shapes"),
-    [(WINDOW, {"h": "b, ?"}), (ADD, {"h": "b, ?"}), (ADD, {"x": "?, 1", "h": "?, ?"})],
+    [
+        (WINDOW, {"h": "b, ?"}),
+        (WINDOW, {"h": "b, old", "next": "b, new"}),
+        (ADD, {"h": "b, ?"}),
+        (ADD, {"x": "?, 1", "h": "?, ?"}),
+        (ADD, {"x": "b, 1", "h": "b, old", "next": "b, new"}),
+    ],
 )
 def test_a_shape_in_doubt_is_refused_until_it_is_given(planned, write, body, shapes):
     path = write(body, **shapes)
@@ -122,6 +133,25 @@ def test_a_shape_in_doubt_is_refused_until_it_is_given(planned, write, body, sha
 def test_wrong_pairs_are_refused(planned, tmp_path, tensors, keys, problem):
     with pytest.raises(ConfigError, match=problem):
         planned(write_recurrent(tmp_path / "m.onnx"), {"tensors": tensors}, **keys)
+
+
+@pytest.mark.parametrize(
+    ("rows", "start"), [("1", 1), ("len(audio)", ("audio", 0)), ("2 * len(audio)", None)]
+)
+def test_a_batch_that_an_earlier_stage_decides_is_followed_or_refused(
+    planned, write, tmp_path, rows, start
+):
+    script = tmp_path / "s.py"
+    script.write_text(f"import numpy\ndef f(audio): return {{'x': numpy.ones(({rows}, 8), 'f')}}")
+    keys = {
+        "stages": [{"python": f"{script}:f"}, {"model": write(ADD)}],
+        "sample": {"audio": [1] * 3},
+    }
+    if start:
+        assert planned(None, H, **keys).state[0].start == (start, 8)
+    else:
+        with pytest.raises(ConfigError, match="an earlier stage decides the size 'b'"):
+            planned(None, H, **keys)
 
 
 def test_an_ordinary_output_has_to_be_left(planned, tmp_path):

@@ -64,6 +64,7 @@ def test_many_sequences_share_stages_replicas_and_a_host_through_kills(
     text = pipeline.metrics()
     assert metric(text, "requests_total") == metric(text, "requests_total", status="ok") == 360
     assert metric(text, "sequences") == 0
+    eventually(lambda: metric(pipeline.metrics(), "state_bytes") == 0)  # in stand-ins too
     pipeline.stop()
 
 
@@ -115,6 +116,27 @@ def test_a_request_that_fails_or_is_cancelled_leaves_the_state_as_it_was(start, 
         sequence.infer({"x": xs[0]})
 
 
+def test_a_request_that_kills_its_worker_fails_alone_at_the_second_time(start, tmp_path):
+    (tmp_path / "f.py").write_text(
+        "import os\ndef f(x, h): return {'y': h[:1] + x, 'next': h + x} if x >= 0 else os._exit(3)"
+    )
+    config = {"stages": [{"python": f"{tmp_path}/f.py:f"}], "sample": {"x": [1.0]}}
+    state = {"tensors": {"h": "next"}, "max_sequences": 2}
+    pipeline = start(config | {"shapes": {"h": [20_000]}, "state": state})
+    with pipeline.sequence() as killer, pipeline.sequence() as other:
+        assert [each.infer({"x": [2.0]})[0] for each in (killer, other) * 2] == [2, 2, 4, 4]
+        with pytest.raises(StageError, match="3, for the second time"):
+            killer.infer({"x": [-1.0]})
+        assert [each.infer({"x": [1.0]})[0] for each in (killer, other)] == [5, 5]
+        assert metric(pipeline.metrics(), "worker_restarts_total") == 2
+        with paused(*pids(pipeline)):
+            with pytest.raises(TimeoutError):
+                other.infer({"x": [1.0]}, timeout=0.05)
+            other.close()
+            successor = pipeline.sequence()  # in the place whose step is still under way
+        assert successor.infer({"x": [7.0]})[0] == 7
+
+
 def test_an_open_sequence_keeps_a_pipeline_from_parking_until_it_expires(start, tmp_path):
     path, xs = write_recurrent(tmp_path / "model.onnx"), inputs(2)
     shutdown = {"idle_timeout": 0.3, "on_idle": "park"}
@@ -135,6 +157,7 @@ def test_open_sequences_go_on_with_the_old_weights_and_then_expire(start, tmp_pa
     pipeline, xs = start(config_of(old) | {"shutdown": {"drain_timeout": 6}}), inputs(3)
     early, (worker,) = pipeline.sequence(), pids(pipeline)
     results = [early.infer({"x": xs[0]})]
+    pipeline.load_params({name: -array for name, array in weights.items() if array.ndim == 2})
     pipeline.load_params(weights)
     os.kill(worker, signal.SIGKILL)  # its replacement needs the old files
     close([*results, *early.stream({"x": x} for x in xs[1:])], state_loop(old, xs))
