@@ -103,7 +103,7 @@ def shared_cache(own_cache, tmp_path_factory, monkeypatch):
 @pytest.fixture
 def unoptimized(monkeypatch):
     """Halves PoCL's time for a kernel. The catalogue and the real models keep its optimizer."""
-    monkeypatch.setenv("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")
+    monkeypatch.setenv("PYOPENCL_BUILD_OPTIONS", "-cl-opt-disable")
 
 
 @pytest.fixture
