@@ -5,7 +5,7 @@ import threading
 from stageline.common.waiting import Wait
 from stageline.pipeline.runtime.calls import open_sequence
 from stageline.pipeline.runtime.engine import Engine
-from stageline.pipeline.runtime.state import Sequence
+from stageline.pipeline.runtime.state import StateSequence
 
 MAX_ENDED = 256  # so many are remembered, to tell a late caller why its sequence has ended
 
@@ -17,10 +17,10 @@ class Sequences:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._sequences: dict[SequenceId, Sequence] = {}  # oldest first
+        self._sequences: dict[SequenceId, StateSequence] = {}  # oldest first
         self._lock = threading.Lock()
 
-    def open(self, id: SequenceId, wait: Wait) -> Sequence:
+    def open(self, id: SequenceId, wait: Wait) -> StateSequence:
         """It replaces one that has the same id."""
         self.close(id)  # first, since the new one may need its place
         opened = open_sequence(self._engine, wait)
@@ -32,7 +32,7 @@ class Sequences:
                 del self._sequences[key]
         return opened
 
-    def find(self, id: SequenceId) -> Sequence | None:
+    def find(self, id: SequenceId) -> StateSequence | None:
         return self._sequences.get(id)
 
     def close(self, id: SequenceId) -> None:

@@ -9,7 +9,7 @@ from stageline.common.result import Result
 from stageline.common.waiting import Wait
 from stageline.pipeline.runtime.calls import enter, infer
 from stageline.pipeline.runtime.request import Request
-from stageline.pipeline.runtime.state import CLOSED, Sequence
+from stageline.pipeline.runtime.state import CLOSED, StateSequence
 from stageline.proto.kserve import Message, read_sequence
 from stageline.server.gate import Requests
 from stageline.server.service import Served
@@ -72,7 +72,7 @@ class SequenceStream(ServedStream):
 
 
 @contextmanager
-def _sequence_of(message: Message, served: Served, wait: Wait) -> Iterator[Sequence]:
+def _sequence_of(message: Message, served: Served, wait: Wait) -> Iterator[StateSequence]:
     """Start the request's sequence before the block, and end it after, if the request says so."""
     id, start, end = read_sequence(message)
     sequences = served.triton_sequences

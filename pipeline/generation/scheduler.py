@@ -96,7 +96,7 @@ class _Lane:
     chunks: int = 0  # under way
 
 
-class Batch(NamedTuple):
+class ScheduledStep(NamedTuple):
     """A step, and what its results are for."""
 
     step: Step
@@ -106,7 +106,7 @@ class Batch(NamedTuple):
     yields: bool = False  # it takes its members to their ends, so its tokens are their next
 
 
-class Scheduler:
+class StepScheduler:
     """The sequences of one instance. After any events, `schedule` says which steps to start."""
 
     def __init__(self, grouping: Grouping, shaping: Shaping) -> None:
@@ -159,7 +159,7 @@ class Scheduler:
         sequence.cached = sequence.stamp = 0
         self._lane(sequence).prefilling.append(sequence)
 
-    def schedule(self, now: float, hurry: bool) -> Iterator[Batch]:
+    def schedule(self, now: float, hurry: bool) -> Iterator[ScheduledStep]:
         """In a `hurry`, no sequence waits for its reader."""
         while self.due <= now:
             self._forget_oldest()
@@ -172,7 +172,7 @@ class Scheduler:
         self._resume(hurry)  # after the pausing, which a reader may have missed
         while self._to_free:
             place = self._to_free.pop()
-            yield Batch(
+            yield ScheduledStep(
                 Step(Action.FREE, [Row(place, next(self._stamps))]), place % len(self._lanes)
             )
         for number, lane in enumerate(self._lanes):
@@ -180,15 +180,15 @@ class Scheduler:
             while lane.prefilling and lane.chunks < self._grouping.groups:
                 yield self._prefill(number, lane)
 
-    def returned(self, batch: Batch) -> dict[Sequence, int]:
+    def returned(self, scheduled: ScheduledStep) -> dict[Sequence, int]:
         """A step is over, however it went. Returns the rows of the sequences that still want it."""
-        if batch.group:
-            batch.group.busy = False
-        elif batch.members:
-            self._lanes[batch.lane].chunks -= 1
-        return {each: i for i, (each, epoch) in enumerate(batch.members) if each.epoch == epoch}
+        if scheduled.group:
+            scheduled.group.busy = False
+        elif scheduled.members:
+            self._lanes[scheduled.lane].chunks -= 1
+        return {each: i for i, (each, epoch) in enumerate(scheduled.members) if each.epoch == epoch}
 
-    def append(self, batch: Batch, sequence: Sequence, token: int, now: float) -> bool:
+    def append(self, scheduled: ScheduledStep, sequence: Sequence, token: int, now: float) -> bool:
         """Returns whether that was its last token."""
         sequence.tokens.append(token)
         reason: FinishReason | None = "length" if len(sequence.tokens) >= sequence.limit else None
@@ -199,11 +199,11 @@ class Scheduler:
         if reason:
             self._take_out(sequence)
             self._remembered[sequence] = now + REMEMBER
-        elif not batch.group:
+        elif not scheduled.group:
             self._lane(sequence).joining.append(sequence)
         return bool(reason)
 
-    def _decode(self, number: int, lane: _Lane) -> Iterator[Batch]:
+    def _decode(self, number: int, lane: _Lane) -> Iterator[ScheduledStep]:
         total = len(lane.joining) + sum(len(group.members) for group in lane.groups)
         share = math.ceil(total / len(lane.groups))
         idle = [group for group in lane.groups if not group.busy]
@@ -215,20 +215,20 @@ class Scheduler:
                 group.members.append(lane.joining.popleft())
             if group.members:
                 group.busy = True
-                yield self._batch(number, group.members, 1, group)
+                yield self._step(number, group.members, 1, group)
 
-    def _prefill(self, number: int, lane: _Lane) -> Batch:
+    def _prefill(self, number: int, lane: _Lane) -> ScheduledStep:
         sequence = lane.prefilling.popleft()
         count = min(self._shaping.chunk, len(sequence.tokens) - sequence.cached)
-        batch = self._batch(number, [sequence], count)
+        scheduled = self._step(number, [sequence], count)
         lane.chunks += 1
-        if not batch.yields:
+        if not scheduled.yields:
             lane.prefilling.append(sequence)
-        return batch
+        return scheduled
 
-    def _batch(
+    def _step(
         self, lane: int, members: list[Sequence], count: int, group: _Group | None = None
-    ) -> Batch:
+    ) -> ScheduledStep:
         rows, tokens = [], []
         for each in members:
             stamp = next(self._stamps)
@@ -237,7 +237,9 @@ class Scheduler:
             each.stamp, each.cached = stamp, each.cached + count
         step = self._shaping.step(rows, tokens, group.first if group else 0)
         yields = members[0].cached == len(members[0].tokens)
-        return Batch(step, lane, tuple((each, each.epoch) for each in members), group, yields)
+        return ScheduledStep(
+            step, lane, tuple((each, each.epoch) for each in members), group, yields
+        )
 
     def _resume(self, hurry: bool) -> None:
         ready = [each for each in self._paused if hurry or len(each.unread) <= AHEAD // 2]

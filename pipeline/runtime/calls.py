@@ -12,7 +12,7 @@ from stageline.common.stream import Answer, End, Stream
 from stageline.common.waiting import Wait
 from stageline.pipeline.runtime.engine import Engine
 from stageline.pipeline.runtime.request import Request
-from stageline.pipeline.runtime.state import Sequence
+from stageline.pipeline.runtime.state import StateSequence
 
 Item = TypeVar("Item")
 
@@ -37,11 +37,11 @@ def enter(engine: Engine, request: Request, wait: Wait) -> None:
         raise _unlinked(request.refusal)
 
 
-def open_sequence(engine: Engine, wait: Wait) -> Sequence:
+def open_sequence(engine: Engine, wait: Wait) -> StateSequence:
     """Raises PipelineFull past `max_sequences`. The caller has to `close` it."""
     if not engine.config.state:
         raise InputError("this pipeline has no sequences; name the tensors to keep under `state`")
-    sequence = Sequence()
+    sequence = StateSequence()
     try:
         enter(engine, Request((), lambda _: None, sequence=sequence), wait)
     except BaseException:
@@ -54,7 +54,7 @@ def infer(
     engine: Engine,
     inputs: Inputs,
     wait: Wait,
-    sequence: Sequence | None = None,
+    sequence: StateSequence | None = None,
     follows: int | None = None,
 ) -> Result:
     """For `follows`, see `Request`."""

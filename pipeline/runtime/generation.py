@@ -9,7 +9,13 @@ from stageline.common.arrays import Array
 from stageline.common.errors import SequenceExpired, StageError, StagelineError
 from stageline.common.result import Result
 from stageline.common.stream import Answer
-from stageline.pipeline.generation.scheduler import Batch, Grouping, Scheduler, Sequence, Shaping
+from stageline.pipeline.generation.scheduler import (
+    Grouping,
+    ScheduledStep,
+    Sequence,
+    Shaping,
+    StepScheduler,
+)
 from stageline.pipeline.runtime.request import Request
 from stageline.pipeline.runtime.router import Router, Services
 from stageline.pipeline.runtime.sequencer import Sequencer, Setbacks
@@ -44,8 +50,8 @@ class GenerationLoop(Sequencer):
         self._errors = self._tracker.errors
 
     @cached_property
-    def _scheduler(self) -> Scheduler:
-        return Scheduler(self._grouping, self._shaping())
+    def _scheduler(self) -> StepScheduler:
+        return StepScheduler(self._grouping, self._shaping())
 
     @property
     def has_room(self) -> bool:
@@ -74,31 +80,33 @@ class GenerationLoop(Sequencer):
             for generation in [each for each in self._open.values() if each.answer is not None]:
                 del self._open[generation.text]
                 self._scheduler.remove(generation.text)
-        for batch in self._scheduler.schedule(now, hurry):
-            if members := [self._open[sequence] for sequence, _ in batch.members]:
+        for scheduled in self._scheduler.schedule(now, hurry):
+            if members := [self._open[sequence] for sequence, _ in scheduled.members]:
                 shows = any(each.on_logits for each in members)
-                step = batch.step._replace(action=Action.SHOW) if shows else batch.step
+                step = scheduled.step._replace(action=Action.SHOW) if shows else scheduled.step
                 killed = {} if members[1:] else members[0].setbacks.killed[step.rows[0].past]
-                self._send(step, batch.lane, (), partial(self._finish, batch), members[0], killed)
+                self._send(
+                    step, scheduled.lane, (), partial(self._finish, scheduled), members[0], killed
+                )
             else:
-                self._send_free(batch.step, batch.lane)
+                self._send_free(scheduled.step, scheduled.lane)
         return self._scheduler.due
 
     def _expire_all(self, error: SequenceExpired) -> None:
         for generation in self._open.values():
             self._fail(generation, error)
 
-    def _finish(self, batch: Batch, answer: Answer) -> None:
+    def _finish(self, scheduled: ScheduledStep, answer: Answer) -> None:
         now = time.monotonic()
-        for sequence, row in self._scheduler.returned(batch).items():
+        for sequence, row in self._scheduler.returned(scheduled).items():
             if (generation := self._open[sequence]).answer is not None:
                 continue
             if isinstance(answer, StagelineError):
-                self._set_back(generation, answer, alone=len(batch.members) == 1)
-            elif batch.yields:
+                self._set_back(generation, answer, alone=len(scheduled.members) == 1)
+            elif scheduled.yields:
                 if generation.on_logits:
-                    generation.on_logits(answer[1][row], batch.step)
-                self._append(batch, generation, int(answer[0][row]), now)
+                    generation.on_logits(answer[1][row], scheduled.step)
+                self._append(scheduled, generation, int(answer[0][row]), now)
 
     def _set_back(self, generation: Generation, error: StagelineError, alone: bool) -> None:
         """After a batch has failed, each member's replay tells whether the fault is its own."""
@@ -107,7 +115,9 @@ class GenerationLoop(Sequencer):
         else:
             self._scheduler.replay(generation.text)
 
-    def _append(self, batch: Batch, generation: Generation, token: int, now: float) -> None:
+    def _append(
+        self, scheduled: ScheduledStep, generation: Generation, token: int, now: float
+    ) -> None:
         if token == NO_TOKEN:
             last = self._router.plan.stages[-1]
             problem = f"{last}: the logits are not numbers; try a higher precision"
@@ -118,7 +128,7 @@ class GenerationLoop(Sequencer):
         histogram = metrics.next_token if generation.last_token else metrics.first_token
         histogram.observe(now - (generation.last_token or generation.arrived))
         generation.last_token, generation.setbacks = now, Setbacks()
-        if self._scheduler.append(batch, generation.text, token, now):
+        if self._scheduler.append(scheduled, generation.text, token, now):
             del self._open[generation.text]
             self._tracker.answer(generation, Result(0, (), ()), "ok")
         generation.on_token()

@@ -58,7 +58,7 @@ class Request:
     on_run: Callable[[Run], None] | None = None  # likewise, for each batch that it is first in
     deadline: float = math.inf  # for its result
     tag: int = 0  # the caller's own number for it
-    sequence: "state.Sequence | None" = None
+    sequence: "state.StateSequence | None" = None
     # The id of the sequence's last result that the caller has got, or 0 for none. Any later one
     # never reached it, and is undone. None: the caller gets every result.
     follows: int | None = None

@@ -9,7 +9,7 @@ import math
 import time
 from bisect import insort
 from collections import deque
-from collections.abc import Sequence as Arrays
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -40,11 +40,11 @@ _IDLE = (
 class Checkpoint(NamedTuple):
     """A sequence's state after one of its requests."""
 
-    snapshot: Arrays[Array] = ()  # none before the first
-    log: tuple[Arrays[Array], ...] = ()  # the inputs since
+    snapshot: Sequence[Array] = ()  # none before the first
+    log: tuple[Sequence[Array], ...] = ()  # the inputs since
     stamp: int = 0  # of the stages' version, or 0 if they start from the snapshot
     behind: int = 0  # the last so many of the log are missing from that version
-    carried: Arrays[Array] = ()  # its tensors that no stage holds
+    carried: Sequence[Array] = ()  # its tensors that no stage holds
 
 
 class History:
@@ -72,7 +72,7 @@ class History:
 
 
 @dataclass(eq=False)
-class Sequence:
+class StateSequence:
     """An open sequence. Once it has `ended`, it takes no more requests."""
 
     keeper: "StateKeeper | None" = None
@@ -101,8 +101,10 @@ class StateKeeper(Sequencer):
         self._names = [spec.name for spec in plan.returned]
         self._held = [holder(plan, each) is not None for each in plan.state]
         self._free = list(range(self._config.max_sequences))
-        self._open: set[Sequence] = set()
-        self._idle: dict[Sequence, float] = {}  # some of those, with when they expire, in order
+        self._open: set[StateSequence] = set()
+        self._idle: dict[
+            StateSequence, float
+        ] = {}  # some of those, with when they expire, in order
         self._stamps = itertools.count(1)
 
     @property
@@ -122,7 +124,7 @@ class StateKeeper(Sequencer):
             if self._idle.pop(sequence, None):
                 self._go_on(sequence)
 
-    def free_if_done(self, sequence: Sequence) -> None:
+    def free_if_done(self, sequence: StateSequence) -> None:
         """A cancelled step may still be under way, but no later one of its place overtakes it."""
         is_done = sequence.ended and all(each.answer is not None for each in sequence.requests)
         if is_done and sequence in self._open:
@@ -133,7 +135,7 @@ class StateKeeper(Sequencer):
             self._send_free(Step(Action.FREE, [Row(place, next(self._stamps))]), place)
             self._tracker.last_active = time.monotonic()
 
-    def _begin(self, sequence: Sequence, request: Request) -> None:
+    def _begin(self, sequence: StateSequence, request: Request) -> None:
         if not self._free:
             self._tracker.refuse(request, PipelineFull(_FULL.format(self.open)))
             return
@@ -153,13 +155,13 @@ class StateKeeper(Sequencer):
         for sequence in self._open.copy():
             self._end(sequence, error)
 
-    def _end(self, sequence: Sequence, error: SequenceExpired) -> None:
+    def _end(self, sequence: StateSequence, error: SequenceExpired) -> None:
         sequence.ended = sequence.ended or error
         while sequence.requests:
             self._fail(sequence.requests.popleft(), error)
         self.free_if_done(sequence)
 
-    def _go_on(self, sequence: Sequence) -> None:
+    def _go_on(self, sequence: StateSequence) -> None:
         """It has no step under way."""
         while sequence.requests and not self._start(sequence, sequence.requests[0]):
             sequence.requests.popleft()
@@ -168,7 +170,7 @@ class StateKeeper(Sequencer):
             self._idle[sequence] = time.monotonic() + self._config.idle_timeout
             self.free_if_done(sequence)
 
-    def _start(self, sequence: Sequence, request: Request) -> bool:
+    def _start(self, sequence: StateSequence, request: Request) -> bool:
         """Send the request's step, or first one of a replay. Returns whether it still wants any."""
         if request.answer is not None:
             return False
@@ -191,7 +193,9 @@ class StateKeeper(Sequencer):
         self._send(step, sequence.place, tensors, then, request, killed[past.behind])
         return True
 
-    def _finish(self, sequence: Sequence, past: Checkpoint, step: Step, answer: Answer) -> None:
+    def _finish(
+        self, sequence: StateSequence, past: Checkpoint, step: Step, answer: Answer
+    ) -> None:
         if sequence not in self._open:
             return
         request, history = sequence.requests[0], sequence.history

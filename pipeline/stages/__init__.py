@@ -18,14 +18,14 @@ def load_stage(part: Part, placement: Placement) -> Stage:
         os.sched_setaffinity(0, placement.cores)
     cache.bundled = Path(part.cache) if part.cache else None
     if not part.holding:
-        return load_model(part, placement)
+        return load_part(part, placement)
     from stageline.pipeline.stages.decoder import DecoderStage
     from stageline.pipeline.stages.stateful import StatefulStage
 
     return (DecoderStage if part.holding.decoder else StatefulStage)(part, placement)
 
 
-def load_model(part: Part, placement: Placement) -> Stage:
+def load_part(part: Part, placement: Placement) -> Stage:
     """The part's computation alone, with nothing kept between its runs."""
     if part.function:
         from stageline.pipeline.stages.python import PythonStage

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from stageline.common.arrays import Array
 from stageline.pipeline.core.plan import Part, Placement
-from stageline.pipeline.stages import load_model
+from stageline.pipeline.stages import load_part
 from stageline.pipeline.stages.stage import ArrayOutputs, Outputs, Ran, Upcoming
 from stageline.pipeline.stages.step import NOTHING, Action, Step
 
@@ -22,7 +22,7 @@ class Holder(ABC):
         model = replace(part, inputs=[*part.holding.inputs], outputs=[*part.holding.outputs])
         # A CPU's capture is a binding to the slot, where these tensors do not lie.
         capture = placement.capture and placement.device.backend.is_gpu
-        self._stage = stage = load_model(model, replace(placement, capture=capture))
+        self._stage = stage = load_part(model, replace(placement, capture=capture))
         self.device_name, self.replay, self.on_cpu = stage.device_name, stage.replay, stage.on_cpu
 
     @property

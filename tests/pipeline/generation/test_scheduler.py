@@ -7,7 +7,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 
 from stageline.pipeline.core.state import CacheTensor
 from stageline.pipeline.generation import scheduler as policy
-from stageline.pipeline.generation.scheduler import Grouping, Scheduler, Sequence, Shaping
+from stageline.pipeline.generation.scheduler import Grouping, Sequence, Shaping, StepScheduler
 from stageline.pipeline.stages.kv_cache import KvCache
 from stageline.pipeline.stages.step import Action, Sampling, StateLost, Step
 
@@ -58,7 +58,7 @@ class AnyMixOfSequences(RuleBasedStateMachine):
     )
     def begin(self, replicas, places, batched):
         self.grouping = grouping = Grouping.of(replicas, places)
-        self.scheduler = Scheduler(grouping, Shaping(CONTEXT, chunk=4, batched=batched))
+        self.scheduler = StepScheduler(grouping, Shaping(CONTEXT, chunk=4, batched=batched))
         self.stage = TokenStage(grouping.rows)
         self.lanes = [deque() for _ in range(grouping.lanes)]
         self.open, self.finished, self.damaged = {}, [[]], False
@@ -147,7 +147,7 @@ def shapes(steps):
 
 
 def test_each_stage_has_a_group_and_a_long_prompt_goes_in_chunks_between_their_steps():
-    scheduler = Scheduler(Grouping.of([1, 1], 8), Shaping(1000))
+    scheduler = StepScheduler(Grouping.of([1, 1], 8), Shaping(1000))
     short = [sequence([i], 50) for i in range(6)]
     for each in short:
         scheduler.admit(each)
@@ -160,7 +160,7 @@ def test_each_stage_has_a_group_and_a_long_prompt_goes_in_chunks_between_their_s
 
 
 def test_a_cache_is_reused_only_by_a_prompt_that_continues_all_of_it():
-    scheduler = Scheduler(Grouping.of([1], 8), Shaping(1000))
+    scheduler = StepScheduler(Grouping.of([1], 8), Shaping(1000))
     scheduler.admit(sequence([1, 2, 3], 2))
     list(rounds(scheduler, 3))
     for prompt, reused in ([1, 2, 3, 9], 0), ([1, 2, 3, 7, 9], 0), ([1, 2, 3, 7, 7, 9], 4):

@@ -15,7 +15,15 @@ from stageline.pipeline.core.plan import Cluster
 from stageline.pipeline.remote.cluster import _start_probe
 from stageline.pipeline.worker.slot import Slot
 from tests.support.cluster import local_cluster, ray
-from tests.support.models import lookup_config
+from tests.support.decoders import (
+    STATE,
+    cut,
+    plain_loop,
+    state_loop,
+    write_decoder,
+    write_recurrent,
+)
+from tests.support.models import floats, lookup_config
 from tests.support.observe import alive, eventually, metric, paused, pids
 from tests.support.serving import stageline, write_config
 
@@ -137,3 +145,23 @@ def test_a_stage_goes_where_its_resource_is_and_moves_when_that_node_dies(start,
     _, second = pids(pipeline)
     check_under_load(pipeline, {100: lambda: cluster.kill(node)})
     assert second not in pids(pipeline) and len(pids(pipeline)) == 2
+
+
+def test_actors_keep_state_and_a_cache_and_get_them_back_after_a_kill(start, cluster, tmp_path):
+    on_ray = {"stages": [{"until": cut(1)}, {}], "cluster": {"ray": cluster.address}}
+    path = write_decoder(tmp_path)
+    pipeline = start({"model": path, "generate": {}} | on_ray)
+    answer = pipeline.generate("on Ray", max_tokens=90)
+    tokens = [next(answer)]
+    os.kill(pids(pipeline)[0], signal.SIGKILL)
+    assert [token.id for token in [*tokens, *answer]] == plain_loop(path, "on Ray", 90)
+    assert restarts(pipeline) == 1
+    pipeline.stop()
+
+    path, xs = write_recurrent(tmp_path / "state.onnx"), floats(4, 1, 8)
+    pipeline = start({"model": path, "state": STATE} | on_ray)
+    with pipeline.sequence() as sequence:
+        results = [sequence.infer({"x": x})[0] for x in xs[:2]]
+        os.kill(pids(pipeline)[1], signal.SIGKILL)
+        results += [sequence.infer({"x": x})[0] for x in xs[2:]]
+    np.testing.assert_allclose(results, state_loop(path, xs), atol=1e-5)
