@@ -153,15 +153,11 @@ class Pipeline(Calls):
 
     def _generate(self, question: Question, timeout: float | None) -> Generator[Token, None, None]:
         self._check_owner()
-        return self._as_yielded(generate(self._engine, question, Wait(timeout)))
+        return generate(self._engine, question, Wait(timeout), owner=self)
 
     def _as_given(self, inputs: Inputs) -> Inputs:
         """A method, so that an open stream keeps the pipeline from being collected."""
         return inputs
-
-    def _as_yielded(self, tokens: Generator[Token, None, None]) -> Generator[Token, None, None]:
-        """Likewise, for an answer."""
-        yield from tokens
 
     def _check_owner(self) -> None:
         if os.getpid() != self._owner:

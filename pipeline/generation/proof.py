@@ -18,6 +18,9 @@ from stageline.pipeline.stages.step import Action, Row, Step
 RunStep = Callable[[Step], Array]  # it returns the logits, or raises StageError
 
 _SHORT, _LONG = 3, 20  # tokens; far apart, so that wrong padding outweighs any rounding
+_STEPS = 2  # the second shows where the first one's keys went
+_ROOM = 3  # times the rounding, as a token's kernels differ between a prompt and a step
+_FINE = 0.01  # the most rounding that cannot hide wrong positions
 
 log = logging.getLogger(__name__)
 
@@ -28,21 +31,19 @@ def prove(decoder: Decoder, wanted: Shaping, places: int, run: RunStep) -> Shapi
     lengths = [min(length, wanted.context) for length in (_LONG, _SHORT)][:places]
     prompts = [random.integers(decoder.vocabulary, size=each).tolist() for each in lengths]
 
-    def answers(shaping: Shaping, last: int) -> Array:
-        return _logits(run, shaping, prompts, last)
-
-    def differs(shaping: Shaping, last: int, right: Array) -> str:
+    def differs(shaping: Shaping, steps: int, right: Array, tolerance: float) -> str:
         try:
-            error = np.abs(answers(shaping, last) - right).max() / np.abs(right).max()
+            logits = _logits(run, shaping, prompts, steps)
         except StageError as failure:
             return f"it fails: {failure}"
-        return "" if error <= decoder.rounding else f"its logits differ by {error:.1%}"
+        error = np.abs(logits - right).max() / np.abs(right).max()
+        return "" if error <= tolerance else f"its logits differ by {error:.1%}"
 
     alone = Shaping(wanted.context, chunk=1 if decoder.merged else _LONG, batched=False)
-    right = answers(alone, last=0)
+    right = _logits(run, alone, prompts, steps=_STEPS)
     if not np.isfinite(right).all() or not np.ptp(right):
         raise ConfigError("the model's logits are all equal, or not numbers; export it again")
-    if problem := differs(alone._replace(chunk=_LONG // 3), 1, right):
+    if problem := differs(alone._replace(chunk=_LONG // 3), 0, right, _ROOM * decoder.rounding):
         if not decoder.merged:
             raise ConfigError(
                 f"the model is not the same with its cache as without ({problem}); export it "
@@ -50,7 +51,8 @@ def prove(decoder: Decoder, wanted: Shaping, places: int, run: RunStep) -> Shapi
             )
         log.warning("prompts run token by token, since with a past and several, %s", problem)
         wanted = wanted._replace(chunk=1)
-    if problem := differs(wanted, 2, right):
+    problem = differs(wanted._replace(chunk=alone.chunk), _STEPS, right, decoder.rounding)
+    if problem := problem or _doubt(decoder):
         log.warning("each sequence runs alone, since in a batch of unequal ones %s", problem)
         wanted = wanted._replace(batched=False, bucket=1)
     for place in range(len(prompts)):
@@ -58,8 +60,15 @@ def prove(decoder: Decoder, wanted: Shaping, places: int, run: RunStep) -> Shapi
     return wanted
 
 
-def _logits(run: RunStep, shaping: Shaping, prompts: list[list[int]], last: int) -> Array:
-    """After each prompt. Its `last` tokens are decoding steps, and the rest go in chunks.
+def _doubt(decoder: Decoder) -> str:
+    told = any(each.role == "positions" for each in decoder.inputs)
+    if decoder.padding == "left" and not told and decoder.rounding > _FINE:
+        return "it has no `position_ids`, and rounds too coarsely to show whether it needs them"
+    return ""
+
+
+def _logits(run: RunStep, shaping: Shaping, prompts: list[list[int]], steps: int) -> Array:
+    """After each prompt. It ends with so many decoding `steps`, and the rest goes in chunks.
 
     A version's stamp is its length here. No request can meet these, as they are freed first.
     """
@@ -72,10 +81,10 @@ def _logits(run: RunStep, shaping: Shaping, prompts: list[list[int]], last: int)
 
     found: dict[int, Array] = {}
     for place, prompt in enumerate(prompts):
-        end = len(prompt) - last
+        end = len(prompt) - steps
         for span in pairwise([*range(0, end, shaping.chunk), end]):
             found |= show({place: span})
-    for left in range(last, 0, -1):
+    for left in range(steps, 0, -1):
         spans = {i: (len(each) - left, len(each) - left + 1) for i, each in enumerate(prompts)}
         for some in [spans] if shaping.batched else [dict([each]) for each in spans.items()]:
             found |= show(some)

@@ -210,7 +210,11 @@ def _vocabulary(model: Model) -> int:
 
 
 def _table_lengths(graph: Graph) -> Iterator[int]:
-    """The rows of each table in which it looks positions up."""
+    """The rows of each table in which it looks positions up.
+
+    Phi's long rope picks another table past some length, for the whole batch and only for new
+    tokens. An answer would then depend on its company, so that length counts as the table's end.
+    """
     positions = {value for value in graph.inputs if _ROLES.get(name_of(value)) == "positions"}
     for node in graph.model.graph.all_nodes():
         table = _ROTARY_TABLES.get((node.domain, node.op_type), len(node.inputs))
@@ -220,6 +224,10 @@ def _table_lengths(graph: Graph) -> Iterator[int]:
             table = table if node.attributes.get_int("axis") else 0
         if table < len(node.inputs) and (rows := _constant(node.inputs[table])) is not None:
             yield _fixed(rows.shape.numpy()[0])
+        if node.op_type == "Greater" and (length := _constant(node.inputs[1])) is not None:
+            switches = any(each.op_type == "If" for each in node.outputs[0].consumers())
+            if switches and node.inputs[0] in graph.shapes and length.numpy().min() > 1:
+                yield int(length.numpy().min())
 
 
 def _constant(value: ir.Value | None) -> ir.TensorProtocol | None:

@@ -31,6 +31,8 @@ def for_decoding(model: Model, decoder: Decoder) -> Model:
         if switch := find_switch(graph):
             _inline(switch, main)
             graph = analyse_again(graph)
+        for node in main:  # it would have the buffer be a ring, where ours holds every position
+            node.attributes.pop("sliding_window_cache", None)
         graph = _keep_last_position(graph, dict(graph.outputs)[decoder.logits])
         _give_float32(main, pasts | {spec.name for spec in outputs if spec.dtype == np.float16})
         graph = widen(analyse_again(graph))

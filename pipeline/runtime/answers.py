@@ -6,7 +6,7 @@ import time
 from collections.abc import Generator, Iterator
 from functools import partial
 
-from stageline.common.errors import InputError, StagelineError
+from stageline.common.errors import InputError, PipelineStopped, StagelineError
 from stageline.common.generation import Question, Token
 from stageline.common.waiting import Wait
 from stageline.pipeline.generation.detokenizer import Detokenizer
@@ -17,14 +17,21 @@ from stageline.pipeline.stages.step import Sampling
 
 
 def generate(
-    engine: Engine, question: Question, wait: Wait, on_logits: OnLogits | None = None
+    engine: Engine,
+    question: Question,
+    wait: Wait,
+    on_logits: OnLogits | None = None,
+    owner: object = None,
 ) -> Generator[Token, None, None]:
-    """Check the question and submit it. Closing the generator cancels it, as does `wait`'s end."""
+    """Check the question and submit it. Closing the generator cancels it, as does `wait`'s end.
+
+    The generator keeps `owner` from being collected.
+    """
 
     def wake(_: object) -> None:
         wait.wake()
 
-    def tokens() -> Generator[Token, None, None]:
+    def tokens(_: object) -> Generator[Token, None, None]:
         try:
             engine.submit(generation)
             yield Token(0, "")  # only a generator that has started can clean up
@@ -37,14 +44,20 @@ def generate(
 
     with engine.refusals:
         engine.check_open()
-        text = _sequence(engine, question)
+        sequence = _sequence(engine, question)
     assert engine.tokenizer
-    detokenizer = Detokenizer(engine.tokenizer, text.tokens, question.stop, question.ignore_eos)
+    detokenizer = Detokenizer(engine.tokenizer, sequence.tokens, question.stop, question.ignore_eos)
     generation = Generation(
-        (), wake, wake, wake, deadline=wait.deadline, text=text, on_token=wait.wake
+        inputs=(),
+        on_answer=wake,
+        on_accept=wake,
+        on_refusal=wake,
+        on_token=wait.wake,
+        on_logits=on_logits,
+        deadline=wait.deadline,
+        progress=sequence,
     )
-    generation.on_logits = on_logits
-    next(started := tokens())
+    next(started := tokens(owner))
     return started
 
 
@@ -90,19 +103,19 @@ def _await_admission(engine: Engine, generation: Generation, wait: Wait) -> None
 
 
 def _read(generation: Generation, detokenizer: Detokenizer, wait: Wait) -> Iterator[Token]:
-    text = generation.text
+    sequence = generation.progress
 
     def is_over() -> bool:
         return generation.answer is not None
 
-    while wait.until(lambda: text.unread or is_over()):
-        if time.monotonic() > wait.deadline and not is_over():
-            break
-        if not text.unread:
+    while wait.until(lambda: sequence.unread or is_over()):
+        if not sequence.unread:
+            if isinstance(generation.answer, PipelineStopped) and time.monotonic() > wait.deadline:
+                break
             assert isinstance(generation.answer, StagelineError)
             raise copy.copy(generation.answer)
         assert generation.loop
-        id, reason = text.unread.popleft()
+        id, reason = sequence.unread.popleft()
         piece, stopped = detokenizer.add(id, last=bool(reason))
         if stopped:
             generation.loop.post(partial(generation.loop.cut_short, generation))
@@ -110,7 +123,7 @@ def _read(generation: Generation, detokenizer: Detokenizer, wait: Wait) -> Itera
             wait.past_the_end(is_over)
             yield Token(id, piece, "stop" if stopped else reason)
             return
-        if text.paused:
+        if sequence.paused:
             generation.loop.post(lambda: None)  # any event has the scheduler look at it again
         yield Token(id, piece)
     raise TimeoutError(f"request {generation.id} was not finished in time, and is cancelled")

@@ -1,5 +1,6 @@
 """The loop over a language model's steps. It runs in the events of the dispatcher, on no thread."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -27,9 +28,9 @@ OnLogits = Callable[[Array, Step], None]  # those from which a token was chosen,
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class Generation(Request):
-    """A request for an answer. Its tokens come through `text.unread`, and its result is empty."""
+    """A request for an answer. Its tokens come in `progress.unread`, and its result is empty."""
 
-    text: Sequence
+    progress: Sequence
     on_token: Callable[[], None]  # under the engine's lock
     on_logits: OnLogits | None = None  # likewise; only for it do logits leave the last stage
     loop: "GenerationLoop | None" = None  # once it is accepted
@@ -48,6 +49,7 @@ class GenerationLoop(Sequencer):
         self._grouping, self._shaping = Grouping.of(router.plan.replica_counts, places), shaping
         self._open: dict[Sequence, Generation] = {}
         self._errors = self._tracker.errors
+        self._soonest = math.inf  # no deadline is before this
 
     @cached_property
     def _scheduler(self) -> StepScheduler:
@@ -63,23 +65,31 @@ class GenerationLoop(Sequencer):
 
     def admit(self, request: Request) -> None:
         assert isinstance(request, Generation)
-        if self._tracker.accept(request):
-            request.loop, self._open[request.text] = self, request
-            self._scheduler.admit(request.text)
-            self._metrics.tokens["prompt"] += len(request.text.tokens) - request.text.cached
+        if request.deadline < request.admitted:
+            self._tracker.refuse(request)
+        elif self._tracker.accept(request):
+            self._soonest = min(self._soonest, request.deadline)
+            request.loop, self._open[request.progress] = self, request
+            self._scheduler.admit(request.progress)
+            self._metrics.tokens["prompt"] += len(request.progress.tokens) - request.progress.cached
 
     def cut_short(self, generation: Generation) -> None:
         """Its reader has found a stop string."""
-        if self._open.pop(generation.text, None):
-            self._scheduler.remove(generation.text)
+        if self._open.pop(generation.progress, None):
+            self._scheduler.remove(generation.progress)
             self._tracker.answer(generation, Result(0, (), ()), "ok")
 
     def _schedule(self, now: float, hurry: bool) -> float:
-        if self._errors != self._tracker.errors:
+        if now >= self._soonest:  # a reader that is elsewhere would not notice
+            for late in [each for each in self._open.values() if each.deadline <= now]:
+                self._tracker.cancel(late)
+            deadlines = (each.deadline for each in self._open.values() if each.deadline > now)
+            self._soonest = min(deadlines, default=math.inf)
+        if self._errors != self._tracker.errors:  # some have failed, or been cancelled
             self._errors = self._tracker.errors
             for generation in [each for each in self._open.values() if each.answer is not None]:
-                del self._open[generation.text]
-                self._scheduler.remove(generation.text)
+                del self._open[generation.progress]
+                self._scheduler.remove(generation.progress)
         for scheduled in self._scheduler.schedule(now, hurry):
             if members := [self._open[sequence] for sequence, _ in scheduled.members]:
                 shows = any(each.on_logits for each in members)
@@ -90,7 +100,7 @@ class GenerationLoop(Sequencer):
                 )
             else:
                 self._send_free(scheduled.step, scheduled.lane)
-        return self._scheduler.due
+        return min(self._scheduler.due, self._soonest)
 
     def _expire_all(self, error: SequenceExpired) -> None:
         for generation in self._open.values():
@@ -113,7 +123,7 @@ class GenerationLoop(Sequencer):
         if final := generation.setbacks.verdict(error if alone else StateLost()):
             self._fail(generation, final)
         else:
-            self._scheduler.replay(generation.text)
+            self._scheduler.replay(generation.progress)
 
     def _append(
         self, scheduled: ScheduledStep, generation: Generation, token: int, now: float
@@ -128,7 +138,7 @@ class GenerationLoop(Sequencer):
         histogram = metrics.next_token if generation.last_token else metrics.first_token
         histogram.observe(now - (generation.last_token or generation.arrived))
         generation.last_token, generation.setbacks = now, Setbacks()
-        if self._scheduler.append(scheduled, generation.text, token, now):
-            del self._open[generation.text]
+        if self._scheduler.append(scheduled, generation.progress, token, now):
+            del self._open[generation.progress]
             self._tracker.answer(generation, Result(0, (), ()), "ok")
         generation.on_token()

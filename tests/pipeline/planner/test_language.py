@@ -276,3 +276,32 @@ def test_a_bundle_holds_the_decoder_and_its_tokenizer(planned, write, tmp_path, 
 def test_generate_refuses_keys_that_it_has_no_use_for(keys, place):
     with pytest.raises(ConfigError, match=f"{place}: `generate` .*; remove this"):
         configure({"model": "model.onnx", "generate": None} | keys)
+
+
+def test_the_context_ends_where_the_graph_changes_its_rotary_table(planned, write):
+    def long_rope(graph):
+        attention = next(node for node in graph.node if node.op_type == "GroupQueryAttention")
+        text = """g () => () {
+            size = Shape<start=1>(attention_mask)
+            short = Constant<value_int=48>()
+            long = Greater(size, short)
+            chosen = If(long) <then_branch = a () => (float[?,?] x) { x = Neg("COS") },
+                               else_branch = b () => (float[?,?] y) { y = Identity("COS") }>
+        }"""
+        graph.node.extend(onnx.parser.parse_graph(text.replace("COS", attention.input[7])).node)
+        attention.input[7] = "chosen"
+
+    path = write(change=long_rope)
+    assert planned(path).decoder.context == 48
+    with pytest.raises(ConfigError, match="max_context"):
+        planned(path, generate={"max_context": 49})
+
+
+def test_a_sliding_window_gets_a_cache_of_every_position(planned, write):
+    def ring(graph):
+        attention = next(node for node in graph.node if node.op_type == "GroupQueryAttention")
+        attention.attribute.append(helper.make_attribute("sliding_window_cache", 1))
+        attention.attribute.append(helper.make_attribute("local_window_size", 64))
+
+    part = Path(planned(write(change=ring)).stages[0].part.path).read_bytes()
+    assert b"local_window_size" in part and b"sliding_window_cache" not in part

@@ -161,6 +161,14 @@ def test_readers_that_stop_hold_up_nobody_and_bad_input_is_named(start, tmp_path
             next(pipeline.generate("one too many", timeout=0.05))
         with pytest.raises(TimeoutError, match="not finished in time"):
             next(late)
+        eventually(lambda: metric(pipeline.metrics(), "sequences") == 0)
+        ended = metric(pipeline.metrics(), "requests_total")
+        unheeded = [pipeline.generate("nobody waits", timeout=t) for t in (0.3, 0.1)]
+        eventually(lambda: metric(pipeline.metrics(), "requests_total") == ended + 1)
+        for tokens, error in zip(unheeded, (TimeoutError, PipelineFull), strict=True):
+            with pytest.raises(error) as raised:
+                next(tokens)
+            assert raised.type is error
     for prompt, settings, problem in [
         ("x" * 200, {}, r"200 tokens.*generate\.max_context"),
         ("x" * 150, {"max_tokens": 51}, "ask for 50 at most"),
