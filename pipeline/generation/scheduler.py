@@ -93,7 +93,7 @@ class _Lane:
     groups: list[_Group]
     prefilling: deque[Sequence] = field(default_factory=deque)  # they take turns
     joining: deque[Sequence] = field(default_factory=deque)
-    chunks: int = 0  # under way
+    chunked: int = 0  # the tokens of prompts that are under way
 
 
 class ScheduledStep(NamedTuple):
@@ -177,15 +177,14 @@ class StepScheduler:
             )
         for number, lane in enumerate(self._lanes):
             yield from self._decode(number, lane)
-            while lane.prefilling and lane.chunks < self._grouping.groups:
-                yield self._prefill(number, lane)
+            yield from self._prefill(number, lane)
 
     def returned(self, scheduled: ScheduledStep) -> dict[Sequence, int]:
         """A step is over, however it went. Returns the rows of the sequences that still want it."""
         if scheduled.group:
             scheduled.group.busy = False
         elif scheduled.members:
-            self._lanes[scheduled.lane].chunks -= 1
+            self._lanes[scheduled.lane].chunked -= len(scheduled.step.tokens[0])
         return {each: i for i, (each, epoch) in enumerate(scheduled.members) if each.epoch == epoch}
 
     def append(self, scheduled: ScheduledStep, sequence: Sequence, token: int, now: float) -> bool:
@@ -217,14 +216,19 @@ class StepScheduler:
                 group.busy = True
                 yield self._step(number, group.members, 1, group)
 
-    def _prefill(self, number: int, lane: _Lane) -> ScheduledStep:
-        sequence = lane.prefilling.popleft()
-        count = min(self._shaping.chunk, len(sequence.tokens) - sequence.cached)
-        scheduled = self._step(number, [sequence], count)
-        lane.chunks += 1
-        if not scheduled.yields:
-            lane.prefilling.append(sequence)
-        return scheduled
+    def _prefill(self, number: int, lane: _Lane) -> Iterator[ScheduledStep]:
+        """A chunk's worth for each worker keeps all busy, and is all that a group waits behind."""
+        chunk = self._shaping.chunk
+        while lane.prefilling:
+            sequence = lane.prefilling[0]
+            count = min(chunk, len(sequence.tokens) - sequence.cached)
+            if lane.chunked + count > chunk * self._grouping.groups:
+                return
+            lane.chunked += count
+            lane.prefilling.rotate(-1)
+            if (scheduled := self._step(number, [sequence], count)).yields:
+                lane.prefilling.pop()
+            yield scheduled
 
     def _step(
         self, lane: int, members: list[Sequence], count: int, group: _Group | None = None
@@ -257,11 +261,10 @@ class StepScheduler:
             self._forget_oldest()
         elif not self._free:
             self._release(next(each for each in self._paused if each.place >= 0))
-        loads = [
-            len(lane.prefilling) + lane.chunks + len(lane.joining)
-            + sum(len(group.members) for group in lane.groups)
-            for lane in self._lanes
-        ]  # fmt: skip
+        idle = {*self._free, *(each.place for each in (*self._remembered, *self._paused))}
+        loads = [0] * len(self._lanes)
+        for place in set(range(self._grouping.places)) - idle:
+            loads[place % len(loads)] += 1
         place = min(self._free, key=lambda each: (loads[each % len(loads)], each))
         self._free.remove(place)
         self._to_free.discard(place)  # its first step does that

@@ -102,8 +102,7 @@ def test_verify_needs_a_state_that_is_fed_back_and_that_shows(start, tmp_path, m
     assert not idle.passed and idle.comparisons[-1].difference == "constant"
 
     def afresh(keeper, sequence, request):
-        known = sequence.checkpoints
-        known |= {id: type(each)() for id, each in known.items()}
+        sequence.history, request.follows = type(sequence.history)(), None
         return begin(keeper, sequence, request)
 
     monkeypatch.setattr(StateKeeper, "_start", afresh)
