@@ -49,7 +49,7 @@ def test_verify_compares_each_kind_of_step(stageline, tmp_path, family, options,
 
 def test_verify_finds_wrong_chunks_batches_and_tokens(start, tmp_path, monkeypatch):
     keys = generating(tmp_path)
-    pipeline, batch, append = start(keys), StepScheduler._batch, GenerationLoop._append
+    pipeline, batch, append = start(keys), StepScheduler._step, GenerationLoop._append
 
     def wrong(owner, name, fault):
         with monkeypatch.context() as patch:
@@ -69,7 +69,7 @@ def test_verify_finds_wrong_chunks_batches_and_tokens(start, tmp_path, monkeypat
     def off_by_one(loop, step, generation, token, now):
         append(loop, step, generation, (token + 1) % decoders.VOCABULARY, now)
 
-    found = wrong(StepScheduler, "_batch", forgetful)
+    found = wrong(StepScheduler, "_step", forgetful)
     assert found >= {"a prompt in chunks", "a step in a batch"} and "a prompt" not in found
     assert wrong(GenerationLoop, "_append", off_by_one) == {"5 answers"}
 
