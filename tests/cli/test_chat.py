@@ -14,7 +14,7 @@ from stageline.cli.chat import Conversation
 from stageline.common.errors import InputError
 from tests.support.decoders import PRINTABLE, chat_ids, plain_loop, text_of, through_end
 from tests.support.decoders import write_decoder as write
-from tests.support.observe import eventually, metric, paused, pids
+from tests.support.observe import eventually, metric, paused, pids, state
 from tests.support.serving import COMMAND, Server, write_config
 
 CONTEXT = 128
@@ -84,7 +84,8 @@ def test_without_a_template_it_continues_text_and_never_prints_controls(stagelin
 
 def test_ctrl_c_stops_an_answer_and_a_second_one_leaves(server, path):
     ours, theirs = pty.openpty()
-    command = [*COMMAND, "chat", f"grpc://{server.address}"]
+    # A shell has what it runs in the background ignore the signal, and children inherit that.
+    command = ["env", "--default-signal=INT", *COMMAND, "chat", f"grpc://{server.address}"]
     chat = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs)
 
     def until_prompt():
@@ -103,6 +104,8 @@ def test_ctrl_c_stops_an_answer_and_a_second_one_leaves(server, path):
             until_prompt()
         os.write(ours, b"Hi\n")
         assert answer_to(path, "Hi") in until_prompt()
+        # Python misses a signal that comes between its prompt and its wait for a key.
+        eventually(lambda: state(chat.pid) == "S")
         chat.send_signal(signal.SIGINT)
         assert chat.wait(60) == 0
     finally:
