@@ -11,6 +11,7 @@ from stageline.common.errors import InputError, PipelineStopped, StagelineError
 from stageline.common.waiting import Wait, in_background
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.credentials import File, check_token, open_channel
+from stageline.proto.memory import reuse_freed_pages
 from stageline.proto.status import ERROR_KEY, read_error
 
 _OPTIONS = {
@@ -50,6 +51,7 @@ class Connection:
         self._address = address.removeprefix("grpc://")
         self._channel = open_channel(self._address, _OPTIONS, ca, cert, key)
         self._closed = False
+        reuse_freed_pages()
         self.sequences: set[str] = set()  # those to close with it
         self._methods: dict[str, Any] = {}
         for method in _SERVICE.methods:
