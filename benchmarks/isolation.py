@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 
 
-def isolate(prepare: Callable[[], object]) -> None:
+def isolate(prepare: Callable[[], object] = lambda: None) -> None:
     """Call `prepare` while there is a network, and start this program again without one."""
     if "STAGELINE_ISOLATED" not in os.environ:
         prepare()
