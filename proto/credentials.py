@@ -63,7 +63,7 @@ def open_channel(
     """The channel has TLS if any certificate is given."""
     if bool(cert) != bool(key):
         raise ConfigError("a client certificate needs both `cert` and `key`")
-    if _is_here(address):  # a proxy would take it for its own machine
+    if is_here(address):  # a proxy would take it for its own machine
         options = {**options, "grpc.enable_http_proxy": 0}
     if not (ca or cert):
         return grpc.insecure_channel(address, list(options.items()))
@@ -72,7 +72,7 @@ def open_channel(
     return grpc.secure_channel(address, credentials, list(options.items()))
 
 
-def _is_here(target: str) -> bool:
+def is_here(target: str) -> bool:
     """Whether a gRPC target names this machine. 0.0.0.0 does, and a server may print that."""
     if target.startswith(("unix:", "unix-abstract:")):
         return True

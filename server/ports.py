@@ -55,7 +55,7 @@ def grpc_port(
     options = {
         "grpc.so_reuseport": 0,  # or two servers would silently share one port
         "grpc.max_receive_message_length": min(int(config.max_message), 2**31 - 1),
-        "grpc.max_allowed_incoming_connections": _make_room(MAX_CONNECTIONS, share=1 / 2),
+        "grpc.max_allowed_incoming_connections": make_room(MAX_CONNECTIONS, share=1 / 2),
         "grpc.keepalive_time_ms": 1000 * config.silence,
         "grpc.http2.ping_timeout_ms": 1000 * config.silence,
         "grpc.http2.min_ping_interval_without_data_ms": 5000,  # lets them notice us vanish
@@ -69,13 +69,13 @@ def grpc_port(
 
     address, credentials = config.listen, config.tls and _credentials(config.tls)
     try:
-        _check_free(address)
+        check_free(address)
         if credentials:
             port = server.add_secure_port(str(address), credentials)
         else:
             port = server.add_insecure_port(str(address))
     except (OSError, RuntimeError) as error:
-        raise _unusable(address, error, "`server.listen` or --listen") from error
+        raise unusable(address, error, "`server.listen` or --listen") from error
     server.start()
     try:
         yield replace(address, port=port) if isinstance(address, TcpAddress) else address
@@ -87,11 +87,11 @@ def grpc_port(
 def metrics_port(
     address: TcpAddress, registry: CollectorRegistry, checks: Health
 ) -> Iterator[TcpAddress]:
-    limit = _make_room(MAX_METRICS_CONNECTIONS, share=1 / 8)
+    limit = make_room(MAX_METRICS_CONNECTIONS, share=1 / 8)
     try:
         server = MetricsServer(address, registry, checks, limit)
     except OSError as error:
-        raise _unusable(address, error, "`server.metrics` or --metrics") from error
+        raise unusable(address, error, "`server.metrics` or --metrics") from error
     with server:
         threading.Thread(target=server.serve_forever, name="stageline-metrics", daemon=True).start()
         try:
@@ -115,7 +115,7 @@ def _credentials(tls: TlsConfig) -> grpc.ServerCredentials:
     return grpc.ssl_server_credentials([read_identity(tls.cert, tls.key)], clients, bool(clients))
 
 
-def _make_room(connections: int, share: float) -> int:
+def make_room(connections: int, share: float) -> int:
     """How many fit in that share of the descriptors. The rest is kept for restarting workers."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     soft = max(soft, min(hard, int(connections / share)))
@@ -123,7 +123,7 @@ def _make_room(connections: int, share: float) -> int:
     return min(connections, int(soft * share))
 
 
-def _check_free(address: TcpAddress | UnixAddress) -> None:
+def check_free(address: TcpAddress | UnixAddress) -> None:
     """gRPC does not say why it cannot bind, and would take a Unix socket from a live server."""
     if isinstance(address, TcpAddress):
         family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
@@ -134,7 +134,7 @@ def _check_free(address: TcpAddress | UnixAddress) -> None:
             raise OSError("Address already in use")
 
 
-def _unusable(address: object, error: Exception, setting: str) -> ConfigError:
+def unusable(address: object, error: Exception, setting: str) -> ConfigError:
     reason = str(getattr(error, "strerror", None) or error).split(" (")[0].split(";")[0]
     network_is_late = getattr(error, "errno", None) in (errno.EADDRNOTAVAIL, socket.EAI_AGAIN)
     kind = Unavailable if network_is_late else ConfigError

@@ -14,6 +14,7 @@ from stageline.pipeline.core.backends import BACKENDS
 from stageline.pipeline.core.ort import explain
 from stageline.pipeline.planner.devices import find_devices
 from stageline.pipeline.remote.executor import Executor
+from stageline.pipeline.remote.handshake import Serve
 from stageline.pipeline.remote.link import Broken, Reply
 from stageline.pipeline.remote.load import PROTOCOL, LoadRequest
 from stageline.pipeline.remote.store import Store
@@ -32,6 +33,10 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
 
     def __init__(self, store: Store, allow_python: bool) -> None:
         self._store, self._allow_python = store, allow_python
+
+    def accept(self, greeting: bytes) -> Serve:
+        """What serves a link that has proved the token. Raises Broken to refuse it."""
+        raise Broken("the worker expects no such link")
 
     def Survey(self, request: pb.SurveyRequest, context: Context) -> pb.SurveyResponse:
         if request.kind not in BACKENDS:
