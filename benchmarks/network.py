@@ -119,7 +119,7 @@ def _namespace() -> Iterator[int]:
 
 @contextmanager
 def _tun(name: str, front: Machine, owner: Machine) -> Iterator[int]:
-    with open("/dev/net/tun", "r+b", buffering=0) as device:
+    with Path("/dev/net/tun").open("r+b", buffering=0) as device:
         fcntl.ioctl(device, _TUNSETIFF, struct.pack("16sH22x", name.encode(), _TUN_WITHOUT_HEADER))
         front.ip(f"link set {name} netns {owner.pid}")
         owner.ip(f"link set {name} mtu {delay_line.MTU} up")
