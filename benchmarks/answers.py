@@ -6,13 +6,16 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
 
 from benchmarks.peers import llama
 from stageline.common.calls import Calls
 
 Prompts = list[list[int]]
+
+_TOKENS = range(1000, 49000)  # none of them is special to SmolLM2
 
 
 class Answers(NamedTuple):
@@ -27,20 +30,27 @@ class Answers(NamedTuple):
 Contender = Callable[[Prompts, int], Answers]  # it takes the length of an answer too
 
 
+def draw(sequences: int, length: int, seed: int) -> Prompts:
+    shape = sequences, length
+    return np.random.default_rng(seed).choice(_TOKENS, shape, replace=False).tolist()
+
+
 def from_stageline(calls: Calls, prompts: Prompts, count: int) -> Answers:
     def answer(prompt: list[int]) -> Answers:
         began = time.monotonic()
         tokens = calls.generate(prompt, max_tokens=count, ignore_eos=True)
         ids, first = [next(tokens).id], time.monotonic()
         ids += (token.id for token in tokens)
+        if len(ids) != count:
+            raise SystemExit(f"an answer has {len(ids)} tokens, and should have {count}")
         return Answers(began, first, time.monotonic(), [ids])
 
     with ThreadPoolExecutor(len(prompts)) as threads:
         return _together([*threads.map(answer, prompts)])
 
 
-def from_llama(program: Path, prompts: Prompts, count: int) -> Answers:
-    prefill, decoding = llama.seconds(program, len(prompts), len(prompts[0]), count - 1)
+def from_llama(command: Sequence, prompts: Prompts, count: int) -> Answers:
+    prefill, decoding = llama.seconds(command, len(prompts), len(prompts[0]), count - 1)
     return Answers(0, prefill, prefill + decoding, [])
 
 

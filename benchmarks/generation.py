@@ -21,7 +21,7 @@ from rich.table import Table
 from benchmarks.answers import (
     Answers,
     Contender,
-    Prompts,
+    draw,
     from_llama,
     from_programs,
     from_stageline,
@@ -29,12 +29,9 @@ from benchmarks.answers import (
 from benchmarks.isolation import isolate
 from benchmarks.peers import llama, venvs
 from benchmarks.rounds import interleave, ratio, use_two_cores
-from examples import smollm
+from benchmarks.workloads import smollm
 from stageline.pipeline import Pipeline
 from stageline.pipeline.tools.trial import resident_bytes
-
-MODEL = Path(smollm.__file__).with_name("smollm2-135m")
-TOKENS = range(1000, 49000)  # none of them is special
 
 STAGES, THREADS, THREAD = "Two stages", "One stage, two threads", "One stage, one thread"
 REPLICAS, COPY, COPIES = "Two replicas", "One copy", "Two copies"
@@ -67,8 +64,8 @@ class Case(NamedTuple):
 
 _ON_THREADS = [Comparison(RATE, THREADS, GENAI, "0.85x or more"), Comparison(RATE, THREADS, LLAMA)]
 CASES = {
-    "one": Case(1, 32, [Comparison(RATE, STAGES, COPY, "0.7x or more"), *_ON_THREADS]),
-    "many": Case(16, 32, [Comparison(RATE, STAGES, COPIES, "0.75x or more"), *_ON_THREADS]),
+    "one": Case(1, 32, [Comparison(RATE, STAGES, COPY, "0.8x or more"), *_ON_THREADS]),
+    "many": Case(16, 32, [Comparison(RATE, STAGES, COPIES, "0.8x or more"), *_ON_THREADS]),
     "long": Case(
         1,
         1024,
@@ -78,11 +75,6 @@ CASES = {
         ],
     ),
 }
-
-
-def draw(case: Case, seed: int) -> Prompts:
-    shape = case.sequences, case.prompt
-    return np.random.default_rng(seed).choice(TOKENS, shape, replace=False).tolist()
 
 
 def pipeline(model: Path, layout: str) -> Pipeline:
@@ -96,12 +88,12 @@ def _stageline(model: Path, layout: str) -> Iterator[Contender]:
         yield partial(from_stageline, started)
 
 
-def contender(model: Path, llama_program: Path, name: str) -> AbstractContextManager[Contender]:
+def contender(model: Path, name: str) -> AbstractContextManager[Contender]:
     print(f"Starting: {name}", file=sys.stderr)
     if name in LAYOUTS:
         return _stageline(model, name)
     if name == LLAMA:
-        return nullcontext(partial(from_llama, llama_program))
+        return nullcontext(partial(from_llama, [llama.BENCH, "--threads", 2]))
     if name == GENAI:
         return from_programs([venvs.python("genai"), venvs.PROGRAMS / "on_genai.py", model])
     cores = sorted(os.sched_getaffinity(0))[: 2 if name == COPIES else 1]
@@ -110,24 +102,23 @@ def contender(model: Path, llama_program: Path, name: str) -> AbstractContextMan
 
 
 def compare(case: Case, started: Callable[[str], Contender], count: int, rounds: int) -> Table:
-    comparisons = [c for c in case.comparisons if c.theirs != LLAMA or llama.MODEL.exists()]
-    names = dict.fromkeys(name for each in comparisons for name in (each.ours, each.theirs))
+    names = dict.fromkeys(name for each in case.comparisons for name in (each.ours, each.theirs))
     seeds = {name: iter(range(1, rounds + 1)) for name in names}
 
     def run(name: str) -> Answers:
         length = 1 if name == THREAD else count  # only its first token is compared
-        answers = started(name)(draw(case, next(seeds[name])), length)
+        answers = started(name)(draw(case.sequences, case.prompt, next(seeds[name])), length)
         if name != LLAMA and np.shape(answers.tokens) != (case.sequences, length):
             raise SystemExit(f"{name} gave too few tokens")
         return answers
 
     for name in names:
-        started(name)(draw(case._replace(prompt=4), 0), 3)
+        started(name)(draw(case.sequences, 4, 0), 3)
     answers = interleave({name: partial(run, name) for name in names}, rounds)
 
     title = f"{case.sequences} x ({case.prompt:,} + {count}) tokens"
     table = Table("Figure", "Ours", "Against", "Ratio", "Target", "Begin alike", title=title)
-    for figure, *pair, target in comparisons:
+    for figure, *pair, target in case.comparisons:
         figures = [[FIGURES[figure](a, case.sequences, count) for a in answers[n]] for n in pair]
         medians = (f"{n}: {statistics.median(f):.4g}" for n, f in zip(pair, figures, strict=True))
         table.add_row(figure, *medians, ratio(*figures), target, _alike(*map(answers.get, pair)))
@@ -145,7 +136,7 @@ def weights(model: Path) -> Table:
     table, sizes = Table("Layout", "Stage files that workers load", "Workers' resident memory"), []
     for layout in STAGES, REPLICAS:
         with pipeline(model, layout) as started:
-            from_stageline(started, draw(Case(2, 32, []), 0), 3)
+            from_stageline(started, draw(2, 32, 0), 3)
             stages = started._engine.plan.stages
             files = [path for stage in stages for path in stage.part.files * len(stage.replicas)]
             pids = [pid for stage in started.describe()["stages"] for pid in stage["pids"]]
@@ -156,36 +147,24 @@ def weights(model: Path) -> Table:
     return table
 
 
-def install(model: Path) -> None:
-    if model == MODEL and not (model / "model.onnx").exists():
-        smollm.write(model)
-    venvs.install("genai")
-    llama.install()
-
-
 def main() -> None:
     parts = [*CASES, "weights"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", choices=parts, nargs="+", default=parts)
     parser.add_argument("--tokens", type=int, default=128, help="in an answer; 2 or more")
-    parser.add_argument("--model", type=Path, default=MODEL, help="a folder with another export")
-    parser.add_argument("--llama", type=Path, default=llama.PROGRAM, help="a llama-batched-bench")
+    parser.add_argument("--model", type=Path, help="a folder with another export")
     options = parser.parse_args()
     use_two_cores()
-    isolate(partial(install, options.model))
+    model = options.model or smollm().parent
+    isolate(lambda: (venvs.install("genai"), llama.install()))
     console = Console(width=160)
-    if not llama.MODEL.exists():
-        console.print("llama.cpp is left out: it takes micromamba to install it.")
-    elif options.llama == llama.PROGRAM:
-        console.print("conda-forge's llama.cpp has no AVX. To be fair to it, give --llama a build.")
     with ExitStack() as stack:
-        start = partial(contender, options.model, options.llama)
-        started = cache(lambda name: stack.enter_context(start(name)))
+        started = cache(lambda name: stack.enter_context(contender(model, name)))
         for case in (case for name, case in CASES.items() if name in options.only):
             console.print(compare(case, started, options.tokens, options.rounds))
     if "weights" in options.only:
-        console.print(weights(options.model))
+        console.print(weights(model))
 
 
 if __name__ == "__main__":

@@ -29,7 +29,10 @@ class Load:
     def rate(self, seconds: float, in_flight: int = IN_FLIGHT) -> float:
         """From the first request to the last reply, so filling and draining count against it."""
         started = time.monotonic()
-        return len(self._run(_whenever(seconds), in_flight)) / (time.monotonic() - started)
+        return self.count(seconds, in_flight) / (time.monotonic() - started)
+
+    def count(self, seconds: float, in_flight: int = IN_FLIGHT) -> int:
+        return len(self._run(_whenever(seconds), in_flight))
 
     def latency(self, seconds: float) -> float:
         return statistics.median(self._run(_whenever(seconds), 1))
@@ -59,6 +62,16 @@ def streaming(calls: Calls, request: Request) -> Exchange:
         requests = (due.append(each) or request for each in arrivals)
         for result in calls.stream(requests, max_in_flight=in_flight):
             done(due.popleft(), result[0])
+
+    return exchange
+
+
+def calling(calls: Calls, request: Request) -> Exchange:
+    """By `infer`, so one at a time."""
+
+    def exchange(arrivals: Iterator[float], _: int, done: Done) -> None:
+        for due in arrivals:
+            done(due, calls.infer(request)[0])
 
     return exchange
 

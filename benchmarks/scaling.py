@@ -18,6 +18,12 @@ from stageline.client import Client
 from stageline.pipeline.tools.trial import resident_bytes
 
 SECONDS = 2
+# A title, two cases as `_served` takes them, and how many times the work the second's request has.
+PARTS = {
+    "stages": ("4 and 40 stages", ((3, 3), 4, 1, 16), ((3, 3), 40, 1, 16), 10),
+    "clients": ("10 and 100 clients", ((3, 3), 4, 10, 1), ((3, 3), 4, 100, 1), 1),
+    "bytes": ("6 and 60 MB", ((1_500_000,), 4, 1, 16), ((15_000_000,), 4, 1, 16), 10),
+}
 
 
 class Case(NamedTuple):
@@ -49,7 +55,6 @@ def _memory(client: Client) -> int:
 
 
 def compare(name: str, small: tuple, large: tuple, units: int, rounds: int) -> None:
-    """One request of the large case has `units` times the work."""
     with (
         tempfile.TemporaryDirectory() as folder,
         _served(Path(folder), *small) as few,
@@ -66,11 +71,11 @@ def compare(name: str, small: tuple, large: tuple, units: int, rounds: int) -> N
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--only", choices=PARTS, nargs="+", default=list(PARTS))
+    options = parser.parse_args()
     use_two_cores()
-    compare("4 and 40 stages", ((3, 3), 4, 1, 16), ((3, 3), 40, 1, 16), 10, rounds)
-    compare("10 and 100 clients", ((3, 3), 4, 10, 1), ((3, 3), 4, 100, 1), 1, rounds)
-    compare("6 and 60 MB", ((1_500_000,), 4, 1, 16), ((15_000_000,), 4, 1, 16), 10, rounds)
+    for name in options.only:
+        compare(*PARTS[name], options.rounds)
 
 
 if __name__ == "__main__":

@@ -7,9 +7,12 @@ import numpy as np
 import onnx
 
 import examples.resnet
+import examples.smollm
 from stageline.pipeline.core.hub import fetch
 
 Request = dict[str, np.ndarray]
+
+SHAPES = {"small": (3, 3), "large": (1, 3, 224, 224)}  # for chains
 
 
 class Workload(NamedTuple):
@@ -29,6 +32,14 @@ def minilm(tokens: int) -> Workload:
     ids = np.random.default_rng(0).integers(1000, 30000, (1, tokens))
     request = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
     return Workload("MiniLM", fetch("hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"), request)
+
+
+def smollm() -> Path:
+    """SmolLM2-135M in 4 bits, where `make chat` keeps it."""
+    path = Path(examples.smollm.__file__).with_name("smollm2-135m") / "model.onnx"
+    if not path.exists():
+        examples.smollm.write(path.parent)
+    return path
 
 
 def mlp(layers: int, width: int, folder: Path) -> Workload:
@@ -56,7 +67,7 @@ def chain(shape: tuple[int, ...], folder: Path, stages: int = 4) -> Workload:
 
 def chain_config(workload: Workload, stages: int = 4) -> dict:
     ends = [{"until": f"x{i + 1}"} for i in range(stages - 1)]
-    return {"model": workload.path, "stages": [*ends, {}], "queue": {"depth": 16}}
+    return {"model": workload.path, "stages": [*ends, {}]}
 
 
 def parse(graph: str, opset: int = 17) -> onnx.ModelProto:

@@ -9,27 +9,27 @@ from benchmarks.isolation import isolate
 from benchmarks.peers import report, venvs
 from benchmarks.peers.contest import hold
 from benchmarks.rounds import use_two_cores
-from benchmarks.workloads import chain, chain_config, resnet
+from benchmarks.workloads import SHAPES, chain, chain_config, resnet
 from examples.resnet import pretrained
 
 DOCS = Path(__file__).parents[2] / "docs"
-SHAPES = {"small": (3, 3), "large": (1, 3, 224, 224)}
 
 
 def main() -> None:
+    parts = [*SHAPES, "resnet"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=8)
-    parser.add_argument("--only", choices=[*SHAPES, "resnet"], help="and leave the manual alone")
+    parser.add_argument("--only", choices=parts, nargs="+", help="and leave the manual alone")
     options = parser.parse_args()
     use_two_cores()
     isolate(lambda: (venvs.install("mosec", "triton"), pretrained(18)))
     contests = []
     with tempfile.TemporaryDirectory() as folder:
         for name, shape in SHAPES.items():
-            if options.only in (None, name):
+            if name in (options.only or parts):
                 workload = chain(shape, Path(folder))
                 contests.append(hold(workload, chain_config(workload), True, options.rounds, 1.5))
-        if options.only in (None, "resnet"):
+        if "resnet" in (options.only or parts):
             workload = resnet(18, Path(folder))
             shapes = {name: array.shape for name, array in workload.request.items()}
             config = {"model": workload.path, "devices": ["cpu", "cpu"], "shapes": shapes}

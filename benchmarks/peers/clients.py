@@ -18,7 +18,11 @@ from stageline.proto import pipeline_pb2_grpc
 
 
 def echo(address: str, x: np.ndarray) -> Exchange:
-    call = grpc.insecure_channel(address).stream_stream("/Echo/Echo")
+    return unparsed(grpc.insecure_channel(address).stream_stream("/Echo/Echo"), x)
+
+
+def unparsed(call: Callable, x: np.ndarray) -> Exchange:
+    """For a stream whose messages are the tensor's bytes, and come back."""
     return _over_a_stream(call, x.tobytes, lambda data: np.ndarray(x.shape, x.dtype, data))
 
 

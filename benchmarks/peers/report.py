@@ -31,7 +31,7 @@ def markdown(contests: Sequence[Figures], rounds: int) -> str:
                 latency = ratio(latencies[ours], latencies[theirs]) if theirs in latencies else ""
                 ratios.append([each.name, ours, theirs, ratio(rates[ours], rates[theirs]), latency])
     libraries = [f"{name} {version(name)}" for name in ("onnxruntime", "grpcio")]
-    libraries += [own[0].replace("==", " ") for own in PACKAGES.values()]
+    libraries += [PACKAGES[name][0].replace("==", " ") for name in ("mosec", "triton")]
     method = (
         f"{rounds} rounds on two cores of an {cpu.probe()[0].name}, with "
         f"Python {platform.python_version()},\n{', '.join(libraries)}."

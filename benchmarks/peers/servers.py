@@ -27,7 +27,7 @@ _ports = count(9000)  # the namespace is ours alone
 @contextmanager
 def echo() -> Iterator[str]:
     port = next(_ports)
-    with _listening([sys.executable, PROGRAMS / "echo.py", f"127.0.0.1:{port}"], port) as address:
+    with listening([sys.executable, PROGRAMS / "echo.py", f"127.0.0.1:{port}"], port) as address:
         yield address
 
 
@@ -36,7 +36,7 @@ def mosec(specs: list[dict], batch: int) -> Iterator[str]:
     port = next(_ports)
     flags = f"--address 127.0.0.1 --port {port} --timeout 60000 --log-level error".split()
     command = [venvs.python("mosec"), PROGRAMS / "on_mosec.py", *flags]
-    with _listening(command, port, STAGES=json.dumps(specs), BATCH=str(batch)) as address:
+    with listening(command, port, STAGES=json.dumps(specs), BATCH=str(batch)) as address:
         yield address
 
 
@@ -60,7 +60,7 @@ def triton(specs: list[dict], batch: int) -> Iterator[str]:
             "PATH": f"{venvs.python('triton').parent}:{os.defpath}",  # where it finds its venv
             "LD_LIBRARY_PATH": f"{home}/lib:{sysconfig.get_config_var('LIBDIR')}",
         }
-        with _listening(command, port, **paths) as address:
+        with listening(command, port, **paths) as address:
             yield address
 
 
@@ -101,18 +101,20 @@ def _write_ensemble(folder: Path, specs: list[dict], batch: int) -> None:
 
 
 @contextmanager
-def _listening(command: list, port: int, **environment: str) -> Iterator[str]:
+def listening(
+    command: list, port: int, host: str = "127.0.0.1", **environment: str
+) -> Iterator[str]:
     environment = os.environ | environment | {"OPENBLAS_NUM_THREADS": "1"}
     with tempfile.TemporaryFile("w+") as log:
         options = {"stdout": log, "stderr": log, "env": environment, "start_new_session": True}
         process, deadline = subprocess.Popen(command, **options), time.monotonic() + 120
         try:
-            while not _accepts(port):
+            while not _accepts(host, port):
                 if process.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
                     raise SystemExit(f"{command[:2]} did not start:\n{log.read()}")
                 time.sleep(0.1)
-            yield f"127.0.0.1:{port}"
+            yield f"{host}:{port}"
         finally:
             process.terminate()
             with suppress(subprocess.TimeoutExpired):
@@ -121,6 +123,6 @@ def _listening(command: list, port: int, **environment: str) -> Iterator[str]:
                 os.killpg(process.pid, signal.SIGKILL)
 
 
-def _accepts(port: int) -> bool:
+def _accepts(host: str, port: int) -> bool:
     with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+        return probe.connect_ex((host, port)) == 0
