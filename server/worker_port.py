@@ -23,8 +23,8 @@ log = logging.getLogger(__name__)
 
 MAX_STRANGERS = 512  # connections that have not proved the token
 HANDSHAKE_SECONDS = 10
+IDLE_SECONDS = 60  # for a connection to gRPC, whose pings keep it busy while it has a call
 
-_STALL_SECONDS = 20  # for a caller to take what gRPC has sent
 _CHUNK = 256 << 10
 
 
@@ -124,7 +124,7 @@ class WorkerPort:
         """Until either side ends. One thread serves both ways, since gRPC always reads."""
         if outer.family != socket.AF_UNIX:
             outer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        outer.settimeout(_STALL_SECONDS)
+        outer.settimeout(IDLE_SECONDS)
         with socket.socket(socket.AF_UNIX) as inner:
             inner.bind(alias.path)
             inner.connect(self.grpc_address.path)
@@ -132,8 +132,8 @@ class WorkerPort:
             readable = select.poll()
             for descriptor in ways:
                 readable.register(descriptor, select.POLLIN)
-            while True:
-                for descriptor, _ in readable.poll():
+            while events := readable.poll(1000 * IDLE_SECONDS):
+                for descriptor, _ in events:
                     source, target = ways[descriptor]
                     if not (data := source.recv(_CHUNK)):
                         return

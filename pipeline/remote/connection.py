@@ -30,7 +30,9 @@ from stageline.pipeline.remote.tls import Tls
 SILENCE = 20.0  # seconds after which the other end counts as gone; both ends need the same
 
 _BEATS = 4  # heartbeats in that time
-_SMALL = 64 << 10  # this much is cheaper to copy than to give a system call or a thread of its own
+_SMALL = 64 << 10  # this much is read ahead, and is cheaper to join than to write in parts
+_QUICK, _QUICK_SEALED = 768 << 10, 192 << 10  # what a caller writes in about 0.1 ms
+_MAX_PARTS = 1024  # Linux's IOV_MAX
 _PIECE = 256 << 10  # what is encrypted or decrypted at once
 _MAX_REASON = 2000
 # Plain numbers, since combining the enums takes a microsecond.
@@ -49,6 +51,7 @@ class Connection:
     def __init__(self, sock: socket.socket, tls: Tls | None, name: str) -> None:
         self.name = name  # of both ends
         self._socket, self._tls = sock, tls
+        self._at_once = _QUICK_SEALED if tls else _QUICK
         self._beat = SILENCE / _BEATS
         self._source = _Source(sock, tls, self._beat)
         self._reader = io.BufferedReader(self._source, _SMALL)
@@ -56,7 +59,7 @@ class Connection:
         self._queue: queue.SimpleQueue[list[Buffer] | None] = queue.SimpleQueue()
         self._lock = threading.Lock()  # for what follows, and for all writes but the thread's
         self._queued = 0  # lists that are not yet written; while there are any, only it writes
-        self._rest = b""  # of a write that did not fit, already sealed
+        self._rest: list[Buffer] = []  # of a write that did not fit, already sealed
         self._written_at = time.monotonic()
         self._writable = True
         self._cause = ""  # of its end
@@ -142,20 +145,30 @@ class Connection:
         if not self._writable:
             return
         self._written_at = time.monotonic()
-        if size <= _SMALL and not self._queued:
-            data = b"".join(parts)
+        if not self._queued and size <= self._at_once:
             try:
-                data = self._tls.seal(data) if self._tls else data
-                if (sent := self._socket.send(data, _AT_ONCE)) == len(data):
-                    return
-            except BlockingIOError:
-                sent = 0
+                self._rest = self._write_at_once(parts, size)
             except OSError:
                 self._shut_down()
+            if not self._rest:
                 return
-            self._rest, parts = data[sent:], []
+            parts = []
         self._queued += 1
         self._queue.put(parts)
+
+    def _write_at_once(self, parts: list[Buffer], size: int) -> list[Buffer]:
+        """One system call, which does not wait. Returns what did not fit."""
+        if self._tls:
+            parts = [self._tls.seal(b"".join(parts))]
+            size = len(parts[0])
+        try:
+            if size <= _SMALL:
+                sent = self._socket.send(b"".join(parts), _AT_ONCE)
+            else:
+                sent = self._socket.sendmsg(parts[:_MAX_PARTS], (), _AT_ONCE)
+        except BlockingIOError:
+            return parts
+        return _after(parts, sent) if sent < size else []
 
     def _shut_down(self) -> None:
         """Wakes all who wait. What has arrived can still be read, and may say what went wrong."""
@@ -179,15 +192,16 @@ class Connection:
                 self.close(f"a frame cannot be sent: {error}")
         with self._lock, self._source.lock:
             self._socket.close()
-        while not self._queue.empty():  # which lets go of the tensors
+        self._rest = []  # the tensors are let go, so that their memory can be unmapped
+        while not self._queue.empty():
             self._queue.get()
 
     def _write_next(self) -> None:
         lists = [self._queue.get(timeout=max(0, self._written_at + self._beat - time.monotonic()))]
         lists += (self._queue.get() for _ in range(self._queue.qsize()))
-        if self._rest:
-            self._socket.sendall(self._rest, _BLOCKING)
-            self._rest = b""
+        rest, self._rest = self._rest, []
+        for run in _runs(rest):
+            self._socket.sendall(run, _BLOCKING)
         for run in _runs(part for parts in lists if parts for part in parts):
             if self._tls:
                 for at in range(0, len(run), _PIECE):
@@ -196,6 +210,16 @@ class Connection:
                 self._socket.sendall(run, _BLOCKING)
         with self._lock:
             self._queued -= len(lists)
+
+
+def _after(parts: list[Buffer], count: int) -> list[Buffer]:
+    """All but the first `count` bytes."""
+    for index, part in enumerate(parts):
+        view = memoryview(part)
+        if count < view.nbytes:
+            return [view.cast("B")[count:], *parts[index + 1 :]]
+        count -= view.nbytes
+    return []
 
 
 def _runs(parts: Iterable[Buffer]) -> Iterator[memoryview]:

@@ -28,7 +28,7 @@ from stageline.pipeline.remote.connection import Connection
 from stageline.pipeline.remote.frames import MAX_HEADER
 from stageline.pipeline.remote.link import Broken
 from stageline.pipeline.remote.proxy import reach
-from stageline.pipeline.remote.tls import Tls, client_context
+from stageline.pipeline.remote.tls import Tls
 
 MAGIC = b"\x89stage\r\n"  # neither HTTP/2 nor TLS begins with its first byte
 VERSION = 1
@@ -48,7 +48,7 @@ def dial(
     try:
         target = parse_address(address)
         host = target.host.removesuffix(".") if isinstance(target, TcpAddress) else "localhost"
-        tls = Tls(client_context(ca), host) if ca else None
+        tls = Tls.towards(host, ca) if ca else None
         with ExitStack() as unfinished:
             sock = unfinished.enter_context(reach(target, timeout))
             talk = _Handshake(sock, token, deadline)

@@ -21,7 +21,7 @@ def reach(address: TcpAddress | UnixAddress, timeout: float) -> socket.socket:
             return sock.dup()
     if proxy := proxy_for(address):
         return _tunnel(proxy, address, timeout)
-    return socket.create_connection((address.host, address.port), timeout)
+    return _connect(address, timeout)
 
 
 def proxy_for(address: TcpAddress) -> SplitResult | None:
@@ -44,6 +44,12 @@ def _covers(exception: str, host: str) -> bool:
         return host.endswith(exception)
 
 
+def _connect(address: TcpAddress, timeout: float) -> socket.socket:
+    """A name's addresses share the time, so that a silent one leaves some for the others."""
+    count = len(socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM))
+    return socket.create_connection((address.host, address.port), timeout / count)
+
+
 def _tunnel(proxy: SplitResult, address: TcpAddress, timeout: float) -> socket.socket:
     """A worker says nothing until it is greeted, so no byte of its own is read with the reply."""
     at = TcpAddress(proxy.hostname or "", proxy.port or 443)
@@ -51,7 +57,7 @@ def _tunnel(proxy: SplitResult, address: TcpAddress, timeout: float) -> socket.s
     if user := unquote(proxy.netloc.rpartition("@")[0]):
         request += f"Proxy-Authorization: Basic {base64.b64encode(user.encode()).decode()}\r\n"
     try:
-        with socket.create_connection((at.host, at.port), timeout) as sock:
+        with _connect(at, timeout) as sock:
             sock.sendall(f"{request}\r\n".encode())
             with closing(http.client.HTTPResponse(sock, method="CONNECT")) as reply:
                 reply.begin()
