@@ -1,4 +1,8 @@
-"""From a new interpreter to the first result: MiniLM in two CPU stages, against ONNX Runtime."""
+"""From a new interpreter to the first result: MiniLM in two CPU stages, against ONNX Runtime.
+
+Each has started once before. Run this with the Python of a plain `pip install .`, whose modules are
+compiled, as a checkout's may not be.
+"""
 
 import argparse
 import statistics

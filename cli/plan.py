@@ -18,11 +18,11 @@ from stageline.cli.terminal import duration, out, parsed, print_json, table, wor
 from stageline.common.errors import ConfigError
 from stageline.pipeline.config.configure import configure
 from stageline.pipeline.config.keys import Size
-from stageline.pipeline.config.sources import model_files
 from stageline.pipeline.config.values import parse_device, parse_named_shape, parse_tcp_address
 from stageline.pipeline.core.backends import Precision
 from stageline.pipeline.core.hub import is_url
 from stageline.pipeline.core.plan import Device, Host
+from stageline.pipeline.graph.datafile import model_files
 from stageline.pipeline.partition.layouts import Goal
 from stageline.pipeline.planner.cutting import show_bytes
 from stageline.pipeline.tools.candidates import DeviceSlot, find_layouts
@@ -50,7 +50,7 @@ def main(
         raise ConfigError(f"cannot write {output}; give -o a .yaml file")
     hosts = [each.device.site for each in workers if isinstance(each.device.site, Host)]
     access = [file for host in hosts for file in (host.token_file, host.ca)]
-    read = chain([sizes.sample_file, *access], model_files(source))
+    read = chain([sizes.sample_file, *access], (each.path for each in model_files(source)))
     check_outputs([("-o", output), ("--html", html)], read)
     for path, comment in (output, YAML), (html, HTML):
         if path and not force:

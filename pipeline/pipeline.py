@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Generator, Iterable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike
 
@@ -22,7 +22,6 @@ from stageline.common.waiting import RUN_TIMEOUT, Wait, uninterrupted
 from stageline.pipeline.config.configure import Source, configure
 from stageline.pipeline.config.keys import Config
 from stageline.pipeline.core.plan import Plan
-from stageline.pipeline.planner.params import Params, replace_weights
 from stageline.pipeline.probe.trace import inspect
 from stageline.pipeline.runtime.answers import generate
 from stageline.pipeline.runtime.calls import EngineStream, infer
@@ -32,6 +31,9 @@ from stageline.pipeline.runtime.memory import fits_twice, may_be_exclusive
 from stageline.pipeline.runtime.sequence import LocalSequence
 from stageline.pipeline.runtime.session import Session
 from stageline.pipeline.runtime.start import start
+
+if TYPE_CHECKING:
+    from stageline.pipeline.planner.params import Params
 
 
 class Pipeline(Calls):
@@ -90,7 +92,7 @@ class Pipeline(Calls):
         arrays = dict(zip(order, [*given, *first_state(plan, given)], strict=True))
         return inspect(plan, [arrays[spec.name] for spec in plan.inputs], names)
 
-    def load_params(self, source: Params) -> None:
+    def load_params(self, source: "Params") -> None:
         """Replace some or all of the weights, by name, from a dict or a safetensors file.
 
         Each request sees only old weights or only new ones. After an error nothing has changed,
@@ -114,7 +116,9 @@ class Pipeline(Calls):
         if os.getpid() == self._owner:
             self.stop()
 
-    def _load_params(self, source: Params) -> None:
+    def _load_params(self, source: "Params") -> None:
+        from stageline.pipeline.planner.params import replace_weights  # it brings ONNX in
+
         engine, files = self._engine, self._engine.files
         with self._switching:
             engine.check_open()

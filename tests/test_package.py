@@ -36,7 +36,12 @@ def test_a_cpu_worker_loads_no_front_end():
     assert not loaded & {"onnx", "grpc", "pydantic", "cupy", "pyopencl"}
 
 
-@pytest.mark.parametrize("module", ["pipeline.pipeline", "cli.serve", "pipeline.stages.segments"])
+@pytest.mark.parametrize("module", ["pipeline.pipeline", "cli.serve"])
+def test_the_front_process_loads_onnx_only_when_it_needs_it(module):
+    assert not loaded_by(f"import stageline.{module}") & {"onnx", "onnx_ir", "ml_dtypes"}
+
+
+@pytest.mark.parametrize("module", ["pipeline.planner.cutting", "pipeline.stages.segments"])
 def test_sympy_is_not_loaded_with_onnx_ir(module):
     loaded = loaded_by(f"import stageline.{module}")
     assert "onnx_ir" in loaded

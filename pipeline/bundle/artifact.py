@@ -37,7 +37,7 @@ TypeName = Annotated[DType, PlainValidator(_parse_type), PlainSerializer(type_na
 class Record(BaseModel):
     """Frozen data that travels as JSON, and is checked when it arrives."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
 
 class Digest(Record):

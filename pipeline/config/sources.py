@@ -5,8 +5,8 @@ from pathlib import Path
 
 from stageline.pipeline.bundle.artifact import with_imports
 from stageline.pipeline.config.keys import Config, Section
-from stageline.pipeline.core.hub import fetch, fetch_beside
-from stageline.pipeline.graph.reader import read_model
+from stageline.pipeline.core.hub import fetch
+from stageline.pipeline.graph.datafile import model_files
 
 
 def config_files(config: Config) -> Iterator[Path]:
@@ -18,22 +18,9 @@ def config_files(config: Config) -> Iterator[Path]:
     for script in filter(Path.is_file, config.scripts):
         yield from with_imports(script)
     for source in filter(None, [config.model, *(stage.model for stage in config.line)]):
-        yield from model_files(source)
+        yield from (file.path for file in model_files(source))
     if config.generate and config.generate.tokenizer:
         yield fetch(config.generate.tokenizer)
-
-
-def model_files(source: str) -> Iterator[Path]:
-    """The model, and its external data."""
-    yield (path := fetch(source))
-    data = []
-
-    def note(name: str) -> None:
-        fetch_beside(source, name)
-        data.append(path.parent / name)
-
-    read_model(path, note)
-    yield from data
 
 
 def _paths_in(value: object) -> Iterator[Path]:

@@ -1,6 +1,5 @@
 """Finds the bytes of a model's external tensors, in files that are the model's own."""
 
-import os
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +9,7 @@ import onnx
 from onnx.external_data_helper import ExternalDataInfo
 
 from stageline.common.errors import ConfigError
-from stageline.pipeline.core.hub import blob_folders
+from stageline.pipeline.graph.datafile import find_data
 from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.graph.tensors import byte_size, check_size
 
@@ -24,7 +23,7 @@ def locate(
         where = ExternalDataInfo(tensor)
         files[where.location].append((tensor, where))
     for location, stored in files.items():
-        file = _find(path, location, fetch_beside)
+        file = find_data(path, location, fetch_beside)
         size = file.stat().st_size if file.is_file() else -1
         bounds = sorted({size, *(where.offset or 0 for _, where in stored)})
         for tensor, where in stored:
@@ -44,20 +43,3 @@ def locate(
                 tensor,
                 ir.ExternalTensor(file, start, length, dtype, shape=shape, name=tensor.name),
             )
-
-
-def _find(path: Path, location: str, fetch_beside: Callable[[str], object]) -> Path:
-    """The file has to be named inside the model's folder, and may be a link only as the model is.
-
-    Caches link all files into a few folders, which also hold those of other models. So a model
-    can reach there through its own links, but not by name. onnx-ir's check would refuse all links.
-    """
-    folder = path.parent.resolve()
-    file = Path(os.path.normpath(folder / location))
-    if file.is_relative_to(folder):
-        if location != path.name:
-            fetch_beside(str(file.relative_to(folder)))
-        file = file.resolve()
-        if any(map(file.is_relative_to, [folder, path.resolve().parent, *blob_folders(folder)])):
-            return file
-    raise ConfigError(f"{path} keeps weights in {file}, outside its folder; move them in")

@@ -39,11 +39,17 @@ class Model:
 
 
 def load_model(
-    source: str, shapes: Container[str] = (), ops: Collection[UserOperator] = ()
+    source: str,
+    shapes: Container[str] = (),
+    ops: Collection[UserOperator] = (),
+    fetched: Path | None = None,
 ) -> Model:
-    """For a stage's file, `shapes` names the inputs that are arithmetic on shapes."""
-    path = fetch(source)
-    model = read_model(path, partial(fetch_beside, source))
+    """For a stage's file, `shapes` names the inputs that are arithmetic on shapes.
+
+    `fetched` is the source's file, if that and its data are here already.
+    """
+    path = fetched or fetch(source)
+    model = read_model(path) if fetched else read_model(path, partial(fetch_beside, source))
     declared = [spec_of(value) for value in model.graph.outputs]
     with about(source):
         if ops:

@@ -20,14 +20,7 @@ from stageline.pipeline.graph.zipmap import has_map, unzip
 
 def read_model(path: Path, fetch_beside: Callable[[str], object] = str) -> ir.Model:
     """The model, with its weights left on disk. `fetch_beside` gets each data file's name first."""
-    try:
-        proto = load_lean(path)
-    except OSError as error:
-        raise ConfigError(f"cannot read the model {path}: {error.strerror}") from error
-    except (DecodeError, ValueError) as error:
-        raise _not_a_model(path) from error
-    if not proto.graph.output or not proto.opset_import:
-        raise _not_a_model(path)
+    proto = _parse(path)
     try:
         return _convert(proto, path, fetch_beside)
     except ConfigError:
@@ -40,19 +33,42 @@ def read_model(path: Path, fetch_beside: Callable[[str], object] = str) -> ir.Mo
         raise ConfigError(f"{path} is not a valid model: {problem}; export it again") from error
 
 
+def data_files(path: Path) -> list[str]:
+    """The other files that its tensors lie in, but for names that no file can have."""
+    return _locations(_parse(path), path)
+
+
 def runnable(path: Path, folder: Path) -> Path:
     """A file in which ONNX Runtime finds the model as we read it: `path`, or a copy in `folder`.
 
     It takes a copy to drop a ZipMap, and for links to data, which some of its versions refuse.
     """
     proto = load_lean(path)
-    tensors = _messages(proto)[onnx.TensorProto]
-    files = {e.value for tensor in tensors for e in tensor.external_data if e.key == "location"}
-    linked = any((path.parent / file).is_symlink() for file in files - {path.name})
+    linked = any((path.parent / file).is_symlink() for file in _locations(proto, path))
     if not linked and not unzip(proto.graph):
         return path
     save(read_model(path), copy := Path(tempfile.mkdtemp(dir=folder), path.name))
     return copy
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    try:
+        proto = load_lean(path)
+    except OSError as error:
+        raise ConfigError(f"cannot read the model {path}: {error.strerror}") from error
+    except (DecodeError, ValueError) as error:
+        raise _not_a_model(path) from error
+    if not proto.graph.output or not proto.opset_import:
+        raise _not_a_model(path)
+    return proto
+
+
+def _locations(proto: onnx.ModelProto, path: Path) -> list[str]:
+    tensors = (t for t in _messages(proto)[onnx.TensorProto] if t.data_location == t.EXTERNAL)
+    files = {e.value for tensor in tensors for e in tensor.external_data if e.key == "location"}
+    return sorted(
+        name for name in files - {path.name} if isinstance(name, str) and "\0" not in name
+    )
 
 
 def _not_a_model(path: Path) -> ConfigError:

@@ -10,8 +10,9 @@ from stageline.common.arrays import CODES, Array
 from stageline.common.errors import StageError
 from stageline.pipeline.core.cores import any_cpu
 from stageline.pipeline.core.plan import Plan, TensorSpec
+from stageline.pipeline.graph.coupling.finding import Finding, Rows, worst
 from stageline.pipeline.graph.coupling.shapes import Known
-from stageline.pipeline.graph.coupling.tensor import BatchTensor, Finding, Rows, worst
+from stageline.pipeline.graph.coupling.tensor import BatchTensor
 from stageline.pipeline.graph.coupling.walk import Walk
 from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.probe.trace import trace

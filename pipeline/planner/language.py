@@ -6,21 +6,21 @@ from stageline.common.errors import ConfigError
 from stageline.pipeline.config.keys import GenerateConfig
 from stageline.pipeline.core.state import Decoder, TextFormat
 from stageline.pipeline.generation.files import find_files
-from stageline.pipeline.graph.decoder import find_decoder
-from stageline.pipeline.graph.model import Model
 
 
-def describe_decoder(model: Model, config: GenerateConfig) -> tuple[Decoder, TextFormat]:
-    decoder = find_decoder(model)
-    files = find_files(model.source, config.tokenizer)
-    cache = [replace(each, head_size=each.head_size or files.head_size) for each in decoder.cache]
+def describe_decoder(
+    found: Decoder, source: str, config: GenerateConfig
+) -> tuple[Decoder, TextFormat]:
+    """`found` is what the graph of the model at `source` tells."""
+    files = find_files(source, config.tokenizer)
+    cache = [replace(each, head_size=each.head_size or files.head_size) for each in found.cache]
     if unknown := [each.past for each in cache if not each.head_size]:
         raise ConfigError(
-            f"model {model.source}: nothing gives the head size of its cache {unknown[0]!r}; "
+            f"model {source}: nothing gives the head size of its cache {unknown[0]!r}; "
             "put the export's genai_config.json or config.json beside it"
         )
-    context = min(filter(None, [decoder.context, files.context]), default=0)
-    decoder = replace(decoder, cache=tuple(cache), context=context)
+    context = min(filter(None, [found.context, files.context]), default=0)
+    decoder = replace(found, cache=tuple(cache), context=context)
     check_context(decoder, config)
     return decoder, files.text
 

@@ -1,32 +1,31 @@
-"""From a `Config` to a `Plan`."""
+"""From a `Config` to a `Plan`.
+
+Every start places the stages, calls Python stages, reads a tokenizer's files and wires the parts,
+so it sees any change to those. What takes ONNX is remembered, each step by all that goes into it.
+"""
 
 import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 
-from stageline.common.arrays import Array
+from stageline.common.arrays import Shape
 from stageline.common.errors import ConfigError, InputError
 from stageline.pipeline.bundle.artifact import with_imports
 from stageline.pipeline.bundle.manifest import unpack
 from stageline.pipeline.config.keys import Config, GenerateConfig, StageConfig
 from stageline.pipeline.core.cores import any_cpu
+from stageline.pipeline.core.fingerprint import SourceFile
+from stageline.pipeline.core.memo import remember
 from stageline.pipeline.core.plan import Part, Plan, TensorSpec, UserOperator
 from stageline.pipeline.core.state import StateTensor
-from stageline.pipeline.graph.decoder import fitted
-from stageline.pipeline.graph.decoding import for_decoding
-from stageline.pipeline.graph.model import Model, load_model
-from stageline.pipeline.graph.reader import runnable
-from stageline.pipeline.graph.split import used_operators
-from stageline.pipeline.partition.kept import Kept, find_cache, find_state
-from stageline.pipeline.planner.cutting import cut_model
 from stageline.pipeline.planner.language import check_context, describe_decoder
-from stageline.pipeline.planner.params import replace_weights
+from stageline.pipeline.planner.model import LazyModel
 from stageline.pipeline.planner.placing import Placed, place, place_present
-from stageline.pipeline.planner.sample import Sampler, decoding_step
+from stageline.pipeline.planner.sample import Sampler
 from stageline.pipeline.planner.state import StateFinder
 from stageline.pipeline.planner.wiring import Offer, Source, Wiring
 from stageline.pipeline.probe import tasks
@@ -34,9 +33,6 @@ from stageline.pipeline.probe.process import ProbeProcess
 from stageline.pipeline.probe.tasks import Arrays
 from stageline.pipeline.probe.trace import Tracer
 from stageline.pipeline.stages import python
-
-Sample = Callable[[], Mapping[str, Array]]
-Divide = Callable[[Model, Sequence[StageConfig], Sample, Sequence[Kept]], list[Part]]
 
 
 def make_plan(config: Config, folder: Path) -> Plan:
@@ -64,15 +60,7 @@ def _check_secrets_stay(config: Config) -> None:
 
 
 def _plan(config: Config, line: Sequence[Placed], folder: Path) -> Plan:
-    placed = {stage.config.name: stage for stage in line}
-
-    def divide(
-        model: Model, stages: Sequence[StageConfig], sample: Sample, kept: Sequence[Kept]
-    ) -> list[Part]:
-        own = folder / str(list(placed).index(stages[0].name))
-        return cut_model(model, [placed[stage.name] for stage in stages], sample, kept, own)
-
-    plan = unpack(config.bundle, folder) if config.bundle else _Builder(config).plan(divide)
+    plan = unpack(config.bundle, folder) if config.bundle else _Builder(config, line, folder).plan()
     if plan.decoder and config.generate:  # over a bundle, `max_context` may have changed
         check_context(plan.decoder, config.generate)
     stages = (
@@ -80,7 +68,7 @@ def _plan(config: Config, line: Sequence[Placed], folder: Path) -> Plan:
         for stage, own in zip(plan.stages, line, strict=True)
     )
     plan = replace(plan, name=config.name or plan.name, stages=tuple(stages))
-    return _with_weights(plan, config, folder)
+    return _with_remembered_weights(plan, config, folder / "weights")
 
 
 def make_reference(config: Config, folder: Path) -> Plan:
@@ -88,70 +76,71 @@ def make_reference(config: Config, folder: Path) -> Plan:
 
     A bundle has no such file, so there the stages stay as they are.
     """
-
-    def keep_whole(model: Model, *_: object) -> list[Part]:
-        return [_whole(model, folder)]
-
-    builder = _Builder(config, whole=True)
-    plan = unpack(config.bundle, folder) if config.bundle else builder.plan(keep_whole)
+    plan = unpack(config.bundle, folder) if config.bundle else _Builder(config, [], folder).plan()
     stages = tuple(replace(stage, replicas=[any_cpu()]) for stage in plan.stages)
-    return _with_weights(replace(plan, stages=stages), config, folder)
-
-
-def _whole(model: Model, folder: Path) -> Part:
-    return Part(
-        str(runnable(model.path, folder)),
-        [spec.name for spec in model.inputs],
-        list(dict.fromkeys(spec.name for spec, _ in model.outputs)),
-        ops=used_operators(model.graph, model.graph.nodes),
-    )
+    return _with_weights(replace(plan, stages=stages), config, folder / "weights")
 
 
 def _with_weights(plan: Plan, config: Config, folder: Path) -> Plan:
     if config.weights is None:
         return plan
+    from stageline.pipeline.planner.params import replace_weights  # it brings ONNX in
+
     try:
-        return replace_weights(plan, config, config.weights, folder / "weights")
+        return replace_weights(plan, config, config.weights, folder)
     except InputError as error:
         raise ConfigError(f"`weights`: {error}") from error
+
+
+def _with_remembered_weights(plan: Plan, config: Config, folder: Path) -> Plan:
+    """For a plan whose parts have been cut, so that `Part.files` are all of their files."""
+    if config.weights is None:
+        return plan
+
+    def write() -> dict[int, str]:
+        paths = (Path(stage.part.path) for stage in _with_weights(plan, config, folder).stages)
+        return {i: path.name for i, path in enumerate(paths) if path.parent == folder}
+
+    stages = list(plan.stages)
+    key = "weights", config.groups, [(stage.part.inputs, len(stage.part.files)) for stage in stages]
+    sources = [config.weights, *(file for stage in stages for file in stage.part.files)]
+    for i, name in remember(key, write, [*map(SourceFile, sources)], folder).items():
+        stages[i] = replace(stages[i], part=replace(stages[i].part, path=str(folder / name)))
+    return replace(plan, stages=tuple(stages))
 
 
 class _Builder:
     """A Plan under construction, from the first stage on. The sample runs only as needed."""
 
-    def __init__(self, config: Config, whole: bool = False) -> None:
-        self._config = config
-        self._whole = whole
+    def __init__(self, config: Config, line: Sequence[Placed], folder: Path) -> None:
+        """Without a `line` of stages to cut them for, the models stay whole."""
+        self._config, self._line, self._folder = config, line, folder
+        self._whole = not line
         self._sampler = Sampler.of(config)
         self._wiring = Wiring(config.keeps)
         self._state = StateFinder(config, self._wiring)
         self._probe = ProbeProcess(config.load_timeout)
         self._tracer = Tracer(self._probe)
 
-    def plan(self, divide: Divide) -> Plan:
+    def plan(self) -> Plan:
         config = self._config
         with self._probe:
             if config.generate:
-                return self._plan_decoder(config.generate, divide)
+                return self._plan_decoder(config.generate)
             for group in config.groups:
-                offers = (
-                    self._add_function(group[0])
-                    if group[0].python
-                    else self._add_model(group, divide)
-                )
+                offers = self._add_function(group[0]) if group[0].python else self._add_model(group)
         results, state = self._state.finish(self._wiring.results(config.outputs) or offers)
         return replace(self._finish(results), state=state)
 
-    def _plan_decoder(self, generate: GenerateConfig, divide: Divide) -> Plan:
-        stages, model = self._config.line, load_model(self._config.model or "", ops=self._ops)
-        decoder, text = describe_decoder(model, generate)
-        if not self._whole:
-            model = for_decoding(model, decoder)
-            decoder = fitted(decoder, model)
-        cache = find_cache(model.graph, decoder, generate.context(decoder) * generate.max_sequences)
-        feed = self._wiring.connect(stages[0], model.inputs)
-        parts = divide(model, stages, partial(decoding_step, decoder, self._config), cache)
-        offers = self._wiring.add(stages, parts, feed, model.outputs)
+    def _plan_decoder(self, generate: GenerateConfig) -> Plan:
+        stages, model = self._config.line, LazyModel(self._config.model or "", self._ops)
+        decoder, text = describe_decoder(model.decoder(), model.source, generate)
+        if self._whole:
+            inputs, outputs, parts = model.inputs, model.outputs, [model.whole(self._folder)]
+        else:
+            line, folder = self._places(stages)
+            decoder, inputs, outputs, parts = model.cut_decoder(line, decoder, self._config, folder)
+        offers = self._wiring.add(stages, parts, self._wiring.connect(stages[0], inputs), outputs)
         return replace(self._finish(offers), decoder=decoder, text=text)
 
     def _finish(self, results: Sequence[Offer]) -> Plan:
@@ -170,20 +159,22 @@ class _Builder:
         except ConfigError as error:
             raise ConfigError(f"`ops`: {error}") from error
 
-    def _add_model(self, stages: Sequence[StageConfig], divide: Divide) -> list[Offer]:
-        model = load_model(stages[0].model or self._config.model or "", ops=self._ops)
+    def _add_model(self, stages: Sequence[StageConfig]) -> list[Offer]:
+        model = LazyModel(stages[0].model or self._config.model or "", self._ops)
         feed = self._wiring.connect(stages[0], model.inputs)
-        names = [spec.name for spec, _ in model.outputs]
-        self._state.start_model(
-            stages, feed, model, self._sample_at, partial(self._run_whole, model)
-        )
-        # Whole, it is left to ONNX Runtime, or to the GPU stage that loads it.
-        if len(stages) > 1 and not self._whole:
-            model = model.widened()
-        kept = find_state(model.graph, self._state.pairs(stages, feed, names).items())
-        parts = divide(model, stages, partial(self._sample_at, feed), kept)
-        outputs = [(spec, spec.name if self._whole else name) for spec, name in model.outputs]
-        return self._add(stages, parts, feed, outputs)
+        self._state.start_model(stages, feed, model, self._sample_at, partial(self._try, model))
+        if self._whole:
+            outputs = [(spec, spec.name) for spec, _ in model.outputs]
+            return self._add(stages, [model.whole(self._folder)], feed, outputs)
+        line, folder = self._places(stages)
+        state = self._state.pairs(stages, feed, [spec.name for spec, _ in model.outputs])
+        parts = model.cut(line, partial(self._sample_at, feed), state, folder)
+        return self._add(stages, parts, feed, model.outputs)
+
+    def _places(self, stages: Sequence[StageConfig]) -> tuple[Sequence[Placed], Path]:
+        """Where one model's stages run, and the folder for their files."""
+        first = [each.config.name for each in self._line].index(stages[0].name)
+        return self._line[first : first + len(stages)], self._folder / str(first)
 
     def _add(
         self,
@@ -196,9 +187,17 @@ class _Builder:
         self._state.note_outputs(stages, feed, offers)
         return offers
 
-    def _run_whole(self, model: Model, inputs: Arrays) -> Arrays:
-        with tempfile.TemporaryDirectory() as folder:
-            return self._probe.run(tasks.run, _whole(model, Path(folder)), any_cpu(), inputs)[0]
+    def _try(self, model: LazyModel, inputs: Arrays) -> dict[str, Shape]:
+        """The shapes of the whole model's outputs."""
+
+        def run() -> dict[str, Shape]:
+            with tempfile.TemporaryDirectory() as folder:
+                part = model.whole(Path(folder))
+                outputs, _ = self._probe.run(tasks.run, part, any_cpu(), inputs)
+            return {name: array.shape for name, array in outputs.items()}
+
+        # A user's operator is code that may change unseen.
+        return run() if self._ops else model.remember(("trial", inputs), run)
 
     def _add_function(self, stage: StageConfig) -> list[Offer]:
         """A function says nothing of its tensors, so it is called once to find out."""

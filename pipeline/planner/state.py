@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from stageline.common.arrays import STRING, Array
+from stageline.common.arrays import STRING, Array, Shape
 from stageline.common.errors import ConfigError, suggest
 from stageline.pipeline.config.keys import Config, StageConfig
 from stageline.pipeline.core.plan import TensorSpec
 from stageline.pipeline.core.state import StateTensor
-from stageline.pipeline.graph.model import Model
+from stageline.pipeline.planner.model import LazyModel
 from stageline.pipeline.planner.sample import Sampler
 from stageline.pipeline.planner.start import Pair, Shapes, Trials, find_starts
 from stageline.pipeline.planner.wiring import Offer, Source, Wiring
@@ -48,14 +48,14 @@ class StateFinder:
         self,
         stages: Sequence[StageConfig],
         feed: Mapping[str, Source],
-        model: Model,
+        model: LazyModel,
         sample: Callable[[Mapping[str, Source], Iterable[StateTensor], bool], Arrays],
-        run: Callable[[Arrays], Arrays],
+        run: Callable[[Arrays], Mapping[str, Shape]],
     ) -> None:
         """Settle the first shapes of the state that a model is the first to read.
 
         `sample` gives a feed's values, with these further zeros and perhaps with twice the rows.
-        `run` takes them through the whole model.
+        `run` takes them through the whole model, and gives the shapes of its outputs.
         """
         own, pairs = {spec.name: spec for spec, _ in model.outputs}, []
         names = self.pairs(stages, feed, own)
@@ -78,7 +78,7 @@ class StateFinder:
 
         def trial(tensors: Iterable[StateTensor], doubled: bool) -> Shapes:
             after = run(before := sample(feed, tensors, doubled))
-            return {feed[n].name: (before[n].shape, after[names[n]].shape) for n in names}
+            return {feed[n].name: (before[n].shape, after[names[n]]) for n in names}
 
         starts = find_starts(pairs, self.given, computed, Trials(trial, sizes))
         self._tensors |= {each.input: each for each in starts}

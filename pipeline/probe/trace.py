@@ -6,19 +6,12 @@ the same Plan is left alone.
 
 import tempfile
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from stageline.common.arrays import Array
 from stageline.common.errors import ConfigError, InputError, StageError, suggest
 from stageline.pipeline.core.plan import Part, Placement, Plan, StagePlan
-from stageline.pipeline.graph.functions import inline_functions
-from stageline.pipeline.graph.graph import name_of, writes
-from stageline.pipeline.graph.ir import ir
-from stageline.pipeline.graph.model import load_model
-from stageline.pipeline.graph.reader import read_model
-from stageline.pipeline.graph.split import save
 from stageline.pipeline.probe import tasks
 from stageline.pipeline.probe.process import ProbeProcess, ProbeTask
 from stageline.pipeline.probe.tasks import Arrays
@@ -66,7 +59,11 @@ class Tracer:
     ) -> StageTrace:
         """The tensors in `given` take the place of those that the stage would compute."""
         with tempfile.TemporaryDirectory() as folder:
-            part = _rewritten(stage.part, inner, given or {}, Path(folder))
+            part = stage.part
+            if inner or given:
+                from stageline.pipeline.probe.inner import rewritten  # it brings ONNX in
+
+                part = rewritten(part, inner, given or {}, Path(folder))
             try:
                 step = StageTrace(*self.run(task, part, placement, stage.reads, stage.writes))
             except ConfigError as error:
@@ -95,11 +92,11 @@ def trace(
 
 def inspect(plan: Plan, inputs: Sequence[Array], names: Sequence[str]) -> dict[str, Array]:
     """A bare name means the last stage that has it, and `stage.name` means that stage."""
+    from stageline.pipeline.probe.inner import tensor_names  # it brings ONNX in
+
     homes: dict[str, tuple[int, str]] = {}
     for i, stage in enumerate(plan.stages):
-        own = (part := stage.part).outputs
-        if not part.function:
-            own = [spec.name for spec in load_model(part.path, ops=part.ops).specs.values()]
+        own = tensor_names(stage.part)
         homes = {f"{stage.name}.{name}": (i, name) for name in own} | homes
         homes |= {name: (i, name) for name in own}
     inner: dict[int, list[str]] = {}
@@ -109,23 +106,3 @@ def inspect(plan: Plan, inputs: Sequence[Array], names: Sequence[str]) -> dict[s
         inner.setdefault(homes[name][0], []).append(homes[name][1])
     steps = trace(plan, inputs, inner) if inner else []
     return {name: steps[homes[name][0]].outputs[homes[name][1]] for name in names}
-
-
-def _rewritten(part: Part, inner: Collection[str], given: Arrays, folder: Path) -> Part:
-    """A copy of the part that has `inner` as further outputs, and `given` as constants."""
-    wanted = set(inner) - set(part.outputs)
-    if part.function or not (wanted or given):
-        return part
-    model = read_model(Path(part.path))
-    if part.ops:
-        inline_functions(model, part.ops)
-    for node in list(model.graph):
-        if (old := writes(node)) and all(value.name in given for value in old):
-            new = [ir.node("Constant", [], {"value": ir.tensor(given[name_of(v)])}) for v in old]
-            values = [constant.outputs[0] for constant in new]
-            ir.convenience.replace_nodes_and_values(model.graph, node, [node], new, old, values)
-    more = [value for node in model.graph for value in writes(node) if value.name in wanted]
-    model.graph.outputs.extend(more)
-    save(model, folder / "rewritten.onnx")
-    outputs = [*part.outputs, *map(name_of, more)]
-    return replace(part, path=str(folder / "rewritten.onnx"), outputs=outputs)

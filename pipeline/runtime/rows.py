@@ -7,6 +7,7 @@ covers what the graph cannot show, such as Python stages.
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
@@ -21,9 +22,10 @@ from stageline.pipeline.core.difference import (
     tolerance_for,
     widened,
 )
+from stageline.pipeline.core.fingerprint import SourceFile
+from stageline.pipeline.core.memo import remember
 from stageline.pipeline.core.plan import Plan, TensorSpec
-from stageline.pipeline.graph.coupling.tensor import Rows
-from stageline.pipeline.planner.coupling import judge_plan
+from stageline.pipeline.graph.coupling.finding import Finding, Rows
 
 Row = dict[str, Array]
 
@@ -39,7 +41,7 @@ def check_rows(
     assert config.batching
     accepted = config.batching.tolerance
     given = _sample_rows(plan.inputs, sample)
-    found = judge_plan(plan, sample, config.batching.max_size)
+    found = _read_graph(plan, sample, config.batching.max_size)
     if found.rows == Rows.COUPLED and not accepted:
         raise _dependent(f"{found.reason}, so a row changes with the other rows", _REMEDY)
 
@@ -97,6 +99,23 @@ def check_rows(
             raise _unchecked(f"input {empty[0]!r} of the sample is empty")
         for row in _odd_indices(given[0]):
             check_between(row)
+
+
+def _read_graph(plan: Plan, sample: Mapping[str, Array], max_rows: int) -> Finding:
+    def judge() -> tuple[int, str]:
+        from stageline.pipeline.planner.coupling import judge_plan  # it brings ONNX in
+
+        found = judge_plan(plan, sample, max_rows)
+        return found.rows.value, found.reason
+
+    if any(stage.part.function for stage in plan.stages):  # their code may change unseen
+        rows, reason = judge()
+    else:
+        stages = [(s.reads, s.writes, replace(s.part, path="", cache="")) for s in plan.stages]
+        key = "rows", replace(plan, stages=()), stages, sample, max_rows
+        files = [SourceFile(file) for stage in plan.stages for file in stage.part.files]
+        rows, reason = remember(key, judge, files)
+    return Finding(Rows(rows), reason)
 
 
 def _dependent(reason: str, remedy: str = "remove `batching`") -> ConfigError:

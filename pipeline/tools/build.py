@@ -25,6 +25,7 @@ from stageline.pipeline.bundle.manifest import (
     weights_beside,
 )
 from stageline.pipeline.config.keys import Config, stages_of
+from stageline.pipeline.core import memo
 from stageline.pipeline.core.arrayfile import write_arrays
 from stageline.pipeline.core.atomic import replacing
 from stageline.pipeline.core.cores import any_cpu
@@ -69,7 +70,8 @@ def _build(config: Config, output: Path, with_weights: bool, work: Path) -> Buil
     _check_offline(plan, config, steps, work / "offline")
     compiled = _compile(plan, config, steps, work / KERNELS)
 
-    files = {str(p.relative_to(work)): p for p in sorted(work.glob(f"{KERNELS}/*/*"))}
+    kernels = (p for p in sorted(work.glob(f"{KERNELS}/*/*")) if p.parent.name != memo.KIND)
+    files = {str(path.relative_to(work)): path for path in kernels}
     if config.sample:
         given = {spec.name: sample[spec.name] for spec in plan.given}
         write_arrays(files.setdefault(SAMPLE, work / SAMPLE), given)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from stageline.common.errors import ConfigError
 from stageline.pipeline.core.backends import Precision
 from stageline.pipeline.core.plan import CPU, Device, Site
-from stageline.pipeline.graph.coupling.tensor import Rows
+from stageline.pipeline.graph.coupling.finding import Rows
 from stageline.pipeline.graph.model import Model
 from stageline.pipeline.partition.costs import Costs, Speed
 from stageline.pipeline.partition.layouts import (

@@ -71,7 +71,7 @@ def _generating(model: Model, limits: Mapping[str, int], workers: int, goal: Goa
     keys = {"model": model.source, "generate": dict(limits)}
     generate = configure(keys | {"devices": ["cpu"]}).generate
     assert generate
-    decoder, _ = describe_decoder(model, generate)
+    decoder, _ = describe_decoder(find_decoder(model), model.source, generate)
     model = for_decoding(model, decoder)
     decoder, context = fitted(decoder, model), generate.context(decoder)
     at_once = {"max_sequences": generate.max_sequences if goal == "throughput" else 1}

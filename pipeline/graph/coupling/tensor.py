@@ -1,32 +1,11 @@
 """A tensor as it is in a small batch and in a large one, and what was found on the way to it."""
 
-from collections.abc import Iterable
-from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
 
+from stageline.pipeline.graph.coupling.finding import Finding
 from stageline.pipeline.graph.coupling.shapes import Known
-
-
-class Rows(IntEnum):
-    """The three verdicts, from best to worst."""
-
-    INDEPENDENT = 0
-    IN_DOUBT = 1
-    COUPLED = 2
-
-
-class Finding(NamedTuple):
-    """A verdict on the rows, and the reason for it."""
-
-    rows: Rows = Rows.INDEPENDENT
-    reason: str = ""
-
-
-def worst(findings: Iterable[Finding]) -> Finding:
-    """The worst finding, or the first of those that are equally bad."""
-    return max(findings, key=lambda finding: finding.rows, default=Finding())
 
 
 class BatchTensor(NamedTuple):

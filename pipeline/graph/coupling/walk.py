@@ -10,8 +10,9 @@ import numpy as np
 from stageline.common.arrays import CODES
 from stageline.pipeline.core.plan import UserOperator
 from stageline.pipeline.graph.coupling.axes import ELEMENTWISE, FILLS, RESHAPES, SIZE_INPUT, mixes
+from stageline.pipeline.graph.coupling.finding import Finding, Rows, worst
 from stageline.pipeline.graph.coupling.shapes import Inference, Known
-from stageline.pipeline.graph.coupling.tensor import BatchTensor, Finding, Rows, worst
+from stageline.pipeline.graph.coupling.tensor import BatchTensor
 from stageline.pipeline.graph.functions import inline_functions
 from stageline.pipeline.graph.graph import (
     MEASURING,

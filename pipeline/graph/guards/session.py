@@ -1,5 +1,6 @@
-"""Opens the sessions that serve requests. It imports ONNX only for a model that may need checks."""
+"""Opens the sessions that serve requests. It imports ONNX only for a new model with hazards."""
 
+import hashlib
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 from stageline.pipeline.core.ort import OrtSession, onnxruntime, open_session
 from stageline.pipeline.graph.guards.hazards import FUSES_INTO_HAZARD, RULES
 
+_MAX_REMEMBERED = 32 << 20  # a stage's file is far smaller, as its weights lie beside it
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 _SAVING = {
     "session.optimized_model_external_initializers_file_name": "optimized.data",
@@ -52,9 +54,17 @@ def _with_guards(model: str | bytes) -> bytes | None:
     data = _read(model)
     if not any(op_type.encode() in data for op_type in RULES):
         return None
-    from stageline.pipeline.graph.guards.nodes import add_guards  # it brings ONNX in
 
-    return add_guards(data)
+    def guard() -> bytes | None:
+        from stageline.pipeline.graph.guards.nodes import add_guards  # it brings ONNX in
+
+        return add_guards(data)
+
+    if isinstance(model, bytes) or len(data) > _MAX_REMEMBERED:
+        return guard()
+    from stageline.pipeline.core.memo import remember
+
+    return remember(("guards", hashlib.sha256(data).hexdigest()), guard)
 
 
 def _read(model: str | bytes) -> bytes:

@@ -6,14 +6,17 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from urllib.parse import unquote
 
+import numpy as np
 import onnx
 import pytest
 from huggingface_hub import constants
 
 from stageline.common.errors import ConfigError, Unavailable
+from stageline.pipeline.config.configure import configure
 from stageline.pipeline.core.hub import fetch
 from stageline.pipeline.graph.model import load_model
 from stageline.pipeline.graph.reader import read_model, runnable
+from stageline.pipeline.planner.planner import make_plan
 from tests.support.models import assert_same, floats, parse, reference
 
 COMMIT = "c0ffee00" * 5
@@ -87,6 +90,16 @@ def test_a_model_and_its_data_come_from_the_revision_that_is_named(served, sourc
     served[f"/o/r/resolve/{revision}/onnx/weights/w"] = WEIGHT.tobytes()
     weight = load_model(source).graph.model.graph.initializers["w"]
     assert_same([weight.const_value.numpy()], [WEIGHT], tolerance=0)
+
+
+def test_a_second_start_follows_a_branch_that_has_moved(served, tmp_path, monkeypatch):
+    served["/o/r/resolve/main/model.onnx"] = model_bytes("w")
+    for commit, weight in ("a" * 40, WEIGHT), ("b" * 40, -WEIGHT):
+        monkeypatch.setitem(globals(), "COMMIT", commit)
+        served["/o/r/resolve/main/w"] = weight.tobytes()
+        (folder := tmp_path / commit).mkdir()
+        (stage,) = make_plan(configure({"model": "hf://o/r/model.onnx"}), folder).stages
+        assert_same(reference(stage.part.path, {"x": np.eye(80, dtype="f")}), [weight])
 
 
 @pytest.mark.parametrize(

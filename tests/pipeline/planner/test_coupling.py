@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from stageline.pipeline.core.plan import TensorSpec
-from stageline.pipeline.graph.coupling.tensor import Rows
+from stageline.pipeline.graph.coupling.finding import Rows
 from stageline.pipeline.planner.coupling import judge_model
 from tests.support.models import floats, reference
 from tests.test_real_models import resnet_file

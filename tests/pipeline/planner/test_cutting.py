@@ -41,10 +41,11 @@ def test_too_little_memory_is_refused_with_an_amount_that_works(start, layers):
         start({"model": layers, "stages": [{"until": "x3", "memory": "2MiB"}, {}]})
 
 
-def test_more_stages_than_nodes_are_refused_before_anything_is_measured(start, layers):
+def test_more_stages_than_nodes_are_refused_before_anything_is_measured(start, layers, caplog):
+    caplog.set_level("INFO", "stageline")
     with pytest.raises(ConfigError, match="cut into 4 at most; use fewer stages"):
         start({"model": layers, "devices": ["cpu"] * 5})
-    assert not cache.folder("measurements").exists()
+    assert "measuring" not in caplog.text
 
 
 def test_measurements_are_kept_by_shape_and_made_again_if_damaged(start, layers, caplog):
