@@ -22,30 +22,33 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
-from stageline.proto import pipeline_pb2 as stageline_dot_proto_dot_pipeline__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cstageline/proto/worker.proto\x12\x0cstageline.v1\x1a\x1estageline/proto/pipeline.proto\"\x1d\n\rSurveyRequest\x12\x0c\n\x04kind\x18\x01 \x01(\t\"\xce\x01\n\x0eSurveyResponse\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x34\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32#.stageline.v1.SurveyResponse.Device\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\r\n\x05\x63ores\x18\x04 \x03(\r\x12\r\n\x05quota\x18\x05 \x01(\x01\x1a\x46\n\x06\x44\x65vice\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06replay\x18\x02 \x01(\t\x12\x0e\n\x06memory\x18\x03 \x01(\x04\x12\x0e\n\x06\x64river\x18\x04 \x01(\t\"\xdc\x01\n\x07ToStage\x12\x0e\n\x04load\x18\x01 \x01(\x0cH\x00\x12,\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x1b.stageline.v1.ToStage.ChunkH\x00\x12(\n\x03job\x18\x03 \x01(\x0b\x32\x19.stageline.v1.ToStage.JobH\x00\x1a#\n\x05\x43hunk\x12\x0c\n\x04\x66ile\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x1a\x39\n\x03Job\x12\x0c\n\x04task\x18\x01 \x01(\r\x12$\n\x06inputs\x18\x02 \x03(\x0b\x32\x14.stageline.v1.TensorB\t\n\x07message\"c\n\tFromStage\x12\x0f\n\x07missing\x18\x01 \x03(\t\x12\x0e\n\x06report\x18\x02 \x01(\x0c\x12%\n\x07outputs\x18\x03 \x03(\x0b\x32\x14.stageline.v1.Tensor\x12\x0e\n\x06\x62roken\x18\x04 \x01(\t2\x89\x01\n\x06Worker\x12\x43\n\x06Survey\x12\x1b.stageline.v1.SurveyRequest\x1a\x1c.stageline.v1.SurveyResponse\x12:\n\x04Host\x12\x15.stageline.v1.ToStage\x1a\x17.stageline.v1.FromStage(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cstageline/proto/worker.proto\x12\x0cstageline.v1\"\x1d\n\rSurveyRequest\x12\x0c\n\x04kind\x18\x01 \x01(\t\"\xce\x01\n\x0eSurveyResponse\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x34\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32#.stageline.v1.SurveyResponse.Device\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\r\n\x05\x63ores\x18\x04 \x03(\r\x12\r\n\x05quota\x18\x05 \x01(\x01\x1a\x46\n\x06\x44\x65vice\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06replay\x18\x02 \x01(\t\x12\x0e\n\x06memory\x18\x03 \x01(\x04\x12\x0e\n\x06\x64river\x18\x04 \x01(\t\".\n\x0bJoinRequest\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\r\n\x05share\x18\x02 \x01(\x0c\"\xe7\x01\n\x07ToStage\x12*\n\x04load\x18\x01 \x01(\x0b\x32\x1a.stageline.v1.ToStage.LoadH\x00\x12,\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x1b.stageline.v1.ToStage.ChunkH\x00\x1aR\n\x04Load\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\r\n\x05stage\x18\x02 \x01(\x0c\x12\x0e\n\x06number\x18\x03 \x01(\r\x12\x0f\n\x07replica\x18\x04 \x01(\r\x12\r\n\x05\x62irth\x18\x05 \x01(\x04\x1a#\n\x05\x43hunk\x12\x0c\n\x04\x66ile\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x42\t\n\x07message\"k\n\x0e\x43onnectRequest\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x0f\n\x07machine\x18\x02 \x01(\r\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x10\n\x08peer_key\x18\x04 \x01(\x0c\x12\n\n\x02\x63\x61\x18\x05 \x01(\x0c\x12\x0c\n\x04name\x18\x06 \x01(\t\"H\n\x08Progress\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x0f\n\x07missing\x18\x02 \x03(\t\x12\x0e\n\x06report\x18\x03 \x01(\x0c\x12\x0e\n\x06\x62roken\x18\x04 \x01(\t2\x88\x02\n\x06Worker\x12\x43\n\x06Survey\x12\x1b.stageline.v1.SurveyRequest\x1a\x1c.stageline.v1.SurveyResponse\x12;\n\x04Join\x12\x19.stageline.v1.JoinRequest\x1a\x16.stageline.v1.Progress0\x01\x12\x39\n\x04Host\x12\x15.stageline.v1.ToStage\x1a\x16.stageline.v1.Progress(\x01\x30\x01\x12\x41\n\x07\x43onnect\x12\x1c.stageline.v1.ConnectRequest\x1a\x16.stageline.v1.Progress0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'stageline.proto.worker_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_SURVEYREQUEST']._serialized_start=78
-  _globals['_SURVEYREQUEST']._serialized_end=107
-  _globals['_SURVEYRESPONSE']._serialized_start=110
-  _globals['_SURVEYRESPONSE']._serialized_end=316
-  _globals['_SURVEYRESPONSE_DEVICE']._serialized_start=246
-  _globals['_SURVEYRESPONSE_DEVICE']._serialized_end=316
-  _globals['_TOSTAGE']._serialized_start=319
-  _globals['_TOSTAGE']._serialized_end=539
-  _globals['_TOSTAGE_CHUNK']._serialized_start=434
-  _globals['_TOSTAGE_CHUNK']._serialized_end=469
-  _globals['_TOSTAGE_JOB']._serialized_start=471
-  _globals['_TOSTAGE_JOB']._serialized_end=528
-  _globals['_FROMSTAGE']._serialized_start=541
-  _globals['_FROMSTAGE']._serialized_end=640
-  _globals['_WORKER']._serialized_start=643
-  _globals['_WORKER']._serialized_end=780
+  _globals['_SURVEYREQUEST']._serialized_start=46
+  _globals['_SURVEYREQUEST']._serialized_end=75
+  _globals['_SURVEYRESPONSE']._serialized_start=78
+  _globals['_SURVEYRESPONSE']._serialized_end=284
+  _globals['_SURVEYRESPONSE_DEVICE']._serialized_start=214
+  _globals['_SURVEYRESPONSE_DEVICE']._serialized_end=284
+  _globals['_JOINREQUEST']._serialized_start=286
+  _globals['_JOINREQUEST']._serialized_end=332
+  _globals['_TOSTAGE']._serialized_start=335
+  _globals['_TOSTAGE']._serialized_end=566
+  _globals['_TOSTAGE_LOAD']._serialized_start=436
+  _globals['_TOSTAGE_LOAD']._serialized_end=518
+  _globals['_TOSTAGE_CHUNK']._serialized_start=520
+  _globals['_TOSTAGE_CHUNK']._serialized_end=555
+  _globals['_CONNECTREQUEST']._serialized_start=568
+  _globals['_CONNECTREQUEST']._serialized_end=675
+  _globals['_PROGRESS']._serialized_start=677
+  _globals['_PROGRESS']._serialized_end=749
+  _globals['_WORKER']._serialized_start=752
+  _globals['_WORKER']._serialized_end=1016
 # @@protoc_insertion_point(module_scope)

@@ -1,4 +1,3 @@
-from stageline.proto import pipeline_pb2 as _pipeline_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -38,8 +37,29 @@ class SurveyResponse(_message.Message):
     quota: float
     def __init__(self, protocol: _Optional[int] = ..., devices: _Optional[_Iterable[_Union[SurveyResponse.Device, _Mapping]]] = ..., reason: _Optional[str] = ..., cores: _Optional[_Iterable[int]] = ..., quota: _Optional[float] = ...) -> None: ...
 
+class JoinRequest(_message.Message):
+    __slots__ = ("protocol", "share")
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
+    protocol: int
+    share: bytes
+    def __init__(self, protocol: _Optional[int] = ..., share: _Optional[bytes] = ...) -> None: ...
+
 class ToStage(_message.Message):
-    __slots__ = ("load", "chunk", "job")
+    __slots__ = ("load", "chunk")
+    class Load(_message.Message):
+        __slots__ = ("key", "stage", "number", "replica", "birth")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        STAGE_FIELD_NUMBER: _ClassVar[int]
+        NUMBER_FIELD_NUMBER: _ClassVar[int]
+        REPLICA_FIELD_NUMBER: _ClassVar[int]
+        BIRTH_FIELD_NUMBER: _ClassVar[int]
+        key: bytes
+        stage: bytes
+        number: int
+        replica: int
+        birth: int
+        def __init__(self, key: _Optional[bytes] = ..., stage: _Optional[bytes] = ..., number: _Optional[int] = ..., replica: _Optional[int] = ..., birth: _Optional[int] = ...) -> None: ...
     class Chunk(_message.Message):
         __slots__ = ("file", "data")
         FILE_FIELD_NUMBER: _ClassVar[int]
@@ -47,29 +67,36 @@ class ToStage(_message.Message):
         file: str
         data: bytes
         def __init__(self, file: _Optional[str] = ..., data: _Optional[bytes] = ...) -> None: ...
-    class Job(_message.Message):
-        __slots__ = ("task", "inputs")
-        TASK_FIELD_NUMBER: _ClassVar[int]
-        INPUTS_FIELD_NUMBER: _ClassVar[int]
-        task: int
-        inputs: _containers.RepeatedCompositeFieldContainer[_pipeline_pb2.Tensor]
-        def __init__(self, task: _Optional[int] = ..., inputs: _Optional[_Iterable[_Union[_pipeline_pb2.Tensor, _Mapping]]] = ...) -> None: ...
     LOAD_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
-    JOB_FIELD_NUMBER: _ClassVar[int]
-    load: bytes
+    load: ToStage.Load
     chunk: ToStage.Chunk
-    job: ToStage.Job
-    def __init__(self, load: _Optional[bytes] = ..., chunk: _Optional[_Union[ToStage.Chunk, _Mapping]] = ..., job: _Optional[_Union[ToStage.Job, _Mapping]] = ...) -> None: ...
+    def __init__(self, load: _Optional[_Union[ToStage.Load, _Mapping]] = ..., chunk: _Optional[_Union[ToStage.Chunk, _Mapping]] = ...) -> None: ...
 
-class FromStage(_message.Message):
-    __slots__ = ("missing", "report", "outputs", "broken")
+class ConnectRequest(_message.Message):
+    __slots__ = ("key", "machine", "address", "peer_key", "ca", "name")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    MACHINE_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    PEER_KEY_FIELD_NUMBER: _ClassVar[int]
+    CA_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    key: bytes
+    machine: int
+    address: str
+    peer_key: bytes
+    ca: bytes
+    name: str
+    def __init__(self, key: _Optional[bytes] = ..., machine: _Optional[int] = ..., address: _Optional[str] = ..., peer_key: _Optional[bytes] = ..., ca: _Optional[bytes] = ..., name: _Optional[str] = ...) -> None: ...
+
+class Progress(_message.Message):
+    __slots__ = ("key", "missing", "report", "broken")
+    KEY_FIELD_NUMBER: _ClassVar[int]
     MISSING_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
-    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     BROKEN_FIELD_NUMBER: _ClassVar[int]
+    key: bytes
     missing: _containers.RepeatedScalarFieldContainer[str]
     report: bytes
-    outputs: _containers.RepeatedCompositeFieldContainer[_pipeline_pb2.Tensor]
     broken: str
-    def __init__(self, missing: _Optional[_Iterable[str]] = ..., report: _Optional[bytes] = ..., outputs: _Optional[_Iterable[_Union[_pipeline_pb2.Tensor, _Mapping]]] = ..., broken: _Optional[str] = ...) -> None: ...
+    def __init__(self, key: _Optional[bytes] = ..., missing: _Optional[_Iterable[str]] = ..., report: _Optional[bytes] = ..., broken: _Optional[str] = ...) -> None: ...

@@ -41,10 +41,20 @@ class WorkerStub(object):
                 request_serializer=stageline_dot_proto_dot_worker__pb2.SurveyRequest.SerializeToString,
                 response_deserializer=stageline_dot_proto_dot_worker__pb2.SurveyResponse.FromString,
                 _registered_method=True)
+        self.Join = channel.unary_stream(
+                '/stageline.v1.Worker/Join',
+                request_serializer=stageline_dot_proto_dot_worker__pb2.JoinRequest.SerializeToString,
+                response_deserializer=stageline_dot_proto_dot_worker__pb2.Progress.FromString,
+                _registered_method=True)
         self.Host = channel.stream_stream(
                 '/stageline.v1.Worker/Host',
                 request_serializer=stageline_dot_proto_dot_worker__pb2.ToStage.SerializeToString,
-                response_deserializer=stageline_dot_proto_dot_worker__pb2.FromStage.FromString,
+                response_deserializer=stageline_dot_proto_dot_worker__pb2.Progress.FromString,
+                _registered_method=True)
+        self.Connect = channel.unary_stream(
+                '/stageline.v1.Worker/Connect',
+                request_serializer=stageline_dot_proto_dot_worker__pb2.ConnectRequest.SerializeToString,
+                response_deserializer=stageline_dot_proto_dot_worker__pb2.Progress.FromString,
                 _registered_method=True)
 
 
@@ -60,14 +70,26 @@ class WorkerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Join(self, request, context):
+        """Makes the worker's share of a pipeline, which lasts as long as the call. The first reply has its
+        `key`, with which the pipeline then opens a link to the same port. Tensors travel only on links.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Host(self, request_iterator, context):
-        """Runs one stage for as long as the call lasts.
+        """Runs one stage of a share for as long as the call lasts.
 
         pipeline: load           worker: missing
-        pipeline: chunk ...      worker: the report on loading
-        pipeline: job ...        worker: a report for each, in order
+        pipeline: chunk ...      worker: report
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
 
-        Jobs are sent without waiting for reports. `broken` can come at any time, and is last.
+    def Connect(self, request, context):
+        """Has a share send its tensors straight to another. The first reply says that it does.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -81,10 +103,20 @@ def add_WorkerServicer_to_server(servicer, server):
                     request_deserializer=stageline_dot_proto_dot_worker__pb2.SurveyRequest.FromString,
                     response_serializer=stageline_dot_proto_dot_worker__pb2.SurveyResponse.SerializeToString,
             ),
+            'Join': grpc.unary_stream_rpc_method_handler(
+                    servicer.Join,
+                    request_deserializer=stageline_dot_proto_dot_worker__pb2.JoinRequest.FromString,
+                    response_serializer=stageline_dot_proto_dot_worker__pb2.Progress.SerializeToString,
+            ),
             'Host': grpc.stream_stream_rpc_method_handler(
                     servicer.Host,
                     request_deserializer=stageline_dot_proto_dot_worker__pb2.ToStage.FromString,
-                    response_serializer=stageline_dot_proto_dot_worker__pb2.FromStage.SerializeToString,
+                    response_serializer=stageline_dot_proto_dot_worker__pb2.Progress.SerializeToString,
+            ),
+            'Connect': grpc.unary_stream_rpc_method_handler(
+                    servicer.Connect,
+                    request_deserializer=stageline_dot_proto_dot_worker__pb2.ConnectRequest.FromString,
+                    response_serializer=stageline_dot_proto_dot_worker__pb2.Progress.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -127,6 +159,33 @@ class Worker(object):
             _registered_method=True)
 
     @staticmethod
+    def Join(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/stageline.v1.Worker/Join',
+            stageline_dot_proto_dot_worker__pb2.JoinRequest.SerializeToString,
+            stageline_dot_proto_dot_worker__pb2.Progress.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Host(request_iterator,
             target,
             options=(),
@@ -142,7 +201,34 @@ class Worker(object):
             target,
             '/stageline.v1.Worker/Host',
             stageline_dot_proto_dot_worker__pb2.ToStage.SerializeToString,
-            stageline_dot_proto_dot_worker__pb2.FromStage.FromString,
+            stageline_dot_proto_dot_worker__pb2.Progress.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Connect(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/stageline.v1.Worker/Connect',
+            stageline_dot_proto_dot_worker__pb2.ConnectRequest.SerializeToString,
+            stageline_dot_proto_dot_worker__pb2.Progress.FromString,
             options,
             channel_credentials,
             insecure,

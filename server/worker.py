@@ -44,7 +44,7 @@ def serve_worker(
         raise ConfigError(f"cannot keep uploads: {error}; set XDG_CACHE_HOME") from error
     if tls:
         read_identity(tls.cert, tls.key)  # which says what is wrong with them
-    service = WorkerService(store, allow_python)
+    service = WorkerService(store, token, allow_python)
     port = WorkerPort(token, server_context(tls.cert, tls.key) if tls else None, service.accept)
     add = partial(worker_pb2_grpc.add_WorkerServicer_to_server, _Vouching(service, port))
     health = Health(_SERVICE, is_ready=lambda: True)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from stageline.pipeline.bundle.archive import Archive, opened
 from stageline.pipeline.bundle.artifact import PartRecord, Record, TypeName
@@ -31,7 +31,7 @@ class StageRecord(Record):
     part: PartRecord  # its paths start from stages/NUMBER
     reads: list[int]
     writes: list[int]
-    keep: list[int]
+    keep: list[int] = Field([], exclude=True)  # format 1 may have it, but it follows from those
 
 
 class Manifest(Record):
@@ -83,7 +83,7 @@ def unpack(path: Path, folder: Path) -> Plan:
     stages = []
     for i, stage in enumerate(manifest.stages):
         part = replace(stage.part.within(folder / f"stages/{i}"), cache=str(folder / KERNELS))
-        stages.append(StagePlan(stage.name, part, [], stage.reads, stage.writes, stage.keep))
+        stages.append(StagePlan(stage.name, part, [], stage.reads, stage.writes))
     inputs, outputs = (
         tuple(TensorSpec.from_description(each.model_dump()) for each in tensors)
         for tensors in (manifest.inputs, manifest.outputs)

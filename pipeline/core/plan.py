@@ -156,7 +156,6 @@ class StagePlan:
     replicas: list[Placement]
     reads: list[int]  # the tensor behind each of the part's inputs
     writes: list[int]
-    keep: list[int]  # the earlier tensors that the outputs must not overwrite
     timeout: float = math.inf  # seconds for one run
     memory: float = math.inf  # bytes that each replica may use
 
@@ -211,13 +210,8 @@ class Plan:
         return [len(stage.replicas) for stage in self.stages]
 
     @property
-    def remote(self) -> set[int]:
-        """The stages on other machines."""
-        return {i for i, stage in enumerate(self.stages) if stage.site}
-
-    @property
-    def tensors(self) -> int:
-        return len(self.inputs) + sum(len(stage.writes) for stage in self.stages)
+    def hosts(self) -> list[Host]:
+        return list(dict.fromkeys(s.site for s in self.stages if isinstance(s.site, Host)))
 
     def wires(self, stage: StagePlan) -> dict[str, str]:
         """Where each of a stage's inputs comes from, as `inputs` in a configuration would say."""

@@ -4,11 +4,11 @@ import logging
 from collections.abc import Sequence
 
 from stageline.common.errors import ConfigError, Unavailable
+from stageline.pipeline import remote
 from stageline.pipeline.core.backends import BACKENDS
 from stageline.pipeline.core.cores import thread_quota, usable_cores
 from stageline.pipeline.core.plan import Cluster, Device, Site
 from stageline.pipeline.probe.process import ProbeProcess
-from stageline.pipeline.remote import transport
 from stageline.pipeline.stages import survey_here
 from stageline.pipeline.stages.stage import DeviceInfo, Found
 
@@ -36,7 +36,7 @@ class Machines:
 
     def survey(self, kind: str, site: Site | None) -> Found:
         if (kind, site) not in self._found:
-            found = transport(site).survey(site, kind) if site else find_devices(kind)
+            found = remote.survey(site, kind) if site else find_devices(kind)
             self._found[kind, site] = found
         return self._found[kind, site]
 

@@ -132,12 +132,9 @@ class Wiring:
         number = {source: i for i, source in enumerate(sources)}
         plans = []
         for i, stage in enumerate(stages):
-            # What must outlast a stage: the request's inputs, and whatever is yet to be read.
-            wanted = {offer.source for offer in results}.union(*self.feeds[i:])
-            keep = [s for s in sources if s.stage is None or (s.stage < i and s in wanted)]
             writes = (Source(i, each) for each in self.parts[i].outputs)
-            reads, made, kept = ([number[s] for s in own] for own in (self.feeds[i], writes, keep))
-            plans.append(StagePlan(stage, self.parts[i], [], reads, made, kept))
+            reads, made = ([number[s] for s in own] for own in (self.feeds[i], writes))
+            plans.append(StagePlan(stage, self.parts[i], [], reads, made))
         return Plan(
             name=name,
             inputs=tuple(self.inputs.values()),

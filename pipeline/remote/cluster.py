@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 
@@ -22,13 +22,15 @@ from stageline.common.errors import ConfigError, Unavailable
 from stageline.pipeline.bundle.artifact import pack
 from stageline.pipeline.core import cache
 from stageline.pipeline.core.plan import Cluster, Part, Placement
-from stageline.pipeline.remote.executor import Executor
-from stageline.pipeline.remote.link import Away, Broken, Reply
+from stageline.pipeline.core.topology import FRONT, Topology
+from stageline.pipeline.remote.link import Broken
 from stageline.pipeline.remote.load import LoadRequest
 from stageline.pipeline.remote.store import Store
 from stageline.pipeline.stages import survey_here
 from stageline.pipeline.stages.stage import Found
-from stageline.pipeline.worker.protocol import Report, Task
+from stageline.pipeline.worker.machine import Machine
+from stageline.pipeline.worker.process import WorkerProcess
+from stageline.pipeline.worker.protocol import PASSED, Report, Task, WorkerInit
 
 _LOST = "its input was lost with the actor that computed it"
 _PING_SECONDS = 1.0  # at which the death of an idle actor is noticed
@@ -39,8 +41,21 @@ _PROBE = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
 log = logging.getLogger(__name__)
 
 
+class Away(NamedTuple):
+    """A tensor that stays where it was computed, for a later stage to fetch."""
+
+    reference: Any
+
+
+class Reply(NamedTuple):
+    """A worker's report, with what it has left in its slot."""
+
+    report: Report
+    outputs: Sequence[Any] = ()  # each an array, or `Away`
+
+
 class StagelineActor:
-    """An `Executor` on a node of the cluster, and the upload of its files."""
+    """A worker on a node of the cluster, and the upload of its files."""
 
     def __init__(self) -> None:
         self._held = ExitStack()
@@ -60,23 +75,27 @@ class StagelineActor:
         self._upload.write(name, data)
 
     def load(self) -> Report:
-        self._upload.finish()
-        part = self._request.part.within(self._upload.folder)
-        self._executor = Executor(part, self._request.placement)
-        return self._executor.open()
+        topology = Topology.lone(part := self._upload.finish_as(self._request.part))
+        init = WorkerInit(part, self._request.placement, topology)
+        self._worker = WorkerProcess(init, Machine(topology, FRONT, slots=0))
+        return self._worker.next_report()
 
     def do(self, task: Task, stay: Sequence[bool], *inputs: Any) -> Reply:
         """An output that is returned goes to the front process. One that is `put` stays here."""
         try:
-            self._executor.send(task, inputs)
-            report, outputs = self._executor.receive()
-        except Broken as error:  # Ray would log it for every reply that is then left unread
-            return Reply(Report(0, "dead", error=str(error)))
-        marked = zip_longest(outputs, stay if outputs else ())
+            self._worker.try_out(inputs, task)
+        except (MemoryError, ValueError) as error:
+            return Reply(Report(0, "failed", error=str(error)))
+        # A death is returned too. Ray would log an exception for every reply that is left unread.
+        if (report := self._worker.next_report()).outcome not in PASSED:
+            return Reply(report)
+        marked = zip_longest(self._worker.outputs(), stay)
         return Reply(report, [Away(ray.put(each)) if stays else each for each, stays in marked])
 
     def check(self) -> None:
-        self._executor.check()
+        if not self._worker.alive:
+            raise Broken(self._worker.finish().error)
+        self._worker.clear()
 
 
 _Actor: Any = ray.remote(StagelineActor)
@@ -98,17 +117,19 @@ def survey(site: Cluster, kind: str) -> Found:
 
 
 class ActorLink:
-    """A `Link` to an actor of its own."""
+    """The way to an actor of its own. One thread sends while another receives. Any may close."""
 
-    def __init__(self, site: Cluster, part: Part, placement: Placement, probe: bool) -> None:
+    def __init__(self, part: Part, placement: Placement, probe: bool) -> None:
+        site = placement.device.site
+        assert isinstance(site, Cluster)
         self._site, self._part, self._placement, self._as_probe = site, part, placement, probe
         self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._actor: Any = None
-        self._received = 0
         self._closed = False
         self._lock = threading.Lock()
 
     def open(self) -> Report:
+        """Upload the stage, and return its worker's first report."""
         artifact = pack(self._part)
         request = LoadRequest.of(artifact, self._placement)
         with self._lock:
@@ -126,10 +147,12 @@ class ActorLink:
         return report
 
     def send(self, task: Task, inputs: Sequence[Any], stay: Sequence[bool] = ()) -> None:
+        """`stay` marks the outputs that are to be `Away`."""
         given = (each.reference if isinstance(each, Away) else each for each in inputs)
         self._replies.put(self._actor.do.remote(task, stay, *given))
 
     def receive(self) -> Reply:
+        """The reply to the oldest task. Raises Broken, also while there is none."""
         with _explained():
             while not self._closed:
                 try:
@@ -138,10 +161,7 @@ class ActorLink:
                     ray.get(self._actor.check.remote())
                     continue
                 if pending is not None:
-                    # Ray does not call the actor for a lost input, so its worker's count is off.
-                    self._received += 1
-                    report, outputs = _outcome(pending)
-                    return Reply(report._replace(serial=self._received), outputs)
+                    return _outcome(pending)
         raise Broken("the link was closed")
 
     def close(self) -> None:
@@ -150,9 +170,6 @@ class ActorLink:
             self._replies.put(None)
             if self._actor is not None and ray.is_initialized():
                 ray.kill(self._actor)
-
-
-connect = ActorLink
 
 
 def _outcome(pending: Any) -> Reply:

@@ -1,28 +1,23 @@
-"""The link to a `stageline worker`."""
+"""The gRPC calls that control a `stageline worker`. No tensor travels in them."""
 
 import queue
-import threading
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NoReturn
 
 import grpc
 
 from stageline.common.errors import ConfigError, Unavailable
 from stageline.pipeline.bundle.artifact import StageArtifact, pack
-from stageline.pipeline.core.plan import Host, Part, Placement
-from stageline.pipeline.remote.link import Broken, Reply
-from stageline.pipeline.remote.load import PROTOCOL, LoadRequest
+from stageline.pipeline.core.plan import Host
+from stageline.pipeline.remote.link import Broken
+from stageline.pipeline.remote.load import OTHER_VERSION, PROTOCOL, JoinRequest, LoadRequest
 from stageline.pipeline.stages.stage import DeviceInfo, Found
-from stageline.pipeline.worker.protocol import Report, Task, read_reports
+from stageline.pipeline.worker.protocol import Report, WorkerInit
 from stageline.proto import worker_pb2 as pb
 from stageline.proto.credentials import open_channel, read_token
-from stageline.proto.messages import read_tensors
 from stageline.proto.worker_pb2_grpc import WorkerStub
-from stageline.proto.writer import MessageWriter, numbered
 
-_HOST = "/stageline.v1.Worker/Host"
 _OPTIONS = {
-    "grpc.max_receive_message_length": -1,
     "grpc.min_reconnect_backoff_ms": 5000,  # which is also the time that connecting may take
     "grpc.keepalive_time_ms": 10_000,
     "grpc.keepalive_timeout_ms": 10_000,
@@ -41,55 +36,61 @@ def survey(site: Host, kind: str) -> Found:
     except grpc.RpcError as failure:
         raise _explain(site, failure) from None
     if answer.protocol != PROTOCOL:
-        raise ConfigError(f"the worker at {site} has another version; install the same on both")
+        raise ConfigError(f"the worker at {site} {OTHER_VERSION}")
     devices = [DeviceInfo(d.name, d.replay, d.memory, d.driver) for d in answer.devices]
     return Found(devices, answer.reason, list(answer.cores), answer.quota)
 
 
-class HostLink:
-    """A `Link` that is one gRPC call."""
+class Control:
+    """One instance's calls to one host. Each raises Broken, and `close` ends them all."""
 
-    def __init__(self, site: Host, part: Part, placement: Placement, probe: bool) -> None:
-        self._site, self._part, self._placement = site, part, placement
-        self._outgoing: queue.SimpleQueue[Iterable[bytes] | None] = queue.SimpleQueue()
-        self._channel: grpc.Channel | None = None
-        self._call: Any = None
-        self._closed = False
-        self._lock = threading.Lock()
+    def __init__(self, site: Host) -> None:
+        self._site = site
+        self._channel, self._metadata = _dial(site)
+        self._stub = WorkerStub(self._channel)
 
-    def open(self) -> Report:
-        artifact = pack(self._part)
-        load = LoadRequest.of(artifact, self._placement).model_dump_json().encode()
-        self._outgoing.put([pb.ToStage(load=load).SerializeToString()])
-        with self._lock:
-            if self._closed:
-                raise Broken("the link was closed")
-            self._channel, metadata = _dial(self._site)
-            messages = (each for some in iter(self._outgoing.get, None) for each in some)
-            host: Any = self._channel.stream_stream(_HOST, None, pb.FromStage.FromString)
-            self._call = host(messages, metadata=metadata)
-        self._outgoing.put(_chunks(artifact, self._next().missing))
-        return self.receive().report
+    def join(self, request: JoinRequest) -> bytes:
+        """Have the host make its share of the instance. Returns the key to that."""
+        message = pb.JoinRequest(protocol=PROTOCOL, share=request.model_dump_json().encode())
+        self._joined = self._call(self._stub.Join, message)
+        return self._next(self._joined).key
 
-    def send(self, task: Task, inputs: Sequence[Any], stay: Sequence[bool] = ()) -> None:
-        job = MessageWriter.of(pb.ToStage.Job(task=task), "inputs", numbered(inputs))
-        self._outgoing.put([job.nest(pb.ToStage.JOB_FIELD_NUMBER).join()])
+    def on_end(self, action: Callable[[], None]) -> None:
+        self._joined.add_done_callback(lambda _: action())
 
-    def receive(self) -> Reply:
-        message = self._next()
-        (report,), _ = read_reports(message.report)
-        return Reply(report, list(read_tensors(message.outputs).values()))
+    def load(self, key: bytes, init: WorkerInit, calling: Callable[[Any], None]) -> Report:
+        """Upload a stage. Its worker lasts until the call, which `calling` gets, is cancelled."""
+        artifact, outgoing = pack(init.part), queue.SimpleQueue[Iterable[pb.ToStage] | None]()
+        stage = LoadRequest.of(artifact, init.placement).model_dump_json().encode()
+        place = {"number": init.stage, "replica": init.replica, "birth": init.birth}
+        outgoing.put([pb.ToStage(load=pb.ToStage.Load(key=key, stage=stage, **place))])
+        messages = (each for some in iter(outgoing.get, None) for each in some)
+        try:
+            calling(call := self._call(self._stub.Host, messages))
+            outgoing.put(_chunks(artifact, self._next(call).missing))
+        finally:
+            outgoing.put(None)
+        return Report.decode(self._next(call).report)
+
+    def connect(self, request: pb.ConnectRequest, on_linked: Callable[[], None]) -> NoReturn:
+        """Have the host send straight to another, for as long as it can."""
+        self._next(call := self._call(self._stub.Connect, request))
+        on_linked()
+        while True:
+            self._next(call)
 
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            self._outgoing.put(None)
-            if self._channel:
-                self._channel.close()
+        self._channel.close()
 
-    def _next(self) -> pb.FromStage:
+    def _call(self, method: Any, request: object) -> Any:
         try:
-            message: pb.FromStage | None = next(self._call, None)
+            return method(request, metadata=self._metadata)
+        except ValueError:  # which is how gRPC says it
+            raise Broken(f"the connection to the worker at {self._site} is closed") from None
+
+    def _next(self, call: Iterator[pb.Progress]) -> pb.Progress:
+        try:
+            message = next(call, None)
         except grpc.RpcError as failure:
             error = _explain(self._site, failure)
             raise Broken(str(error)) from error
@@ -98,13 +99,10 @@ class HostLink:
         return message
 
 
-connect = HostLink
-
-
-def _chunks(artifact: StageArtifact, names: Sequence[str]) -> Iterator[bytes]:
+def _chunks(artifact: StageArtifact, names: Sequence[str]) -> Iterator[pb.ToStage]:
     """Each is read only when the connection has taken the one before."""
     for name, data in artifact.chunks(name for name in names if name in artifact.files):
-        yield pb.ToStage(chunk=pb.ToStage.Chunk(file=name, data=data)).SerializeToString()
+        yield pb.ToStage(chunk=pb.ToStage.Chunk(file=name, data=data))
 
 
 def _dial(site: Host) -> tuple[grpc.Channel, list[tuple[str, str]]]:
@@ -119,6 +117,8 @@ def _explain(site: Host, failure: grpc.RpcError) -> ConfigError:
             return ConfigError(
                 f"{worker} refuses the token; give it the same as `workers.token_file`"
             )
+        case grpc.StatusCode.INVALID_ARGUMENT:
+            return ConfigError(f"{worker} {failure.details()}")
         case grpc.StatusCode.UNIMPLEMENTED:
             return ConfigError(f"{worker} is something else; start `stageline worker` there")
     return Unavailable(

@@ -1,14 +1,36 @@
-"""What another machine is told of a stage. It comes from the network, so it is only ever JSON."""
+"""What another machine is told. It comes from the network, so it is only ever JSON."""
 
 from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from stageline.pipeline.bundle.artifact import Digest, PartRecord, Record, Relative, StageArtifact
+from stageline.pipeline.config.keys import MAX_STAGES, MAX_WORKERS
 from stageline.pipeline.core.backends import BACKENDS, Precision
 from stageline.pipeline.core.plan import Device, Placement
+from stageline.pipeline.core.topology import Topology
+from stageline.pipeline.worker.protocol import MAX_SLOTS
 
-PROTOCOL = 3
+PROTOCOL = 4
+_MAX_TENSORS = 100_000
+OTHER_VERSION = "has another version; install the same on both"
+
+
+class JoinRequest(Record):
+    """A host's share in an instance."""
+
+    topology: Topology
+    machine: Annotated[int, Field(ge=1)]
+    slots: Annotated[int, Field(ge=0, le=MAX_SLOTS)]
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        nodes = self.topology.nodes
+        if len(nodes) > MAX_STAGES or sum(max(1, node.replicas) for node in nodes) > MAX_WORKERS:
+            raise ValueError("it has too many stages or workers")
+        if not 0 <= self.topology.inputs <= self.topology.tensors <= _MAX_TENSORS:
+            raise ValueError(f"it has over {_MAX_TENSORS:,} tensors")
+        return self
 
 
 class LoadRequest(Record):

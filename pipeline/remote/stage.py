@@ -1,74 +1,49 @@
-"""A stage at the end of a link, run one request at a time, to try it out."""
+"""A stage on another machine, run one request at a time, to try it out."""
 
 import json
-import threading
 import time
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
 
 from stageline.common.arrays import Array
 from stageline.common.errors import ConfigError
-from stageline.pipeline.core.plan import Part, Placement, Site
-from stageline.pipeline.remote import transport
-from stageline.pipeline.remote.link import Broken, Reply
+from stageline.pipeline.core.plan import Host, Part, Placement, Site
+from stageline.pipeline.core.topology import Topology
+from stageline.pipeline.remote.mesh import Mesh
 from stageline.pipeline.stages.stage import Outputs, Ran, Upcoming
 from stageline.pipeline.worker.protocol import Ready, Report, Task
 
-Value = TypeVar("Value")
-
 
 class RemoteStage:
-    """A `Stage` on another machine. It raises what that raised, and Broken past the `timeout`."""
+    """A `Stage` on another machine. It raises what that raised, and gives up at the `timeout`."""
 
     on_cpu: Sequence[str] = ()
 
     def __init__(self, site: Site, part: Part, placement: Placement) -> None:
         self._timeout = site.timeout
-        self._link = transport(site).connect(site, part, placement, probe=True)
-        try:
-            self.device_name, self.replay, *_ = Ready.read(_checked(self._in_time(self._link.open)))
-        except BaseException:
-            self.close()
-            raise
+        topology = Topology.lone(part, site)
+        with ExitStack() as stack:
+            mesh = Mesh(topology, [site] if isinstance(site, Host) else [], slots=0)
+            stack.callback(mesh.close)
+            self._worker = stack.enter_context(closing(mesh.spawn(part, placement, probe=True)))
+            self.device_name, self.replay, *_ = Ready.read(self._next_report())
+            self.close = stack.pop_all().close
 
     def run(
         self, inputs: Sequence[Array], outputs: Outputs, upcoming: Upcoming | None = None
     ) -> Ran:
         """The way there and back counts as copying."""
         started = time.monotonic()
-        reply = self._ask(Task.RUN, inputs)
-        outputs.write(reply.outputs)
-        return Ran("eager", time.monotonic() - started - reply.report.compute)
+        self._worker.try_out(inputs)
+        report = self._next_report()
+        outputs.write(self._worker.outputs())
+        return Ran("eager", time.monotonic() - started - report.compute)
 
     def time_nodes(self, inputs: Sequence[Array]) -> list[tuple[str, float]]:
-        return list(map(tuple, json.loads(self._ask(Task.TIME, inputs).report.detail)))
+        self._worker.try_out(inputs, Task.TIME)
+        return list(map(tuple, json.loads(self._next_report().detail)))
 
-    def close(self) -> None:
-        self._link.close()
-
-    def _ask(self, task: Task, inputs: Sequence[Array]) -> Reply:
-        self._link.send(task, inputs)
-        _checked((reply := self._in_time(self._link.receive)).report)
-        return reply
-
-    def _in_time(self, wait: Callable[[], Value]) -> Value:
-        deadline = time.monotonic() + self._timeout
-        timer = threading.Timer(min(self._timeout, threading.TIMEOUT_MAX), self._link.close)
-        timer.daemon = True
-        timer.start()
-        try:
-            return wait()
-        except Broken:
-            if time.monotonic() < deadline:
-                raise
-            raise Broken(
-                f"it did not finish in {self._timeout:g} s; raise `load_timeout`"
-            ) from None
-        finally:
-            timer.cancel()
-
-
-def _checked(report: Report) -> Report:
-    if report.error:
-        raise (ConfigError if report.outcome == "unsupported" else RuntimeError)(report.error)
-    return report
+    def _next_report(self) -> Report:
+        if (report := self._worker.next_report(self._timeout)).error:
+            raise (ConfigError if report.outcome == "unsupported" else RuntimeError)(report.error)
+        return report

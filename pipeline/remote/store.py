@@ -15,7 +15,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from stageline.pipeline.bundle.artifact import Digest
+from stageline.pipeline.bundle.artifact import Digest, PartRecord
+from stageline.pipeline.core.plan import Part
+from stageline.pipeline.graph.reader import read_model
 
 
 class Upload:
@@ -44,6 +46,12 @@ class Upload:
             with suppress(FileExistsError):
                 os.link(path, self._known / digest.sha256)
         self._lock.close()
+
+    def finish_as(self, record: PartRecord) -> Part:
+        self.finish()
+        if not (part := record.within(self.folder)).function:
+            read_model(Path(part.path))  # which refuses one that names files outside its folder
+        return part
 
 
 class Store:

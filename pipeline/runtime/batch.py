@@ -29,24 +29,30 @@ class Batch:
     """The pieces in one slot, in the order of their rows."""
 
     pieces: list[Piece]
-    queued: float = 0.0  # when it left its last stage
+    granted: dict[int, float] = field(default_factory=dict)  # when, by the leg's serial
+    ended: dict[int, float] = field(default_factory=dict)  # likewise, by stage
+    failure: tuple[int, Report] | None = None  # the first, with its stage
+    afresh: bool = False  # it has lost a tensor, and has to pass all stages again
 
     @property
     def requests(self) -> list[Request]:
         """Those that still want an answer."""
         return [piece.request for piece in self.pieces if piece.request.answer is None]
 
+    def ready_since(self, serial: int, sources: Sequence[int]) -> float:
+        """When a worker with that ticket could first have run it."""
+        return max([self.granted[serial], *(self.ended.get(each, 0) for each in sources)])
+
     def charge(self, stage: int, replica: int, report: Report) -> None:
-        _, _, started, compute, copy, _, _, _ = report
+        started, compute, copy = report.started, report.compute, report.copy
+        self.ended[stage] = ended = started + compute + copy
         for piece in self.pieces:
             request = piece.request
             if spent := request.spent.get(stage):
                 spent.compute += compute
                 spent.copy += copy
             else:
-                waited = started - (self.queued or request.accepted)
-                request.spent[stage] = Spent(replica, waited, compute, copy)
-        self.queued = started + compute + copy
+                request.spent[stage] = Spent(replica, started, ended, compute, copy)
         head = self.pieces[0]
         if head.request.on_run:
             ids = head.request.id, self.pieces[-1].request.id

@@ -128,8 +128,8 @@ class Rollout:
 
     def _drain(self, old: Instance, now: float) -> float:
         plan, router, supervisor, _ = old
-        if supervisor.error:
-            router.give_up(len(plan.stages) - 1, str(supervisor.error))
+        for stage in reversed(range(len(plan.stages))) if supervisor.error else ():
+            router.give_up(stage, str(supervisor.error))
         due = old.intake.advance(now, hurry=True)
         if not old.busy and supervisor.state is not State.STOPPING:
             supervisor.stop()

@@ -19,6 +19,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from stageline.pipeline.core.plan import StagePlan
+from stageline.pipeline.core.topology import sources_of
 from stageline.pipeline.runtime.request import Request, Spent
 from stageline.pipeline.stages.stage import MODES, PHASES
 
@@ -71,9 +72,9 @@ class StageMetrics:
     def count_restart(self) -> None:
         self.restarts += 1
 
-    def observe(self, spent: Spent) -> None:
+    def observe(self, spent: Spent, ready: float) -> None:
         wait, compute, copy = self._by_replica[spent.replica]
-        wait.observe(spent.wait)
+        wait.observe(max(0.0, spent.started - ready))
         compute.observe(spent.compute)
         copy.observe(spent.copy)
 
@@ -84,6 +85,7 @@ class Metrics(Collector):
     def __init__(self, plans: Sequence[StagePlan], gauges: Callable[[], Gauges]) -> None:
         self._names, self._gauges = [plan.name for plan in plans], gauges
         self.stages = [StageMetrics(plan) for plan in plans]
+        self._sources = sources_of(plans)
         self.request = Histogram()
         self.admission = Histogram()
         self.requests = dict.fromkeys(STATUSES, 0)
@@ -97,8 +99,12 @@ class Metrics(Collector):
             self.request.observe(now - request.arrived)
 
     def spent(self, request: Request) -> None:
+        """A request waits for a stage from the moment when its last input is made."""
         for stage, spent in request.spent.items():
-            self.stages[stage].observe(spent)
+            ready = request.accepted
+            for source in self._sources[stage]:
+                ready = max(ready, request.spent.get(source, spent).ended)
+            self.stages[stage].observe(spent, ready)
 
     def seconds(self, phase: str) -> float:
         """In all stages together."""

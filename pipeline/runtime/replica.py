@@ -7,14 +7,10 @@ from functools import partial
 from stageline.common.arrays import Array
 from stageline.common.errors import ConfigError
 from stageline.common.waiting import LONGEST_WAIT
-from stageline.pipeline.core.plan import Cluster
-from stageline.pipeline.remote.worker import RemoteWorker
 from stageline.pipeline.runtime.restarts import RestartPolicy
 from stageline.pipeline.runtime.router import Router, Services
 from stageline.pipeline.worker.handle import WorkerHandle
-from stageline.pipeline.worker.process import WorkerProcess
-from stageline.pipeline.worker.protocol import Ready, Report, WorkerInit
-from stageline.pipeline.worker.slot import Slot
+from stageline.pipeline.worker.protocol import Ready, Report
 
 
 class Replica:
@@ -27,41 +23,24 @@ class Replica:
         self.ready: Ready | None = None  # of its latest worker
         self.serving = False
         self._router, self._dispatcher = router, services.dispatcher
-        self._own: Slot | None = None  # for runs that are no request's, until the worker serves
 
     def spawn(self) -> WorkerHandle:
         """Raises OSError. The worker's first report says whether it has loaded."""
-        plan, stage = self._router.plan, self.plan
-        self._own = Slot.create(plan.tensors)
-        slots, placement = [*self._router.slots, self._own], stage.replicas[self.number]
-        init = WorkerInit(
-            stage.part, placement, stage.reads, stage.writes, stage.keep, plan.tensors
-        )
-        if stage.site:
-            readers = (each for each in plan.stages if not isinstance(each.site, Cluster))
-            needed = {*plan.results, *(tensor for each in readers for tensor in each.reads)}
-            self.worker = RemoteWorker(init, slots, [each not in needed for each in stage.writes])
-        else:
-            self.worker = WorkerProcess(init, slots)
+        placement = self.plan.replicas[self.number]
+        self.worker = self._router.mesh.spawn(self.plan.part, placement, self.stage, self.number)
         return self.worker
 
     def try_out(self, inputs: Sequence[Array]) -> WorkerHandle:
-        """Have the worker run on a slot of its own. Its next report says how that went."""
-        assert self.worker and self._own
-        tensors = dict(zip(self.plan.reads, inputs, strict=True))
-        self._own.write(list(tensors), list(tensors.values()), keep=())
-        self.worker.send([len(self._router.slots)])
+        """The worker's next report says how that went."""
+        assert self.worker
+        self.worker.try_out(inputs)
         return self.worker
-
-    def outputs(self) -> list[Array]:
-        assert self._own
-        return [self._own.read(tensor).copy() for tensor in self.plan.writes]
 
     def attach(self) -> None:
         """Have the worker take requests."""
         worker = self.worker
-        assert worker and self._own
-        self._own.empty()
+        assert worker
+        worker.clear()
         self.serving = True
         self._dispatcher.call(partial(self._attach, worker))
 
@@ -69,11 +48,10 @@ class Replica:
         """Wait for the worker's end, and kill it if it hangs. Raises if it survives that."""
         worker = self.worker
         assert worker
-        hung = f"its worker hung past the `timeout` of {self.plan.timeout:g} s"
         patience = self.plan.timeout
         while not worker.silent.wait(min(patience, LONGEST_WAIT)):
             if (patience := self._dispatcher.call(partial(self._patience, worker))) <= 0:
-                worker.kill(hung)
+                worker.kill(self._hang())
                 break
         death = worker.finish()
         detached = self._dispatcher.call(partial(self._detach, worker, death))
@@ -87,9 +65,13 @@ class Replica:
         """End the worker, if there is one."""
         if worker := self._dispatcher.call(self._let_go):
             worker.close()
-        if self._own:
-            self._own.close()
-            self._own = None
+
+    def _hang(self) -> str:
+        """A worker's time includes the way of its inputs from another host."""
+        stages, awaited = self._router.plan.stages, self._router.topology.awaits[self.stage]
+        origins = dict.fromkeys(stages[each].site for each in awaited)
+        links = (f", or the link from {each} to {self.plan.site} is that slow" for each in origins)
+        return f"its worker hung past the `timeout` of {self.plan.timeout:g} s{''.join(links)}"
 
     def _let_go(self) -> WorkerHandle | None:
         """Under the lock, so that nobody dismisses it while its sockets close."""
@@ -98,7 +80,7 @@ class Replica:
 
     def _attach(self, worker: WorkerHandle) -> None:
         self._dispatcher.watch(worker.reports, partial(self._hear, worker))
-        self._router.attach(self.stage, self.number, worker)
+        self._router.attach(self.stage, self.number)
 
     def _hear(self, worker: WorkerHandle) -> bool:
         self._router.on_reports(self.stage, self.number, reports := worker.receive())
@@ -109,7 +91,7 @@ class Replica:
     def _patience(self, worker: WorkerHandle) -> float:
         """The seconds until it can count as hung."""
         self._hear(worker)  # it is not to blame if this process has stood still
-        return self.plan.timeout - (time.monotonic() - worker.since if worker.busy else 0)
+        return self.plan.timeout - self._router.waited(self.stage, self.number, time.monotonic())
 
     def _detach(self, worker: WorkerHandle, death: Report) -> bool:
         """Unless it lives on, and so may still write to its slots."""
@@ -117,5 +99,5 @@ class Replica:
             pass
         self._dispatcher.unwatch(worker.reports)
         if gone := not worker.alive:
-            self._router.detach(self.stage, self.number, death)
+            self._router.detach(self.stage, self.number, death, worker.born)
         return gone

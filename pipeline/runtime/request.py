@@ -20,7 +20,8 @@ class Spent:
     """A request's seconds in one stage."""
 
     replica: int
-    wait: float
+    started: float
+    ended: float
     compute: float
     copy: float
 

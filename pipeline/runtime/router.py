@@ -1,8 +1,8 @@
 """Takes requests through one Plan's slots and workers, by doing what the scheduler decides."""
 
 import math
+import time
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
 from functools import partial
 from typing import NamedTuple
 
@@ -11,6 +11,8 @@ from stageline.common.errors import InputError, PipelineStopped, StageError, Sta
 from stageline.common.result import Result
 from stageline.pipeline.config.keys import Config
 from stageline.pipeline.core.plan import Plan
+from stageline.pipeline.core.topology import FRONT, Topology
+from stageline.pipeline.remote.mesh import Mesh
 from stageline.pipeline.runtime.batch import Batch, Piece, join_outputs
 from stageline.pipeline.runtime.batcher import Batcher
 from stageline.pipeline.runtime.crash import explain_crash
@@ -21,9 +23,7 @@ from stageline.pipeline.runtime.request import Request
 from stageline.pipeline.runtime.scheduler import Scheduler, depths
 from stageline.pipeline.runtime.tracker import RequestTracker
 from stageline.pipeline.stages.step import StateLost
-from stageline.pipeline.worker.handle import WorkerHandle
 from stageline.pipeline.worker.protocol import MAX_SLOTS, PASSED, Report
-from stageline.pipeline.worker.slot import Slot
 
 _TOO_LARGE = "the request is too large: {}"
 _UNDELIVERED = "its result cannot be delivered: {}"
@@ -46,7 +46,7 @@ class Router:
 
     Its methods need the dispatcher's lock. Events only change its state, and then `advance` acts.
 
-        admit --> (batcher) --> _fill --> _launch --> on_reports ... --> _deliver --> _collect
+        admit --> (batcher) --> _fill --> _launch --> on_reports ... --> _settle --> _deliver
     """
 
     def __init__(self, plan: Plan, services: Services) -> None:
@@ -54,17 +54,25 @@ class Router:
         config, self._dispatcher, self._tracker, self._metrics, self._failures = services
         self.failure = ""  # why a stage cannot come back
         self.held = [[0] * count for count in plan.replica_counts]  # bytes of state, by replica
-        self.slots = _create_slots(plan, config.queue.depth)
-        self.scheduler = Scheduler(
-            plan.replica_counts, config.queue.depth, len(self.slots), plan.remote
+        self.topology = topology = Topology.of(plan)
+        # A slot for each place in a line.
+        count = min(sum(depths(topology, config.queue.depth)) + len(plan.placements), MAX_SLOTS)
+        self.mesh = Mesh(
+            topology,
+            plan.hosts,
+            count,
+            lambda machine: self._dispatcher.call(partial(self._on_disturbance, machine)),
         )
+        self.slots = self.mesh.slots
+        self.scheduler = Scheduler(topology, config.queue.depth, count, self.mesh.serials)
         self._batcher = config.batching and Batcher(
             config.batching.max_size, config.batching.max_wait, config.queue.depth
         )
         self._crash_dir = config.crash_dir
         self._inputs = range(len(plan.inputs))
         self._names = tuple(spec.name for spec in plan.outputs)
-        self._workers: dict[tuple[int, int], WorkerHandle] = {}  # by stage and replica
+        # For each worker, by stage and replica: when its last run ended.
+        self._free_since: dict[tuple[int, int], float] = {}
         self._batches: dict[int, Batch] = {}  # by slot, for those in the scheduler's lines
         self._errors = self._tracker.errors
         self._next_trim = 0.0
@@ -96,60 +104,64 @@ class Router:
             self._withdraw_answered()
         self._send_tickets()
         due = self._launch_batches(self._batcher, now, hurry) if self._batcher else math.inf
-        if not self._workers:
+        if not self._free_since:
             return due
         if now >= self._next_trim:
             self._next_trim = now + _TRIM_SECONDS
-            for slot in self.scheduler.free:
-                self.slots[slot].trim()
+            self.mesh.trim(self.scheduler.free)
         return min(due, self._next_trim)
 
-    def attach(self, stage: int, replica: int, worker: WorkerHandle) -> None:
-        """Send tickets to this worker from now on."""
-        self._workers[stage, replica] = worker
+    def attach(self, stage: int, replica: int) -> None:
+        """Send tickets to its worker from now on."""
+        self._free_since[stage, replica] = 0.0
         self.scheduler.join(stage, replica)
 
     def on_reports(self, stage: int, replica: int, reports: Sequence[Report]) -> None:
-        runs = self._metrics.stages[stage].runs
+        runs, remote = self._metrics.stages[stage].runs, self.topology.nodes[stage].remote
         for report in reports:
-            ran = report.outcome in PASSED
-            slot, out = self.scheduler.finish(stage, replica, ran, report.compute + report.copy)
+            slot, outcome, ran = report.slot, report.outcome, report.outcome in PASSED
+            seconds = report.compute + report.copy
+            if not self.scheduler.finish(stage, replica, slot, report.serial, ran, seconds):
+                continue
             batch = self._batches[slot]
-            batch.charge(stage, replica, report)
-            if report.outcome in runs:
-                runs[report.outcome] += 1
+            if remote:
+                report = self._by_our_clock(stage, replica, batch, report)
+            self._free_since[stage, replica] = report.started + report.compute + report.copy
+            if outcome != "done":
+                batch.charge(stage, replica, report)
+            if outcome in runs:
+                runs[outcome] += 1
             if ran:
                 self.held[stage][replica] = report.held
-            if not out:
-                continue
-            if report.outcome == "lost" and batch.requests and not self.failure:
-                self.scheduler.start_over(slot)
-            elif ran and batch.requests:
-                self._deliver(slot, stage, self._take_out(slot))
-            else:
-                self._fail(slot, stage, self._take_out(slot), report)
+            if outcome == "lost":
+                batch.afresh = True
+                self._halt(slot)
+            elif report.error:
+                self._doom(slot, stage, report)
+        self._settle()
 
-    def detach(self, stage: int, replica: int, death: Report) -> None:
-        """A worker is gone. Its requests wait for another, unless one of them is to blame."""
-        worker, self.held[stage][replica] = self._workers.pop((stage, replica)), 0
-        # The replicas on another machine go down with it, and we hear of them one at a time.
-        since = worker.born if self.plan.stages[stage].site else math.inf
-        first = self.scheduler.running(stage, replica)
-        evict = (
-            first is not None
-            and self.slots[first].started
-            and self._batches[first].blame(stage, since)
+    def waited(self, stage: int, replica: int, now: float) -> float:
+        """For how long a worker has owed a report that it could have worked on."""
+        tickets, sources = self.scheduler.tickets(stage, replica), self.topology.sources[stage]
+        ready = (
+            self._batches[slot].ready_since(serial, sources) for serial, slot in tickets.items()
         )
-        for slot in self.scheduler.leave(stage, replica, evict):
-            batch = self._take_out(slot)
-            if batch.pieces[0].request.lane is not None:  # its inputs alone reproduce nothing
-                self._fail(
-                    slot, stage, batch, _failed(f"{death.error}, for the second time on this step")
-                )
-            elif batch.requests and len(batch.pieces) == 1:
-                self._fail_after_crashes(slot, stage, batch, death)
-            else:
-                self._fail(slot, stage, batch, death)
+        return now - max(min(ready, default=now), self._free_since[stage, replica])
+
+    def detach(self, stage: int, replica: int, death: Report, born: float) -> None:
+        """A worker is gone. Its requests wait for another, unless one of them is to blame."""
+        del self._free_since[stage, replica]
+        self.held[stage][replica], node = 0, self.topology.nodes[stage]
+        tickets = self.scheduler.tickets(stage, replica)
+        # Of a worker that went with its link, nobody knows what it was running.
+        slot = tickets.get(death.serial if death.outcome == "dead" else min(tickets, default=0))
+        # The replicas on another machine go down with it, and we hear of them one at a time.
+        if slot is not None and self._batches[slot].blame(stage, born if node.remote else math.inf):
+            self._doom(slot, stage, death._replace(outcome="dead"))
+        for slot in self.scheduler.leave(stage, replica):
+            if node.machine != FRONT:  # other hosts may hold tickets that wait for it
+                self._halt(slot)
+        self._settle()
 
     def give_up(self, stage: int, cause: str) -> None:
         """Fail the requests that need the stage, and let those past it finish."""
@@ -160,8 +172,7 @@ class Router:
 
     def close(self) -> None:
         """Once the workers are gone, and it is not `copying`."""
-        for slot in self.slots:
-            slot.close()
+        self.mesh.close()
 
     def _launch_batches(self, batcher: Batcher, now: float, hurry: bool) -> float:
         while self.scheduler.has_room:
@@ -190,8 +201,11 @@ class Router:
             if not self._batcher:
                 first.inputs = first.request.inputs = ()  # the caller's arrays are its own again
             self._batches[slot] = batch
-            self.slots[slot].withdrawn = bool(self._batcher and not batch.requests)
+            self.slots[slot].withdrawn = False
             self.scheduler.submit(slot, first.request.lane)
+            if self._batcher and not batch.requests:
+                self._withdraw(slot)
+                self._settle()
         else:
             self.scheduler.unclaim(slot)
 
@@ -203,15 +217,74 @@ class Router:
             self._tracker.refuse(batch.pieces[0].request, error)
 
     def _send_tickets(self) -> None:
-        for replica, slots in self.scheduler.dispatch().items():
-            for slot in slots:
-                self.slots[slot].started = False
-            self._workers[replica].send(slots)
+        if legs := self.scheduler.dispatch():
+            now = time.monotonic()
+            self.mesh.start(legs)
+            for leg in legs:
+                self._batches[leg.slot].granted[leg.serial] = now
 
-    def _take_out(self, slot: int) -> Batch:
-        """A slot has left the lines. It stays ours until we release it."""
-        self.slots[slot].away.clear()
-        return self._batches.pop(slot)
+    def _by_our_clock(self, stage: int, replica: int, batch: Batch, report: Report) -> Report:
+        """The part of the way there and back that no other request hid counts as copying."""
+        ready = batch.ready_since(report.serial, self.topology.sources[stage])
+        now, began = time.monotonic(), max(ready, self._free_since[stage, replica])
+        copy = max(report.copy, now - began - report.compute)
+        return report._replace(started=now - report.compute - copy, copy=copy)
+
+    def _on_disturbance(self, machine: int) -> None:
+        for slot in self.scheduler.crossing(machine):
+            self._halt(slot)
+        self._settle()
+
+    def _halt(self, slot: int) -> None:
+        """It starts over once no worker has it."""
+        self.scheduler.halt(slot)
+        self.mesh.recall(slot)
+
+    def _withdraw(self, slot: int) -> None:
+        """No stage starts on it any more."""
+        if not self.slots[slot].withdrawn:
+            self.slots[slot].withdrawn = True
+            self.scheduler.cancel(slot)
+            self.mesh.recall(slot)
+
+    def _doom(self, slot: int, stage: int, report: Report) -> None:
+        """It fails once no worker has it."""
+        batch = self._batches[slot]
+        batch.failure = batch.failure or (stage, report)
+        self._withdraw(slot)
+
+    def _settle(self) -> None:
+        """Decide on the requests that no worker has or will get."""
+        while self.scheduler.landed:
+            slot, complete = self.scheduler.landed.pop(0)
+            batch, memory = self._batches[slot], self.slots[slot]
+            if not (complete or memory.withdrawn or self.failure):
+                if batch.afresh:
+                    memory.away.clear()
+                self.scheduler.start_over(slot, batch.afresh)
+                batch.afresh = False
+                continue
+            self.scheduler.take_out(slot)
+            del self._batches[slot]
+            memory.away.clear()
+            last = len(self.plan.stages) - 1
+            if not batch.requests:
+                self.scheduler.release(slot)
+            elif batch.failure:
+                self._fail_for(slot, batch, *batch.failure)
+            elif complete:
+                self._deliver(slot, last, batch)
+            else:
+                self._fail(slot, last, batch, _failed(f"it cannot start over: {self.failure}"))
+
+    def _fail_for(self, slot: int, batch: Batch, stage: int, report: Report) -> None:
+        if report.outcome != "dead" or len(batch.pieces) > 1:
+            self._fail(slot, stage, batch, report)
+        elif self.topology.sequences:  # its inputs alone reproduce nothing
+            again = _failed(f"{report.error}, for the second time on this step")
+            self._fail(slot, stage, batch, again)
+        else:
+            self._fail_after_crashes(slot, stage, batch, report)
 
     def _deliver(self, slot: int, stage: int, batch: Batch) -> None:
         memory, results = self.slots[slot], self.plan.results
@@ -284,19 +357,8 @@ class Router:
         if self._batcher:
             self._batcher.drop_answered()
         for slot in [slot for slot, batch in self._batches.items() if not batch.requests]:
-            self.slots[slot].withdrawn = True
-            if self.scheduler.cancel(slot):
-                self._take_out(slot)
-
-
-def _create_slots(plan: Plan, depth: int) -> list[Slot]:
-    """One for each place in a line, and one for each worker."""
-    count = sum(depths(plan.replica_counts, depth, plan.remote)) + len(plan.placements)
-    with ExitStack() as stack:
-        made = (closing(Slot.create(plan.tensors)) for _ in range(min(count, MAX_SLOTS)))
-        slots = list(map(stack.enter_context, made))
-        stack.pop_all()
-    return slots
+            self._withdraw(slot)
+        self._settle()
 
 
 def _failed(problem: str) -> Report:

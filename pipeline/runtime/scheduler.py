@@ -1,87 +1,107 @@
-"""Decides what runs where and when. It does no I/O: events come in, and tickets go out.
+"""Decides what runs where and when. It does no I/O: events come in, and legs go out.
 
-Events only change the lines. After any number of them, `dispatch` says which tickets to send.
+A request, or a batch of them, is known here by its slot. It is granted its stages in legs. A leg
+takes in every stage that has room for it now, so that the workers can hand it on by themselves:
 
-A request, or a batch of them, is known here by its slot. Each stage has a line of them, first in,
-first out, which its replicas share:
+    claim, submit --> [ a leg: stages 0, 1, 2 ] --> [ a leg: stage 3 ] --> landed, until released
 
-    claim, submit --> [ waiting | sent ] --> [ waiting | sent ] --> out, until released
-                          stage 0                stage 1
-
-A stage starts a request only when there will be room for it in the next line. So no line ever
-has more than `depth` requests waiting, and all other waiting happens before admission. The
-line after a stage with more replicas than that has a place for each, or some could never work.
-
-A worker that dies puts its requests back at the head of its line, in their order. The one that it
-was running then waits too, over and above `depth`.
+Each stage has a line of the requests that have yet to pass it, oldest first. Those at its head
+have places: `depth` of them, and one for each worker with a ticket. A stage is granted only to a
+request that has a place in the lines after it. So at most `depth` requests wait before any stage,
+and all other waiting happens before admission. And since the oldest request has a place
+everywhere, no fork can fill a join with halves of requests.
 
 Replicas can overtake each other. Callers keep their own results in order. A request with a lane
-goes to the replica that has its state, and waits for that one while it lives.
+keeps its turn in that, and goes to the replica that has its state while that one lives.
 """
 
-from collections import deque
-from collections.abc import Container, Sequence
+from bisect import insort
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import pairwise
+from operator import attrgetter
+
+from stageline.pipeline.core.topology import FRONT, Topology
+from stageline.pipeline.worker.protocol import Leg
 
 # A worker holds the ticket it is running and the next, so that it never waits for us. One on
-# another machine also has the one before, which is on its way back.
+# another machine also has the one before, which is on its way back. More would only keep a
+# cancelled request's place taken for longer, or bind a request to a replica too soon.
 _TICKETS, _REMOTE_TICKETS = 2, 3
 
 # Where a run takes less time than waking a process does, the stage's only worker holds more, and
-# runs them in a row. Elsewhere that would just keep a cancelled request's place taken for longer.
+# runs them in a row.
 _QUICK_SECONDS, _QUICK_STREAK, _QUICK_TICKETS = 300e-6, 8, 32
 
+_age = attrgetter("age")
 
-Tickets = dict[tuple[int, int], list[int]]  # slots, by stage and replica
+
+@dataclass(eq=False, slots=True)
+class _Flight:
+    """A request under way. Sets of stages are bits, here and in `_Line`."""
+
+    slot: int
+    age: int
+    lane: int | None
+    attempt: int = 0  # the serial of the first leg since it last started over
+    done: int = 0
+    granted: int = 0  # and not answered yet
+    halted: bool = False  # it gets no more legs, and lands once no worker has it
+    cancelled: bool = False
 
 
 @dataclass(eq=False, slots=True)
 class _Line:
-    """The requests at one stage."""
+    """The requests that still need one stage."""
 
     stage: int
+    bit: int
+    needs: int  # its ancestors
+    follows: int  # those of them that can be on one leg with it
+    in_order: bool
+    replicas: int
     depth: int
-    window: int = _TICKETS  # tickets for each replica
-    lone: bool = False  # it has one replica, and that is on this machine
-    sent: dict[int, deque[int]] = field(default_factory=dict)  # by replica; the first is running
-    waiting: deque[int] = field(default_factory=deque)
-    tickets: int = 0  # in all of `sent`
-    queued: int = 0  # those that are waiting, or sent and not running
+    window: int  # tickets for each replica
+    after: list["_Line"] = field(default_factory=list)
+    pending: list[_Flight] = field(default_factory=list)
+    ungranted: list[_Flight] = field(default_factory=list)
+    tickets: dict[int, dict[_Flight, int]] = field(default_factory=dict)  # serials, by replica
+    busy: int = 0  # the replicas that have any
     streak: int = 0  # of quick runs
-    before: "_Line" = field(init=False)
-    after: "_Line" = field(init=False)
+
+    def has_place(self, flight: _Flight) -> bool:
+        places = self.depth + self.busy
+        return len(self.pending) <= places or flight.age <= self.pending[places - 1].age
+
+    def ready(self, flights: Iterable[_Flight]) -> list[_Flight]:
+        return [each for each in flights if not self.needs & ~each.done]
 
 
-def depths(replicas: Sequence[int], depth: int, remote: Container[int] = ()) -> list[int]:
-    """Lines before and after a remote stage have a place for all that it can have under way."""
-    under_way = [_REMOTE_TICKETS * count * (i in remote) for i, count in enumerate(replicas)]
-    feeding = [1, *map(max, replicas, under_way)]
-    return [max(depth, feeding[i], under_way[i] - count) for i, count in enumerate(replicas)]
+def depths(topology: Topology, depth: int) -> list[int]:
+    """A line has a place for all that a stage before it can have under way, or that would idle."""
+    nodes = topology.nodes
+    under_way = [node.replicas * (_REMOTE_TICKETS if node.remote else 1) for node in nodes]
+    return [
+        max(depth, own - node.replicas, *(under_way[each] for each in ancestors))
+        for node, own, ancestors in zip(nodes, under_way, topology.ancestors, strict=True)
+    ]
 
 
 class Scheduler:
     """The lines of one instance. It starts with no workers: requests wait for some to join."""
 
-    def __init__(
-        self, replicas: Sequence[int], depth: int, slots: int, remote: Container[int] = ()
-    ) -> None:
-        self._lines = [
-            _Line(i, room, _REMOTE_TICKETS)
-            if i in remote
-            else _Line(i, room, lone=replicas[i] == 1)
-            for i, room in enumerate(depths(replicas, depth, remote))
-        ]
-        self._first, self._outside = self._lines[0], _Line(-1, depth=slots)  # it stays empty
-        for before, after in pairwise([self._outside, *self._lines, self._outside]):
-            before.after, after.before = after, before
+    def __init__(self, topology: Topology, depth: int, slots: int, serials: Iterator[int]) -> None:
+        self._topology, self._slots, self._serials = topology, slots, serials
+        self._lines = [self._line(i, room) for i, room in enumerate(depths(topology, depth))]
+        for line, after in zip(self._lines, topology.after, strict=True):
+            line.after = [self._lines[each] for each in after]
+        self._first = [line for line in self._lines if not line.needs]
+        self._everything = _bits(range(len(self._lines)))
         self.strayed = False  # some request has gone to another replica than its lane's
-        self._slots, self._replicas = slots, replicas
-        self._lanes: dict[int, int] = {}  # by slot; all requests have one, or none has
         self.free = list(reversed(range(slots)))  # a stack, so that few slots stay warm
-        self._cancelled: set[int] = set()
-        self._stirred: list[_Line] = []  # those that may have something to start
+        self.landed: list[tuple[int, bool]] = []  # slots, and whether they have passed all stages
+        self._flights: dict[int, _Flight] = {}  # by slot
         self._claims = 0  # slots that are being filled
+        self._stirred = False  # something may be able to start
 
     @property
     def idle(self) -> bool:
@@ -89,28 +109,41 @@ class Scheduler:
 
     @property
     def has_room(self) -> bool:
-        return bool(self.free) and self._first.queued + self._claims < self._first.depth
+        for line in self._first:
+            if len(line.pending) + self._claims >= line.depth + line.busy:
+                return False
+        return bool(self.free)
 
     @property
     def hungry(self) -> bool:
         """Whether a new request would start at once, and hold up none that is waiting."""
-        waiting = self._claims or any(line.queued for line in self._lines)
-        return not waiting and not all(self._first.sent.values())
+        if self._claims or any(line.busy == len(line.tickets) for line in self._first):
+            return False
+        return not any(map(self.queued, range(len(self._lines))))
 
     def queued(self, stage: int) -> int:
-        return self._lines[stage].queued
+        """The requests that wait for the stage itself. This needs no lock."""
+        line = self._lines[stage]
+        running = sum(bool(line.ready(own.copy())) for own in line.tickets.copy().values())
+        return max(0, len(line.ready(line.pending.copy())) - running)
 
     def workers(self, stage: int) -> int:
-        return len(self._lines[stage].sent)
+        return len(self._lines[stage].tickets)
 
-    def running(self, stage: int, replica: int) -> int | None:
-        return next(iter(self._lines[stage].sent[replica]), None)
+    def tickets(self, stage: int, replica: int) -> dict[int, int]:
+        """Slots by serial: those that a worker could run by now, and has not answered."""
+        line = self._lines[stage]
+        return {
+            line.tickets[replica][each]: each.slot for each in line.ready(line.tickets[replica])
+        }
 
     def upstream(self, stage: int) -> list[int]:
         """The requests that still need `stage`."""
-        lines = self._lines[: stage + 1]
-        queues = (queue for line in lines for queue in (*line.sent.values(), line.waiting))
-        return [slot for queue in queues for slot in queue]
+        return [flight.slot for flight in self._lines[stage].pending]
+
+    def crossing(self, machine: int) -> list[int]:
+        """The requests that may have tensors on a host, or on its links, and nowhere else."""
+        return [slot for slot, flight in self._flights.items() if self._crosses(flight, machine)]
 
     def claim(self) -> int | None:
         """A slot to fill and then submit or unclaim, or None if the pipeline is full."""
@@ -125,104 +158,192 @@ class Scheduler:
 
     def submit(self, slot: int, lane: int | None = None) -> None:
         self._claims -= 1
-        if lane is not None:
-            self._lanes[slot] = lane
-        self.start_over(slot)
-
-    def start_over(self, slot: int) -> None:
-        """For a slot that is out. It has been admitted once, so it does not wait for room."""
-        self._first.waiting.append(slot)
-        self._first.queued += 1
-        self._stirred.append(self._first)
-
-    def finish(self, stage: int, replica: int, succeeded: bool, seconds: float) -> tuple[int, bool]:
-        """A worker has returned its oldest ticket.
-
-        Returns the slot, and whether it is out: it has left the lines, and waits to be released.
-        """
-        line = self._lines[stage]
-        sent, after = line.sent[replica], line.after
-        slot = sent.popleft()
-        line.tickets -= 1
-        if sent:
-            line.queued -= 1
-            self._stirred.append(line.before)
-        line.streak = line.streak + 1 if succeeded and seconds < _QUICK_SECONDS else 0
-        self._stirred += line, after
-        if not succeeded or after is self._outside or slot in self._cancelled:
-            return slot, True
-        after.waiting.append(slot)
-        after.queued += 1
-        return slot, False
-
-    def cancel(self, slot: int) -> bool:
-        """Free the slot now (True) or, if a worker has it, have it come out when that is done."""
+        self._flights[slot] = flight = _Flight(slot, next(self._serials), lane)
         for line in self._lines:
-            if slot in line.waiting:
-                line.waiting.remove(slot)
-                line.queued -= 1
-                self.release(slot)
-                self._stirred.append(line.before)
-                return True
-        self._cancelled.add(slot)
-        return False
+            line.pending.append(flight)
+            line.ungranted.append(flight)
+        self._stirred = True
+
+    def finish(
+        self, stage: int, replica: int, slot: int, serial: int, succeeded: bool, seconds: float
+    ) -> bool:
+        """A worker has answered a ticket. Returns False for one that had been taken back."""
+        line, flight = self._lines[stage], self._flights.get(slot)
+        if not flight or line.tickets[replica].get(flight) != serial:
+            return False
+        line.streak = line.streak + 1 if succeeded and seconds < _QUICK_SECONDS else 0
+        if not succeeded:
+            self._revoke(line, flight)
+            self.halt(slot)
+            return True
+        self._take_ticket(line, replica, flight)
+        line.pending.remove(flight)
+        flight.done |= line.bit
+        if not flight.granted and (flight.halted or flight.done == self._everything):
+            self._land(flight)
+        return True
+
+    def halt(self, slot: int) -> None:
+        """Have it land as soon as no worker has it. It keeps its turn, for `start_over`."""
+        flight = self._flights[slot]
+        flight.halted = True
+        if not flight.granted:
+            self._land(flight)
+
+    def cancel(self, slot: int) -> None:
+        """Likewise, but give up its places now. Only those of its tickets stay taken."""
+        self._leave_lines(self._flights[slot])
+        self.halt(slot)
+
+    def start_over(self, slot: int, afresh: bool = False) -> None:
+        """For one that has landed unfinished. Unless `afresh`, the stages that it has passed count.
+
+        They do not if any has left a tensor on a host. It does not wait for room again.
+        """
+        flight = self._flights[slot]
+        if afresh or self._crosses(flight):
+            for line in self._lines:
+                if flight.done & line.bit:
+                    insort(line.pending, flight, key=_age)
+                    insort(line.ungranted, flight, key=_age)
+            flight.done = 0
+        flight.attempt, flight.halted, self._stirred = 0, False, True
+
+    def take_out(self, slot: int) -> None:
+        """For one that has landed. The slot stays the caller's until it is released."""
+        if (flight := self._flights.pop(slot)).done != self._everything:
+            self._leave_lines(flight)
 
     def release(self, slot: int) -> None:
-        self._cancelled.discard(slot)
         self.free.append(slot)
 
     def join(self, stage: int, replica: int) -> None:
-        self._lines[stage].sent[replica] = deque()
-        self._stirred.append(self._lines[stage])
+        self._lines[stage].tickets[replica] = {}
+        self._stirred = True
 
-    def leave(self, stage: int, replica: int, evict: bool = False) -> list[int]:
-        """A worker is gone. Returns the slots that are out: with `evict`, also the running one."""
+    def leave(self, stage: int, replica: int) -> list[int]:
+        """A worker is gone. Returns the requests that it had tickets for. They keep their turns."""
         line = self._lines[stage]
-        sent = line.sent.pop(replica)
-        out = [slot for slot in sent if slot in self._cancelled or (evict and slot == sent[0])]
-        line.waiting.extendleft(slot for slot in reversed(sent) if slot not in out)
-        line.tickets -= len(sent)
-        line.queued += bool(sent) - len(out)
+        for flight in (flights := list(line.tickets[replica])):
+            self._revoke(line, flight)
+            if flight.halted:
+                self.halt(flight.slot)
+        del line.tickets[replica]
         line.streak = 0
-        self._stirred += line.before, line
-        return out
+        return [flight.slot for flight in flights]
 
-    def dispatch(self) -> Tickets:
-        """Start what can start. Each line that gets shorter makes room for the one before."""
-        tickets: Tickets = {}
+    def dispatch(self) -> list[Leg]:
+        """Start what can start. That may make room for more, so it goes round until none does."""
+        legs = []
         while self._stirred:
-            if (line := self._stirred.pop()).waiting:
-                self._start(line, tickets)
-        return tickets
+            self._stirred = False
+            for line in reversed(self._lines):
+                for flight in line.ungranted.copy() if line.ungranted else ():
+                    if not line.needs & ~flight.done and (leg := self._grant(flight, line)):
+                        legs.append(leg)
+                    elif line.in_order or not line.has_place(flight):
+                        break
+        return legs
 
-    def _start(self, line: _Line, tickets: Tickets) -> None:
-        window = _QUICK_TICKETS if line.lone and line.streak >= _QUICK_STREAK else line.window
-        limit = min(window * len(line.sent), line.after.depth - line.after.queued)
-        while line.waiting and line.tickets < limit:
-            if line.lone or not self._lanes:
-                slot, replica = line.waiting.popleft(), 0 if line.lone else _least_busy(line)
-            elif found := self._take_in_lane(line):
-                slot, replica = found
-            else:
-                return
-            if not (sent := line.sent[replica]):
-                line.queued -= 1
-                self._stirred.append(line.before)
-            sent.append(slot)
-            tickets.setdefault((line.stage, replica), []).append(slot)
-            line.tickets += 1
+    def _line(self, stage: int, depth: int) -> _Line:
+        """Where a request passes through the front anyway, a leg ends."""
+        topology, nodes = self._topology, self._topology.nodes
+        node, ancestors = nodes[stage], topology.ancestors[stage]
+        alike = (each for each in ancestors if nodes[each].remote == node.remote)
+        follows = [] if node.on_ray else [each for each in alike if not nodes[each].on_ray]
+        window = _REMOTE_TICKETS if node.remote else _TICKETS
+        if topology.sequences or (node.machine != FRONT and node.replicas == 1):
+            window = self._slots  # steps are never cancelled, and a link's delay has to be filled
+        needs, in_order = _bits(ancestors), topology.in_order[stage]
+        return _Line(
+            stage, 1 << stage, needs, _bits(follows), in_order, node.replicas, depth, window
+        )
 
-    def _take_in_lane(self, line: _Line) -> tuple[int, int] | None:
-        """The first request whose replica has room. So each lane keeps its order."""
-        for slot in line.waiting:
-            lane = self._lanes[slot]
-            if (replica := lane % self._replicas[line.stage]) not in line.sent:
-                replica, self.strayed = sorted(line.sent)[lane % len(line.sent)], True
-            if len(line.sent[replica]) < line.window:
-                line.waiting.remove(slot)
-                return slot, replica
-        return None
+    def _grant(self, flight: _Flight, first: _Line) -> Leg | None:
+        """The longest leg that there is room for, if there is any at `first`."""
+        if flight.halted or self._choose(first, flight) is None:
+            return None
+        serial, route, leg = next(self._serials), bytearray(len(self._lines)), 0
+        for line in self._lines:
+            unmet = line.needs & ~(flight.done | (leg & line.follows))
+            if unmet or (flight.done | flight.granted) & line.bit:
+                continue
+            if (replica := self._choose(line, flight)) is not None:
+                line.ungranted.remove(flight)
+                line.busy += not line.tickets[replica]
+                line.tickets[replica][flight] = serial
+                route[line.stage], leg = replica + 1, leg | line.bit
+        flight.granted |= leg
+        flight.attempt, self._stirred = flight.attempt or serial, True
+        return Leg(serial, flight.slot, flight.attempt, flight.done, bytes(route))
+
+    def _choose(self, line: _Line, flight: _Flight) -> int | None:
+        """The replica that is to have it, unless it has to wait."""
+        if not line.tickets or (line.ungranted[0] is not flight and not _may_pass(line, flight)):
+            return None
+        for after in line.after:
+            if not after.has_place(flight):
+                return None
+        if flight.lane is not None:
+            if (replica := flight.lane % line.replicas) not in line.tickets:
+                replica, self.strayed = sorted(line.tickets)[flight.lane % len(line.tickets)], True
+            return replica
+        quick = line.replicas == 1 and line.streak >= _QUICK_STREAK and line.window == _TICKETS
+        window = _QUICK_TICKETS if quick else line.window
+        if line.replicas == 1 and len(line.tickets[0]) < window:
+            return 0
+        if line.needs & ~flight.done:  # only an idle replica is sure to be the right one by then
+            return next((each for each, own in line.tickets.items() if not own), None)
+        # Tickets for requests that are held up elsewhere must not keep this one waiting.
+        load, _, replica = min((len(line.ready(t)), len(t), r) for r, t in line.tickets.items())
+        return replica if load < window else None
+
+    def _take_ticket(self, line: _Line, replica: int, flight: _Flight) -> None:
+        del line.tickets[replica][flight]
+        line.busy -= not line.tickets[replica]
+        flight.granted &= ~line.bit
+        self._stirred = True
+
+    def _revoke(self, line: _Line, flight: _Flight) -> None:
+        """Take back a ticket that will never be handed on, and so those that wait for it."""
+        self._take_ticket(line, next(r for r, own in line.tickets.items() if flight in own), flight)
+        if flight.cancelled:
+            line.pending.remove(flight)
+        else:
+            insort(line.ungranted, flight, key=_age)
+        for stage in self._topology.hands_to[line.stage]:
+            if flight.granted & self._lines[stage].bit:
+                self._revoke(self._lines[stage], flight)
+
+    def _leave_lines(self, flight: _Flight) -> None:
+        flight.cancelled = self._stirred = True
+        for line in self._lines:
+            if flight in line.ungranted:
+                line.ungranted.remove(flight)
+                line.pending.remove(flight)
+
+    def _land(self, flight: _Flight) -> None:
+        if (landed := (flight.slot, flight.done == self._everything)) not in self.landed:
+            self.landed.append(landed)
+
+    def _crosses(self, flight: _Flight, machine: int | None = None) -> bool:
+        """Whether it is between two stages on hosts: any two, or with one of them on `machine`."""
+        nodes, begun = self._topology.nodes, flight.done | flight.granted
+        return any(
+            begun & both and flight.done & both != both
+            for stage, sources in enumerate(self._topology.sources)
+            for source in sources
+            if FRONT not in (ends := (nodes[source].machine, nodes[stage].machine))
+            if machine is None or machine in ends
+            for both in [_bits([source, stage])]
+        )
 
 
-def _least_busy(line: _Line) -> int:
-    return min(line.sent, key=lambda each: (len(line.sent[each]), each))
+def _may_pass(line: _Line, flight: _Flight) -> bool:
+    if line.in_order or flight.lane is None:
+        return not line.in_order
+    return next(each for each in line.ungranted if each.lane == flight.lane) is flight
+
+
+def _bits(stages: Iterable[int]) -> int:
+    return sum(1 << stage for stage in stages)

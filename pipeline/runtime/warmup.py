@@ -96,7 +96,7 @@ class WarmUp:
             reports = [each for _, each in one_report_each(workers, self._config.load_timeout)]
             if failures := [each for each in reports if each.error]:
                 raise _error(str(stage), failures, everywhere=len(failures) == len(reports))
-            tensors |= zip(stage.writes, replicas[0].outputs(), strict=True)
+            tensors |= zip(stage.writes, workers[0].outputs(), strict=True)
             passed[i] = inputs
         return Result(
             0, tuple(each.name for each in plan.outputs), [tensors[t] for t in plan.results]

@@ -81,7 +81,7 @@ def _build(config: Config, output: Path, with_weights: bool, work: Path) -> Buil
         plan, weights = take_out_weights(plan, config, work / "bare")
     stages = []
     for i, stage in enumerate(plan.stages):
-        artifact, wires = pack(stage.part), ("name", "reads", "writes", "keep")
+        artifact, wires = pack(stage.part), ("name", "reads", "writes")
         files |= {f"stages/{i}/{name}": path for name, path in artifact.files.items()}
         stages.append(
             StageRecord(part=artifact.record, **{key: getattr(stage, key) for key in wires})

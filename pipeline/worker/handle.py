@@ -1,4 +1,4 @@
-"""One life of one worker, as its parent sees it: tickets in, reports out."""
+"""One life of one worker, as its parent sees it: its reports, and its end."""
 
 import ctypes
 import math
@@ -8,12 +8,13 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
+from stageline.common.arrays import Array
 from stageline.common.waiting import LONGEST_WAIT
-from stageline.pipeline.worker.linux import receive_at_once, send_at_once
-from stageline.pipeline.worker.protocol import TICKET, Report, Task, read_reports
+from stageline.pipeline.worker.linux import receive_at_once
+from stageline.pipeline.worker.protocol import Report, Task, read_reports
 
 KILL_TIMEOUT = 30.0  # a process that is stuck in a driver can outlast SIGKILL
 _EXIT_GRACE = 2.0  # how long an idle worker gets to exit by itself
@@ -21,20 +22,31 @@ _READ = 1 << 16
 
 
 class WorkerHandle(ABC):
-    """The parent's end of a worker. One thread may send while another receives. Any may kill."""
+    """The parent's end of a worker. One thread at a time receives. Any may kill."""
 
-    def __init__(self, tickets: socket.socket, reports: socket.socket) -> None:
-        self._tickets, self.reports = tickets, reports
+    def __init__(self, reports: socket.socket) -> None:
+        self.reports = reports
         self.born = time.monotonic()
-        self.since = self.born  # when it began on its present ticket
+        self.latest: Report | None = None
         self.has_run = False  # it has come through a run, whatever the outcome
         self.silent = threading.Event()  # nothing more will come from it
-        self._sent = self._heard = 0  # the last ticket's serial, and the next report's
         self._killed_for = ""
         self._ending = Report(0, "dead", error="its worker cannot be killed")
         self._buffer = ctypes.create_string_buffer(_READ)
         self._unread, self._early = b"", deque[Report]()
         self._watcher = threading.Thread(target=self._watch, name="stageline-worker", daemon=True)
+
+    @abstractmethod
+    def try_out(self, inputs: Sequence[Array], task: Task = Task.RUN) -> None:
+        """Have it work on inputs that are no request's. Its next report says how that went."""
+
+    @abstractmethod
+    def outputs(self) -> list[Array]:
+        """Those of such a run."""
+
+    @abstractmethod
+    def clear(self) -> None:
+        """Give back the memory of such runs."""
 
     @abstractmethod
     def _live(self) -> Report:
@@ -45,43 +57,20 @@ class WorkerHandle(ABC):
         """Have `_live` return soon. This may be called more than once."""
 
     @property
-    def loaded(self) -> bool:
-        return self._heard > 0
-
-    @property
-    def busy(self) -> bool:
-        return self._heard <= self._sent
-
-    @property
     def alive(self) -> bool:
         """Whether it may still touch a slot."""
         return self._watcher.is_alive()
 
-    def send(self, slots: Iterable[int], task: Task = Task.RUN) -> None:
-        if self._heard > self._sent:
-            self.since = time.monotonic()
-        tickets = b""
-        for slot in slots:
-            self._sent += 1
-            tickets += TICKET.pack(self._sent, slot, task)
-        send_at_once(self._tickets, tickets)  # if it has died, its silence will say so
-
     def receive(self) -> list[Report]:
-        """The reports that have come. Each is the answer to the oldest ticket, or none is given."""
+        """The reports that have come."""
         if (data := receive_at_once(self.reports, self._buffer)) is None:
             return []
-        if not data or self.silent.is_set():
+        if not data:
             self.silent.set()
-            return []
         reports, self._unread = read_reports(self._unread + data)
-        self.since = time.monotonic()
-        for count, report in enumerate(reports):
-            if not self._sent >= report.serial == self._heard:
-                self.kill(f"its worker answered ticket {report.serial} out of turn")
-                self.silent.set()
-                return reports[:count]
-            self._heard += 1
-            self.has_run = self.has_run or (report.outcome != "done" and report.serial > 0)
+        if reports:
+            self.latest = reports[-1]
+            self.has_run = self.has_run or any(r.serial and r.outcome != "done" for r in reports)
         return reports
 
     def next_report(self, timeout: float = math.inf) -> Report:
@@ -93,12 +82,8 @@ class WorkerHandle(ABC):
         self._abort()
 
     def dismiss(self) -> None:
-        """Ask an idle worker to exit. Kill one that is loading or running."""
-        with suppress(OSError):
-            self._tickets.shutdown(socket.SHUT_WR)
-            self.reports.shutdown(socket.SHUT_RD)
-        if self.busy:
-            self._abort()
+        """Ask an idle worker to exit, where that can be done. Kill any other."""
+        self._abort()
 
     def finish(self) -> Report:
         """Wait until the worker is gone, killing it if that takes long, and say how it went."""
@@ -113,7 +98,6 @@ class WorkerHandle(ABC):
     def close(self) -> None:
         self.dismiss()
         self.finish()
-        self._tickets.close()
         self.reports.close()
 
     def _watch(self) -> None:
@@ -141,7 +125,7 @@ def one_report_each(
             elif worker.silent.is_set():
                 report = worker.finish()
             elif time.monotonic() >= deadline:
-                work = "the first run took over" if worker.loaded else "it did not load in"
+                work = "the first run did not finish in" if worker.latest else "it did not load in"
                 worker.kill(f"{work} {timeout:g} s; raise `load_timeout`")
                 report = worker.finish()._replace(outcome="unavailable")
             else:

@@ -18,7 +18,7 @@ _PR_SET_PDEATHSIG = 1
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _F_SEAL_SHRINK = 1033, 2
 _MAP_FIXED = 0x10
-_NO_SIGNAL, _DONT_WAIT = int(socket.MSG_NOSIGNAL), int(socket.MSG_DONTWAIT)
+_DONT_WAIT = int(socket.MSG_DONTWAIT)
 
 
 def die_with(parent: int) -> None:
@@ -37,22 +37,22 @@ def growing_memory(name: str) -> int:
     return fd
 
 
-def map_whole(fd: int) -> mmap.mmap:
+def map_shared(fd: int, start: int, size: int) -> mmap.mmap:
     """Python's own mapping of a file takes a descriptor, and there may be none to spare."""
-    memory = mmap.mmap(-1, os.fstat(fd).st_size)
+    memory = mmap.mmap(-1, size)
     address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
     access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
-    if _libc.mmap(address, len(memory), access, flags, fd, 0) == -1:
+    if _libc.mmap(address, len(memory), access, flags, fd, start) == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return memory
 
 
-def send_at_once(link: socket.socket, data: bytes) -> None:
-    """For a few bytes that are known to fit. They are lost if the peer has gone.
+def write_at_once(fd: int, data: bytes) -> None:
+    """For a few bytes that are known to fit.
 
-    Python's own `send` gives up the GIL, and getting it back can take far longer than the call.
+    Python's own `write` gives up the GIL, and getting it back can take far longer than the call.
     """
-    _libc.send(link.fileno(), data, len(data), _NO_SIGNAL)
+    _libc.write(fd, data, len(data))
 
 
 def receive_at_once(link: socket.socket, buffer: ctypes.Array[ctypes.c_char]) -> bytes | None:

@@ -1,6 +1,6 @@
 """The worker process: loads one stage, then runs it on each slot that it gets a ticket for.
 
-python -m stageline.pipeline.worker.main PARENT TICKETS REPORTS < init.pickle
+python -m stageline.pipeline.worker.main PARENT < init.pickle
 """
 
 import faulthandler
@@ -13,8 +13,7 @@ import socket
 import sys
 import time
 import traceback
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from functools import cache, partial
 
@@ -24,15 +23,18 @@ from stageline.pipeline.core.ort import explain
 from stageline.pipeline.stages import load_stage
 from stageline.pipeline.stages.stage import Stage, TensorLayout
 from stageline.pipeline.stages.step import StateLost
+from stageline.pipeline.worker.inbox import Inbox
 from stageline.pipeline.worker.linux import die_with
 from stageline.pipeline.worker.protocol import (
-    MAX_SLOTS,
-    TICKET,
+    OWN,
+    PASSED,
+    Descriptors,
     Failure,
     Ready,
     Report,
     Task,
     WorkerInit,
+    ticket_format,
 )
 from stageline.pipeline.worker.slot import Slot
 
@@ -42,66 +44,69 @@ _FRAMES = 20  # of a traceback, the innermost
 class SlotOutputs:
     """A slot as one stage sees it: its `Outputs`, and the inputs that it may read."""
 
-    def __init__(self, init: WorkerInit, number: int) -> None:
-        self.slot = Slot(init.slots[number], init.tensors)
-        self._reads, self._writes, self._keep = init.reads, init.writes, init.keep
+    def __init__(self, init: WorkerInit, fds: Descriptors, number: int) -> None:
+        topology, node = init.topology, init.topology.nodes[init.stage]
+        regions = topology.regions(node.machine)
+        fd = fds.slots[-1 if number == OWN else number]
+        self.slot = Slot(fd, topology.tensors, max(regions.values()) + 1)
+        self._reads, self._writes = node.reads, node.writes
+        self._keep, self._region = topology.keeps[init.stage], regions[init.stage]
 
     def inputs(self) -> list[Array]:
         return list(map(self.slot.read, self._reads))
 
     def reserve(self, layouts: Sequence[TensorLayout]) -> list[Array]:
-        return self.slot.reserve(self._writes, layouts, self._keep)
+        return self.slot.reserve(self._writes, layouts, self._keep, self._region)
 
     def write(self, arrays: Sequence[Array]) -> None:
-        self.slot.write(self._writes, arrays, self._keep)
+        self.slot.write(self._writes, arrays, self._keep, self._region)
 
 
 class Worker:
     """A loaded stage and its tickets. A GPU looks one ahead, to upload while it computes."""
 
-    def __init__(self, init: WorkerInit, stage: Stage, link: socket.socket) -> None:
-        self._stage, self._link = stage, link
-        self._outputs = cache(partial(SlotOutputs, init))
-        self._tickets: deque[tuple[int, int, int]] = deque()
+    def __init__(self, init: WorkerInit, fds: Descriptors, stage: Stage) -> None:
+        self._init, self._fds, self._stage = init, fds, stage
+        self._inbox = Inbox(fds.inbox, init)
+        self._outputs = cache(partial(SlotOutputs, init, fds))
         self._ahead: list[Array] | None = None  # the next ticket's inputs, once they are given out
 
-    def reports(self) -> Iterator[Report]:
-        yield Report(0, "done", detail=json.dumps(Ready.of(self._stage)))
-        while self._tickets or self._receive():
-            serial, slot, task = self._tickets.popleft()
-            started, ahead, self._ahead = time.monotonic(), self._ahead, None
-            try:
-                report = self._do(serial, task, self._outputs(slot), ahead, started)
-            except Exception as error:  # the request fails alone, and the worker goes on
-                report = _failure(serial, error, started)
-            yield report
+    def serve(self, reports: socket.socket) -> None:
+        pack, note = ticket_format(self._init.topology).pack, self._outputs(OWN).slot.note
+        stage, onward = self._init.stage, self._init.topology.hands_to[self._init.stage]
+        reports.sendall(Report(0, "done", detail=json.dumps(Ready.of(self._stage))).encode())
+        while True:
+            serial, slot, task, _, route = self._inbox.take()
+            if task == Task.EXIT:
+                return
+            ticket = pack(serial, slot, task, stage, route)
+            note[: len(ticket)] = ticket
+            report = self._do(serial, slot, task)
+            reports.sendall(report.encode())
+            for each in onward if report.outcome in PASSED else ():
+                if route[each]:
+                    os.write(self._fds.onward[each, route[each] - 1], ticket)
 
-    def _do(
-        self,
-        serial: int,
-        task: int,
-        outputs: SlotOutputs,
-        ahead: list[Array] | None,
-        started: float,
-    ) -> Report:
-        outputs.slot.started = True
-        if task == Task.RUN and not outputs.slot.withdrawn:
+    def _do(self, serial: int, slot: int, task: int) -> Report:
+        started, ahead, self._ahead = time.monotonic(), self._ahead, None
+        try:
+            outputs = self._outputs(slot)
+            if task == Task.TIME:
+                kernels = json.dumps(self._stage.time_nodes(outputs.inputs()))
+                return Report(serial, "done", started, detail=kernels, slot=slot)
+            if outputs.slot.withdrawn:
+                return Report(serial, "done", started, slot=slot)
             mode, copy, held = self._stage.run(ahead or outputs.inputs(), outputs, self._upcoming)
-            compute = time.monotonic() - started - copy
-            return Report(serial, mode, started, compute, copy, "", "", held)
-        kernels = json.dumps(self._stage.time_nodes(outputs.inputs())) if task == Task.TIME else ""
-        return Report(serial, "done", started, detail=kernels)
+        except Exception as error:  # the request fails alone, and the worker goes on
+            return _failure(serial, error, started)._replace(slot=slot)
+        compute = time.monotonic() - started - copy
+        return Report(serial, mode, started, compute, copy, "", "", held, slot)
 
     def _upcoming(self) -> list[Array] | None:
-        with suppress(BlockingIOError, ConnectionError):
-            if self._tickets or self._receive(socket.MSG_DONTWAIT):
-                _, slot, task = self._tickets[0]
-                self._ahead = self._outputs(slot).inputs() if task == Task.RUN else None
+        if ticket := self._inbox.peek():
+            _, slot, task, _, _ = ticket
+            self._ahead = self._outputs(slot).inputs() if task == Task.RUN else None
         return self._ahead
-
-    def _receive(self, flags: int = 0) -> bool:
-        self._tickets += TICKET.iter_unpack(self._link.recv(MAX_SLOTS * TICKET.size, flags))
-        return bool(self._tickets)
 
 
 def _failure(serial: int, error: Exception, started: float) -> Report:
@@ -119,7 +124,7 @@ def _failure(serial: int, error: Exception, started: float) -> Report:
     return Report(serial, outcome, started, seconds, 0, explain(error), "".join(frames))
 
 
-def _work(init: WorkerInit, tickets: socket.socket, reports: socket.socket) -> None:
+def _work(init: WorkerInit, fds: Descriptors, reports: socket.socket) -> None:
     started = time.monotonic()
     try:
         stage = load_stage(init.part, init.placement)
@@ -127,8 +132,7 @@ def _work(init: WorkerInit, tickets: socket.socket, reports: socket.socket) -> N
         reports.sendall(_failure(0, error, started).encode())
         return
     with closing(stage):
-        for report in Worker(init, stage, tickets).reports():
-            reports.sendall(report.encode())
+        Worker(init, fds, stage).serve(reports)
 
 
 def _outlast(number: signal.Signals) -> None:
@@ -139,18 +143,17 @@ def _outlast(number: signal.Signals) -> None:
 
 
 def main() -> None:
-    parent, tickets, reports = map(int, sys.argv[1:])
-    die_with(parent)
+    die_with(int(sys.argv[1]))
     # A service manager signals every process of a service, but draining needs the workers.
     _outlast(signal.SIGTERM)
     _outlast(signal.SIGINT)
     logging.basicConfig(format="%(message)s")
     faulthandler.enable()  # a crash in a driver or a user's function says where it happened
-    init: WorkerInit = pickle.load(sys.stdin.buffer)
-    for fd in tickets, reports, *init.slots:
+    init, fds = pickle.load(sys.stdin.buffer)
+    for fd in fds.every:
         os.set_inheritable(fd, False)
     with suppress(ConnectionError):  # the parent has hung up
-        _work(init, socket.socket(fileno=tickets), socket.socket(fileno=reports))
+        _work(init, fds, socket.socket(fileno=fds.reports))
 
 
 if __name__ == "__main__":

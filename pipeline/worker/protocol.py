@@ -1,13 +1,14 @@
-"""What a worker and its parent say to each other, on this machine and on any other.
+"""What workers and their parent say to each other, on this machine and on any other.
 
-parent: WorkerInit       pickled, on the worker's standard input
-worker: Report 0         once it has loaded its stage, with `Ready`, or has failed to
-parent: Ticket n         "this slot is yours", for n = 1, 2, ...
-worker: Report n         "it is yours again", in the same order
-parent: end of file      "exit"
+parent: WorkerInit   pickled, on the worker's standard input
+worker: Report 0     once it has loaded its stage, with `Ready`, or has failed to
+anyone: Ticket n     "run your stage on this slot"
+worker: Report n     to the parent, and then, if the run went well, Ticket n to the next workers
 
-Tickets have one size and a report tells its own, so either side takes all that waits in one read.
-Each way has a socket of its own, or reading a report would wake a worker that waits for tickets.
+A ticket has the route of one leg: the workers that the scheduler has chosen for some stages of a
+request. A worker reports before it hands on, so after its death its parent knows which tickets
+are still travelling. Tickets have one size and a report tells its own, so either side takes all
+that waits in one read.
 """
 
 import json
@@ -19,19 +20,25 @@ from typing import Literal, NamedTuple, Self, get_args
 
 from stageline.common.errors import ConfigError, Unavailable
 from stageline.pipeline.core.plan import Part, Placement
+from stageline.pipeline.core.topology import Topology
 from stageline.pipeline.stages.stage import MODES, Mode, Stage
 
 MAX_SLOTS = 256  # each takes one of the 1,024 descriptors that a process usually has
 
-TICKET = struct.Struct("<QHB")  # its serial number, the slot and the task
+OWN = 0xFFFF  # as a slot's number: the worker's own, for runs that are no request's
+PARENT = 0xFF  # as a ticket's sender
 
-_REPORT = struct.Struct("<2Q3dB2I")  # and then two texts, of the sizes that come last
+# Its serial number, the slot, the task, the sender's stage, and the route. That has a byte for
+# each stage: the number of its replica plus 1, or 0 if the stage is not on this leg.
+Ticket = tuple[int, int, int, int, bytes]
+
+_REPORT = struct.Struct("<2QH3dB2I")  # and then two texts, of the sizes that come last
 
 
 class Task(IntEnum):
     RUN = 0
     TIME = 1  # the stage's kernels, one by one
-    SKIP = 2  # which keeps a withdrawn request's place in the order
+    EXIT = 2
 
 
 Failure = Literal[
@@ -50,28 +57,60 @@ _OUTCOMES: tuple[Outcome, ...] = (*PASSED, "done", *get_args(Failure))
 
 
 class WorkerInit(NamedTuple):
-    """All that a worker knows: its stage, and where that stage's tensors lie in a slot."""
+    """All that a worker knows: what it runs, and its place among the others."""
 
     part: Part
     placement: Placement
-    reads: Sequence[int]
-    writes: Sequence[int]
-    keep: Sequence[int]
-    tensors: int  # in a slot
-    slots: Sequence[int] = ()  # their descriptors
+    topology: Topology
+    stage: int = 0
+    replica: int = 0
+    birth: int = 1  # a serial number; tickets with lower ones were for an earlier worker
+
+
+class Descriptors(NamedTuple):
+    """What a worker's process inherits."""
+
+    slots: Sequence[int]  # and last its own
+    inbox: int
+    onward: dict[tuple[int, int], int]  # the inboxes of the next workers, by stage and replica
+    reports: int
+
+    @property
+    def every(self) -> list[int]:
+        return [*self.slots, self.inbox, *self.onward.values(), self.reports]
+
+
+class Leg(NamedTuple):
+    """Some stages that a request has been granted at once."""
+
+    serial: int
+    slot: int
+    attempt: int  # the serial of the request's first leg, since it last started over
+    done: int  # the stages that it has passed, as bits
+    route: bytes
+
+
+def ticket_format(topology: Topology) -> struct.Struct:
+    return struct.Struct(f"<QHBB{len(topology.nodes)}s")
+
+
+def starts_at_parent(topology: Topology, stage: int, route: bytes) -> bool:
+    """Whether a stage needs a ticket from its parent: it begins the leg, or a link feeds it."""
+    return bool(topology.awaits[stage]) or not any(route[s] for s in topology.handed_by[stage])
 
 
 class Report(NamedTuple):
-    """The answer to one ticket."""
+    """The answer to one ticket. That of a death has the serial of the worker's last ticket."""
 
     serial: int
     outcome: Outcome
     started: float = 0.0  # by time.monotonic(), which a machine's processes share
     compute: float = 0.0
     copy: float = 0.0
-    error: str = ""
+    error: str = ""  # after a run that has passed: why its outputs were not delivered
     detail: str = ""  # an error's traceback, or as JSON what a task other than a run has found
     held: int = 0  # the bytes of state in the worker
+    slot: int = OWN
 
     def exception(self, place: object) -> ConfigError:
         """For a failure that keeps a stage from starting."""
@@ -79,26 +118,33 @@ class Report(NamedTuple):
         return kind(f"{place}: {self.error}")
 
     def encode(self) -> bytes:
-        serial, outcome, started, compute, copy, error, detail, held = self
+        serial, outcome, started, compute, copy, error, detail, held, slot = self
         code = _OUTCOMES.index(outcome)
         if not (error or detail):
-            return _REPORT.pack(serial, held, started, compute, copy, code, 0, 0)
+            return _REPORT.pack(serial, held, slot, started, compute, copy, code, 0, 0)
         texts = error.encode(errors="replace"), detail.encode(errors="replace")
-        head = _REPORT.pack(serial, held, started, compute, copy, code, *map(len, texts))
+        head = _REPORT.pack(serial, held, slot, started, compute, copy, code, *map(len, texts))
         return head + b"".join(texts)
+
+    @staticmethod
+    def decode(data: bytes) -> "Report":
+        """Raises ValueError or LookupError."""
+        (report,), _ = read_reports(data)
+        return report
 
 
 def read_reports(data: bytes) -> tuple[list[Report], bytes]:
     """Those that are whole, and the start of the next."""
     reports, at = [], 0
     while (first := at + _REPORT.size) <= len(data):
-        serial, held, started, compute, copy, code, error, detail = _REPORT.unpack_from(data, at)
+        head = _REPORT.unpack_from(data, at)
+        serial, held, slot, started, compute, copy, code, error, detail = head
         if (end := first + error + detail) > len(data):
             break
         error = data[first : first + error].decode() if error else ""
         detail = data[end - detail : end].decode() if detail else ""
         outcome = _OUTCOMES[code]
-        reports.append(Report(serial, outcome, started, compute, copy, error, detail, held))
+        reports.append(Report(serial, outcome, started, compute, copy, error, detail, held, slot))
         at = end
     return reports, data[at:]
 

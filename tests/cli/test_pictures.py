@@ -181,7 +181,7 @@ def made_up(*stages, front=0.1, cores=8, nodes=(1, 1)):
         busy, copy, mode = stage.get("busy", 1), stage.get("copy", 0), stage.get("mode", "replay")
         placement = replace(Placement(Device("cpu"), []), **stage.get("placement", {}))
         part = Part("", [], [], function=stage.get("function", ""))
-        plans.append(StagePlan(name, part, [placement], [], [], []))
+        plans.append(StagePlan(name, part, [placement], [], []))
         about = {"name": name, "device": str(placement.device), "device_name": "", "nodes": 9}
         described.append(about | {"cpu_nodes": stage.get("cpu_nodes", 0), "replay": "bound"})
         times.append(

@@ -6,7 +6,6 @@ import signal
 import socket
 from contextlib import closing
 
-import grpc
 import numpy as np
 import onnx
 import pytest
@@ -15,12 +14,13 @@ import yaml
 
 from stageline.pipeline import ConfigError, PipelineStopped, StageError
 from stageline.pipeline.bundle.artifact import pack
-from stageline.pipeline.core.plan import Device, Part, Placement
+from stageline.pipeline.core.plan import Device, Host, Part, Placement
+from stageline.pipeline.core.topology import Node, Topology
 from stageline.pipeline.graph.reader import read_model
-from stageline.pipeline.remote.load import LoadRequest
+from stageline.pipeline.remote.host import Control
+from stageline.pipeline.remote.load import JoinRequest, LoadRequest
 from stageline.pipeline.runtime import restarts
 from stageline.proto import worker_pb2 as pb
-from stageline.proto.worker_pb2_grpc import WorkerStub
 from tests.support.models import CRASH, HANG, assert_same, floats, lookup_config, tricky_config
 from tests.support.observe import alive, children, eventually, metric, paused, pids
 from tests.support.serving import COMMAND, Relay, WorkerServer, stageline, write_config
@@ -205,16 +205,17 @@ def test_an_upload_can_name_no_file_outside_its_folder(worker, model, tmp_path):
     artifact = pack(Part(str(path), ["x"], ["y"]))
     load = LoadRequest.of(artifact, Placement(Device("cpu"), [])).model_dump_json()
     chunks = [pb.ToStage(chunk={"file": n, "data": d}) for n, d in artifact.chunks(artifact.files)]
-    with grpc.insecure_channel(worker.address) as channel:
+    (tmp_path / "secret").write_text("secret")
+    share = JoinRequest(topology=Topology(1, (1,), (Node((0,), (1,), 1, 1),)), machine=1, slots=0)
+    with closing(Control(Host(worker.address, tmp_path / "secret"))) as control:
+        key = control.join(share)
         for text, problem in (
             (load, "outside its folder"),
             (load.replace("0/model", "../model"), "leaves its folder"),
             (load.replace('"cpu"', '"python"'), "kind"),
         ):
-            messages = iter([pb.ToStage(load=text.encode()), *chunks])
-            replies = WorkerStub(channel).Host(
-                messages, metadata=[("authorization", "Bearer secret")]
-            )
+            first = pb.ToStage(load={"key": key, "stage": text.encode()})
+            replies = control._call(control._stub.Host, iter([first, *chunks]))
             assert problem in list(replies)[-1].broken
 
 

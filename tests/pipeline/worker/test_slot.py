@@ -4,7 +4,8 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from stageline.pipeline.worker.slot import MAX_BYTES, Slot
+from stageline.pipeline.worker.region import MAX_BYTES
+from stageline.pipeline.worker.slot import Slot
 from tests.support.models import floats
 
 
@@ -61,3 +62,19 @@ def test_a_place_is_used_again_only_while_the_kept_tensors_lie_as_they_did(slot)
         writer.write([1], [floats(made, seed=1)], keep=[0])
         np.testing.assert_array_equal(slot.read(0), floats(size))
         np.testing.assert_array_equal(slot.read(1), floats(made, seed=1))
+
+
+def test_writers_in_two_regions_do_not_meet():
+    with closing(Slot.create(tensors=3, regions=2)) as slot:
+        slot.write([0], [floats(5)], keep=[])
+        left, right = Slot(slot.fd, 3, 2), Slot(slot.fd, 3, 2)
+        views = [
+            *left.reserve([1], [(np.dtype("f"), (1 << 21,))], keep=[0], region=0),
+            *right.reserve([2], [(np.dtype("f"), (1 << 21,))], keep=[0], region=1),
+        ]
+        for value, view in enumerate(views, 1):
+            view[...] = value
+        assert (slot.read(1) == 1).all() and (slot.read(2) == 2).all()
+        np.testing.assert_array_equal(slot.read(0), floats(5))
+        slot.empty()
+        assert resident(slot) < 1 << 20

@@ -1,0 +1,172 @@
+"""The graph of a Plan's stages, and the machines that they are on. It names no file or address."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+from stageline.pipeline.core.plan import Cluster, Host, Part, Plan, Site, StagePlan
+
+FRONT = 0  # the front process's machine; hosts are numbered from 1
+CALLER = -1  # in the place of a stage: the source of a request's inputs
+
+Exports = dict[int, list[int]]  # tensors, by the machine that needs them
+
+
+@dataclass(frozen=True)
+class Node:
+    """A stage's place in the graph."""
+
+    reads: tuple[int, ...]
+    writes: tuple[int, ...]
+    replicas: int = 1
+    machine: int = FRONT
+    on_ray: bool = False  # the front carries its tensors, so they count as being on that machine
+
+    @property
+    def remote(self) -> bool:
+        return self.on_ray or self.machine != FRONT
+
+
+@dataclass(frozen=True)
+class Topology:
+    """Who needs what from whom. Each property has an entry for each stage."""
+
+    inputs: int
+    results: tuple[int, ...]
+    nodes: tuple[Node, ...]  # each after those that it reads
+    sequences: bool = False  # each request has a lane, and keeps its turn in it
+
+    @classmethod
+    def of(cls, plan: Plan) -> Self:
+        machines: dict[object, int] = {host: i for i, host in enumerate(plan.hosts, 1)}
+        nodes = (
+            Node(
+                tuple(stage.reads),
+                tuple(stage.writes),
+                len(stage.replicas),
+                machines[stage.site] if isinstance(stage.site, Host) else FRONT,
+                isinstance(stage.site, Cluster),
+            )
+            for stage in plan.stages
+        )
+        sequences = any(stage.part.holding for stage in plan.stages)
+        return cls(len(plan.inputs), plan.results, tuple(nodes), sequences)
+
+    @classmethod
+    def lone(cls, part: Part, site: Site | None = None) -> Self:
+        """One stage, which reads all inputs and writes all results."""
+        reads = tuple(range(len(part.inputs)))
+        writes = tuple(range(len(reads), len(reads) + len(part.outputs)))
+        node = Node(reads, writes, 1, int(isinstance(site, Host)), isinstance(site, Cluster))
+        return cls(len(reads), writes, (node,))
+
+    @property
+    def tensors(self) -> int:
+        return self.inputs + sum(len(node.writes) for node in self.nodes)
+
+    @cached_property
+    def sources(self) -> list[list[int]]:
+        return sources_of(self.nodes)
+
+    @cached_property
+    def ancestors(self) -> list[set[int]]:
+        found: list[set[int]] = []
+        for sources in self.sources:
+            found.append(set(sources).union(*(found[each] for each in sources)))
+        return found
+
+    @cached_property
+    def after(self) -> list[list[int]]:
+        """The stages that follow it with none in between."""
+        after: list[list[int]] = [[] for _ in self.nodes]
+        for stage, sources in enumerate(self.sources):
+            for source in set(sources).difference(*(self.ancestors[each] for each in sources)):
+                after[source].append(stage)
+        return after
+
+    @cached_property
+    def hands_to(self) -> list[list[int]]:
+        """Those of `after` that share its slots, and so can get their tickets from it."""
+        shared = [None if node.on_ray else node.machine for node in self.nodes]
+        return [
+            [each for each in after if shared[each] == shared[stage] is not None]
+            for stage, after in enumerate(self.after)
+        ]
+
+    @cached_property
+    def handed_by(self) -> list[list[int]]:
+        stages = range(len(self.nodes))
+        return [[each for each in stages if stage in self.hands_to[each]] for stage in stages]
+
+    @cached_property
+    def awaits(self) -> list[list[int]]:
+        """For a stage on a host: its sources on other hosts, whose tensors come by a link."""
+        return [
+            [each for each in sources if self.nodes[each].machine not in (FRONT, node.machine)]
+            if node.machine != FRONT
+            else []
+            for node, sources in zip(self.nodes, self.sources, strict=True)
+        ]
+
+    @cached_property
+    def in_order(self) -> list[bool]:
+        """Whether requests reach it in the order of their admission. Replicas overtake."""
+        return [all(self.nodes[each].replicas == 1 for each in own) for own in self.ancestors]
+
+    @cached_property
+    def keeps(self) -> list[list[int]]:
+        """The tensors that its outputs must spare. With the request's inputs, all can run again."""
+        keeps = []
+        for ancestors in self.ancestors:
+            others = (node for i, node in enumerate(self.nodes) if i not in ancestors)
+            wanted = set(self.results).union(*(node.reads for node in others))
+            made = (tensor for each in sorted(ancestors) for tensor in self.nodes[each].writes)
+            keeps.append([*range(self.inputs), *filter(wanted.__contains__, made)])
+        return keeps
+
+    @cached_property
+    def exports(self) -> dict[int, Exports]:
+        """For each stage and for CALLER: what other machines need of its tensors."""
+        needs = {FRONT: set(self.results)}
+        for node in self.nodes:
+            needs.setdefault(node.machine, set()).update(node.reads)
+        made: dict[int, tuple[int, Iterable[int]]] = {CALLER: (FRONT, range(self.inputs))}
+        made |= {stage: (node.machine, node.writes) for stage, node in enumerate(self.nodes)}
+        return {
+            source: {
+                machine: wanted
+                for machine in needs
+                if machine != home and (wanted := [t for t in tensors if t in needs[machine]])
+            }
+            for source, (home, tensors) in made.items()
+        }
+
+    @property
+    def links(self) -> list[tuple[int, int]]:
+        """The pairs of hosts of which the first has tensors for the second."""
+        pairs = {(n.machine, to) for i, n in enumerate(self.nodes) for to in self.exports[i]}
+        return sorted(pair for pair in pairs if FRONT not in pair)
+
+    def regions(self, machine: int) -> dict[int, int]:
+        """The region of that machine's slots in which each source's tensors lie.
+
+        A region has one writer at a time. So stages share one only if each waits for the one
+        before, and whatever comes by a link has its own.
+        """
+        last, regions = ([CALLER], {CALLER: 0}) if machine == FRONT else ([], {})
+        for stage, node in enumerate(self.nodes):
+            if node.machine == machine:
+                over = (
+                    i for i, each in enumerate(last) if each in {CALLER, *self.ancestors[stage]}
+                )
+                regions[stage] = region = next(over, len(last))
+                last[region : region + 1] = [stage]
+        imported = (source for source, exports in self.exports.items() if machine in exports)
+        return regions | {source: i for i, source in enumerate(imported, len(last))}
+
+
+def sources_of(stages: Sequence[Node | StagePlan]) -> list[list[int]]:
+    """For each stage, those whose outputs it reads."""
+    writers = {tensor: i for i, stage in enumerate(stages) for tensor in stage.writes}
+    return [sorted({writers[each] for each in stage.reads if each in writers}) for stage in stages]
