@@ -24,11 +24,13 @@ from stageline.pipeline.remote.messages import (
     Done,
     Gone,
     Idle,
+    Ping,
     Try,
     Withdraw,
     data_frame,
     decode,
     encode,
+    ping_frame,
 )
 from stageline.pipeline.worker.machine import Machine
 from stageline.pipeline.worker.process import WorkerProcess
@@ -145,6 +147,11 @@ class Agent:
         message = decode(incoming.header)
         if isinstance(message, Data):
             self._store(message, link, incoming)
+            return
+        if isinstance(message, Ping):
+            link.skip()
+            links = self._incoming if message.machine == FRONT else self._outgoing
+            links[message.machine].send(ping_frame(message.onward, message.pieces))
             return
         inputs = link.read() if incoming.tensors else []
         with self._lock:

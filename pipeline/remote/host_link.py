@@ -19,6 +19,7 @@ from stageline.pipeline.remote.messages import (
     Done,
     Gone,
     Idle,
+    Ping,
     Withdraw,
     data_frame,
     decode,
@@ -152,6 +153,9 @@ class HostLink:
                     listener.ended(Report.decode(encoded))
             case Data(machine=machine):
                 self._relay(machine, Frame(incoming.header, self._connection.read()))
+            case Ping():
+                self._connection.skip()
+                self._relay(FRONT, Frame(incoming.header))
             case other:
                 raise ValueError(f"{type(other).__name__} is for hosts")
 

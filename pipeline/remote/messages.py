@@ -15,12 +15,15 @@ import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from stageline.common.arrays import Array
 from stageline.pipeline.remote.frames import Frame, check
 from stageline.pipeline.worker.protocol import Leg
 from stageline.pipeline.worker.slot import Slot
 
 DIAL_SECONDS = 5.0
+PIECE_BYTES = 128 << 10  # the unit of a ping's load
 
 
 class Data(NamedTuple):
@@ -56,6 +59,14 @@ class Idle(NamedTuple):
     slots: bytes
 
 
+class Ping(NamedTuple):
+    """Send `onward` straight to that machine, with a load that it is to drop. It times links."""
+
+    machine: int
+    pieces: int
+    onward: bytes
+
+
 class Done(NamedTuple):
     """A worker's report, with the outputs that the front needs."""
 
@@ -73,7 +84,7 @@ class Gone(NamedTuple):
     report: bytes
 
 
-Message = Data | Leg | Withdraw | Try | Idle | Done | Gone
+Message = Data | Leg | Withdraw | Try | Idle | Done | Gone | Ping
 
 # A byte for the kind, then the numbers, and then the last field, which is bytes.
 _NUMBERS: dict[Any, str] = {
@@ -84,6 +95,7 @@ _NUMBERS: dict[Any, str] = {
     Idle: "Q",
     Done: "BB",
     Gone: "BBQ",
+    Ping: "BB",
 }
 _KINDS = [(kind, struct.Struct(f"<B{numbers}")) for kind, numbers in _NUMBERS.items()]
 _CODES = {kind: (code, layout) for code, (kind, layout) in enumerate(_KINDS)}
@@ -111,6 +123,10 @@ def decode(header: bytes) -> Message:
 def greeting(key: bytes, origin: int) -> bytes:
     """What opens a link: the key of a host's share, and the machine that calls."""
     return key + bytes([origin])
+
+
+def ping_frame(header: bytes, pieces: int) -> Frame:
+    return Frame(header, [np.zeros(PIECE_BYTES, np.uint8)] * pieces if pieces else [])
 
 
 def data_frame(data: Data, slot: Slot, tensors: Sequence[int]) -> Frame:
