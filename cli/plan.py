@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, permutations
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +24,9 @@ from stageline.pipeline.core.hub import is_url
 from stageline.pipeline.core.plan import Device, Host
 from stageline.pipeline.graph.datafile import model_files
 from stageline.pipeline.partition.layouts import Goal
+from stageline.pipeline.partition.network import Ends
 from stageline.pipeline.planner.cutting import show_bytes
-from stageline.pipeline.tools.candidates import DeviceSlot, find_layouts
+from stageline.pipeline.tools.candidates import DeviceSlot, Layouts, find_layouts
 from stageline.pipeline.tools.profile import take_profile
 from stageline.pipeline.tools.subject import Sizes, read_subject
 from stageline.pipeline.tools.trial import Candidate, Trial
@@ -66,7 +67,7 @@ def main(
         layouts = find_layouts(subject, workers, goal, lower)
         candidates = Trial(subject, goal, layouts).run()
 
-    report = _Findings(candidates, goal, layouts.lower_bound, subject.answers)
+    report = _Findings(candidates, goal, layouts, subject.answers)
     write(output, report.as_yaml(output.parent), YAML)
     if html:
         config = configure(output)
@@ -126,10 +127,11 @@ class _Findings:
         self,
         candidates: Sequence[Candidate],
         goal: Goal,
-        lower_bound: float,
+        layouts: Layouts,
         answers: Answers | None,
     ) -> None:
-        self._candidates, self._goal, self._bound = candidates, goal, lower_bound
+        self._candidates, self._goal = candidates, goal
+        self._bound, self._network = layouts.lower_bound, layouts.network
         self._winner, self._answers = candidates[0], answers
 
     def as_json(self) -> dict[str, Any]:
@@ -146,7 +148,17 @@ class _Findings:
             }
             for candidate in self._candidates
         ]
-        return {"goal": self._goal, "lower_bound": self._bound, "layouts": layouts}
+        links = [
+            {
+                "from": ends[0] and str(ends[0]),
+                "to": ends[1] and str(ends[1]),
+                "relayed": ends not in self._network.links,
+                "delay": self._network.latency(ends, 0.0),
+                "bytes_per_second": 1 / self._network.period(ends, 1.0),
+            }
+            for ends in permutations(dict.fromkeys(chain(*self._network.links)), 2)
+        ]
+        return {"goal": self._goal, "lower_bound": self._bound, "layouts": layouts, "links": links}
 
     def ranking(self) -> Ranking:
         rows, left_out = [], []
@@ -157,7 +169,9 @@ class _Findings:
                 speeds = map(self._speed, (candidate.layout.seconds, candidate.seconds))
                 memory = map(show_bytes, (candidate.layout.memory, candidate.resident))
                 rows.append([_name(candidate), *speeds, *memory])
-        return Ranking(_COLUMNS, rows, left_out + self._conclusions())
+        hops = dict.fromkeys(ends for each in self._candidates for ends in each.layout.hops)
+        links = map(self._link, filter(self._network.route, hops))
+        return Ranking(_COLUMNS, rows, [*links, *left_out, *self._conclusions()])
 
     def show(self) -> None:
         columns, (winner, *others), notes = self.ranking()
@@ -201,6 +215,12 @@ class _Findings:
         if len(winner.layout.stages) == 1:
             lines.append("Splitting does not pay here, so this is one stage.")
         return lines
+
+    def _link(self, ends: Ends) -> str:
+        origin, target = (site or "here" for site in ends)
+        delay, rate = self._network.latency(ends, 0.0), 1 / self._network.period(ends, 1.0)
+        how = "" if ends in self._network.links else ", relayed"
+        return f"From {origin} to {target}: {duration(delay)}, {show_bytes(rate)}/s{how}."
 
     def _speed(self, seconds: float) -> str:
         return duration(seconds) if self._goal == "latency" else f"{1 / seconds:,.1f}/s"

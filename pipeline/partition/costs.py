@@ -26,7 +26,7 @@ class Speed:
     """The measured speed of one device on a graph, at one thread count and batch size."""
 
     seconds: Sequence[float]  # for each of the graph's nodes; infinite if it cannot run it
-    seconds_per_byte: float = 0.0  # of the tensors that go in and out
+    seconds_per_byte: float = 0.0  # to copy tensors to and from it, within its machine
     cores: float = 1.0  # that it keeps busy
     refusal: str = ""  # why it cannot run the first such node
 
@@ -62,6 +62,10 @@ class Costs:
         held = {each.output: each.size for each in kept}
         self._held = self._between(np.array([sum(held.get(v, 0) for v in n.outputs) for n in row]))
         self._moved = self._find_moved(graph, sizes)
+        self.crossing = self._find_crossing(graph, sizes)  # the bytes under way at each place
+        self.decoding = any(each.is_cache for each in kept)
+        if self.decoding:  # its last stage picks the tokens, and only those come and go
+            self.crossing[[0, -1]] = 0
         live = crossing(find_spans(row), sizes, len(row))
         live = live[:-1] + [sum(sizes.get(v, 0) for v in writes(node)) for node in row]
         peaks = np.concatenate([[0], np.maximum.reduceat(live, self.places.at[:-1])])
@@ -92,9 +96,7 @@ class Costs:
         rows = list(zip(self.row, self._blocks, strict=True))
         written = {value: block for node, block in rows for value in writes(node)}
         last_read = {value: block for node, block in rows for value in reads(node)}
-        end, own = len(self.places.at) - 1, set(self.row)
-        read_later = [value for node in graph.nodes if node not in own for value in reads(node)]
-        last_read |= dict.fromkeys([*read_later, *(value for _, value in graph.outputs)], end)
+        last_read |= dict.fromkeys(self._read_outside(graph), len(self.places.at) - 1)
         inward = self._read(
             [{v: sizes[v] for v in reads(node) if v in sizes} for node in self.row], written
         )
@@ -102,6 +104,19 @@ class Costs:
             (0, block, block + 1, last_read.get(value, block), sizes.get(value, 0))
             for value, block in written.items()
         )
+
+    def _find_crossing(self, graph: Graph, sizes: Mapping[ir.Value, float]) -> Floats:
+        """The row's inputs are under way from its start, and its outputs until its end."""
+        written = {value: i for i, node in enumerate(self.row) for value in writes(node)}
+        last_read = {value: i for i, node in enumerate(self.row) for value in reads(node)}
+        last_read |= {v: len(self.row) for v in self._read_outside(graph) if v in written}
+        spans = {value: (written.get(value, -1), last) for value, last in last_read.items()}
+        return crossing(spans, sizes, len(self.row) + 1)[self.places.at].astype(float)
+
+    def _read_outside(self, graph: Graph) -> list[ir.Value]:
+        own = set(self.row)
+        read = [value for node in graph.nodes if node not in own for value in reads(node)]
+        return [*read, *(value for _, value in graph.outputs)]
 
     def _read(self, amounts: Sequence[Mapping[Key, float]], written: Mapping[Key, int]) -> Floats:
         """The total of what a run's nodes read and none of them writes, each thing counted once."""

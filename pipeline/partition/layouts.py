@@ -1,5 +1,6 @@
 """Ranks layouts: cuts, the order of devices, replicas, threads and batch size together."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,14 +10,16 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from stageline.pipeline.core.plan import CPU, Device
+from stageline.pipeline.core.plan import CPU, Device, Site
 from stageline.pipeline.partition.costs import Costs, Speed
+from stageline.pipeline.partition.network import Ends, Network
 from stageline.pipeline.partition.places import Floats
-from stageline.pipeline.partition.search import SLOWEST, TOTAL, balance, search
+from stageline.pipeline.partition.search import SLOWEST, TOTAL, balance_linked, search
 
 Goal = Literal["throughput", "latency"]
 
 _FINALISTS = 12  # for each thread count and batch size
+_EXHAUSTIVE, _BEAM = 256, 16  # with more ways to choose among the workers, the search has a beam
 
 
 class Setting(NamedTuple):
@@ -38,6 +41,10 @@ class DeviceGroup:
     def on_cpu(self) -> bool:
         """Whether they use this machine's cores. Another machine's CPU counts like a GPU."""
         return self.devices[0] == CPU
+
+    @property
+    def site(self) -> Site | None:
+        return self.devices[0].site
 
 
 class Overheads(NamedTuple):
@@ -66,6 +73,7 @@ class Layout:
     stages: tuple[StageLayout, ...]
     setting: Setting
     seconds: float  # between results for throughput, or of one request for latency
+    hops: tuple[Ends, ...]  # a request's way from machine to machine
 
     @property
     def memory(self) -> float:
@@ -79,12 +87,25 @@ class Layout:
 Workers = tuple[DeviceGroup, int]  # of one stage: their kind, and the number of replicas
 
 
+class _Tip(NamedTuple):
+    """All that decides how a line of stages can go on."""
+
+    used: tuple[int, ...]  # the workers of each group
+    site: Site | None  # of its last stage
+
+
 class LayoutSearch:
     """The layouts that some groups of workers allow, as the cost model predicts them."""
 
     def __init__(
-        self, costs: Costs, groups: Sequence[DeviceGroup], overheads: Overheads, goal: Goal
+        self,
+        costs: Costs,
+        groups: Sequence[DeviceGroup],
+        overheads: Overheads,
+        network: Network,
+        goal: Goal,
     ) -> None:
+        self._network = network
         self._costs, self._groups, self._overheads, self._goal = costs, groups, overheads, goal
         self._combine = SLOWEST if goal == "throughput" else TOTAL
         self._tables = {
@@ -142,16 +163,17 @@ class LayoutSearch:
         return self._costs.seconds(group.speeds[setting], setting.batch, group.memory) + overhead
 
     def _finalists(self, setting: Setting) -> list[list[Workers]]:
-        start, places = (0,) * len(self._groups), len(self._costs.places.at)
-        lines = search(start, partial(self._next_stages, setting), places, self._combine)
+        start, places = _Tip((0,) * len(self._groups), None), len(self._costs.places.at)
+        ways = math.prod(len(group.devices) + 1 for group in self._groups)
+        beam = _BEAM if ways > _EXHAUSTIVE else None
+        lines = search(start, partial(self._next_stages, setting), places, self._combine, beam)
         # This ranking ignores that workers compete for cores, so the shortest lines stay in too.
         ranked = [line.stages for line in sorted(lines, key=lambda line: line.cost)]
         return [line for i, line in enumerate(ranked) if i < _FINALISTS or len(line) <= 2]
 
-    def _next_stages(
-        self, setting: Setting, used: tuple[int, ...]
-    ) -> Iterator[tuple[Workers, Floats, tuple[int, ...]]]:
-        """Each group with each number of replicas that it has left. `used` counts by group."""
+    def _next_stages(self, setting: Setting, tip: _Tip) -> Iterator[tuple[Workers, Floats, _Tip]]:
+        """Each group with each number of replicas that it has left."""
+        used = tip.used
         for i, group in enumerate(self._groups):
             left = len(group.devices) - used[i] if setting in group.speeds else 0
             if self._goal == "latency":
@@ -161,14 +183,28 @@ class LayoutSearch:
                 left = min(left, self._overheads.cores // setting.threads - taken)
             for replicas in range(1, left + 1):
                 after = *used[:i], used[i] + replicas, *used[i + 1 :]
-                yield (group, replicas), self._tables[group, setting] / replicas, after
+                table = self._tables[group, setting] / replicas
+                if tip.site or group.site:
+                    self._add_links(table, (tip.site, group.site), setting.batch)
+                yield (group, replicas), table, _Tip(after, group.site)
+
+    def _add_links(self, table: Floats, ends: Ends, batch: int) -> None:
+        """The way to a stage, and where it is the last, the way back. Decoding waits for both."""
+        waits = self._goal == "latency" or self._costs.decoding
+        cost, combine = (self._network.latency, TOTAL) if waits else (self._network.period, SLOWEST)
+        sizes = self._costs.crossing * batch
+        combine(table, cost(ends, sizes)[:, None], out=table)
+        table[:, -1] = combine(table[:, -1], cost((ends[1], None), sizes)[-1])
 
     def _lay_out_all(self, lines: Iterable[tuple[list[Workers], Setting]]) -> list[Layout]:
         return [layout for each in lines if (layout := self._lay_out(*each))]
 
     def _lay_out(self, line: list[Workers], setting: Setting) -> Layout | None:
         tables = [self._tables[group, setting] / replicas for group, replicas in line]
-        cuts = balance(tables, self._costs.places, self._combine)
+        sites, sizes = [group.site for group, _ in line], self._costs.crossing * setting.batch
+        cost = self._network.latency if self._goal == "latency" else self._network.period
+        links = [cost(ends, sizes) for ends in pairwise(sites)]
+        cuts = balance_linked(tables, links, self._costs.places, self._combine)
         if cuts is None:
             return None
         spare = {group: iter(group.devices) for group, _ in line}
@@ -178,12 +214,30 @@ class LayoutSearch:
             devices = tuple(islice(spare[group], replicas))
             stages.append(StageLayout(devices, range(*at[list(run)]), float(memory[run])))
             seconds.append(float(self._tables[group, setting][run]))
-        predicted = sum(seconds)
+        # Tokens go straight from the last stage to the first, if all stages are on hosts.
+        way = [*sites, sites[0]] if self._costs.decoding and all(sites) else [None, *sites, None]
+        hops = tuple(pairwise(way))
+        traffic = [*zip(hops, sizes[cuts.bounds[-len(hops) :]].tolist(), strict=True)]
+        predicted = sum(seconds) + sum(self._network.latency(*each) for each in traffic)
         if self._goal == "throughput":
-            predicted = self._period(line, stages, seconds, setting) / setting.batch
+            # Each worker has one group of sequences, which takes a step only after its last one.
+            steps = predicted / sum(replicas for _, replicas in line) if self._costs.decoding else 0
+            busiest = self._period(line, stages, seconds, setting), self._link_period(traffic)
+            predicted = max(steps, *busiest) / setting.batch
         if not any(group.on_cpu for group, _ in line):
             setting = setting._replace(threads=1)
-        return Layout(tuple(stages), setting, predicted)
+        return Layout(tuple(stages), setting, predicted, hops)
+
+    def _link_period(self, traffic: Iterable[tuple[Ends, float]]) -> float:
+        """The time of the busiest link, or of the front's port, taken to be as its best link."""
+        links, loads = self._network.links, defaultdict[object, float](float)
+        fastest = min((links[leg].seconds_per_byte for leg in links if None in leg), default=0)
+        for ends, size in traffic:
+            for leg in self._network.route(ends):
+                loads[leg] += size * links[leg].seconds_per_byte
+                if None in leg:
+                    loads["port", leg.index(None)] += size * fastest
+        return max(loads.values(), default=0)
 
     def _period(
         self, line: list[Workers], stages: list[StageLayout], seconds: list[float], setting: Setting

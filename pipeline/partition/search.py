@@ -39,17 +39,21 @@ def search(
     choices: Callable[[State], Iterable[tuple[Choice, Floats, State]]],
     places: int,
     combine: Combine,
+    beam: int | None = None,
 ) -> Iterator[Line[Choice]]:
     """The cheapest line of each length to each state, the shortest first.
 
     `choices` gives each stage that may come next, with its table of costs and the state after it.
+    With a `beam`, only so many states of each length grow on: those that get furthest, cheapest.
     """
     # For each place: the least cost to get there, and the stages that do, with where each ends.
     reached: dict[State, tuple[Floats, list[tuple[tuple[Choice, int], ...]]]]
     reached = {start: (np.array([0, *[np.inf] * (places - 1)]), [()] * places)}
     while reached:
-        shorter, reached = reached, {}
-        for state, (costs, paths) in shorter.items():
+        shorter, reached = [*reached.items()], {}
+        if beam and len(shorter) > beam:
+            shorter = sorted(shorter, key=lambda each: _standing(each[1][0]))[:beam]
+        for state, (costs, paths) in shorter:
             if np.isfinite(costs[-1]):
                 ends = [end for _, end in paths[-1]]
                 yield Line(float(costs[-1]), [stage for stage, _ in paths[-1]], [0, *ends])
@@ -69,6 +73,25 @@ def balance(
     best = _lowest_priced(tables, places.price, combine)
     tidy = _lowest_priced([np.where(places.tidy, t, np.inf) for t in tables], places.price, combine)
     return tidy if best and tidy and tidy.cost <= best.cost * _TIDY_SLACK else best
+
+
+def balance_linked(
+    tables: Sequence[Floats], links: Sequence[Floats], places: Places, combine: Combine = SLOWEST
+) -> Line[int] | None:
+    """Likewise. `links` has what it costs to get from each stage to the next, at each place."""
+    linked = [tables[0], *(combine(t, c[:, None]) for t, c in zip(tables[1:], links, strict=True))]
+    best = balance(linked, places, combine)
+    if best is None or combine is TOTAL or not np.any(links):
+        return best
+    # Where a link sets the pace, many cuts are as good. Of those, this evens the stages out.
+    limit = best.cost * SLACK
+    fitting = [np.where(each <= limit, t, np.inf) for each, t in zip(linked, tables, strict=True)]
+    return balance(fitting, places)
+
+
+def _standing(costs: Floats) -> tuple[int, float]:
+    furthest = int(np.flatnonzero(np.isfinite(costs)).max(initial=0))
+    return -furthest, costs[furthest]
 
 
 def _lowest_priced(tables: Sequence[Floats], price: Floats, combine: Combine) -> Line[int] | None:

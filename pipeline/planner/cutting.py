@@ -19,7 +19,8 @@ from stageline.pipeline.partition.assign import Cut, assign
 from stageline.pipeline.partition.costs import Costs, Speed
 from stageline.pipeline.partition.kept import Kept, held_by
 from stageline.pipeline.partition.places import Floats, Places, kept_spans
-from stageline.pipeline.partition.search import balance
+from stageline.pipeline.partition.search import balance, balance_linked
+from stageline.pipeline.planner.network import remembered_network
 from stageline.pipeline.planner.placing import Placed
 from stageline.pipeline.planner.profiler import NodeProfiler
 from stageline.pipeline.probe.process import ProbeProcess
@@ -98,10 +99,13 @@ def _share(
     # Sizes take a pass of their own, and decide nothing where tensors neither move nor are limited.
     moving = any(each.device != CPU for stage in stages for each in stage.replicas)
     sizes = profiler().sizes() if moving or any(stage.config.memory for stage in stages) else {}
+    hops = [*pairwise(stage.replicas[0].device.site for stage in stages)]
+    network = remembered_network(hops)
     for staying in _fewer_and_fewer(row, kept):
         costs = Costs(model.graph, row, model.specs, sizes, every_speed, staying)
         tables = [_together(costs, own, s.memory) for own, s in zip(speeds, stages, strict=True)]
-        if best := balance(tables, costs.places):
+        links = [network.period(ends, costs.crossing) for ends in hops]
+        if best := balance_linked(tables, links, costs.places):
             return [row[start:end] for start, end in pairwise(costs.places.at[best.bounds])]
     if enough := least_memory(costs, [_together(costs, own, math.inf) for own in speeds]):
         raise ConfigError(

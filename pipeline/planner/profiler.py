@@ -12,7 +12,7 @@ import tempfile
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
@@ -31,7 +31,6 @@ from stageline.pipeline.graph.model import Model, about
 from stageline.pipeline.graph.split import cut_out, save_part
 from stageline.pipeline.partition.costs import Speed
 from stageline.pipeline.partition.places import EPILOGUES, Places, is_fused
-from stageline.pipeline.planner.network import seconds_per_byte
 from stageline.pipeline.planner.sample import ADVICE
 from stageline.pipeline.probe import tasks
 from stageline.pipeline.probe.process import Impossible, ProbeProcess, ProbeTask
@@ -77,10 +76,7 @@ class NodeProfiler:
         settings = placement.threads, placement.capture, placement.precision, placement.strict
         site = placement.device.site
         key = self._key, placement.device.kind, site and site.address, device, settings, batch
-        speed = Speed(
-            **cached(("speed", key), lambda: asdict(self.measure_speed(placement, batch)))
-        )
-        return replace(speed, seconds_per_byte=seconds_per_byte(site)) if site else speed
+        return Speed(**cached(("nodes", key), lambda: asdict(self.measure_speed(placement, batch))))
 
     def measure_speed(self, placement: Placement, batch: int = 1) -> Speed:
         setting = f"{placement.threads} thread(s), " * placement.device.backend.needs_cores

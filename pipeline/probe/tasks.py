@@ -30,7 +30,7 @@ class Timing(NamedTuple):
     kernels: list[tuple[str, float]]  # in running order, each under a name that has its node's
     compute: float  # of the whole part, replayed
     copy: float
-    cpu: float  # time that the two took on all cores together
+    cpu: float  # time that the two took on all of this machine's cores together
 
 
 def keep_cache_in(folder: Path) -> None:
@@ -62,7 +62,8 @@ def time_part(
         busy = (time.process_time() - cpu_started) / (time.monotonic() - started)
         kernels = stage.time_nodes([feeds[name] for name in part.inputs])
     compute, copy = map(statistics.median, zip(*runs, strict=True))
-    return outputs, Timing(kernels, compute, copy, busy * (compute + copy))
+    cpu = 0.0 if placement.device.site else busy * (compute + copy)
+    return outputs, Timing(kernels, compute, copy, cpu)
 
 
 def size_part(
@@ -87,4 +88,6 @@ def _run_once(
     started = time.monotonic()
     copy = stage.run(inputs, kept).copy_seconds
     seconds = time.monotonic() - started - copy, copy
+    if isinstance(stage, RemoteStage):
+        seconds = stage.seconds
     return dict(zip(part.outputs, kept.arrays, strict=True)), seconds

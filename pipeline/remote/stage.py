@@ -1,7 +1,6 @@
 """A stage on another machine, run one request at a time, to try it out."""
 
 import json
-import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 
@@ -18,6 +17,7 @@ class RemoteStage:
     """A `Stage` on another machine. It raises what that raised, and gives up at the `timeout`."""
 
     on_cpu: Sequence[str] = ()
+    seconds = 0.0, 0.0  # of the last run's computing and copying there, without the way
 
     def __init__(self, site: Site, part: Part, placement: Placement) -> None:
         self._timeout = site.timeout
@@ -32,12 +32,11 @@ class RemoteStage:
     def run(
         self, inputs: Sequence[Array], outputs: Outputs, upcoming: Upcoming | None = None
     ) -> Ran:
-        """The way there and back counts as copying."""
-        started = time.monotonic()
         self._worker.try_out(inputs)
         report = self._next_report()
         outputs.write(self._worker.outputs())
-        return Ran("eager", time.monotonic() - started - report.compute)
+        self.seconds = report.compute, report.copy
+        return Ran("eager", report.copy)
 
     def time_nodes(self, inputs: Sequence[Array]) -> list[tuple[str, float]]:
         self._worker.try_out(inputs, Task.TIME)

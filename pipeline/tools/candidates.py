@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import permutations
 from typing import NamedTuple
 
 from stageline.common.errors import ConfigError
@@ -21,9 +22,11 @@ from stageline.pipeline.partition.layouts import (
     Overheads,
     Setting,
 )
+from stageline.pipeline.partition.network import Network
 from stageline.pipeline.planner.coupling import judge_model
 from stageline.pipeline.planner.cutting import least_memory
 from stageline.pipeline.planner.devices import Machines
+from stageline.pipeline.planner.network import measure_network
 from stageline.pipeline.planner.placing import memory_share, place_alone
 from stageline.pipeline.planner.profiler import NodeProfiler
 from stageline.pipeline.probe.process import ProbeProcess
@@ -58,6 +61,7 @@ class Layouts(NamedTuple):
     plain: list[Layout]
     lower_bound: float
     precisions: dict[Device, Precision]
+    network: Network
 
 
 def find_layouts(
@@ -83,6 +87,7 @@ def find_layouts(
         return profiler.speed(placement, machines.info(device), batch)
 
     overheads = measure_overheads()
+    network = measure_network(permutations([None, *(device.site for device in listed)], 2))
     threads = {1, *(max(1, overheads.cores // count) for count in range(1, listed.count(CPU) + 1))}
     may_batch = goal == "throughput" and not subject.cache and _can_batch(model, sample)
     batches = BATCHES if may_batch else ()
@@ -101,14 +106,14 @@ def find_layouts(
     unbatched = [group.speeds[Setting(1, 1)] for group in groups]
     costs = Costs(model.graph, model.graph.nodes, model.specs, sizes, unbatched, subject.cache)
     log.info("searching")
-    search = LayoutSearch(costs, groups, overheads, goal)
+    search = LayoutSearch(costs, groups, overheads, network, goal)
     best_first, plain = (
         [replace(layout, seconds=layout.seconds / subject.results) for layout in layouts]
         for layouts in (search.best_first(), search.plain())
     )
     if not best_first:
-        raise _impossible(costs, groups, overheads, bool(subject.cache))
-    return Layouts(best_first, plain, search.lower_bound() / subject.results, precisions)
+        raise _impossible(costs, groups, overheads, network, bool(subject.cache))
+    return Layouts(best_first, plain, search.lower_bound() / subject.results, precisions, network)
 
 
 def _can_batch(model: Model, sample: Arrays) -> bool:
@@ -162,10 +167,14 @@ def _total(speed: Speed) -> float:
 
 
 def _impossible(
-    costs: Costs, groups: Sequence[DeviceGroup], overheads: Overheads, has_cache: bool
+    costs: Costs,
+    groups: Sequence[DeviceGroup],
+    overheads: Overheads,
+    network: Network,
+    has_cache: bool,
 ) -> ConfigError:
     roomy = [replace(group, memory=math.inf) for group in groups]
-    layouts = LayoutSearch(costs, roomy, overheads, "throughput").best_first()
+    layouts = LayoutSearch(costs, roomy, overheads, network, "throughput").best_first()
     if not layouts:
         refusal = next(s.refusal for group in groups for s in group.speeds.values() if s.refusal)
         return ConfigError(f"these devices cannot run every node; add cpu to them ({refusal})")

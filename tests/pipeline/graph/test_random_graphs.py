@@ -96,3 +96,8 @@ def test_the_cost_tables_agree_with_counting_each_run_of_nodes(text):
         moved = {value for node in run for value in reads(node)} - written | written & later
         assert costs.weights[i, j] == sum(graph.weights_of(run).values())
         assert costs.seconds(free)[i, j] == sum(sizes.get(value, 0) for value in moved)
+    for place, crossing in zip(costs.places.at, costs.crossing, strict=True):
+        made = {value for node in graph.nodes[:place] for value in writes(node)}
+        read = {value for node in graph.nodes[place:] for value in reads(node)}
+        under_way = (made | {*graph.inputs}) & read | made & {value for _, value in graph.outputs}
+        assert crossing == sum(sizes.get(value, 0) for value in under_way)

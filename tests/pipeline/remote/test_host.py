@@ -249,6 +249,8 @@ def test_plan_takes_a_workers_devices(command, serve_worker, model, tmp_path, st
     flags = "--token-file", tmp_path / "token", "--memory", "1.5MiB", "-o", tmp_path / "p.yaml"
     done = command("plan", path, "--devices", f"cpu,cpu@{worker.address}", *flags, "--json")
     assert done.returncode == 0, done.stderr
-    assert f"cpu@{worker.address}" in json.loads(done.stdout)["layouts"][0]["layout"]
+    report, ends = json.loads(done.stdout), [None, worker.address]
+    assert f"cpu@{worker.address}" in report["layouts"][0]["layout"]
+    assert [[link["from"], link["to"]] for link in report["links"]] == [ends, ends[::-1]]
     assert yaml.safe_load((tmp_path / "p.yaml").read_text())["workers"] == {"token_file": "token"}
     assert len(set(pids(start(tmp_path / "p.yaml"))) & children(worker.process.pid)) == 1
