@@ -9,6 +9,7 @@ from stageline.pipeline.core.plan import Cluster, Host, Part, Plan, Site, StageP
 
 FRONT = 0  # the front process's machine; hosts are numbered from 1
 CALLER = -1  # in the place of a stage: the source of a request's inputs
+FEEDBACK = -2  # likewise, in a ring: of its last input
 
 Exports = dict[int, list[int]]  # tensors, by the machine that needs them
 
@@ -30,17 +31,22 @@ class Node:
 
 @dataclass(frozen=True)
 class Topology:
-    """Who needs what from whom. Each property has an entry for each stage."""
+    """Who needs what from whom. Each property has an entry for each stage.
+
+    In a `ring`, a request may follow another: its last input is then that one's first result,
+    which goes straight from the last stage's host to those that read it.
+    """
 
     inputs: int
     results: tuple[int, ...]
     nodes: tuple[Node, ...]  # each after those that it reads
     sequences: bool = False  # each request has a lane, and keeps its turn in it
+    ring: bool = False
 
     @classmethod
     def of(cls, plan: Plan) -> Self:
         machines: dict[object, int] = {host: i for i, host in enumerate(plan.hosts, 1)}
-        nodes = (
+        nodes = tuple(
             Node(
                 tuple(stage.reads),
                 tuple(stage.writes),
@@ -50,8 +56,10 @@ class Topology:
             )
             for stage in plan.stages
         )
-        sequences = any(stage.part.holding for stage in plan.stages)
-        return cls(len(plan.inputs), plan.results, tuple(nodes), sequences)
+        holding = plan.stages[0].part.holding
+        hosted = all(node.machine != FRONT and node.replicas == 1 for node in nodes)
+        ring = bool(holding and holding.decoder and hosted)
+        return cls(len(plan.inputs), plan.results, nodes, bool(holding), ring)
 
     @classmethod
     def lone(cls, part: Part, site: Site | None = None) -> Self:
@@ -104,6 +112,7 @@ class Topology:
         """For a stage on a host: its sources on other hosts, whose tensors come by a link."""
         return [
             [each for each in sources if self.nodes[each].machine not in (FRONT, node.machine)]
+            + [FEEDBACK] * (self.ring and self.inputs - 1 in node.reads)
             if node.machine != FRONT
             else []
             for node, sources in zip(self.nodes, self.sources, strict=True)
@@ -127,11 +136,13 @@ class Topology:
 
     @cached_property
     def exports(self) -> dict[int, Exports]:
-        """For each stage and for CALLER: what other machines need of its tensors."""
+        """For each source: what other machines need of its tensors."""
         needs = {FRONT: set(self.results)}
         for node in self.nodes:
             needs.setdefault(node.machine, set()).update(node.reads)
-        made: dict[int, tuple[int, Iterable[int]]] = {CALLER: (FRONT, range(self.inputs))}
+        given = self.inputs - self.ring
+        made: dict[int, tuple[int, Iterable[int]]] = {CALLER: (FRONT, range(given))}
+        made[FEEDBACK] = FRONT, range(given, self.inputs)
         made |= {stage: (node.machine, node.writes) for stage, node in enumerate(self.nodes)}
         return {
             source: {
@@ -146,7 +157,8 @@ class Topology:
     def links(self) -> list[tuple[int, int]]:
         """The pairs of hosts of which the first has tensors for the second."""
         pairs = {(n.machine, to) for i, n in enumerate(self.nodes) for to in self.exports[i]}
-        return sorted(pair for pair in pairs if FRONT not in pair)
+        pairs |= {(self.nodes[-1].machine, to) for to in self.exports[FEEDBACK]}
+        return sorted((a, b) for a, b in pairs if FRONT not in (a, b) and a != b)
 
     def regions(self, machine: int) -> dict[int, int]:
         """The region of that machine's slots in which each source's tensors lie.

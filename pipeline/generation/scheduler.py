@@ -8,6 +8,9 @@
 A prompt runs alone, in chunks that follow each other through the stages. Then its sequence joins
 a group, whose members take each step together. There is a group for each worker, so that all
 have work. A lane is a choice of one replica in every stage, and a sequence stays in its own.
+
+Where the stages can pass tokens round by themselves, a group that is not about to change runs
+ahead: its next step starts out before the tokens for it are known.
 """
 
 import itertools
@@ -18,7 +21,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 from stageline.common.generation import FinishReason
-from stageline.pipeline.stages.step import Action, Row, Sampling, Step
+from stageline.pipeline.stages.step import NO_TOKEN, Action, Row, Sampling, Step
 
 CHUNK = 64  # tokens of a prompt in one step: as fast as more, and others wait less
 AHEAD = 64  # unread tokens, at which a sequence pauses
@@ -83,7 +86,7 @@ class _Group:
 
     first: int
     members: list[Sequence] = field(default_factory=list)
-    busy: bool = False
+    steps: list["ScheduledStep"] = field(default_factory=list)  # under way, oldest first
 
 
 @dataclass(eq=False, slots=True)
@@ -164,7 +167,7 @@ class StepScheduler:
         while self.due <= now:
             self._forget_oldest()
         for group in (group for lane in self._lanes for group in lane.groups):
-            for each in [] if hurry or group.busy else group.members.copy():
+            for each in [] if hurry or group.steps else group.members.copy():
                 if len(each.unread) >= AHEAD:
                     self._take_out(each)
                     self._paused.append(each)
@@ -179,13 +182,37 @@ class StepScheduler:
             yield from self._decode(number, lane)
             yield from self._prefill(number, lane)
 
+    def run_ahead(self) -> ScheduledStep | None:
+        """A follower of the one step that a group has under way. There must be a single lane.
+
+        Stages take steps in their order. So groups take turns, and prompts get no follower to wait
+        behind, or else a stage would idle with work at its door.
+        """
+        (lane,) = self._lanes
+        busy = [group for group in lane.groups if group.steps]
+        if not busy or lane.prefilling or lane.chunked or lane.joining:
+            return None
+        group = min(busy, key=lambda each: each.steps[-1].step.rows[0].stamp)
+        members = group.members
+        if group.steps[1:] or group.steps[0].members != tuple((m, m.epoch) for m in members):
+            return None
+        if len(members) > self._share(lane) or any(map(_may_stop, members)):
+            return None
+        return self._step(0, members, 1, group)
+
     def returned(self, scheduled: ScheduledStep) -> dict[Sequence, int]:
         """A step is over, however it went. Returns the rows of the sequences that still want it."""
-        if scheduled.group:
-            scheduled.group.busy = False
+        rows = {each: i for i, (each, epoch) in enumerate(scheduled.members) if each.epoch == epoch}
+        if group := scheduled.group:
+            overtook = group.steps[0] is not scheduled
+            group.steps.pop(overtook)
+            if overtook:
+                for each in rows:
+                    self.replay(each)
+                return {}
         elif scheduled.members:
             self._lanes[scheduled.lane].chunked -= len(scheduled.step.tokens[0])
-        return {each: i for i, (each, epoch) in enumerate(scheduled.members) if each.epoch == epoch}
+        return rows
 
     def append(self, scheduled: ScheduledStep, sequence: Sequence, token: int, now: float) -> bool:
         """Returns whether that was its last token."""
@@ -194,6 +221,7 @@ class StepScheduler:
         if token in sequence.end_tokens:
             reason = "stop"
             sequence.tokens.pop()  # a template may end the turn with another
+            sequence.cached = len(sequence.tokens)  # whatever a follower adds is written over
         sequence.unread.append((token, reason))
         if reason:
             self._take_out(sequence)
@@ -203,9 +231,7 @@ class StepScheduler:
         return bool(reason)
 
     def _decode(self, number: int, lane: _Lane) -> Iterator[ScheduledStep]:
-        total = len(lane.joining) + sum(len(group.members) for group in lane.groups)
-        share = math.ceil(total / len(lane.groups))
-        idle = [group for group in lane.groups if not group.busy]
+        share, idle = self._share(lane), [group for group in lane.groups if not group.steps]
         for group in idle:
             while len(group.members) > share:
                 lane.joining.append(group.members.pop())
@@ -213,8 +239,11 @@ class StepScheduler:
             while lane.joining and len(group.members) < share:
                 group.members.append(lane.joining.popleft())
             if group.members:
-                group.busy = True
                 yield self._step(number, group.members, 1, group)
+
+    def _share(self, lane: _Lane) -> int:
+        total = len(lane.joining) + sum(len(group.members) for group in lane.groups)
+        return math.ceil(total / len(lane.groups))
 
     def _prefill(self, number: int, lane: _Lane) -> Iterator[ScheduledStep]:
         """A chunk's worth for each worker keeps all busy, and is all that a group waits behind."""
@@ -237,13 +266,15 @@ class StepScheduler:
         for each in members:
             stamp = next(self._stamps)
             rows.append(Row(each.place, each.stamp, stamp, each.cached, each.sampling))
-            tokens.append(each.tokens[each.cached : each.cached + count])
+            tokens.append(each.tokens[each.cached : each.cached + count] or [NO_TOKEN])
             each.stamp, each.cached = stamp, each.cached + count
         step = self._shaping.step(rows, tokens, group.first if group else 0)
-        yields = members[0].cached == len(members[0].tokens)
-        return ScheduledStep(
-            step, lane, tuple((each, each.epoch) for each in members), group, yields
-        )
+        yields = members[0].cached >= len(members[0].tokens)
+        epochs = tuple((each, each.epoch) for each in members)
+        scheduled = ScheduledStep(step, lane, epochs, group, yields)
+        if group:
+            group.steps.append(scheduled)
+        return scheduled
 
     def _resume(self, hurry: bool) -> None:
         ready = [each for each in self._paused if hurry or len(each.unread) <= AHEAD // 2]
@@ -294,3 +325,8 @@ class StepScheduler:
 
     def _lane(self, sequence: Sequence) -> _Lane:
         return self._lanes[sequence.place % len(self._lanes)]
+
+
+def _may_stop(sequence: Sequence) -> bool:
+    """Whether its next token will end it, or may pause it."""
+    return len(sequence.tokens) + 1 >= sequence.limit or len(sequence.unread) + 1 >= AHEAD

@@ -9,11 +9,12 @@ import logging
 import select
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 
 from stageline.common.arrays import Array
-from stageline.pipeline.core.topology import FRONT
+from stageline.pipeline.core.topology import FEEDBACK, FRONT
 from stageline.pipeline.remote.connection import Connection
 from stageline.pipeline.remote.frames import Incoming
 from stageline.pipeline.remote.gate import TicketGate, Worker
@@ -35,6 +36,9 @@ from stageline.pipeline.remote.messages import (
 from stageline.pipeline.worker.machine import Machine
 from stageline.pipeline.worker.process import WorkerProcess
 from stageline.pipeline.worker.protocol import OWN, PARENT, PASSED, Leg, Report, Task, WorkerInit
+from stageline.pipeline.worker.slot import Slot
+
+Fill = Callable[[Slot, Sequence[int], int], None]  # it puts these tensors in that region
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +56,7 @@ class Agent:
         self._incoming: dict[int, Connection] = {}  # by machine
         self._outgoing: dict[int, Connection] = {}  # to other hosts
         self._workers: dict[Worker, WorkerProcess] = {}
-        self._attempts = [0] * share.slots  # of the latest leg
+        self._legs = [Leg(0, slot, 0, 0, 0, b"") for slot in range(share.slots)]  # the latest
         self._begun = [dict[int, int]() for _ in range(share.slots)]  # attempts, by source
         self._writing = defaultdict[tuple[int, int], threading.Lock](threading.Lock)
 
@@ -146,7 +150,7 @@ class Agent:
     def _take(self, link: Connection, incoming: Incoming) -> None:
         message = decode(incoming.header)
         if isinstance(message, Data):
-            self._store(message, link, incoming)
+            self._store(message, partial(_read, link, incoming))
             return
         if isinstance(message, Ping):
             link.skip()
@@ -157,12 +161,13 @@ class Agent:
         with self._lock:
             match message:
                 case Leg(slot=slot, attempt=attempt):
-                    if self._attempts[slot] != attempt:
-                        self._attempts[slot], self._machine.slots[slot].withdrawn = attempt, False
+                    if self._legs[slot].attempt != attempt:
+                        self._machine.slots[slot].withdrawn = False
+                    self._legs[slot] = message
                     self._gate.hold(message, self._machine.heads(message.route))
                 case Withdraw(slot):
                     self._machine.slots[slot].withdrawn = True
-                    self._gate.spoil(self._attempts[slot], slot)
+                    self._gate.spoil(self._legs[slot].attempt, slot)
                 case Try(stage, replica, task):
                     self._try_out((stage, replica), Task(task), inputs)
                 case Idle(serial, slots):
@@ -171,7 +176,7 @@ class Agent:
                             self._machine.slots[slot].trim()
             self._release()
 
-    def _store(self, data: Data, link: Connection, incoming: Incoming) -> None:
+    def _store(self, data: Data, fill: Fill) -> None:
         """A link that has stalled in a frame may go on, so the next for that place has to wait."""
         attempt, slot, source, _, problem = data
         tensors, error = self.topology.exports[source][self.number], problem.decode()
@@ -183,14 +188,10 @@ class Agent:
                     return
                 self._begun[slot][source] = attempt
             try:
-                region, memory = self._machine.regions[source], self._machine.slots[slot]
-                views = (
-                    [] if error else memory.reserve_packed(tensors, incoming.tensors, (), region)
-                )
+                if not error:
+                    fill(self._machine.slots[slot], tensors, self._machine.regions[source])
             except (MemoryError, OSError) as shortage:
                 error = str(shortage)
-            else:
-                link.read_into(views)
             with self._lock:
                 if error:
                     self._gate.spoil(attempt, slot, error)
@@ -231,9 +232,11 @@ class Agent:
         """Other hosts get their tensors first, since the request is waiting there."""
         front, stage, passed = self._incoming[FRONT], init.stage, report.outcome in PASSED
         exports = self.topology.exports[stage] if passed and report.slot != OWN else {}
+        if exports and self.topology.ring and stage == len(self.topology.nodes) - 1:
+            self._feed_back(self._legs[report.slot])
         for machine, tensors in exports.items():
             if machine != FRONT:
-                data = Data(self._attempts[report.slot], report.slot, stage, machine)
+                data = Data(self._legs[report.slot].attempt, report.slot, stage, machine)
                 frame = data_frame(data, self._machine.slots[report.slot], tensors)
                 self._outgoing.get(machine, front).send(frame)
         try:
@@ -246,3 +249,23 @@ class Agent:
             failed = report._replace(error=f"its outputs cannot be sent: {error}")
             frame = encode(Done(stage, init.replica, failed.encode()))
         front.send(frame)
+
+    def _feed_back(self, done: Leg) -> None:
+        for leg in [each for each in self._legs if each.follows == done.attempt]:
+            result = [self._machine.slots[done.slot].read(self.topology.results[0])]
+            for machine in self.topology.exports[FEEDBACK]:
+                data = Data(leg.attempt, leg.slot, FEEDBACK, machine)
+                if machine == self.number:
+                    self._store(data, partial(_write, result))
+                elif link := self._outgoing.get(machine):
+                    link.send(encode(data, result))
+
+
+def _read(
+    link: Connection, incoming: Incoming, slot: Slot, tensors: Sequence[int], region: int
+) -> None:
+    link.read_into(slot.reserve_packed(tensors, incoming.tensors, (), region))
+
+
+def _write(arrays: Sequence[Array], slot: Slot, tensors: Sequence[int], region: int) -> None:
+    slot.write(tensors, arrays, (), region)

@@ -7,7 +7,7 @@ from typing import NoReturn, Protocol
 
 from stageline.common.arrays import Array
 from stageline.pipeline.core.plan import Host
-from stageline.pipeline.core.topology import CALLER, FRONT
+from stageline.pipeline.core.topology import CALLER, FEEDBACK, FRONT
 from stageline.pipeline.remote.frames import Frame, Incoming
 from stageline.pipeline.remote.handshake import dial
 from stageline.pipeline.remote.host import Control
@@ -60,7 +60,7 @@ class HostLink:
         self._imports = {  # what the host needs of this machine, by source
             source: exports[machine]
             for source, exports in topology.exports.items()
-            if machine in exports and (source == CALLER or source in here.stages)
+            if machine in exports and source in (CALLER, FEEDBACK, *here.stages)
         }
         self._sent: dict[tuple[int, int], int] = {}  # by slot and source: the last attempt
         self._trims_due = 0
@@ -104,16 +104,17 @@ class HostLink:
         for leg in legs:
             if not any(leg.route[stage] for stage in self._stages):
                 continue
-            for source, tensors in self._imports.items():
-                made = source == CALLER or leg.done >> source & 1
-                if made and self._sent.get((leg.slot, source)) != leg.attempt:
-                    self._sent[leg.slot, source] = leg.attempt
-                    data = Data(leg.attempt, leg.slot, source, self.machine)
-                    frames.append(data_frame(data, self._here.slots[leg.slot], tensors))
+            for source in self._imports:
+                if _is_made(source, leg):
+                    frames += self._unsent(leg.slot, leg.attempt, source)
             frames.append(encode(leg))
         if frames:
             self._trims_due = 2  # the first only starts the count
             self.send(*frames)
+
+    def feed(self, slot: int, attempt: int) -> None:
+        if FEEDBACK in self._imports:
+            self.send(*self._unsent(slot, attempt, FEEDBACK))
 
     def recall(self, slot: int) -> None:
         self.send(encode(Withdraw(slot)))
@@ -122,6 +123,13 @@ class HostLink:
         if self._trims_due:
             self._trims_due -= len(free) == len(self._here.slots)
             self.send(encode(Idle(serial, bytes(free))))
+
+    def _unsent(self, slot: int, attempt: int, source: int) -> list[Frame]:
+        if self._sent.get((slot, source)) == attempt:
+            return []
+        self._sent[slot, source] = attempt
+        data = Data(attempt, slot, source, self.machine)
+        return [data_frame(data, self._here.slots[slot], self._imports[source])]
 
     def _receive(self) -> None:
         try:
@@ -171,3 +179,9 @@ class HostLink:
             return report._replace(error=f"its outputs cannot be received: {error}")
         self._connection.read_into(views)
         return report
+
+
+def _is_made(source: int, leg: Leg) -> bool:
+    if source == FEEDBACK:
+        return not leg.follows
+    return source == CALLER or bool(leg.done >> source & 1)

@@ -38,6 +38,10 @@ class Hosts:
         for link in self._links.values():
             link.start(legs)
 
+    def feed(self, slot: int, attempt: int) -> None:
+        for link in self._links.values():
+            link.feed(slot, attempt)
+
     def recall(self, slot: int) -> None:
         for link in self._links.values():
             link.recall(slot)

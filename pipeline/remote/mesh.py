@@ -58,6 +58,11 @@ class Mesh:
         if self._hosts:
             self._hosts.start(legs)
 
+    def feed(self, slot: int, attempt: int) -> None:
+        """In a ring: send the input that the slot's legs have gone without."""
+        if self._hosts:
+            self._hosts.feed(slot, attempt)
+
     def recall(self, slot: int) -> None:
         """Have the hosts answer their tickets for it, also those whose inputs will never come."""
         if self._hosts:

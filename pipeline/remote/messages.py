@@ -7,6 +7,9 @@ A request's tensors go straight to the machines that need them. Its tickets do n
 the leg from the front, and holds a ticket back until the stage's inputs are there. `Data` goes
 through the front only between hosts that have no link.
 
+In a ring, the last host sends a result to the slot of the request that follows it. The front does
+too, in case that request's leg came too late for this. Whichever arrives first counts.
+
 An attempt is one pass of a request through its slot. Attempts are numbered upwards, so whatever
 comes late for an earlier one is known, and dropped.
 """
@@ -89,7 +92,7 @@ Message = Data | Leg | Withdraw | Try | Idle | Done | Gone | Ping
 # A byte for the kind, then the numbers, and then the last field, which is bytes.
 _NUMBERS: dict[Any, str] = {
     Data: "QHbB",
-    Leg: "QHQQ",
+    Leg: "QHQQQ",
     Withdraw: "H",
     Try: "BBB",
     Idle: "Q",

@@ -20,8 +20,7 @@ from stageline.pipeline.generation.scheduler import (
 from stageline.pipeline.runtime.request import Request
 from stageline.pipeline.runtime.router import Router, Services
 from stageline.pipeline.runtime.sequencer import Sequencer, Setbacks
-from stageline.pipeline.stages.sampling import NO_TOKEN
-from stageline.pipeline.stages.step import Action, StateLost, Step
+from stageline.pipeline.stages.step import NO_TOKEN, NOTHING, Action, StateLost, Step
 
 OnLogits = Callable[[Array, Step], None]  # those from which a token was chosen, and their step
 
@@ -48,6 +47,7 @@ class GenerationLoop(Sequencer):
         places = services.config.generate.max_sequences
         self._grouping, self._shaping = Grouping.of(router.plan.replica_counts, places), shaping
         self._open: dict[Sequence, Generation] = {}
+        self._latest: dict[object, Request] = {}  # each group's last step
         self._errors = self._tracker.errors
         self._soonest = math.inf  # no deadline is before this
 
@@ -91,16 +91,30 @@ class GenerationLoop(Sequencer):
                 del self._open[generation.progress]
                 self._scheduler.remove(generation.progress)
         for scheduled in self._scheduler.schedule(now, hurry):
-            if members := [self._open[sequence] for sequence, _ in scheduled.members]:
-                shows = any(each.on_logits for each in members)
-                step = scheduled.step._replace(action=Action.SHOW) if shows else scheduled.step
-                killed = {} if members[1:] else members[0].setbacks.killed[step.rows[0].past]
-                self._send(
-                    step, scheduled.lane, (), partial(self._finish, scheduled), members[0], killed
-                )
+            if scheduled.members:
+                self._latest[scheduled.group] = self._start(scheduled)
             else:
                 self._send_free(scheduled.step, scheduled.lane)
+        if self._may_run_ahead and (follower := self._scheduler.run_ahead()):
+            leader, group = self._latest[follower.group], follower.group
+            self._latest[group] = self._start(follower)
+            self._latest[group].leader = leader
         return min(self._scheduler.due, self._soonest)
+
+    @property
+    def _may_run_ahead(self) -> bool:
+        """A follower has to reach the router while that has its leader. Logits take long to leave."""
+        if not self._router.topology.ring or self._outbox or not self._router.has_room:
+            return False
+        return not any(each.on_logits for each in self._open.values())
+
+    def _start(self, scheduled: ScheduledStep) -> Request:
+        members = [self._open[sequence] for sequence, _ in scheduled.members]
+        shows = any(each.on_logits for each in members)
+        step = scheduled.step._replace(action=Action.SHOW) if shows else scheduled.step
+        killed = {} if members[1:] else members[0].setbacks.killed[step.rows[0].past]
+        finish = partial(self._finish, scheduled)
+        return self._send(step, scheduled.lane, [NOTHING], finish, members[0], killed)
 
     def _expire_all(self, error: SequenceExpired) -> None:
         for generation in self._open.values():

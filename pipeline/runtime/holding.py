@@ -11,7 +11,7 @@ from stageline.pipeline.core.state import Holding, StateTensor
 from stageline.pipeline.generation.scheduler import Grouping
 from stageline.pipeline.graph.signature import Signature
 from stageline.pipeline.planner.wiring import Offer, Source, Wiring
-from stageline.pipeline.stages.step import LOGITS, NOTHING, STEP, TOKENS
+from stageline.pipeline.stages.step import FED, LOGITS, NOTHING, STEP, TOKENS
 
 GENERATES = "this pipeline is a language model; call generate(), or use `stageline chat`"
 
@@ -91,8 +91,10 @@ def _hold_cache(plan: Plan, config: Config, sources: list[Source], wiring: Wirin
     context = config.generate.context(decoder)
     feeds = [[sources[t] for t in stage.reads if t >= len(plan.inputs)] for stage in plan.stages]
     crossing = {source for feed in feeds for source in feed}
+    wiring.inputs[FED], tokens = _any(FED), {e.name for e in decoder.inputs if e.role == "tokens"}
     for i, (stage, feed) in enumerate(zip(plan.stages, feeds, strict=True)):
         part = stage.part
+        feed += [Source(None, FED)] if tokens.intersection(part.inputs) else []
         outputs = [name for name in part.outputs if Source(i, name) in crossing]
         wiring.parts.append(
             replace(

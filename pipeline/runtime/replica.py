@@ -7,6 +7,7 @@ from functools import partial
 from stageline.common.arrays import Array
 from stageline.common.errors import ConfigError
 from stageline.common.waiting import LONGEST_WAIT
+from stageline.pipeline.core.topology import FEEDBACK
 from stageline.pipeline.runtime.restarts import RestartPolicy
 from stageline.pipeline.runtime.router import Router, Services
 from stageline.pipeline.worker.handle import WorkerHandle
@@ -69,7 +70,7 @@ class Replica:
     def _hang(self) -> str:
         """A worker's time includes the way of its inputs from another host."""
         stages, awaited = self._router.plan.stages, self._router.topology.awaits[self.stage]
-        origins = dict.fromkeys(stages[each].site for each in awaited)
+        origins = dict.fromkeys(stages[each].site for each in awaited if each != FEEDBACK)
         links = (f", or the link from {each} to {self.plan.site} is that slow" for each in origins)
         return f"its worker hung past the `timeout` of {self.plan.timeout:g} s{''.join(links)}"
 

@@ -64,6 +64,7 @@ class Request:
     # never reached it, and is undone. None: the caller gets every result.
     follows: int | None = None
     lane: int | None = None  # it picks the replica in each stage
+    leader: "Request | None" = None  # in a ring: its first result is to be this one's last input
     cancelled: bool = False  # set by any thread, before the engine hears of it
 
     id: int = 0  # once it is accepted

@@ -11,7 +11,7 @@ from stageline.common.errors import InputError, PipelineStopped, StageError, Sta
 from stageline.common.result import Result
 from stageline.pipeline.config.keys import Config
 from stageline.pipeline.core.plan import Plan
-from stageline.pipeline.core.topology import FRONT, Topology
+from stageline.pipeline.core.topology import FEEDBACK, FRONT, Topology
 from stageline.pipeline.remote.mesh import Mesh
 from stageline.pipeline.runtime.batch import Batch, Piece, join_outputs
 from stageline.pipeline.runtime.batcher import Batcher
@@ -64,7 +64,8 @@ class Router:
             lambda machine: self._dispatcher.call(partial(self._on_disturbance, machine)),
         )
         self.slots = self.mesh.slots
-        self.scheduler = Scheduler(topology, config.queue.depth, count, self.mesh.serials)
+        depth = count if topology.ring else config.queue.depth  # all hosts need its legs early
+        self.scheduler = Scheduler(topology, depth, count, self.mesh.serials)
         self._batcher = config.batching and Batcher(
             config.batching.max_size, config.batching.max_wait, config.queue.depth
         )
@@ -202,12 +203,17 @@ class Router:
                 first.inputs = first.request.inputs = ()  # the caller's arrays are its own again
             self._batches[slot] = batch
             self.slots[slot].withdrawn = False
-            self.scheduler.submit(slot, first.request.lane)
+            self.scheduler.submit(slot, first.request.lane, self._take_leader(first.request))
             if self._batcher and not batch.requests:
                 self._withdraw(slot)
                 self._settle()
         else:
             self.scheduler.unclaim(slot)
+
+    def _take_leader(self, request: Request) -> int | None:
+        leader, request.leader = request.leader, None  # or each would keep all before it alive
+        slots = (slot for slot, batch in self._batches.items() if batch.pieces[0].request is leader)
+        return next(slots, None) if leader else None
 
     def _turn_away(self, slot: int, batch: Batch, error: StagelineError) -> None:
         self.scheduler.unclaim(slot)
@@ -258,6 +264,8 @@ class Router:
         while self.scheduler.landed:
             slot, complete = self.scheduler.landed.pop(0)
             batch, memory = self._batches[slot], self.slots[slot]
+            if self.topology.ring:
+                self._feed_followers(slot, complete and not batch.failure)
             if not (complete or memory.withdrawn or self.failure):
                 if batch.afresh:
                     memory.away.clear()
@@ -276,6 +284,22 @@ class Router:
                 self._deliver(slot, last, batch)
             else:
                 self._fail(slot, last, batch, _failed(f"it cannot start over: {self.failure}"))
+
+    def _feed_followers(self, leader: int, succeeded: bool) -> None:
+        """If it starts over, it comes after them, so they cannot wait for that."""
+        now, fed = time.monotonic(), self._inputs[-1]
+        for slot, attempt in self.scheduler.unlink(leader).items():
+            if not succeeded:
+                self._doom(slot, 0, Report(0, "stale", error="the step before has not finished"))
+                continue
+            result = self.slots[leader].read(self.plan.results[0])
+            self.slots[slot].write([fed], [result], keep=range(fed))
+            self._batches[slot].pieces[0].request.accepted = now
+            if attempt:
+                self.mesh.feed(slot, attempt)
+            for worker in self._free_since:  # their wait for this is no sign of a hang
+                if FEEDBACK in self.topology.awaits[worker[0]]:
+                    self._free_since[worker] = now
 
     def _fail_for(self, slot: int, batch: Batch, stage: int, report: Report) -> None:
         if report.outcome != "dead" or len(batch.pieces) > 1:

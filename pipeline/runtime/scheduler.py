@@ -18,6 +18,7 @@ keeps its turn in that, and goes to the replica that has its state while that on
 from bisect import insort
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import takewhile
 from operator import attrgetter
 
 from stageline.pipeline.core.topology import FRONT, Topology
@@ -42,6 +43,7 @@ class _Flight:
     slot: int
     age: int
     lane: int | None
+    leader: "_Flight | None"  # in a ring: the request whose result it waits for
     attempt: int = 0  # the serial of the first leg since it last started over
     done: int = 0
     granted: int = 0  # and not answered yet
@@ -56,7 +58,7 @@ class _Line:
     stage: int
     bit: int
     needs: int  # its ancestors
-    follows: int  # those of them that can be on one leg with it
+    alike: int  # those of them that can be on one leg with it
     in_order: bool
     replicas: int
     depth: int
@@ -73,7 +75,9 @@ class _Line:
         return len(self.pending) <= places or flight.age <= self.pending[places - 1].age
 
     def ready(self, flights: Iterable[_Flight]) -> list[_Flight]:
-        return [each for each in flights if not self.needs & ~each.done]
+        """A ring keeps its order, so all wait behind one that waits for its leader."""
+        unled = takewhile(lambda each: not each.leader, flights)
+        return [each for each in unled if not self.needs & ~each.done]
 
 
 def depths(topology: Topology, depth: int) -> list[int]:
@@ -156,9 +160,10 @@ class Scheduler:
         self._claims -= 1
         self.release(slot)
 
-    def submit(self, slot: int, lane: int | None = None) -> None:
+    def submit(self, slot: int, lane: int | None = None, leader: int | None = None) -> None:
         self._claims -= 1
-        self._flights[slot] = flight = _Flight(slot, next(self._serials), lane)
+        ahead = None if leader is None else self._flights[leader]
+        self._flights[slot] = flight = _Flight(slot, next(self._serials), lane, ahead)
         for line in self._lines:
             line.pending.append(flight)
             line.ungranted.append(flight)
@@ -209,6 +214,14 @@ class Scheduler:
             flight.done = 0
         flight.attempt, flight.halted, self._stirred = 0, False, True
 
+    def unlink(self, slot: int) -> dict[int, int]:
+        """For one that has landed: its followers, each with its attempt or 0, wait no longer."""
+        leader = self._flights[slot]
+        followers = [each for each in self._flights.values() if each.leader is leader]
+        for each in followers:
+            each.leader = None
+        return {each.slot: each.attempt for each in followers}
+
     def take_out(self, slot: int) -> None:
         """For one that has landed. The slot stays the caller's until it is released."""
         if (flight := self._flights.pop(slot)).done != self._everything:
@@ -249,15 +262,13 @@ class Scheduler:
         """Where a request passes through the front anyway, a leg ends."""
         topology, nodes = self._topology, self._topology.nodes
         node, ancestors = nodes[stage], topology.ancestors[stage]
-        alike = (each for each in ancestors if nodes[each].remote == node.remote)
-        follows = [] if node.on_ray else [each for each in alike if not nodes[each].on_ray]
+        near = (each for each in ancestors if nodes[each].remote == node.remote)
+        alike = [] if node.on_ray else [each for each in near if not nodes[each].on_ray]
         window = _REMOTE_TICKETS if node.remote else _TICKETS
         if topology.sequences or (node.machine != FRONT and node.replicas == 1):
             window = self._slots  # steps are never cancelled, and a link's delay has to be filled
         needs, in_order = _bits(ancestors), topology.in_order[stage]
-        return _Line(
-            stage, 1 << stage, needs, _bits(follows), in_order, node.replicas, depth, window
-        )
+        return _Line(stage, 1 << stage, needs, _bits(alike), in_order, node.replicas, depth, window)
 
     def _grant(self, flight: _Flight, first: _Line) -> Leg | None:
         """The longest leg that there is room for, if there is any at `first`."""
@@ -265,7 +276,7 @@ class Scheduler:
             return None
         serial, route, leg = next(self._serials), bytearray(len(self._lines)), 0
         for line in self._lines:
-            unmet = line.needs & ~(flight.done | (leg & line.follows))
+            unmet = line.needs & ~(flight.done | (leg & line.alike))
             if unmet or (flight.done | flight.granted) & line.bit:
                 continue
             if (replica := self._choose(line, flight)) is not None:
@@ -275,7 +286,8 @@ class Scheduler:
                 route[line.stage], leg = replica + 1, leg | line.bit
         flight.granted |= leg
         flight.attempt, self._stirred = flight.attempt or serial, True
-        return Leg(serial, flight.slot, flight.attempt, flight.done, bytes(route))
+        follows = flight.leader.attempt if flight.leader else 0
+        return Leg(serial, flight.slot, flight.attempt, flight.done, follows, bytes(route))
 
     def _choose(self, line: _Line, flight: _Flight) -> int | None:
         """The replica that is to have it, unless it has to wait."""

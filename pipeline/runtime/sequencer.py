@@ -91,7 +91,7 @@ class Sequencer(ABC):
         then: Callable[[Answer], None],
         caller: Request,
         killed: dict[int, float],
-    ) -> None:
+    ) -> Request:
         """The step goes by the id of the `caller`, in the log and in profiles."""
 
         def done(request: Request) -> None:
@@ -105,6 +105,7 @@ class Sequencer(ABC):
         )
         request.id, request.on_run = caller.id, caller.on_run
         self._outbox.append(request)
+        return request
 
     def _send_free(self, step: Step, lane: int) -> None:
         """Once any replica has stood in for another, each may have something to free."""

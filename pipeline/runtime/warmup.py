@@ -18,7 +18,7 @@ from stageline.pipeline.planner.sample import ADVICE, Sampler
 from stageline.pipeline.runtime.holding import first_state
 from stageline.pipeline.runtime.replica import Replica
 from stageline.pipeline.runtime.rows import check_rows
-from stageline.pipeline.stages.step import LOGITS, Action, Row, Step
+from stageline.pipeline.stages.step import LOGITS, NOTHING, Action, Row, Step
 from stageline.pipeline.worker.handle import one_report_each
 from stageline.pipeline.worker.protocol import Report
 
@@ -45,7 +45,7 @@ class WarmUp:
         if plan.state:
             self._tensors = [Step(Action.RUN, [Row(0)]).encode(), *given, *first_state(plan, given)]
         elif plan.decoder:
-            self._tensors = [Step(Action.RUN, [Row(0)], [[0]], width=1).encode()]
+            self._tensors = [Step(Action.RUN, [Row(0)], [[0]], width=1).encode(), NOTHING]
 
     def run(self, plan: Plan, stages: Stages) -> None:
         """Run the sample in every replica, and check what batches need. Raises ConfigError."""
@@ -76,7 +76,7 @@ class WarmUp:
         self, plan: Plan, stages: Stages, decoder: Decoder, settings: GenerateConfig
     ) -> Shaping:
         def run(step: Step) -> Array:
-            return self._infer(plan, stages, {}, [step.encode()])[LOGITS]
+            return self._infer(plan, stages, {}, [step.encode(), NOTHING])[LOGITS]
 
         rounding = max(decoder.rounding, widened(TOLERANCE, plan.placements))
         on_gpu = any(each.device.backend.is_gpu for each in plan.placements)

@@ -13,7 +13,7 @@ from stageline.pipeline.stages.holder import Holder, Tensors
 from stageline.pipeline.stages.kv_cache import KvCache
 from stageline.pipeline.stages.sampling import sample
 from stageline.pipeline.stages.stage import Ran
-from stageline.pipeline.stages.step import LOGITS, NOTHING, TOKENS, Action, Step
+from stageline.pipeline.stages.step import FED, LOGITS, NOTHING, TOKENS, Action, Step
 
 
 class DecoderStage(Holder):
@@ -42,6 +42,7 @@ class DecoderStage(Holder):
 
     def _run(self, step: Step, inputs: Tensors) -> tuple[Tensors, Ran]:
         count = len(step.tokens[0])
+        step = step.fed(inputs.pop(FED)) if FED in inputs else step
         self._cache.begin(step.rows)
         inputs |= {each.name: self._make(each, step) for each in self._made}
         for each in self._measured:

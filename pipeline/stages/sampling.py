@@ -3,9 +3,7 @@
 import numpy as np
 
 from stageline.common.arrays import Array
-from stageline.pipeline.stages.step import Sampling
-
-NO_TOKEN = -1  # for logits that are not numbers
+from stageline.pipeline.stages.step import NO_TOKEN, Sampling
 
 _COLDEST, _HOTTEST = 1e-20, 1e20  # temperatures beyond these choose alike, and may not fit float32
 

@@ -16,9 +16,11 @@ from stageline.common.arrays import Array
 from stageline.common.errors import StagelineError
 
 STEP = "@step"  # the first input of every stage
+FED = "@fed"  # a decoder's second input: the tokens of a step that was sent before they were known
 TOKENS, LOGITS = "@tokens", "@logits"  # the outputs of a decoder's last stage
 
 NOTHING: Array = np.empty(0, np.uint8)  # it stands for a tensor that need not travel
+NO_TOKEN = -1  # in a step: see FED. In a result: the logits are not numbers.
 
 _HEAD, _ROW = struct.Struct("<4q"), struct.Struct("<4q2d2q")
 
@@ -65,6 +67,14 @@ class Step(NamedTuple):
     tokens: Sequence[Sequence[int]] = ()  # equally many for each row
     width: int = 0  # of the mask: the padded past and the new tokens
     first: int = 0  # the row of the cache from which this group's sequences lie side by side
+
+    def fed(self, tokens: Array) -> Self:
+        """With these tokens, if it has set out without any. Raises StateLost."""
+        if self.tokens[0][0] != NO_TOKEN:
+            return self
+        if len(tokens) != len(self.rows):
+            raise StateLost
+        return self._replace(tokens=[[max(each, 0)] for each in tokens.tolist()])
 
     def encode(self) -> Array:
         head = _HEAD.pack(self.action, len(self.rows), self.width, self.first)

@@ -70,22 +70,22 @@ class Worker:
         self._inbox = Inbox(fds.inbox, init)
         self._outputs = cache(partial(SlotOutputs, init, fds))
         self._ahead: list[Array] | None = None  # the next ticket's inputs, once they are given out
+        self._pack, self._note = ticket_format(init.topology).pack, self._outputs(OWN).slot.note
+        self._onward = init.topology.hands_to[init.stage]
 
-    def serve(self, reports: socket.socket) -> None:
-        pack, note = ticket_format(self._init.topology).pack, self._outputs(OWN).slot.note
-        stage, onward = self._init.stage, self._init.topology.hands_to[self._init.stage]
-        reports.sendall(Report(0, "done", detail=json.dumps(Ready.of(self._stage))).encode())
-        while True:
-            serial, slot, task, _, route = self._inbox.take()
-            if task == Task.EXIT:
-                return
-            ticket = pack(serial, slot, task, stage, route)
-            note[: len(ticket)] = ticket
-            report = self._do(serial, slot, task)
-            reports.sendall(report.encode())
-            for each in onward if report.outcome in PASSED else ():
-                if route[each]:
-                    os.write(self._fds.onward[each, route[each] - 1], ticket)
+    def serve_one(self, reports: socket.socket) -> bool:
+        """Wait for a ticket, answer it and hand it on. Returns False if it is told to exit."""
+        serial, slot, task, _, route = self._inbox.take()
+        if task == Task.EXIT:
+            return False
+        ticket = self._pack(serial, slot, task, self._init.stage, route)
+        self._note[: len(ticket)] = ticket
+        report = self._do(serial, slot, task)
+        reports.sendall(report.encode())
+        for each in self._onward if report.outcome in PASSED else ():
+            if route[each]:
+                os.write(self._fds.onward[each, route[each] - 1], ticket)
+        return True
 
     def _do(self, serial: int, slot: int, task: int) -> Report:
         started, ahead, self._ahead = time.monotonic(), self._ahead, None
@@ -132,7 +132,10 @@ def _work(init: WorkerInit, fds: Descriptors, reports: socket.socket) -> None:
         reports.sendall(_failure(0, error, started).encode())
         return
     with closing(stage):
-        Worker(init, fds, stage).serve(reports)
+        worker = Worker(init, fds, stage)
+        reports.sendall(Report(0, "done", detail=json.dumps(Ready.of(stage))).encode())
+        while worker.serve_one(reports):
+            pass
 
 
 def _outlast(number: signal.Signals) -> None:

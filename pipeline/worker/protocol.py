@@ -87,6 +87,7 @@ class Leg(NamedTuple):
     slot: int
     attempt: int  # the serial of the request's first leg, since it last started over
     done: int  # the stages that it has passed, as bits
+    follows: int  # in a ring: the attempt whose result it still waits for, or 0
     route: bytes
 
 

@@ -5,47 +5,10 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
-from stageline.pipeline.core.state import CacheTensor
 from stageline.pipeline.generation import scheduler as policy
-from stageline.pipeline.generation.scheduler import Grouping, Sequence, Shaping, StepScheduler
-from stageline.pipeline.stages.kv_cache import KvCache
-from stageline.pipeline.stages.step import Action, Sampling, StateLost, Step
-
-CONTEXT = 100
-
-
-def next_token(tokens):
-    return hash(tuple(tokens)) % 1000
-
-
-def continued(prompt, count):
-    tokens = list(prompt)
-    for _ in range(count):
-        tokens.append(next_token(tokens))
-    return tokens
-
-
-def sequence(prompt, count):
-    return Sequence(list(prompt), len(prompt) + count, Sampling(), ())
-
-
-class TokenStage:
-    """A real cache that holds the tokens themselves, and a model that hashes all of them."""
-
-    def __init__(self, rows):
-        self.cache = KvCache([CacheTensor("", "", "int64", 1, 1, True)], rows, CONTEXT)
-
-    def run(self, step):
-        step, cache = Step.decode(step.encode()), self.cache
-        if step.action is Action.FREE:
-            return cache.free(step.rows[0].place)
-        cache.begin(step.rows)
-        (view,), count = cache.views(cache.line_up(step.rows, step.first)), len(step.tokens[0])
-        for own, row, new in zip(view[:, 0, :, 0], step.rows, step.tokens, strict=True):
-            own[row.past : row.past + count] = new
-        cache.commit(step.rows, count)
-        rows = zip(view[:, 0, :, 0], step.rows, strict=True)
-        return [next_token(own[: row.past + count].tolist()) for own, row in rows]
+from stageline.pipeline.generation.scheduler import Grouping, Shaping, StepScheduler
+from stageline.pipeline.stages.step import StateLost
+from tests.support.tokens import CONTEXT, TokenStage, continued, sequence
 
 
 class AnyMixOfSequences(RuleBasedStateMachine):
@@ -139,7 +102,7 @@ def rounds(scheduler, count):
         for batch in batches:
             for each in scheduler.returned(batch):
                 if batch.yields:
-                    scheduler.append(batch, each, 7, now=0)
+                    scheduler.append(batch, each, 77, now=0)
 
 
 def shapes(steps):
@@ -163,6 +126,24 @@ def test_a_cache_is_reused_only_by_a_prompt_that_continues_all_of_it():
     scheduler = StepScheduler(Grouping.of([1], 8), Shaping(1000))
     scheduler.admit(sequence([1, 2, 3], 2))
     list(rounds(scheduler, 3))
-    for prompt, reused in ([1, 2, 3, 9], 0), ([1, 2, 3, 7, 9], 0), ([1, 2, 3, 7, 7, 9], 4):
+    for prompt, reused in ([1, 2, 3, 9], 0), ([1, 2, 3, 77, 9], 0), ([1, 2, 3, 77, 77, 9], 4):
         scheduler.admit(each := sequence(prompt, 1))
         assert each.cached == reused
+
+
+def test_groups_take_turns_to_run_ahead_unless_they_are_about_to_change():
+    scheduler = StepScheduler(Grouping.of([1, 1], 8), Shaping(1000))
+    for each in sequence([1], 50), sequence([2], 4):
+        scheduler.admit(each)
+    list(rounds(scheduler, 1))
+    under_way, followed = deque(scheduler.schedule(0, hurry=False)), []
+    for _ in range(4):
+        for follower in iter(scheduler.run_ahead, None):
+            under_way.append(follower)
+            followed.append(follower.members[0][0].tokens[0])
+        for each in scheduler.returned(oldest := under_way.popleft()):
+            scheduler.append(oldest, each, 77, now=0)
+    assert followed == [1, 2, 1, 2, 1]
+    scheduler.admit(sequence([3], 50))
+    scheduler.returned(under_way.popleft())
+    assert not scheduler.run_ahead()

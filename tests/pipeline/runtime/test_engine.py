@@ -1,6 +1,6 @@
-"""The promise, under any order of events. The slots are real. Workers and threads are played."""
+"""The promise, for any graph of stages on any machines, under any order of events."""
 
-from collections import Counter, deque
+from collections import Counter
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,85 +14,47 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from stageline.pipeline import ConfigError, PipelineFull, PipelineStopped, Result, StageError
 from stageline.pipeline.config.configure import configure
 from stageline.pipeline.core.plan import Device, Host, Part, Placement, Plan, StagePlan, TensorSpec
+from stageline.pipeline.core.topology import FRONT
 from stageline.pipeline.runtime import engine
 from stageline.pipeline.runtime.request import Request
 from stageline.pipeline.runtime.supervisor import State
-from stageline.pipeline.worker.protocol import Report
+from stageline.pipeline.stages.stage import Ran
+from tests.support.played import PlayedDispatcher, PlayedSupervisor, topologies
+
+ROW, REQUEST = 10**4, 10**5  # a value tells its request and its row, and below that a sum
 
 
-def adding(step, replicas, remote):
-    """A plan in which stage i reads tensor i, and writes that plus `step`."""
-    part, stages = Part(str(step), ["x"], ["y"]), []
-    for i, count in enumerate(replicas):
-        device = Device("cpu", site=Host("h:1", Path()) if i == remote else None)
-        stages.append(
-            StagePlan(f"s{i}", part, [Placement(device, [0])] * count, [i], [i + 1], [0, i])
-        )
-    spec = TensorSpec("x", np.dtype(np.int64), (None,))
-    return Plan("p", (spec,), (spec,), (len(replicas),), tuple(stages))
+def summing(step, topology):
+    """A plan in which each stage adds `step` to the sum of its inputs' sums."""
+    stages = []
+    for i, node in enumerate(topology.nodes):
+        site = None if node.machine == FRONT else Host(f"h:{node.machine}", Path())
+        replicas = [Placement(Device("cpu", site=site), [0])] * node.replicas
+        part = Part(str(step), [], [])
+        stages.append(StagePlan(f"s{i}", part, replicas, [*node.reads], [*node.writes]))
+    outputs = [TensorSpec(str(each), np.dtype(np.int64), (None,)) for each in topology.results]
+    return Plan("p", (outputs[0],), tuple(outputs), topology.results, tuple(stages))
 
 
-class PlayedDispatcher:
-    """Acts at once. While it is `slow`, copies wait until they are told to finish."""
-
-    def __init__(self, advance, crashed):
-        self.advance, self.slow, self.copies = advance, False, deque()
-
-    def call(self, action):
-        action()
-        for _ in range(3):  # the real one goes round again when asked to
-            self.advance()
-
-    post = call_or_post = call
-
-    def copy(self, size, job, then, otherwise):
-        if self.slow:
-            self.copies.append(lambda: then(job()))
-        else:
-            then(job())
-
-    def log(self, job):
-        pass
+def add(inputs, step):
+    assert all(np.array_equal(each // ROW, inputs[0] // ROW) for each in inputs)
+    return inputs[0] // ROW * ROW + sum(each % ROW for each in inputs) + step
 
 
-class PlayedWorker:
-    born = 0
-
-    def __init__(self, router, stage, replica):
-        self.router, self.stage, self.replica, self.held = router, stage, replica, deque()
-
-    def send(self, slots):
-        self.held += slots
-
-
-class PlayedSupervisor:
-    def __init__(self, router, *_):
-        self.router, self.state, self.error = router, State.PARKED, None
-        self.stages = [[SimpleNamespace(ready=None)] for _ in router.plan.stages]
-        self.workers, self.dead, self.lost = [], [], set()
-
-    def start(self, on_trial):
-        self.state = State.LOADING if on_trial else State.RUNNING
-        counts = enumerate(self.router.plan.replica_counts)
-        self.dead = [(i, replica) for i, count in counts for replica in range(count)]
-
-    def stop(self):
-        self.state = State.ENDED if self.state in (State.PARKED, State.ENDED) else State.STOPPING
-
-    def restart(self):
-        if (worker := PlayedWorker(self.router, *self.dead.pop(0))).stage not in self.lost:
-            self.workers.append(worker)
-            self.router.attach(worker.stage, worker.replica, worker)
+def expected(topology, x, step):
+    tensors = [x]
+    for node in topology.nodes:
+        tensors.append(add([tensors[each] for each in node.reads], step))
+    return [tensors[each].tolist() for each in topology.results]
 
 
 class AnyOrderOfEvents(RuleBasedStateMachine):
     @initialize(
-        replicas=st.lists(st.sampled_from([1, 1, 2]), min_size=1, max_size=3),
-        remote=st.sampled_from([None, None, 0, 1]),
+        topology=topologies(machines=[FRONT]) | topologies() | topologies(machines=[1, 2, 3]),
         depth=st.integers(1, 3),
         batch=st.sampled_from([0, 0, 2, 3]),
     )
-    def begin(self, replicas, remote, depth, batch):
+    def begin(self, topology, depth, batch):
         self.patches = patch.multiple(
             engine,
             Dispatcher=PlayedDispatcher,
@@ -103,8 +65,8 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
         self.patches.start()
         keys = {"batching": {"max_size": batch}} if batch else {}
         config = configure({"model": "m.onnx", "queue": {"depth": depth}} | keys)
-        self.plan = partial(adding, replicas=replicas, remote=remote)
-        self.supervisors, self.steps = [], 0
+        self.topology, self.plan = topology, partial(summing, topology=topology)
+        self.supervisors, self.steps, self.failing = [], 0, False
         self.engine = engine.Engine(self.plan(1), config, Mock())
         self.dispatcher = self.engine._dispatcher
         self.switch(beside=True)
@@ -113,27 +75,44 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
         self.inputs, self.answers = {}, Counter()  # by request
         self.least_step = {}  # by request: of the plan that served when it was submitted
         self.excuses = {}  # by request: the errors that it may get
-        self.deaths = Counter()  # by request and stage
+        self.deaths = Counter()  # by request
 
     def supervise(self, *arguments):
-        self.supervisors.append(PlayedSupervisor(*arguments))
+        self.supervisors.append(PlayedSupervisor(self.load, *arguments))
         return self.supervisors[-1]
+
+    def load(self, stage):
+        def run(inputs, outputs, upcoming):
+            self.last_run = owners = self.owners(inputs[0])
+            if self.failing:
+                self.excuse(owners if len(owners) == 1 else [], StageError)
+                raise RuntimeError("bad luck")
+            outputs.write([add(inputs, int(stage.part.path))])
+            return Ran("eager")
+
+        return SimpleNamespace(run=run)
 
     def those(self, state):
         return [each for each in self.supervisors if each.state is state]
 
     def workers(self):
-        return [worker for each in self.those(State.RUNNING) for worker in each.workers]
+        return [w for each in self.those(State.RUNNING) for w in each.workers if w.running]
 
     def busy(self):
-        return [worker for worker in self.workers() if worker.held]
+        return [worker for worker in self.workers() if worker.ticket]
+
+    def events(self):
+        return [event for each in self.those(State.RUNNING) for event in each.events()]
+
+    def wires(self):
+        return [(each, ends) for each in self.those(State.RUNNING) for ends in each.wires]
 
     def short_handed(self):
         return [each for each in self.those(State.RUNNING) if each.dead]
 
-    def owners(self, slot):
-        numbers = set(slot.read(0) // 100)
-        return [request for request, x in self.inputs.items() if x[0] // 100 in numbers]
+    def owners(self, tensor):
+        numbers = set(tensor // REQUEST)
+        return [request for request, x in self.inputs.items() if x[0] // REQUEST in numbers]
 
     def excuse(self, requests, error):
         for request in requests:
@@ -145,7 +124,7 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
             self.answers.update([request])
 
         for rows in sizes:
-            x = 100 * len(self.inputs) + np.arange(rows)
+            x = REQUEST * len(self.inputs) + ROW * np.arange(rows)
             request = Request([x], on_answer=count, on_refusal=count)
             self.inputs[request], self.excuses[request] = x, set()
             self.least_step[request] = int(self.engine.plan.stages[0].part.path)
@@ -154,59 +133,52 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
                 self.excuse([request], PipelineFull)
                 self.engine.withdraw(request)
 
+    @precondition(lambda self: self.events())
+    @rule(picks=st.lists(st.integers(0, 7), min_size=1, max_size=5), times=st.integers(1, 4))
+    def things_take_their_course(self, picks, times):
+        for pick in picks * times:
+            if events := self.events():
+                events[pick % len(events)]()
+
     @precondition(lambda self: self.busy())
-    @rule(
-        picks=st.lists(st.integers(0, 5), min_size=1, max_size=4),
-        outcome=st.sampled_from(["eager"] * 4 + ["failed", "lost"]),
-        together=st.integers(1, 3),
-    )
-    def some_workers_finish(self, picks, outcome, together):
-        for turn, pick in enumerate(picks):
-            if busy := self.busy():
-                self.finish(busy[pick % len(busy)], "eager" if turn else outcome, together)
-
-    def finish(self, worker, outcome="eager", together=1):
-        count = min(together, len(worker.held))
-        reports = [self.run(worker, "eager" if i else outcome) for i in range(count)]
-        hear = worker.router.on_reports
-        self.dispatcher.call(partial(hear, worker.stage, worker.replica, reports))
-
-    def run(self, worker, outcome):
-        slot = worker.router.slots[worker.held.popleft()]
-        stage, owners = worker.router.plan.stages[worker.stage], self.owners(slot)
-        assert slot.withdrawn == all(each.answer is not None for each in owners)
-        if slot.withdrawn:
-            return Report(0, "done")
-        if outcome == "eager":
-            slot.write(stage.writes, [slot.read(*stage.reads) + int(stage.part.path)], stage.keep)
-            return Report(0, outcome)
-        self.excuse(owners if len(owners) == 1 and outcome == "failed" else [], StageError)
-        return Report(0, outcome, error="bad luck")
+    @rule(pick=st.integers(0, 5))
+    def some_run_fails(self, pick):
+        self.failing = True
+        self.busy()[pick % len(self.busy())].work()
+        self.failing = False
 
     @precondition(lambda self: self.workers())
-    @rule(pick=st.integers(0, 5), running=st.booleans())
-    def some_worker_dies(self, pick, running):
-        worker = self.workers()[pick % len(self.workers())]
-        if running and worker.held:
-            slot = worker.router.slots[worker.held[0]]
-            stage = worker.router.plan.stages[worker.stage]
-            slot.started = True
-            slot.write(stage.writes, [np.full(7, -1)], stage.keep)  # half-way through its outputs
-            for request in self.owners(slot):
-                self.deaths[request, worker.stage] += 1
-                if self.deaths[request, worker.stage] >= 2:
-                    self.excuse([request], StageError)
-        (supervisor,) = (each for each in self.supervisors if worker in each.workers)
-        supervisor.workers.remove(worker)
-        supervisor.dead.append(post := (worker.stage, worker.replica))
-        self.dispatcher.call(
-            partial(worker.router.detach, *post, Report(0, "dead", error="it died"))
-        )
+    @rule(pick=st.integers(0, 5), in_a_run=st.booleans())
+    def some_worker_dies(self, pick, in_a_run):
+        among = (in_a_run and self.busy()) or self.workers()
+        worker, self.last_run = among[pick % len(among)], []
+        worker.die(in_a_run and worker.ticket)
+        self.suspect(self.inputs if worker.agent else self.last_run)
+
+    def suspect(self, requests):
+        self.deaths.update(list(requests))
+        self.excuse([each for each in requests if self.deaths[each] >= 2], StageError)
+
+    @precondition(lambda self: self.wires())
+    @rule(pick=st.integers(0, 9))
+    def some_link_breaks(self, pick):
+        supervisor, ends = self.wires()[pick % len(self.wires())]
+        if FRONT in ends:
+            for _ in supervisor.workers:  # the front may blame a request for each of them
+                self.suspect(self.inputs)
+            supervisor.lose_host(max(ends))
+        else:
+            supervisor.cut(*ends)
+
+    @precondition(lambda self: self.wires())
+    @rule()
+    def hosts_reach_each_other(self):
+        self.wires()[0][0].link_hosts()
 
     @precondition(lambda self: self.short_handed())
     @rule()
     def restart(self):
-        self.dispatcher.call(self.short_handed()[0].restart)
+        self.short_handed()[0].restart()
 
     @rule()
     def copies_become_slow_or_quick(self):
@@ -231,6 +203,7 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
         (new,) = self.those(State.LOADING)
         while works and new.dead:
             new.restart()
+        new.link_hosts()
         new.state, new.error = (State.RUNNING, None) if works else (State.STOPPING, ConfigError())
         self.dispatcher.call(lambda: None)
 
@@ -255,7 +228,7 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
             self.excuse(self.inputs if how == "end" else [], PipelineStopped)
             self.engine.drain(0 if how == "end" else 600)
         for each in self.short_handed() if how == "give up" else []:
-            for stage in {i for i, _ in each.dead} - {worker.stage for worker in each.workers}:
+            for stage in {i for i, _ in each.dead} - {worker.place[0] for worker in each.workers}:
                 self.excuse(self.inputs, StageError)
                 each.lost.add(stage)
                 self.dispatcher.call(partial(each.router.give_up, stage, "it is gone"))
@@ -265,19 +238,17 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
         for request, times in self.answers.items():
             assert times == 1 and bool(request.id) != bool(request.refusal)
             if isinstance(request.answer, Result):
-                (added,) = set(request.answer[0] - self.inputs[request])
-                step, rest = divmod(added, len(self.engine.plan.stages))
-                assert not rest and self.least_step[request] <= step <= self.steps
+                steps, x = range(self.least_step[request], self.steps + 1), self.inputs[request]
+                answer = [request.answer[i].tolist() for i in range(len(request.answer))]
+                assert answer in [expected(self.topology, x, step) for step in steps]
             elif not (isinstance(request.refusal, PipelineStopped) and self.engine.refusal):
                 assert type(request.refusal or request.answer) in self.excuses[request]
             assert getattr(request.answer, "id", request.id) == request.id
 
     @invariant()
-    def the_bounds_hold_and_no_slot_has_two_owners(self):
+    def the_bound_holds(self):
         open_ = [each for each in self.inputs if each.id and each not in self.answers]
         assert len(open_) <= self.bound * len(self.those(State.RUNNING))
-        held = [(id(worker.router), slot) for worker in self.workers() for slot in worker.held]
-        assert len(held) == len(set(held))
 
     def settle(self):
         while True:
@@ -285,8 +256,8 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
                 self.a_copy_ends(last=False)
             elif self.short_handed():
                 self.restart()
-            elif busy := self.busy():
-                self.finish(busy[0])
+            elif events := self.events():
+                events[0]()
             elif self.those(State.LOADING):
                 self.successor_loads(works=True)
             elif self.those(State.STOPPING):

@@ -1,4 +1,4 @@
-from collections import deque
+from dataclasses import dataclass, field, replace
 from itertools import count
 
 import pytest
@@ -6,77 +6,133 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from stageline.pipeline.runtime.scheduler import Scheduler
+from stageline.pipeline.core.topology import FRONT, Node, Topology
+from stageline.pipeline.runtime.scheduler import Scheduler, depths
+from tests.support.played import topologies
+
+
+@dataclass
+class Played:
+    """A request."""
+
+    turn: int
+    lane: int | None
+    done: set = field(default_factory=set)
+    tickets: dict = field(default_factory=dict)  # by stage: the replica and the serial
+    cancelled: bool = False
+    troubled: bool = False  # it has had a ticket taken back, or may have lost a tensor
 
 
 class AnyOrderOfEvents(RuleBasedStateMachine):
-    """Plays the callers and the workers."""
+    """Plays the callers and the workers of any graph of stages."""
 
     @initialize(
-        replicas=st.lists(st.sampled_from([1, 1, 2, 3]), min_size=1, max_size=4),
+        topology=topologies((1, 1, 2, 3), [FRONT], 6) | topologies((1, 1, 2), most=6),
+        on_ray=st.integers(0, 12),
+        lanes=st.sampled_from([0, 0, 3]),
         depth=st.integers(1, 3),
         slots=st.integers(1, 16),
-        remote=st.sets(st.integers(0, 3), max_size=2),
     )
-    def begin(self, replicas, depth, slots, remote):
-        self.scheduler = Scheduler(replicas, depth, slots, remote)
-        self.depths = [depth, *(max(depth, each) for each in replicas)]
-        for i in remote & set(range(len(replicas))):  # each replica has three tickets under way
-            self.depths[i] = max(self.depths[i], 2 * replicas[i])
-            self.depths[i + 1] = max(self.depths[i + 1], 3 * replicas[i])
-        self.stages = [[deque() for _ in range(each)] for each in replicas]
-        self.turns = count()
-        self.requests = {}  # by slot: the stage that it needs next, and when it joined its line
-        self.cancelled = set()
-        self.last_started = [-1] * len(replicas)
-        self.dead = [(i, r) for i, each in enumerate(replicas) for r in range(each)]
-        self.returned = [set() for _ in replicas]  # by dead workers, and not sent out again yet
-        self.over = [0] * len(replicas)  # what deaths have added to each line
+    def begin(self, topology, on_ray, lanes, depth, slots):
+        self.nodes = [
+            replace(node, on_ray=i == on_ray and not node.remote)
+            for i, node in enumerate(topology.nodes)
+        ]
+        self.topology = replace(topology, nodes=tuple(self.nodes), sequences=bool(lanes))
+        self.scheduler = Scheduler(self.topology, depth, slots, count(1))
+        self.depths, self.lanes, self.turns = depths(self.topology, depth), lanes, count()
+        self.requests, self.last_granted, self.calm = {}, {}, True
+        self.dead = [(i, r) for i, node in enumerate(self.nodes) for r in range(node.replicas)]
         while self.dead:
             self.revive()
 
-    def busy(self):
-        workers = [(i, r) for i, stage in enumerate(self.stages) for r in range(len(stage))]
-        return [(i, r) for i, r in workers if self.stages[i][r]]
+    def runnable(self):
+        return [
+            (slot, stage)
+            for slot, request in self.requests.items()
+            for stage in request.tickets
+            if self.topology.ancestors[stage] <= request.done
+        ]
 
-    def is_sent(self, slot):
-        return any(slot in self.stages[i][r] for i, r in self.busy())
-
-    def release(self, slot):
-        del self.requests[slot]
-        self.cancelled.discard(slot)
-        self.scheduler.release(slot)
-
-    def send(self):
-        tickets = self.scheduler.dispatch()
-        for stage, replica, slot in [(*post, slot) for post in tickets for slot in tickets[post]]:
-            next_stage, turn = self.requests[slot]
-            assert stage == next_stage and slot not in self.cancelled
-            assert (stage, replica) not in self.dead and not self.is_sent(slot)
-            if slot in self.returned[stage]:
-                self.returned[stage].remove(slot)
+    def advance(self):
+        while self.scheduler.landed:
+            slot, complete = self.scheduler.landed.pop(0)
+            request = self.requests[slot]
+            assert complete == (len(request.done) == len(self.nodes))
+            assert not request.tickets, "no worker has a request that has landed"
+            if complete or request.cancelled:
+                self.scheduler.take_out(slot)
+                self.scheduler.release(slot)
+                del self.requests[slot]
             else:
-                assert turn > self.last_started[stage], "requests leave each line once, in order"
-                assert not self.returned[stage], "those that came back go first"
-                self.last_started[stage] = turn
-            self.stages[stage][replica].append(slot)
+                self.scheduler.start_over(slot, afresh=True)
+                request.done.clear()
+        for leg in self.scheduler.dispatch():
+            request = self.requests[leg.slot]
+            assert not request.cancelled and leg.done == sum(1 << each for each in request.done)
+            route = {stage: each - 1 for stage, each in enumerate(leg.route) if each}
+            for stage, replica in route.items():
+                assert stage not in {*request.done, *request.tickets}, "each stage runs it once"
+                assert self.topology.ancestors[stage] <= {*request.done, *route}
+                assert (stage, replica) not in self.dead
+                request.tickets[stage] = replica, leg.serial
+                self.check_turn(request, stage, replica)
+
+    def check_turn(self, request, stage, replica):
+        if self.calm and request.lane is not None:
+            assert replica == request.lane % self.nodes[stage].replicas
+        line = (stage, None if self.topology.in_order[stage] else request.lane)
+        if (self.topology.in_order[stage] or self.lanes) and not request.troubled:
+            assert request.turn > self.last_granted.get(line, -1), "requests keep their order"
+            self.last_granted[line] = request.turn
+
+    def take_back(self, request, stage):
+        """With the tickets that the stage would have handed on."""
+        del request.tickets[stage]
+        request.troubled = True
+        for each in self.topology.hands_to[stage]:
+            if each in request.tickets:
+                self.take_back(request, each)
+
+    def finish(self, slot, stage, succeeded):
+        request = self.requests[slot]
+        replica, serial = request.tickets[stage]
+        assert self.scheduler.finish(stage, replica, slot, serial, succeeded, seconds=0)
+        assert not self.scheduler.finish(stage, replica, slot, serial, succeeded, seconds=0)
+        if succeeded:
+            del request.tickets[stage]
+            request.done.add(stage)
+        else:
+            self.take_back(request, stage)
+            self.recall(slot)
+
+    def recall(self, slot):
+        """Hosts answer the tickets whose inputs will never come."""
+        request = self.requests[slot]
+        for stage in sorted(request.tickets):
+            if stage in request.tickets and self.nodes[stage].machine != FRONT:
+                self.finish(slot, stage, succeeded=False)
 
     @rule(times=st.integers(1, 5))
     def submit(self, times):
         for _ in range(times):
             if (slot := self.scheduler.claim()) is not None:
                 assert slot not in self.requests, "a slot has one owner"
-                self.requests[slot] = 0, next(self.turns)
-                self.scheduler.submit(slot)
-                self.send()
+                turn = next(self.turns)
+                self.requests[slot] = Played(turn, turn % self.lanes if self.lanes else None)
+                self.scheduler.submit(slot, self.requests[slot].lane)
+                self.advance()
 
-    @precondition(lambda self: self.busy())
-    @rule(data=st.data(), succeeded=st.sampled_from([True, True, True, False]))
-    def some_worker_finishes(self, data, succeeded):
-        stage, replica = data.draw(st.sampled_from(self.busy()))
-        for _ in range(data.draw(st.integers(1, len(self.stages[stage][replica])))):
-            self.finish(stage, replica, succeeded)
-        self.send()
+    @precondition(lambda self: self.runnable())
+    @rule(picks=st.lists(st.integers(0, 9), min_size=1, max_size=6), fails=st.integers(0, 20))
+    def some_workers_finish(self, picks, fails):
+        for i, pick in enumerate(picks):
+            if runnable := self.runnable():
+                slot, stage = runnable[pick % len(runnable)]
+                self.finish(slot, stage, succeeded=i != fails)
+                if i == fails:
+                    self.give_up(slot)
+                self.advance()
 
     @precondition(lambda self: not self.dead)
     @rule()
@@ -86,65 +142,52 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
             self.run_empty()
 
     def run_empty(self):
-        while busy := self.busy():
-            self.finish(*busy[0], succeeded=True)
-            self.send()
+        while runnable := self.runnable():
+            self.finish(*runnable[0], succeeded=True)
+            self.advance()
 
-    def finish(self, stage, replica, succeeded):
-        slot, out = self.scheduler.finish(stage, replica, succeeded, seconds=0)
-        assert slot == self.stages[stage][replica].popleft()
-        assert out == (not succeeded or slot in self.cancelled or stage == len(self.stages) - 1)
-        self.requests[slot] = stage + 1, next(self.turns)
-        if out:
-            self.release(slot)
-
-    @rule(data=st.data(), evict=st.booleans())
-    def some_worker_dies(self, data, evict):
-        stage = data.draw(st.sampled_from(range(len(self.stages))))
-        replica = data.draw(st.sampled_from(range(len(self.stages[stage]))))
-        if (stage, replica) in self.dead:
+    @rule(pick=st.integers(0, 17))
+    def some_worker_dies(self, pick):
+        workers = [(i, r) for i, node in enumerate(self.nodes) for r in range(node.replicas)]
+        if (worker := workers[pick % len(workers)]) in self.dead:
             return
-        held, self.stages[stage][replica] = list(self.stages[stage][replica]), deque()
-        self.dead.append((stage, replica))
-        out = self.scheduler.leave(stage, replica, evict)
-        assert set(out) == {*held[:evict], *self.cancelled.intersection(held)}
-        self.returned[stage] |= set(held) - set(out)
-        self.over[stage] = len(self.stages[stage])
-        self.send()
-        for slot in out:
-            self.release(slot)
+        (stage, replica), self.calm = worker, False
+        self.dead.append(worker)
+        held = {s for s, r in self.requests.items() if r.tickets.get(stage, [-1])[0] == replica}
+        assert set(self.scheduler.leave(stage, replica)) == held
+        for slot in held:
+            self.take_back(self.requests[slot], stage)
+            if self.nodes[stage].machine != FRONT:
+                self.scheduler.halt(slot)
+                self.recall(slot)
+        self.advance()
 
     @precondition(lambda self: self.dead)
     @rule()
     def revive(self):
         self.scheduler.join(*self.dead.pop(0))
-        self.send()
+        self.advance()
 
-    @precondition(lambda self: self.requests.keys() - self.cancelled)
-    @rule(data=st.data())
-    def cancel(self, data):
-        slot = data.draw(st.sampled_from(sorted(self.requests.keys() - self.cancelled)))
-        with_a_worker = self.is_sent(slot)
-        freed = self.scheduler.cancel(slot)
-        assert freed != with_a_worker
-        if freed:
-            self.returned[self.requests.pop(slot)[0]].discard(slot)
-        else:
-            self.cancelled.add(slot)
-        self.send()
+    @precondition(lambda self: self.requests)
+    @rule(pick=st.integers(0, 15))
+    def cancel(self, pick):
+        self.give_up([*self.requests][pick % len(self.requests)])
+        self.advance()
+
+    def give_up(self, slot):
+        self.requests[slot].cancelled = True
+        self.scheduler.cancel(slot)
+        self.recall(slot)
 
     @invariant()
     def queues_are_bounded(self):
-        for i, workers in enumerate(self.stages):
-            here = sum(next_stage == i for next_stage, _ in self.requests.values())
-            assert here - sum(map(bool, workers)) == self.scheduler.queued(i)
-            assert self.scheduler.queued(i) <= self.depths[i] + self.over[i]
+        for stage, depth in enumerate(self.depths):
+            spare = self.nodes[stage].replicas  # a worker's place outlasts a ticket that is not due
+            assert not self.calm or self.scheduler.queued(stage) <= depth + spare
 
     @invariant()
-    def a_stage_rests_only_for_lack_of_work_or_room(self):
-        for i, workers in enumerate(self.stages):
-            if self.scheduler.queued(i) and self.scheduler.workers(i) and not any(workers):
-                assert self.scheduler.queued(i + 1) >= self.depths[i + 1]
+    def nothing_waits_unless_a_worker_is_busy_or_missing(self):
+        assert not self.requests or self.dead or self.runnable()
 
     def teardown(self):
         while self.dead:
@@ -157,15 +200,37 @@ TestScheduler = AnyOrderOfEvents.TestCase
 TestScheduler.settings = settings(derandomize=True, deadline=None, max_examples=200)
 
 
+def staffed(*nodes, depth=4):
+    scheduler = Scheduler(Topology(1, (len(nodes),), nodes), depth, 32, count(1))
+    for stage, node in enumerate(nodes):
+        for replica in range(node.replicas):
+            scheduler.join(stage, replica)
+    return scheduler
+
+
+def test_a_lone_request_gets_a_fork_its_branches_and_their_join_in_one_leg():
+    scheduler = staffed(Node((0,), (1,)), Node((1,), (2,)), Node((1,), (3,)), Node((2, 3), (4,)))
+    scheduler.submit(scheduler.claim())
+    assert [leg.route for leg in scheduler.dispatch()] == [bytes([1, 1, 1, 1])]
+
+
+def test_a_quick_branch_runs_no_further_ahead_than_the_join_has_places():
+    scheduler, passed = staffed(Node((0,), (1,)), Node((0,), (2,)), Node((1, 2), (3,)), depth=2), 0
+    while (slot := scheduler.claim()) is not None:
+        scheduler.submit(slot)
+        for leg in scheduler.dispatch():
+            passed += bool(leg.route[0] and scheduler.finish(0, 0, leg.slot, leg.serial, True, 1))
+    assert passed == 3 and len(scheduler.free) == 32 - 3
+
+
 @pytest.mark.parametrize(("replicas", "seconds", "held"), [(1, 0, 9), (1, 0.01, 2), (2, 0, 2)])
 def test_only_a_quick_and_lone_worker_holds_many_tickets(replicas, seconds, held):
-    scheduler = Scheduler([replicas], depth=9, slots=16)
-    for replica in range(replicas):
-        scheduler.join(0, replica)
+    scheduler = staffed(Node((0,), (1,), replicas), depth=9)
     for _ in range(8):
-        scheduler.submit(scheduler.claim())
-        scheduler.dispatch()
-        scheduler.release(scheduler.finish(0, 0, True, seconds)[0])
+        scheduler.submit(slot := scheduler.claim())
+        (leg,) = scheduler.dispatch()
+        scheduler.finish(0, 0, slot, leg.serial, True, seconds)
+        scheduler.take_out(slot)
     for _ in range(9):
         scheduler.submit(scheduler.claim())
-    assert len(scheduler.dispatch()[0, 0]) == held
+    assert [leg.route for leg in scheduler.dispatch()].count(b"\1") == held

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from stageline.pipeline.stages.sampling import NO_TOKEN, sample
-from stageline.pipeline.stages.step import Sampling
+from stageline.pipeline.stages.sampling import sample
+from stageline.pipeline.stages.step import NO_TOKEN, Sampling
 
 SHARES = np.array([0.1, 0.4, 0.0, 0.3, 0.2])
 with np.errstate(divide="ignore"):
