@@ -103,7 +103,7 @@ class GenerationLoop(Sequencer):
 
     @property
     def _may_run_ahead(self) -> bool:
-        """A follower has to reach the router while that has its leader. Logits take long to leave."""
+        """A follower has to find its leader in the router, which logits are slow to leave."""
         if not self._router.topology.ring or self._outbox or not self._router.has_room:
             return False
         return not any(each.on_logits for each in self._open.values())

@@ -1,6 +1,7 @@
 """The commands, as real processes."""
 
 import math
+import os
 import re
 import socket
 import subprocess
@@ -11,7 +12,8 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 import grpc
 import yaml
@@ -156,9 +158,11 @@ class WorkerServer:
 class Relay:
     """A TCP proxy before a server of ours, which can stall, or break just as a reply comes."""
 
-    def __init__(self, address, bytes_per_second=math.inf):
+    def __init__(self, address, bytes_per_second=math.inf, peer=None):
+        """`peer` is the pid of one client, which is counted and can be barred on its own."""
         self.sent = 0  # bytes towards the server
         self._speed = bytes_per_second
+        self.sent_by_peer, self._peer, self._peers_own, self._barred = 0, peer, [], False
         self.lose_reply = threading.Event()
         self.stall_after = math.inf  # bytes of replies, until `flowing` is set
         self.flowing = threading.Event()
@@ -171,10 +175,23 @@ class Relay:
         self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
 
+    @contextmanager
+    def barring(self):
+        """Break the peer's connections, and refuse it new ones."""
+        self._barred = True
+        for client in self._peers_own:
+            with suppress(OSError):
+                client.shutdown(socket.SHUT_RDWR)
+        yield
+        self._barred = False
+
     def _accept(self):
         with suppress(OSError):
             while client := self._listener.accept()[0]:
+                self._peers_own += [client] * (peers := _comes_from(self._peer, client))
                 try:
+                    if peers and self._barred:
+                        raise ConnectionRefusedError
                     server = socket.create_connection(self._server)
                 except ConnectionError:
                     client.close()
@@ -190,11 +207,23 @@ class Relay:
                     self.lose_reply.clear()
                     break
                 self.sent += len(data) * (not replies)
+                self.sent_by_peer += len(data) * (source in self._peers_own)
                 time.sleep(len(data) / self._speed)
                 self.stall_after -= len(data) * replies
                 if replies and self.stall_after < 0:
                     self.flowing.wait()
                 target.sendall(data)
+
+
+def _comes_from(pid, connection):
+    with suppress(OSError):
+        ends = [
+            f"0100007F:{end()[1]:04X}" for end in (connection.getpeername, connection.getsockname)
+        ]
+        rows = map(str.split, Path("/proc/net/tcp").read_text().splitlines())
+        names = tuple(f"socket:[{row[9]}]" for row in rows if row[1:3] == ends)
+        return any(os.path.realpath(fd).endswith(names) for fd in Path(f"/proc/{pid}/fd").iterdir())
+    return False
 
 
 def _has_message(frames):

@@ -1,6 +1,7 @@
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from itertools import islice
 
 import numpy as np
@@ -26,6 +27,7 @@ from tests.support.decoders import (
     write_decoder,
 )
 from tests.support.observe import eventually, metric, paused, pids
+from tests.support.serving import Relay
 
 
 def config_of(path, *stages, **generate):
@@ -104,6 +106,27 @@ def test_a_remote_stage_keeps_its_cache_and_gets_it_back_after_its_host_has_died
     serve_worker("--listen", worker.address)
     assert first + ids(answer) == plain_loop(path, "over there", 150)
     pipeline.stop()
+
+
+@pytest.mark.parametrize(("family", "hosts"), [("fused", [0, 1]), ("plain", [0, 0])])
+def test_on_hosts_alone_tokens_go_round_through_kills_and_cut_links(
+    start, serve_worker, tmp_path, family, hosts
+):
+    path, workers = write_decoder(tmp_path, family), [serve_worker() for _ in set(hosts)]
+    with closing(Relay(workers[0].address, peer=workers[-1].process.pid)) as relay:
+        config = workers[0].hosting(config_of(path, {"until": cut(1)}, {}), 0, relay.address)
+        pipeline = start(workers[-1].hosting(config, 1, None if any(hosts) else relay.address))
+        before = relay.sent_by_peer
+        assert ids(pipeline.generate("round", max_tokens=150)) == plain_loop(path, "round", 150)
+        assert (relay.sent_by_peer - before > 500) == any(hosts)
+        check_mix(pipeline, path)
+        victims = dict(zip((2, 13), pids(pipeline), strict=True))
+        check_mix(
+            pipeline, path, 18, lambda n: n in victims and os.kill(victims[n], signal.SIGKILL)
+        )
+        with ExitStack() as stack:
+            check_mix(pipeline, path, 9, lambda n: n == 4 and stack.enter_context(relay.barring()))
+        pipeline.stop()
 
 
 def test_seeds_stop_strings_end_tokens_and_the_next_turn(start, tmp_path):

@@ -1,0 +1,95 @@
+"""Tensors between two real `stageline worker` processes."""
+
+import os
+import signal
+from contextlib import ExitStack, closing
+
+import numpy as np
+import pytest
+
+from tests.support.links import certify
+from tests.support.observe import eventually, metric, pids
+from tests.support.serving import Relay
+
+SIZE = 4096
+BYTES = 4 * SIZE
+
+# The last stage reads what every other has made.
+CHAIN = (
+    f"""g (float[{SIZE}] x) => (y) {{ a = Neg(x) b = Add(a, a) c = Abs(b) y = Sum(a, b, c, c) }}"""
+)
+
+
+def check(pipeline, count=100, during=lambda n: None):
+    items = ({"x": np.full(SIZE, n, np.float32)} for n in range(count))
+    for n, result in zip(range(count), pipeline.stream(items), strict=True):
+        assert (result[0] == n).all()
+        during(n)
+
+
+@pytest.fixture
+def linked(start, serve_worker, model):
+    """Starts stages on two hosts, of which the second is behind a relay that knows the first."""
+    with ExitStack() as stack:
+
+        def started(hosts, flags=(), barred=False, **workers):
+            first, second = serve_worker(*flags), serve_worker(*flags)
+            relay = stack.enter_context(closing(Relay(second.address, peer=first.process.pid)))
+            stages = [*({"until": name} for name in "abc"[: len(hosts) - 1]), {}]
+            config = {"model": str(model(CHAIN)), "stages": stages}
+            for stage, host in enumerate(hosts):
+                if host:
+                    config = first.hosting(config, stage, [first, relay][host - 1].address)
+            config["workers"] |= workers
+            if barred:
+                stack.enter_context(relay.barring())
+            stack.callback((pipeline := start(config)).stop, timeout=0)
+            if not barred:
+                eventually(
+                    lambda: pipeline.infer({"x": np.ones(SIZE)}) and relay.sent_by_peer > BYTES
+                )
+            return pipeline, first, relay
+
+        yield started
+
+
+def traffic(pipeline, relay):
+    """Tensors for each request that reach the second host: from the first, and from the front."""
+    peer, total = relay.sent_by_peer, relay.sent
+    check(pipeline)
+    peer, total = relay.sent_by_peer - peer, relay.sent - total
+    return [round(each / (100 * BYTES)) for each in (peer, total - peer)]
+
+
+@pytest.mark.parametrize(
+    ("hosts", "tensors"), [([1, 2, 2, 2], [1, 0]), ([1, 2, 1, 2], [2, 0]), ([0, 1, 0, 2], [1, 2])]
+)
+def test_each_tensor_goes_once_and_straight_to_each_host_that_needs_it(linked, hosts, tensors):
+    pipeline, _, relay = linked(hosts)
+    assert traffic(pipeline, relay) == tensors
+
+
+def test_hosts_use_tls_with_each_other(linked, tmp_path):
+    authority, own = certify(tmp_path, "127.0.0.1")
+    (tmp_path / "ca.pem").write_bytes(authority)
+    pipeline, _, relay = linked([1, 2], ["--cert", own, "--key", own], ca=tmp_path / "ca.pem")
+    assert traffic(pipeline, relay) == [1, 0]
+
+
+def test_the_front_relays_between_hosts_that_cannot_meet_and_says_so_once(linked, caplog):
+    pipeline, first, relay = linked([1, 2], barred=True)
+    assert traffic(pipeline, relay) == [0, 1]
+    eventually(lambda: "relays" in caplog.text)
+    (warning,) = (each for each in caplog.messages if "relays" in each)
+    assert f"the link from {first.address} to {relay.address}" in warning
+
+
+def test_a_link_that_is_cut_and_comes_back_loses_nothing(linked):
+    pipeline, _, relay = linked([1, 2, 1, 2])
+    with ExitStack() as stack:
+        check(pipeline, 200, lambda n: n == 50 and stack.enter_context(relay.barring()))
+        assert traffic(pipeline, relay) == [0, 2]
+    eventually(lambda: traffic(pipeline, relay) == [2, 0])
+    assert metric(pipeline.metrics(), "worker_restarts_total") == 0
+    victims = dict(zip((20, 120, 220, 320), pids(pipeline), strict=True))
+    check(pipeline, 400, lambda n: n in victims and os.kill(victims[n], signal.SIGKILL))
