@@ -19,7 +19,7 @@ from stageline.pipeline.partition.search import SLOWEST, TOTAL, balance_linked, 
 Goal = Literal["throughput", "latency"]
 
 _FINALISTS = 12  # for each thread count and batch size
-_EXHAUSTIVE, _BEAM = 256, 16  # with more ways to choose among the workers, the search has a beam
+_EXHAUSTIVE, _BEAM = 512, 16  # with more tips that a line can have, the search has a beam
 
 
 class Setting(NamedTuple):
@@ -164,8 +164,8 @@ class LayoutSearch:
 
     def _finalists(self, setting: Setting) -> list[list[Workers]]:
         start, places = _Tip((0,) * len(self._groups), None), len(self._costs.places.at)
-        ways = math.prod(len(group.devices) + 1 for group in self._groups)
-        beam = _BEAM if ways > _EXHAUSTIVE else None
+        tips = math.prod(len(group.devices) + 1 for group in self._groups)
+        beam = _BEAM if tips * len({group.site for group in self._groups}) > _EXHAUSTIVE else None
         lines = search(start, partial(self._next_stages, setting), places, self._combine, beam)
         # This ranking ignores that workers compete for cores, so the shortest lines stay in too.
         ranked = [line.stages for line in sorted(lines, key=lambda line: line.cost)]

@@ -21,7 +21,7 @@ from stageline.pipeline.remote.stage import RemoteStage
 from stageline.pipeline.stages.stage import ArrayOutputs
 
 _PINGS = 5
-_PIECES = 2, 8, 32, 128  # ever more are sent, until that takes long enough to tell the rate
+_PIECES = 8, 32, 128  # ever more are sent, until that takes long enough to tell the rate
 _ENOUGH_SECONDS = 0.025
 _ENOUGH_DELAYS = 16  # since TCP takes some round trips to reach its rate
 
@@ -77,8 +77,8 @@ def _measure_hosts(
         return pinger.time([(each, pieces * (each == ends[1])) for each in way])
 
     def measure(group: Sequence[Ends]) -> None:
-        """All the delays first, since a link's rate is measured by filling it."""
-        empty = [*pool.map(lambda ends: min(trip(ends, 0) for _ in range(_PINGS)), group)]
+        """The delays first and one at a time, since anything else under way would add to them."""
+        empty = [_least(partial(trip, ends, 0)) for ends in group]
         links.update(zip(group, [*pool.map(speed, group, empty)], strict=True))
 
     def speed(ends: Ends, empty: float) -> LinkSpeed:
@@ -102,6 +102,13 @@ def _measure_hosts(
     except OSError as error:
         raise Unavailable(f"cannot measure the links: {error}") from error
     return links
+
+
+def _least(trip: Callable[[], float]) -> float:
+    seconds = [trip(), trip()]
+    while len(seconds) < _PINGS and sum(seconds) < _ENOUGH_SECONDS:
+        seconds.append(trip())
+    return min(seconds)
 
 
 def _seconds_per_piece(trip: Callable[[int], float], empty: float, delay: float) -> float:
