@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from stageline.common import errors
 
-_LIBRARIES = "numpy", "onnx", "onnx_ir", "onnxruntime", "safetensors"
+_LIBRARIES = "numpy", "onnx", "onnx_ir", "onnxruntime", "safetensors", "tokenizers"
 _BLOCK, _READ = 8 << 20, 256 << 10
 _MAX_THREADS = 16
 
@@ -44,12 +44,16 @@ class SourceFile:
 
 
 def code_digest() -> str:
-    """Of Stageline's source, which may be an edited checkout, and of its libraries' versions."""
+    """Of Stageline's source, which may be an edited checkout, and of its libraries' versions.
+
+    Raises OSError, as for code in a ZIP file.
+    """
     digest = hashlib.sha256(repr([*map(_installed, _LIBRARIES)]).encode())
+    suffix = Path(__file__).suffix  # an install may have only bytecode
     for package in Path(errors.__file__).parent, Path(__file__).parents[1]:
-        for folder, inner, names in os.walk(package):
+        for folder, inner, names in os.walk(package, onerror=_raise):
             inner[:] = sorted({*inner} - {"__pycache__"})
-            for name in sorted(name for name in names if name.endswith(".py")):
+            for name in sorted(name for name in names if name.endswith(suffix)):
                 digest.update(name.encode() + Path(folder, name).read_bytes())
     return digest.hexdigest()
 
@@ -60,6 +64,10 @@ def in_parallel(work: Callable[[Item], Value], items: Sequence[Item]) -> list[Va
         return [*map(work, items)]
     with ThreadPoolExecutor(threads) as pool:
         return [*pool.map(work, items)]
+
+
+def _raise(error: OSError) -> None:
+    raise error
 
 
 def _status(path: Path) -> tuple[int, ...] | None:

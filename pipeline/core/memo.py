@@ -1,4 +1,4 @@
-"""What takes ONNX to work out, kept on disk with its files so that the next start can do without.
+"""The slow steps of a start, above all those that take ONNX, kept on disk with their files.
 
 An entry's name is the digest of its key, of the bytes of the files that it was made from, and of
 the code that made it. So it is never outdated, only unused, and the least recently used give way.
@@ -122,6 +122,7 @@ def _store(entry: Path, value: object, files: Sequence[Path]) -> None:
     entry.parent.mkdir(0o700, parents=True, exist_ok=True)
     if size > (room := min(MAX_BYTES, shutil.disk_usage(entry.parent).free // 2)):
         raise OSError(f"{size:,} bytes are too many, with room for {room:,}")
+    _trim(entry.parent, MAX_BYTES - size)  # first, since this process may not live to do it after
     fd, partial = tempfile.mkstemp(dir=entry.parent)  # only its owner can read it
     try:
         with os.fdopen(fd, "wb") as target, zipfile.ZipFile(target, "w") as archive:
@@ -133,10 +134,10 @@ def _store(entry: Path, value: object, files: Sequence[Path]) -> None:
         Path(partial).replace(entry)
     finally:
         Path(partial).unlink(missing_ok=True)
-    _trim(entry.parent)
+    _trim(entry.parent, MAX_BYTES)
 
 
-def _trim(root: Path) -> None:
+def _trim(root: Path, limit: float) -> None:
     """What a killed process left half written ages and goes like any entry."""
     found = []
     for path in root.iterdir():
@@ -145,6 +146,6 @@ def _trim(root: Path) -> None:
     total = 0
     for count, (status, path) in enumerate(sorted(found, key=lambda each: -each[0].st_mtime_ns)):
         total += status.st_size
-        if total > MAX_BYTES or count >= MAX_ENTRIES:
+        if total > limit or count >= MAX_ENTRIES:
             with suppress(OSError):
                 path.unlink()

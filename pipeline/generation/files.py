@@ -3,11 +3,14 @@
 import json
 import logging
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from stageline.common.errors import ConfigError
+from stageline.pipeline.core.fingerprint import SourceFile
 from stageline.pipeline.core.hub import fetch, find_near
+from stageline.pipeline.core.memo import remember
 from stageline.pipeline.core.state import TextFormat
 
 _Folder = tuple[str, str]  # a source, and a folder relative to the one that it is in
@@ -59,8 +62,9 @@ def find_files(model_source: str, tokenizer: str | None) -> ModelFiles:
     special = _special_tokens(_settings(folders, "special_tokens_map.json"))
     special |= _special_tokens(_settings(folders, "tokenizer_config.json"))
     ends = {id for each in (generation, genai, config, language) for id in each.ids("eos_token_id")}
-    if "eos_token" in special and (end := _id_of(special["eos_token"], path)) is not None:
-        ends.add(end)
+    if token := special.get("eos_token"):
+        end = remember(("token id", token), partial(_id_of, token, path), [SourceFile(path)])
+        ends |= set() if end is None else {end}
     if not ends:
         log.warning(
             "no file names an end token for %s, so its answers end only at their length or at a "

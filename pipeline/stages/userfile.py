@@ -7,17 +7,26 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import NoReturn
 
 from stageline.common.errors import ConfigError, InputError
 
 
+class _SourceLoader(SourceFileLoader):
+    """Python would run old bytecode after an edit that keeps the file's size and its second."""
+
+    def get_code(self, fullname: str) -> CodeType:
+        return self.source_to_code(self.get_data(self.path), self.path)
+
+
 @cache
 def import_file(path: str) -> ModuleType:
-    """Like a script, the file can import its neighbours."""
-    spec = importlib.util.spec_from_file_location(f"stage_{Path(path).stem}", path)
+    """Like a script, the file is compiled anew and can import its neighbours."""
+    name = f"stage_{Path(path).stem}"
+    spec = importlib.util.spec_from_file_location(name, path, loader=_SourceLoader(name, path))
     if not Path(path).is_file() or spec is None or spec.loader is None:
         raise ConfigError(f"there is no Python file {path}")
     sys.path.insert(0, str(Path(path).parent))

@@ -87,12 +87,23 @@ def test_the_code_includes_every_module_and_the_versions_of_libraries(tmp_path, 
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(fingerprint, "_LIBRARIES", ["library"])
     monkeypatch.setattr(fingerprint, "__file__", tmp_path / "pipeline/core/fingerprint.py")
+    (tmp_path / "pipeline").mkdir()
     digests = set()
     for name in "library/__init__.py", "library-2.dist-info/RECORD", *["pipeline/a/b/c.py"] * 2:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(str(len(digests)))
         digests.add(code_digest())
     assert len(digests) == 4 and code_digest() in digests
+
+
+def test_code_without_source_counts_by_its_bytecode_or_gets_no_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(fingerprint, "__file__", tmp_path / "pipeline/core/fingerprint.pyc")
+    with pytest.raises(OSError):  # as in a ZIP file
+        code_digest()
+    (tmp_path / "pipeline").mkdir()
+    before = code_digest()
+    (tmp_path / "pipeline/a.pyc").write_text("newer")
+    assert code_digest() != before
 
 
 def test_damage_anywhere_in_an_entry_costs_only_time(is_made, monkeypatch):
@@ -138,6 +149,26 @@ def test_the_least_recently_used_gives_way(is_made, monkeypatch, bound):
 
     assert [*map(later, "abacab")] == [True, True, False, True, False, True]
     assert len(entries()) == 2
+
+
+def test_room_is_made_first_so_killed_starts_do_not_fill_the_disk(is_made, monkeypatch):
+    def killed(source, *_):
+        sizes.append(sum(entry.stat().st_size for entry in entries()))
+        (cache.folder(memo.KIND) / f"half{len(sizes)}").write_bytes(source.read())
+        raise OSError
+
+    sizes = []
+    monkeypatch.setattr(memo, "MAX_BYTES", 2.5 * len(CONTENT))
+    monkeypatch.setattr(shutil, "copyfileobj", killed)
+    assert all(is_made() for _ in range(5))
+    assert max(sizes) + len(CONTENT) <= memo.MAX_BYTES
+
+
+def test_an_entry_that_is_evicted_while_it_is_read_stays_whole(is_made, monkeypatch):
+    is_made()
+    extract = memo._extract
+    monkeypatch.setattr(memo, "_extract", lambda *a: entries()[0].unlink() or extract(*a))
+    assert not is_made() and not entries()
 
 
 def test_what_is_larger_than_the_cache_is_not_kept_or_even_read(is_made, tmp_path, monkeypatch):

@@ -37,6 +37,18 @@ def test_the_builders_files(tmp_path):
     assert text.special_tokens == {"eos_token": "</s>"}
 
 
+def test_the_end_tokens_id_is_looked_up_once_for_each_tokenizer_and_token(tmp_path, monkeypatch):
+    def ends(tokenizer, token):
+        files = {"tokenizer.json": tokenizer, "tokenizer_config.json": {"eos_token": token}}
+        return find(tmp_path, files).text.end_tokens
+
+    renamed = json.loads(json.dumps(unigram()).replace("</s>", "<//>"))
+    for _ in range(2):
+        assert ends(unigram(), "</s>") == ends(renamed, "<//>") == (EOS,)
+        assert ends(unigram(), "<//>") == ends(renamed, "</s>") == ()
+        monkeypatch.setattr("stageline.pipeline.generation.files._id_of", lambda *_: pytest.fail())
+
+
 def test_files_in_the_folder_above(tmp_path):
     named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "chat"}]
     sizes = {"max_position_embeddings": 32, "hidden_size": 24, "num_attention_heads": 3}

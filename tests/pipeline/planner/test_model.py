@@ -2,6 +2,7 @@
 
 import json
 import os
+import py_compile
 import shutil
 import signal
 import subprocess
@@ -134,6 +135,27 @@ def test_each_setting_that_bears_on_the_cuts_is_noticed(planner, path):
         planner(path, stages=[{"until": "a", "memory": "1KiB"}, {}])
 
 
+def test_other_cores_are_noticed(planner, path, monkeypatch):
+    found = devices.find_devices("cpu")
+    for cores, quota in (2, 2), (4, 4), (4, 2):
+        machine = found._replace(cores=[*range(cores)], quota=quota)
+        monkeypatch.setattr(devices, "find_devices", lambda _, machine=machine: machine)
+        assert planner.cuts(path, devices=["cpu"] * 2)
+
+
+def test_another_host_or_another_device_there_is_noticed(planner, path, tmp_path, monkeypatch):
+    found = devices.find_devices("cpu")
+    other = found._replace(devices=[found.devices[0]._replace(name="another")])
+
+    def cuts(host, machine):
+        monkeypatch.setattr(devices.remote, "survey", lambda *_: machine)
+        stages = [{"until": "a"}, {"host": host}]
+        return planner.cuts(path, stages=stages, workers={"token_file": tmp_path / "token"})
+
+    assert cuts("a:1", found) and cuts("b:1", found) and cuts("a:1", other)
+    assert not cuts("a:1", found)
+
+
 @pytest.mark.parametrize("change", [{"name": "another"}, {"driver": "newer"}, {"memory": 1 << 30}])
 def test_another_device_is_noticed(planner, path, monkeypatch, change):
     planner(path, devices=["cpu"] * 2)
@@ -173,6 +195,16 @@ def test_a_python_stage_is_called_anew_while_the_model_is_not_cut_anew(planner, 
         (tmp_path / "names.py").write_text(f"OUTPUT = {name!r}")
         assert planner(path, **keys).outputs[0].name == name
     assert not planner.has_cut
+
+
+def test_python_is_noticed_in_a_file_of_the_same_size_and_time(start, tmp_path):
+    (file := tmp_path / "last.py").write_text("N = 1\ndef last(x): return {'y': x * N}")
+    before = file.stat()
+    py_compile.compile(file, invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP)
+    file.write_text(file.read_text().replace("N = 1", "N = 2"))
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    pipeline = start({"stages": [{"python": f"{tmp_path}/last.py:last"}], "sample": {"x": X}})
+    np.testing.assert_array_equal(pipeline.infer({"x": X})[0], 2 * X)
 
 
 def test_a_pipeline_outlives_its_entries_and_leaves_them_as_they_were(start, planner, path):
