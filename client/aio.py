@@ -20,7 +20,7 @@ from numpy.typing import ArrayLike
 from stageline.client.connection import Connection, Rpc
 from stageline.client.generation import RemoteGeneration
 from stageline.client.sequence import ClientSequence
-from stageline.client.steps import Call, Pause, Steps, Value
+from stageline.client.steps import Call, Infer, Pause, Steps, Value
 from stageline.client.stream import RemoteStream
 from stageline.common.arrays import Inputs
 from stageline.common.errors import InputError, StageError
@@ -29,6 +29,7 @@ from stageline.common.result import Result
 from stageline.common.stream import Answer, check_source
 from stageline.common.waiting import RUN_TIMEOUT
 from stageline.proto.credentials import File
+from stageline.proto.messages import read_result
 
 Source = Iterable[Inputs] | AsyncIterable[Inputs]
 
@@ -49,7 +50,7 @@ class AsyncClient:
         key: File | None = None,
     ) -> None:
         self._connection = Connection(address, token, ca, cert, key)
-        self._steps = Steps(asyncio.current_task)
+        self._steps = Steps(asyncio.current_task, in_pieces=False)
 
     async def set_input(self, name: str, array: ArrayLike) -> None:
         await self._do(self._steps.set_input(name, array))
@@ -140,7 +141,7 @@ class AsyncClient:
             step = next(call)
             while True:
                 try:
-                    response = await (self._rpc(step) if isinstance(step, Rpc) else _pause(step))
+                    response = await self._take(step)
                 except BaseException as error:
                     step = call.throw(error)
                 else:
@@ -149,6 +150,11 @@ class AsyncClient:
             return done.value  # type: ignore[no-any-return]
         finally:
             call.close()  # at once, if an interrupt came between two steps
+
+    async def _take(self, step: Rpc | Infer | Pause) -> Any:
+        if isinstance(step, Infer):  # not on a kept call, of which each would take a thread
+            return read_result(await self._rpc(Rpc("Infer", step.message, step.deadline)))
+        return await (self._rpc(step) if isinstance(step, Rpc) else _pause(step))
 
     async def _rpc(self, rpc: Rpc) -> Any:
         loop, ended = asyncio.get_running_loop(), asyncio.Event()

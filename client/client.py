@@ -8,8 +8,9 @@ from numpy.typing import ArrayLike
 
 from stageline.client.connection import Connection, Rpc
 from stageline.client.generation import RemoteGeneration
+from stageline.client.kept import KeptCalls
 from stageline.client.sequence import ClientSequence
-from stageline.client.steps import Call, Pause, Steps, Value
+from stageline.client.steps import Call, Infer, Pause, Steps, Value
 from stageline.client.stream import RemoteStream
 from stageline.common.arrays import Inputs
 from stageline.common.calls import Calls
@@ -37,7 +38,8 @@ class Client(Calls):
         key: File | None = None,
     ) -> None:
         self._connection = Connection(address, token, ca, cert, key)
-        self._steps = Steps(threading.get_ident)
+        self._kept = KeptCalls(self._connection)
+        self._steps = Steps(threading.get_ident, in_pieces=True)
 
     def set_input(self, name: str, array: ArrayLike) -> None:
         self._do(self._steps.set_input(name, array))
@@ -89,7 +91,9 @@ class Client(Calls):
         finally:
             call.close()  # at once, if an interrupt came between two steps
 
-    def _take(self, step: Rpc | Pause) -> Any:
+    def _take(self, step: Rpc | Infer | Pause) -> Any:
+        if isinstance(step, Infer):
+            return self._kept.infer(step)
         if isinstance(step, Rpc):
             return self._connection.call(step)
         return Wait(step.seconds).until(step.ready, step.bell)

@@ -68,10 +68,10 @@ class Connection:
         """Returns gRPC's future. Use both within `explained`."""
         return self._methods[rpc.method].future(_bytes(rpc), rpc.deadline, self._metadata)
 
-    def stream(self, messages: Iterator[bytes]) -> Any:
+    def stream(self, name: str, messages: Iterator[bytes]) -> Any:
         """Returns gRPC's call, which yields bytes too."""
         with self.explained():
-            method: Any = self._channel.stream_stream(f"/{_SERVICE.full_name}/Stream")
+            method: Any = self._channel.stream_stream(f"/{_SERVICE.full_name}/{name}")
             return method(messages, None, self._metadata)
 
     def responses(self, rpc: Rpc) -> Any:
@@ -104,11 +104,19 @@ class Connection:
                     f"if it has TLS, the certificates ({call.details()})"
                 )
             case grpc.StatusCode.DEADLINE_EXCEEDED:
-                return TimeoutError(f"the server at {self._address} did not answer in time")
+                return self.no_answer()
             case grpc.StatusCode.RESOURCE_EXHAUSTED:
                 return too_large(call.details())
+            case grpc.StatusCode.UNIMPLEMENTED:
+                return StagelineError(
+                    f"{self._address} does not know this call; if it is a Stageline server, "
+                    f"upgrade it to this client's version ({call.details()})"
+                )
             case code:
                 return StagelineError(f"{self._address} answered {code.name}: {call.details()}")
+
+    def no_answer(self) -> TimeoutError:
+        return TimeoutError(f"the server at {self._address} did not answer in time")
 
     def close_sequence(self, id: str) -> None:
         def close() -> None:
@@ -155,7 +163,11 @@ def _briefly(job: Callable[[], None]) -> None:
 
 
 def _bytes(rpc: Rpc) -> bytes:
-    data = rpc.request if isinstance(rpc.request, bytes) else rpc.request.SerializeToString()
+    request = rpc.request
+    return check_size(request if isinstance(request, bytes) else request.SerializeToString())
+
+
+def check_size(data: bytes) -> bytes:
     if len(data) > _MAX_MESSAGE:
         raise too_large(f"{len(data):,} bytes")
     return data

@@ -1,7 +1,8 @@
 """Each of a client's calls, as the RPCs that it takes. `Client` and `AsyncClient` carry them out.
 
-A call is a generator. It yields an `Rpc` and is sent the response or thrown the error, or it yields
-a `Pause`. Ctrl-C may end it at any line, and a signal handler may make another call there.
+A call is a generator. It yields an `Rpc` or an `Infer`, and is sent the response or thrown the
+error. Or it yields a `Pause`. Ctrl-C may end it at any line, and a signal handler may make another
+call there.
 """
 
 import time
@@ -12,10 +13,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from numpy.typing import ArrayLike
 
-from stageline.client.connection import Rpc, Unreachable
+from stageline.client.connection import Rpc, Unreachable, check_size
 from stageline.client.sequence import ClientSequence
 from stageline.client.session import ClientSession
-from stageline.common.arrays import Inputs, as_arrays
+from stageline.common.arrays import Array, Inputs, as_arrays
 from stageline.common.errors import (
     InputError,
     NoSession,
@@ -49,15 +50,23 @@ class Pause(NamedTuple):
     bell: Bell = Bell()
 
 
+class Infer(NamedTuple):
+    """One request for a `Result`, with gRPC's deadline. Each client has its way to send it."""
+
+    message: bytes
+    apart: list[Array]  # the data that is to follow it in pieces
+    deadline: float | None
+
+
 Value = TypeVar("Value")
-Call = Generator[Rpc | Pause, Any, Value]
+Call = Generator[Rpc | Infer | Pause, Any, Value]
 
 
 class Steps:
     """A client's calls and their state. `caller` tells which thread or task is calling."""
 
-    def __init__(self, caller: Callable[[], Hashable]) -> None:
-        self._caller = caller
+    def __init__(self, caller: Callable[[], Hashable], in_pieces: bool) -> None:
+        self._caller, self._in_pieces = caller, in_pieces
         self._session: ClientSession | None = None
         self._stopped = False
         self._kept: deque[Answer] = deque()  # what was unread when `stop` ended the server
@@ -92,12 +101,12 @@ class Steps:
         return self._in_turn(self._fetchers, self._next_result(timeout, end), timeout, _NO_RESULT)
 
     def infer(self, inputs: Inputs, timeout: float | None) -> Call[Result]:
-        return _infer(pb.InferRequest(timeout_seconds=check_timeout(timeout)), inputs)
+        return self._infer(pb.InferRequest(timeout_seconds=check_timeout(timeout)), inputs)
 
     def infer_in(
         self, sequence: ClientSequence, inputs: Inputs, timeout: float | None
     ) -> Call[Result]:
-        call = _infer_in(sequence, inputs, timeout, time.monotonic() + _finite(timeout))
+        call = self._infer_in(sequence, inputs, timeout, time.monotonic() + _finite(timeout))
         return self._in_turn(sequence.callers, call, timeout, BUSY)
 
     def stop(self, timeout: float | None) -> Call[None]:
@@ -113,6 +122,39 @@ class Steps:
     def metrics(self) -> Call[str]:
         description: pb.Description = yield Rpc("Describe", pb.DescribeRequest(metrics=True))
         return description.metrics
+
+    def _infer(self, head: pb.InferRequest, inputs: Inputs) -> Call[Result]:
+        timeout = head.timeout_seconds if head.HasField("timeout_seconds") else None
+        end = time.monotonic() + _finite(timeout)
+        writer = MessageWriter.of(head, "inputs", as_arrays(inputs).items(), self._in_pieces)
+        message = data = check_size(writer.join())
+        backoff = pauses()
+        while True:
+            try:
+                result: Result = yield Infer(message, writer.apart, deadline_for(timeout))
+                return result
+            except PipelineFull:  # if there is time left, the server had no room for us to wait in
+                if (left := end - time.monotonic() - (pause := next(backoff))) <= 0:
+                    raise
+            yield Pause(pause)
+            # Of a field that a message has twice, the later value counts.
+            message = data + pb.InferRequest(timeout_seconds=left).SerializeToString()
+
+    def _infer_in(
+        self, sequence: ClientSequence, inputs: Inputs, timeout: float | None, end: float
+    ) -> Call[Result]:
+        while True:
+            left = timeout and max(0, end - time.monotonic())
+            head = pb.InferRequest(
+                timeout_seconds=left, sequence=sequence.id, follows=sequence.last
+            )
+            result = yield from self._infer(head, inputs)
+            # It runs again if a signal handler's call took its place. None is handled in this line.
+            sequence.last = (
+                result.id if (stands := sequence.last == head.follows) else sequence.last
+            )
+            if stands:
+                return result
 
     def _in_turn(
         self, line: dict[Hashable, None], call: Call[Value], timeout: float | None, late: str
@@ -197,35 +239,6 @@ class Steps:
             if self._session is session:
                 self._session = None
             raise
-
-
-def _infer(head: pb.InferRequest, inputs: Inputs) -> Call[Result]:
-    timeout = head.timeout_seconds if head.HasField("timeout_seconds") else None
-    end = time.monotonic() + _finite(timeout)
-    request = data = MessageWriter.of(head, "inputs", as_arrays(inputs).items()).join()
-    backoff = pauses()
-    while True:
-        try:
-            return read_result((yield Rpc("Infer", request, deadline_for(timeout))))
-        except PipelineFull:  # if there is time left, the server had no room for us to wait in
-            if (left := end - time.monotonic() - (pause := next(backoff))) <= 0:
-                raise
-        yield Pause(pause)
-        # Of a field that a message has twice, the later value counts.
-        request = data + pb.InferRequest(timeout_seconds=left).SerializeToString()
-
-
-def _infer_in(
-    sequence: ClientSequence, inputs: Inputs, timeout: float | None, end: float
-) -> Call[Result]:
-    while True:
-        left = timeout and max(0, end - time.monotonic())
-        head = pb.InferRequest(timeout_seconds=left, sequence=sequence.id, follows=sequence.last)
-        result = yield from _infer(head, inputs)
-        # It runs again if a signal handler's call took its place. None is handled in this line.
-        sequence.last = result.id if (stands := sequence.last == head.follows) else sequence.last
-        if stands:
-            return result
 
 
 def pauses() -> Iterator[float]:

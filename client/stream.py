@@ -13,11 +13,12 @@ from stageline.common.arrays import Inputs, as_arrays
 from stageline.common.stream import Answer, End, Stream
 from stageline.common.waiting import Wait, in_background, uninterrupted
 from stageline.proto import pipeline_pb2 as pb
-from stageline.proto.layouts import LayoutCache, read_answers
+from stageline.proto.layouts import LayoutCache, next_answers
 from stageline.proto.writer import MessageWriter
 
 _WINDOW = 256  # by default the server's flow control sets the pace, and this is seldom reached
 _DESCRIBE = Rpc("Describe", pb.DescribeRequest())
+_TAKES_PIECES = pb.StreamRequest(takes_pieces=True).SerializeToString()
 
 
 class RemoteStream(Stream[Inputs, None]):
@@ -29,8 +30,8 @@ class RemoteStream(Stream[Inputs, None]):
         super().__init__(source, _WINDOW if max_in_flight is None else max_in_flight)
         self._connection = connection
         self._limits: pb.Description | None = None
-        # What waits for the wire always fits into one message.
-        self._outgoing: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        # What waits for the wire fits into one message, or is one request with its pieces.
+        self._outgoing: queue.SimpleQueue[MessageWriter | bytes | None] = queue.SimpleQueue()
         self._queued = self._sent = 0  # bytes, each counted by one thread
         self._sending = Wait()
         self._layout = LayoutCache()
@@ -48,38 +49,52 @@ class RemoteStream(Stream[Inputs, None]):
         return nullcontext()
 
     def _start(self) -> None:
-        self._call = self._connection.stream(self._messages())
+        self._call = self._connection.stream("Stream", self._messages())
         self._call.add_done_callback(self._on_done)
         if self._sending.abandoned:
             self._call.cancel()
 
     def _messages(self) -> Iterator[bytes]:
         while (first := self._outgoing.get()) is not None:
-            waiting = [first, *(self._outgoing.get() for _ in range(self._outgoing.qsize()))]
+            if isinstance(first, MessageWriter):
+                yield from first.messages()
+                self._count_sent(first.size)
+                continue
+            waiting: list[Any] = [self._outgoing.get() for _ in range(self._outgoing.qsize())]
             if None in waiting:
                 return
-            message = b"".join(filter(None, waiting))
-            self._sent += len(message)
-            self._sending.wake()
+            message = b"".join([first, *waiting])
+            self._count_sent(len(message))
             yield message
+
+    def _count_sent(self, size: int) -> None:
+        self._sent += size
+        self._sending.wake()
 
     def _on_done(self, call: grpc.Call) -> None:
         # The caller may be waiting for the source, and would not see the call end.
         self._owe(End(self._connection.error_of(call)))
 
     def _submit(self, item: Inputs) -> None:
-        self._limits = self._limits or self._connection.call(_DESCRIBE)
-        max_message, max_shared = self._limits.max_message, self._limits.max_shared
-        request = MessageWriter.of_request(as_arrays(item).items(), shared=max_shared > 0).join()
-        if len(request) > max_message:  # the server would end the whole stream
-            raise too_large(f"{len(request):,} bytes, against {max_message:,}")
-        room = max(0, max_shared - len(request))
-        if self._queued - self._sent > room:
-            self._sending.until(lambda: self._queued - self._sent <= room)
-        self._queued += len(request)
+        limits = self._limits = self._limits or self._connection.call(_DESCRIBE)
+        inputs = as_arrays(item).items()
+        request = MessageWriter.of_request(inputs, limits.max_shared > 0, limits.takes_pieces)
+        if not self._queued:
+            request.prepend(_TAKES_PIECES)
+        size = request.size + sum(map(len, request.apart))
+        if size > limits.max_message:  # the server would end the whole stream
+            raise too_large(f"{size:,} bytes, against {limits.max_message:,}")
+        self._await_backlog(max(0, limits.max_shared - size))
+        self._queued += request.size
         self._owed.append(None)  # first, or the call's end could come before its last answer
-        self._outgoing.put(request)
+        self._outgoing.put(request if request.apart else request.join())
         self._collecting.wake()
+        if request.apart:
+            self._await_backlog(0)  # its pieces are cut from the caller's arrays
+
+    def _await_backlog(self, size: int) -> None:
+        if self._queued - self._sent > size:
+            self._sending.until(lambda: self._queued - self._sent <= size)
 
     def _is_due(self, pending: None) -> bool:
         return True  # the wait is gRPC's
@@ -87,7 +102,7 @@ class RemoteStream(Stream[Inputs, None]):
     def _collect(self, pending: None) -> Answer:
         try:
             if not self._answered:
-                self._answered += read_answers(next(self._call), self._layout)
+                self._answered += next_answers(self._call, self._layout)
         except grpc.RpcError as failure:
             raise self._connection.error_of(failure) from None
         return self._answered.popleft()

@@ -47,11 +47,14 @@ class Wait:
     """The deadline that all blocking steps of one call share. One thread waits on it."""
 
     def __init__(self, timeout: float | None = None) -> None:
-        self.timeout = check_timeout(timeout)
         self.abandoned = False
-        self.deadline = math.inf if timeout is None else time.monotonic() + timeout
+        self.restart(timeout)
         # Unlike an Event, a SimpleQueue may be used from a signal handler.
         self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def restart(self, timeout: float | None) -> None:
+        self.timeout = check_timeout(timeout)
+        self.deadline = math.inf if timeout is None else time.monotonic() + timeout
 
     def wake(self) -> None:
         if self._wakes.empty():

@@ -24,6 +24,7 @@ from stageline.common.errors import InputError, StageError
 from stageline.common.result import Result
 from stageline.common.wire import outline
 from stageline.proto import pipeline_pb2 as pb
+from stageline.proto.pieces import gather
 
 MAX_TENSOR_BYTES = (2 << 30) - (1 << 20)  # in one message
 
@@ -47,16 +48,18 @@ def parse(from_bytes: Callable[[bytes], Message], data: bytes) -> Message:
         raise InputError(f"the message cannot be read: {error}") from error
 
 
-def read_tensors(tensors: Sequence[pb.Tensor]) -> dict[str, Array]:
-    """Read-only arrays by name."""
+def read_tensors(tensors: Sequence[pb.Tensor], gathered: Iterable[Array] = ()) -> dict[str, Array]:
+    """Arrays by name, not to be written. `gathered` is the data of those that came in pieces."""
     arrays: dict[str, Array] = {}
+    gathered = iter(gathered)
     for tensor in tensors[:]:
         if tensor.name in arrays:
             raise InputError(f"tensor {tensor.name!r} is given twice")
         try:
             if (dtype := DTYPES.get(tensor.dtype)) is None:
                 raise ValueError(f"{tensor.dtype} is not a type; see DataType in pipeline.proto")
-            arrays[tensor.name] = decode(dtype, check_shape(dtype, tensor.shape), tensor.data)
+            data = next(gathered, b"") if tensor.piecewise_bytes else tensor.data
+            arrays[tensor.name] = decode(dtype, check_shape(dtype, tensor.shape), data)
         except ValueError as error:
             raise InputError(f"tensor {tensor.name!r}: {error}") from error
     return arrays
@@ -74,12 +77,12 @@ def check_shape(dtype: DType, sizes: Sequence[int]) -> Shape:
     return tuple(shape)
 
 
-def decode(dtype: DType, shape: Shape, data: bytes) -> Array:
+def decode(dtype: DType, shape: Shape, data: bytes | Array) -> Array:
     if dtype == STRING:
-        return unpack_strings(data, shape)
+        return unpack_strings(bytes(data), shape)
     if len(data) != (needed := math.prod(shape) * dtype.itemsize):
         raise ValueError(f"{dtype}{list(shape)} takes {needed} bytes, but {len(data)} were sent")
-    if dtype.kind == "b" and data.translate(None, b"\0\1"):
+    if dtype.kind == "b" and np.frombuffer(data, np.uint8).max(initial=0) > 1:
         raise ValueError("a bool must be the byte 0 or 1")
     return np.ndarray(shape, dtype, data)
 
@@ -90,11 +93,16 @@ def check_sendable(id: int, arrays: Iterable[Array]) -> None:
         raise StageError(f"the result of request {id} {problem}", id)
 
 
-def read_result(message: pb.Result) -> Result:
+def read_result(message: pb.Result, following: Iterable[bytes] = ()) -> Result:
+    """Its pieces, if it has any, are taken from the `following` messages."""
     names, arrays = [], []
     for tensor in message.outputs[:]:  # protobuf's own containers are slow to iterate over
         names.append(tensor.name)
-        arrays.append(decode(DTYPES[tensor.dtype], tuple(tensor.shape[:]), tensor.data).copy())
+        dtype, shape = DTYPES[tensor.dtype], tuple(tensor.shape[:])
+        if size := tensor.piecewise_bytes:
+            arrays.append(decode(dtype, shape, gather(size, iter(following))))
+        else:
+            arrays.append(decode(dtype, shape, tensor.data).copy())
     return Result(message.id, names, arrays)
 
 

@@ -39,24 +39,28 @@ UINT32: DataType
 UINT64: DataType
 
 class Tensor(_message.Message):
-    __slots__ = ("name", "dtype", "shape", "data")
+    __slots__ = ("name", "dtype", "shape", "data", "piecewise_bytes")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
+    PIECEWISE_BYTES_FIELD_NUMBER: _ClassVar[int]
     name: str
     dtype: DataType
     shape: _containers.RepeatedScalarFieldContainer[int]
     data: bytes
-    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    piecewise_bytes: int
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., piecewise_bytes: _Optional[int] = ...) -> None: ...
 
 class Result(_message.Message):
-    __slots__ = ("id", "outputs")
+    __slots__ = ("id", "outputs", "piece")
     ID_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    PIECE_FIELD_NUMBER: _ClassVar[int]
     id: int
     outputs: _containers.RepeatedCompositeFieldContainer[Tensor]
-    def __init__(self, id: _Optional[int] = ..., outputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ...) -> None: ...
+    piece: bytes
+    def __init__(self, id: _Optional[int] = ..., outputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., piece: _Optional[bytes] = ...) -> None: ...
 
 class Error(_message.Message):
     __slots__ = ("kind", "message", "id", "stage")
@@ -161,16 +165,18 @@ class StopResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class InferRequest(_message.Message):
-    __slots__ = ("inputs", "timeout_seconds", "sequence", "follows")
+    __slots__ = ("inputs", "timeout_seconds", "sequence", "follows", "piece")
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     FOLLOWS_FIELD_NUMBER: _ClassVar[int]
+    PIECE_FIELD_NUMBER: _ClassVar[int]
     inputs: _containers.RepeatedCompositeFieldContainer[Tensor]
     timeout_seconds: float
     sequence: str
     follows: int
-    def __init__(self, inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., timeout_seconds: _Optional[float] = ..., sequence: _Optional[str] = ..., follows: _Optional[int] = ...) -> None: ...
+    piece: bytes
+    def __init__(self, inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., timeout_seconds: _Optional[float] = ..., sequence: _Optional[str] = ..., follows: _Optional[int] = ..., piece: _Optional[bytes] = ...) -> None: ...
 
 class OpenSequenceRequest(_message.Message):
     __slots__ = ()
@@ -243,12 +249,16 @@ class Token(_message.Message):
     def __init__(self, id: _Optional[int] = ..., text: _Optional[str] = ..., finish_reason: _Optional[str] = ...) -> None: ...
 
 class StreamRequest(_message.Message):
-    __slots__ = ("inputs", "shared")
+    __slots__ = ("inputs", "shared", "takes_pieces", "piece")
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     SHARED_FIELD_NUMBER: _ClassVar[int]
+    TAKES_PIECES_FIELD_NUMBER: _ClassVar[int]
+    PIECE_FIELD_NUMBER: _ClassVar[int]
     inputs: _containers.RepeatedCompositeFieldContainer[Tensor]
     shared: _containers.RepeatedCompositeFieldContainer[Inputs]
-    def __init__(self, inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., shared: _Optional[_Iterable[_Union[Inputs, _Mapping]]] = ...) -> None: ...
+    takes_pieces: bool
+    piece: bytes
+    def __init__(self, inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., shared: _Optional[_Iterable[_Union[Inputs, _Mapping]]] = ..., takes_pieces: bool = ..., piece: _Optional[bytes] = ...) -> None: ...
 
 class Inputs(_message.Message):
     __slots__ = ("inputs",)
@@ -257,14 +267,16 @@ class Inputs(_message.Message):
     def __init__(self, inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ...) -> None: ...
 
 class StreamResponse(_message.Message):
-    __slots__ = ("result", "error", "shared")
+    __slots__ = ("result", "error", "shared", "piece")
     RESULT_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     SHARED_FIELD_NUMBER: _ClassVar[int]
+    PIECE_FIELD_NUMBER: _ClassVar[int]
     result: Result
     error: Error
     shared: _containers.RepeatedCompositeFieldContainer[StreamResponse]
-    def __init__(self, result: _Optional[_Union[Result, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., shared: _Optional[_Iterable[_Union[StreamResponse, _Mapping]]] = ...) -> None: ...
+    piece: bytes
+    def __init__(self, result: _Optional[_Union[Result, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., shared: _Optional[_Iterable[_Union[StreamResponse, _Mapping]]] = ..., piece: _Optional[bytes] = ...) -> None: ...
 
 class DescribeRequest(_message.Message):
     __slots__ = ("metrics",)
@@ -273,7 +285,7 @@ class DescribeRequest(_message.Message):
     def __init__(self, metrics: bool = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("name", "inputs", "outputs", "stages", "metrics", "max_message", "max_shared", "state", "generate")
+    __slots__ = ("name", "inputs", "outputs", "stages", "metrics", "max_message", "max_shared", "state", "generate", "takes_pieces")
     NAME_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
@@ -283,6 +295,7 @@ class Description(_message.Message):
     MAX_SHARED_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     GENERATE_FIELD_NUMBER: _ClassVar[int]
+    TAKES_PIECES_FIELD_NUMBER: _ClassVar[int]
     name: str
     inputs: _containers.RepeatedCompositeFieldContainer[TensorSpec]
     outputs: _containers.RepeatedCompositeFieldContainer[TensorSpec]
@@ -292,7 +305,8 @@ class Description(_message.Message):
     max_shared: int
     state: StateLimits
     generate: LanguageModel
-    def __init__(self, name: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., metrics: _Optional[str] = ..., max_message: _Optional[int] = ..., max_shared: _Optional[int] = ..., state: _Optional[_Union[StateLimits, _Mapping]] = ..., generate: _Optional[_Union[LanguageModel, _Mapping]] = ...) -> None: ...
+    takes_pieces: bool
+    def __init__(self, name: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., metrics: _Optional[str] = ..., max_message: _Optional[int] = ..., max_shared: _Optional[int] = ..., state: _Optional[_Union[StateLimits, _Mapping]] = ..., generate: _Optional[_Union[LanguageModel, _Mapping]] = ..., takes_pieces: bool = ...) -> None: ...
 
 class StateLimits(_message.Message):
     __slots__ = ("max_sequences", "idle_timeout")

@@ -30,13 +30,13 @@ class PipelineStub(object):
 
     There are two ways to use it:
 
-    * Infer and Stream carry whole requests and need no session.
+    * Infer, InferEach and Stream carry whole requests and need no session.
     * SetInput, Run and GetOutput share a session, which has its own inputs and its own order of
     results. A session belongs to no connection, so it survives a reconnect. It expires after
     10 minutes without a call.
 
-    A pipeline with `state` takes only Infer, in a sequence from OpenSequence. One with `generate`
-    takes only Generate.
+    A pipeline with `state` takes only Infer and InferEach, in a sequence from OpenSequence. One with
+    `generate` takes only Generate.
 
     A call that fails has one of the status codes named in Error.Kind, and carries a serialized
     Error in its trailing metadata, under "stageline-error-bin". A request larger than the server's
@@ -81,6 +81,11 @@ class PipelineStub(object):
                 request_serializer=stageline_dot_proto_dot_pipeline__pb2.InferRequest.SerializeToString,
                 response_deserializer=stageline_dot_proto_dot_pipeline__pb2.Result.FromString,
                 _registered_method=True)
+        self.InferEach = channel.stream_stream(
+                '/stageline.v1.Pipeline/InferEach',
+                request_serializer=stageline_dot_proto_dot_pipeline__pb2.InferRequest.SerializeToString,
+                response_deserializer=stageline_dot_proto_dot_pipeline__pb2.Result.FromString,
+                _registered_method=True)
         self.Stream = channel.stream_stream(
                 '/stageline.v1.Pipeline/Stream',
                 request_serializer=stageline_dot_proto_dot_pipeline__pb2.StreamRequest.SerializeToString,
@@ -113,13 +118,13 @@ class PipelineServicer(object):
 
     There are two ways to use it:
 
-    * Infer and Stream carry whole requests and need no session.
+    * Infer, InferEach and Stream carry whole requests and need no session.
     * SetInput, Run and GetOutput share a session, which has its own inputs and its own order of
     results. A session belongs to no connection, so it survives a reconnect. It expires after
     10 minutes without a call.
 
-    A pipeline with `state` takes only Infer, in a sequence from OpenSequence. One with `generate`
-    takes only Generate.
+    A pipeline with `state` takes only Infer and InferEach, in a sequence from OpenSequence. One with
+    `generate` takes only Generate.
 
     A call that fails has one of the status codes named in Error.Kind, and carries a serialized
     Error in its trailing metadata, under "stageline-error-bin". A request larger than the server's
@@ -164,6 +169,16 @@ class PipelineServicer(object):
 
     def Infer(self, request, context):
         """Runs one request. Cancelling the call cancels the request.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def InferEach(self, request_iterator, context):
+        """Infer, for one request after another, which saves setting up a call for each. A failure ends
+        the call, with the status that Infer would have. After any Result the server may end it with
+        OK: a request that was sent meanwhile has not run, and belongs in a new call. Large
+        tensors of a Result come in pieces.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -237,6 +252,11 @@ def add_PipelineServicer_to_server(servicer, server):
                     request_deserializer=stageline_dot_proto_dot_pipeline__pb2.InferRequest.FromString,
                     response_serializer=stageline_dot_proto_dot_pipeline__pb2.Result.SerializeToString,
             ),
+            'InferEach': grpc.stream_stream_rpc_method_handler(
+                    servicer.InferEach,
+                    request_deserializer=stageline_dot_proto_dot_pipeline__pb2.InferRequest.FromString,
+                    response_serializer=stageline_dot_proto_dot_pipeline__pb2.Result.SerializeToString,
+            ),
             'Stream': grpc.stream_stream_rpc_method_handler(
                     servicer.Stream,
                     request_deserializer=stageline_dot_proto_dot_pipeline__pb2.StreamRequest.FromString,
@@ -275,13 +295,13 @@ class Pipeline(object):
 
     There are two ways to use it:
 
-    * Infer and Stream carry whole requests and need no session.
+    * Infer, InferEach and Stream carry whole requests and need no session.
     * SetInput, Run and GetOutput share a session, which has its own inputs and its own order of
     results. A session belongs to no connection, so it survives a reconnect. It expires after
     10 minutes without a call.
 
-    A pipeline with `state` takes only Infer, in a sequence from OpenSequence. One with `generate`
-    takes only Generate.
+    A pipeline with `state` takes only Infer and InferEach, in a sequence from OpenSequence. One with
+    `generate` takes only Generate.
 
     A call that fails has one of the status codes named in Error.Kind, and carries a serialized
     Error in its trailing metadata, under "stageline-error-bin". A request larger than the server's
@@ -418,6 +438,33 @@ class Pipeline(object):
             request,
             target,
             '/stageline.v1.Pipeline/Infer',
+            stageline_dot_proto_dot_pipeline__pb2.InferRequest.SerializeToString,
+            stageline_dot_proto_dot_pipeline__pb2.Result.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def InferEach(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/stageline.v1.Pipeline/InferEach',
             stageline_dot_proto_dot_pipeline__pb2.InferRequest.SerializeToString,
             stageline_dot_proto_dot_pipeline__pb2.Result.FromString,
             options,

@@ -5,17 +5,20 @@ It also turns the handler's errors into statuses.
 
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Any
 
 import grpc
 
+from stageline.common.arrays import Array
 from stageline.common.errors import InputError, PipelineFull
 from stageline.common.waiting import Wait
 from stageline.proto import status
 from stageline.proto.messages import parse
+from stageline.proto.pieces import gather
+from stageline.proto.pipeline_pb2 import Tensor
 from stageline.server.budget import Budget
 from stageline.server.limits import MAX_CALLS, EvictingSet, Limits, weight
 
@@ -34,19 +37,42 @@ Handler = Any  # grpc.RpcMethodHandler, which is generic only in its stubs
 class Requests(Iterator[Any]):
     """A stream's messages. Each waits for room, and has it until `release` or the next one."""
 
-    def __init__(self, data: Iterator[bytes], handler: Handler, room: Budget, wait: Wait) -> None:
-        self._data, self._handler, self._wait = data, handler, wait
-        self._own = Budget(sys.maxsize, room)
+    def __init__(
+        self, data: Iterator[bytes], handler: Handler, method: str, limits: Limits, context: Context
+    ) -> None:
+        self.waits_for_room = True  # or a message that finds none is refused
+        self._data, self._handler, self._method = data, handler, method
+        self._limits, self._context, self._wait = limits, context, wait_for(context)
+        self._own = Budget(sys.maxsize, limits.buffered)
+        self._size = 0  # of the last message
 
     def __next__(self) -> Any:
-        return parse(self._handler.request_deserializer, self.next_bytes())
-
-    def next_bytes(self) -> bytes:
-        self.release()
-        size = weight(data := next(self._data))
-        if size and not self._wait.until(lambda: self._own.take(size), self._own.freed):
+        if (data := self.next_bytes()) is None:
             raise StopIteration
+        return parse(self._handler.request_deserializer, data)
+
+    def next_bytes(self) -> bytes | None:
+        """None at the end."""
+        self.release()
+        if (data := next(self._data, None)) is not None:
+            self._hold(len(data))
         return data
+
+    def next_after_idling(self) -> bytes | None:
+        """Likewise, but the call does not count as open meanwhile. None too if it has to end."""
+        return self._limits.idle(self._method, self.next_bytes)
+
+    def gather(self, tensors: Iterable[Tensor], max_message: int) -> list[Array]:
+        """The data that follows the last message in pieces. With it, that counts as one message."""
+        if not (sizes := [each.piecewise_bytes for each in tensors if each.piecewise_bytes]):
+            return []
+        if (size := self._size + sum(sizes)) > max_message:  # as gRPC refuses a whole one
+            details = f"{size:,} bytes in pieces, against {max_message:,}"
+            self._context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, details)
+        self.release()  # so that a slow sender holds up nobody
+        gathered = [gather(each, self._data) for each in sizes]
+        self._hold(size)
+        return gathered
 
     def release(self) -> None:
         if self._own.held:
@@ -54,6 +80,13 @@ class Requests(Iterator[Any]):
 
     def close(self) -> None:
         self._own.close()
+
+    def _hold(self, size: int) -> None:
+        self._size, own = size, self._own
+        if not (needed := weight(size)) or own.take(needed):
+            return
+        if not (self.waits_for_room and self._wait.until(lambda: own.take(needed), own.freed)):
+            raise self._limits.no_room(self._method)
 
 
 class Gate(grpc.ServerInterceptor):
@@ -89,7 +122,7 @@ class Gate(grpc.ServerInterceptor):
             with until_sent(context) as held:
                 self._admit(details, context, held)
                 if handler.request_streaming:
-                    requests = Requests(messages, handler, self._limits.buffered, wait_for(context))
+                    requests = Requests(messages, handler, details.method, self._limits, context)
                     yield from handler.stream_stream(held.enter_context(closing(requests)), context)
                     return
                 request = parse(handler.request_deserializer, self._read(details, messages, held))
@@ -116,9 +149,9 @@ class Gate(grpc.ServerInterceptor):
     def _read(self, details: Any, messages: Iterator[bytes], held: ExitStack) -> bytes:
         if (data := next(messages, None)) is None:
             raise InputError("the call has no message")
-        if details.method in _HEALTH and weight(data):  # it needs no token, so it gets no room
+        if details.method in _HEALTH and weight(len(data)):  # it needs no token, so it gets no room
             raise InputError("the message is too large for a health check")
-        self._limits.admit_message(details.method, data, held)
+        self._limits.admit_message(details.method, len(data), held)
         return data
 
 

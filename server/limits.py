@@ -4,17 +4,21 @@ import hmac
 import threading
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
+from typing import TypeVar
 
 from stageline.common.errors import NotAuthenticated, PipelineFull
 from stageline.server.budget import Budget
 
+Value = TypeVar("Value")
+
 MAX_CALLS = 512  # of each method, so that none can keep out another
+MAX_IDLE = 256  # calls that their clients keep for a further request
 SMALL = 16 << 10  # such a message is never refused for its size, so that results can be fetched
 
 
-def weight(message: bytes) -> int:
-    """The memory that it counts for. It is held as it came, parsed, and as arrays."""
-    return 3 * len(message) if len(message) > SMALL else 0
+def weight(size: int) -> int:
+    """The memory that a message counts for. It is held as it came, parsed, and as arrays."""
+    return 3 * size if size > SMALL else 0
 
 
 class EvictingSet:
@@ -51,6 +55,7 @@ class Limits:
         self.buffered = Budget(max_buffered)
         self._token, self._on_full = token and token.encode(), on_full
         self._calls: dict[str, Budget] = {}
+        self._idle = Budget(MAX_IDLE)
 
     def open_methods(self) -> list[str]:
         return [method for method, calls in self._calls.copy().items() if calls.held]
@@ -64,19 +69,32 @@ class Limits:
 
     def admit_call(self, method: str, held: ExitStack) -> None:
         calls = self._calls.get(method) or self._calls.setdefault(method, Budget(MAX_CALLS))
-        if not self._take(calls, 1, method, held):
-            raise PipelineFull(f"{MAX_CALLS} calls of this kind are open; try again later")
-
-    def admit_message(self, method: str, message: bytes, held: ExitStack) -> None:
-        if (size := weight(message)) and not self._take(self.buffered, size, method, held):
-            raise PipelineFull(
-                "too many bytes are waiting, and the request was not accepted; "
-                "try again or raise `server.max_buffered`"
-            )
-
-    def _take(self, budget: Budget, amount: int, method: str, held: ExitStack) -> bool:
-        if fits := budget.take(amount):
-            held.callback(budget.remove, amount)
-        else:
+        if not calls.take(1):
             self._on_full(method)
-        return fits
+            raise PipelineFull(f"{MAX_CALLS} calls of this kind are open; try again later")
+        held.callback(calls.remove, 1)
+
+    def admit_message(self, method: str, size: int, held: ExitStack) -> None:
+        if needed := weight(size):
+            if not self.buffered.take(needed):
+                raise self.no_room(method)
+            held.callback(self.buffered.remove, needed)
+
+    def no_room(self, method: str) -> PipelineFull:
+        """Count a message that does not fit `buffered`, and return its refusal."""
+        self._on_full(method)
+        return PipelineFull(
+            "too many bytes are waiting, and the request was not accepted; "
+            "try again or raise `server.max_buffered`"
+        )
+
+    def idle(self, method: str, wait: Callable[[], Value]) -> Value | None:
+        """Have a call wait without counting as open. None at once, if too many do."""
+        if not self._idle.take(1):
+            return None
+        self._calls[method].remove(1)
+        try:
+            return wait()
+        finally:
+            self._calls[method].add(1)
+            self._idle.remove(1)

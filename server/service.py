@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 
+from stageline.common.arrays import Inputs
 from stageline.common.errors import NotAllowed, PipelineStopped, SequenceExpired
-from stageline.common.waiting import RUN_TIMEOUT, check_timeout
+from stageline.common.result import Result
+from stageline.common.waiting import RUN_TIMEOUT, Wait, check_timeout
 from stageline.pipeline.runtime.answers import generate
 from stageline.pipeline.runtime.calls import infer
 from stageline.pipeline.runtime.engine import Engine
@@ -19,11 +21,13 @@ from stageline.proto.messages import read_tensors, write_description
 from stageline.proto.writer import MAX_SHARED, MessageWriter
 from stageline.server.budget import Budget
 from stageline.server.gate import Context, Requests, until_sent, wait_for, wait_for_result
+from stageline.server.kept import KeptCall
 from stageline.server.sequences import Sequences
 from stageline.server.sessions import Sessions
 from stageline.server.stream import NativeStream
 
 _FETCH_GAP = 2.0  # the time that the caller of Stop has for each of its results, past the timeout
+_REQUESTS = "/Infer", "/InferEach", "/Run", "/ModelInfer", "/Generate"  # a refusal of these counts
 _UNKNOWN = (
     "the sequence is unknown: it was closed, expired after `state.idle_timeout`, or ended with an "
     "earlier run of the server; open another"
@@ -56,7 +60,7 @@ class PipelineService(pipeline_pb2_grpc.PipelineServicer):
         return bool(self.served and self.served.engine.ready)
 
     def count_refusal(self, method: str) -> None:
-        if self.served and method.endswith(("/Infer", "/Run", "/ModelInfer", "/Generate")):
+        if self.served and method.endswith(_REQUESTS):
             self.served.engine.refusals.count()
 
     def deadline(self) -> float:
@@ -94,15 +98,14 @@ class PipelineService(pipeline_pb2_grpc.PipelineServicer):
             return MessageWriter.of_result(result).join()
 
     def Infer(self, request: pb.InferRequest, context: Context) -> bytes:
-        served, wait = self.loaded(), wait_for_result(context, _timeout(request))
-        with served.engine.refusals:
+        engine, wait = self.loaded().engine, wait_for_result(context, _timeout(request))
+        with engine.refusals:
             inputs = read_tensors(request.inputs)
-            sequence = served.sequences.find(request.sequence)
-            if request.sequence and not sequence:
-                raise SequenceExpired(_UNKNOWN)
-        follows = request.follows if request.HasField("follows") else None
-        result = infer(served.engine, inputs, wait, sequence, follows)
-        return MessageWriter.of_result(result).join()
+        return MessageWriter.of_result(self._infer(request, inputs, wait)).join()
+
+    def InferEach(self, requests: Requests, context: Context) -> Iterator[bytes]:
+        call = KeptCall(self.loaded().engine, requests, self._infer, self._max_message)
+        return call.responses(context)
 
     def OpenSequence(
         self, request: pb.OpenSequenceRequest, context: Context
@@ -130,7 +133,8 @@ class PipelineService(pipeline_pb2_grpc.PipelineServicer):
 
     def Stream(self, requests: Requests, context: Context) -> Iterator[bytes]:
         served = self.loaded()
-        return NativeStream(served.engine, requests, served.unsent).responses(context)
+        stream = NativeStream(served.engine, requests, served.unsent, self._max_message)
+        return stream.responses(context)
 
     def Stop(self, request: pb.StopRequest, context: Context) -> pb.StopResponse:
         engine = self.loaded().engine
@@ -148,12 +152,21 @@ class PipelineService(pipeline_pb2_grpc.PipelineServicer):
         description.metrics = served.engine.metrics.text() if request.metrics else ""
         description.max_message = self._max_message
         description.max_shared = min(MAX_SHARED, self._max_message)
+        description.takes_pieces = True
         return description
 
     def loaded(self) -> Served:
         if self.served is None:
             raise PipelineStopped("the pipeline is still loading; wait until it is ready")
         return self.served
+
+    def _infer(self, request: pb.InferRequest, inputs: Inputs, wait: Wait) -> Result:
+        served, sequence = self.loaded(), None
+        if request.sequence and not (sequence := served.sequences.find(request.sequence)):
+            served.engine.refusals.count()
+            raise SequenceExpired(_UNKNOWN)
+        follows = request.follows if request.HasField("follows") else None
+        return infer(served.engine, inputs, wait, sequence, follows)
 
 
 def _timeout(request: Timed, default: float | None = None) -> float | None:

@@ -2,9 +2,10 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
-from stageline.common.arrays import Inputs
+from stageline.common.arrays import Array, Inputs
 from stageline.common.errors import InputError
 from stageline.common.result import Result
 from stageline.common.stream import Answer, answer_size
@@ -14,6 +15,7 @@ from stageline.pipeline.runtime.request import Request
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.layouts import LayoutCache
 from stageline.proto.messages import parse, read_tensors
+from stageline.proto.pieces import refuse_stray_piece
 from stageline.proto.writer import MAX_SHARED, MessageWriter
 from stageline.server.budget import Budget
 from stageline.server.gate import Context, Requests
@@ -67,9 +69,13 @@ class ServedStream(EngineStream[Any]):
 class NativeStream(ServedStream):
     """The Stream RPC, in which requests that wait together may share a message, and answers too."""
 
-    def __init__(self, engine: Engine, messages: Requests, unsent: Budget) -> None:
+    def __init__(
+        self, engine: Engine, messages: Requests, unsent: Budget, max_message: int
+    ) -> None:
         super().__init__(engine, messages, self._read_inputs, unsent)
-        self._shares = False
+        self._max_message = max_message
+        self._shares = self._in_pieces = False  # what the client takes
+        self._gathered: list[Array] = []  # for the item being read
         self._is_lone = False  # whether the message of the item being read has no other
         self._layout = LayoutCache()
 
@@ -77,7 +83,11 @@ class NativeStream(ServedStream):
         message = b""
         for answer in self.serve(context):
             shares = self._shares
-            message += MessageWriter.of_response(answer, shares).join()
+            writer = MessageWriter.of_response(answer, shares, self._in_pieces)
+            if writer.apart:  # too large to have fitted behind another
+                yield from writer.messages()
+                continue
+            message += writer.join()
             if not (shares and self._next_fits(MAX_SHARED - len(message))):
                 yield message
                 message = b""
@@ -96,20 +106,26 @@ class NativeStream(ServedStream):
         if views := self._layout.views(data):
             return deque([dict(zip(self._layout.names, views, strict=True))])
         message: Any = parse(pb.StreamRequest.FromString, data)
+        refuse_stray_piece(message)
         shared = message.shared[:]
         if shared and message.inputs:
             raise InputError("a message has either `inputs` or `shared`, not both")
         if len(shared) > 1 and len(data) > MAX_SHARED:
             raise InputError(f"requests can share a message of {MAX_SHARED:,} bytes at most")
         self._shares |= bool(shared)
-        self._is_lone = len(shared) < 2
-        return deque(shared or [message])
+        self._in_pieces |= message.takes_pieces
+        items = deque(shared or [message])
+        self._is_lone = len(items) == 1
+        if self._is_lone:
+            self._gathered = self._requests.gather(items[0].inputs, self._max_message)
+        return items
 
     def _read_inputs(self, item: Any) -> Inputs:
         if isinstance(item, dict):
             return item
-        inputs = read_tensors(item.inputs)
+        gathered, self._gathered = self._gathered, []
+        inputs = read_tensors(item.inputs, gathered)
         if self._is_lone:
-            message = MessageWriter.of_request(inputs.items(), shared=isinstance(item, pb.Inputs))
-            self._layout.store(message, inputs, inputs.values())
+            write = partial(MessageWriter.of_request, inputs.items(), isinstance(item, pb.Inputs))
+            self._layout.store(write, inputs, inputs.values())
         return inputs

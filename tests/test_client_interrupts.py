@@ -7,15 +7,17 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 
+import numpy as np
 import pytest
 
 from stageline.client import AsyncClient, Client, NothingPending, PipelineStopped
+from stageline.proto.pieces import PIECE_BYTES
 from tests.pipeline.runtime.test_interrupts import at_line, ctrl_c
 from tests.support.models import lookup_config
 from tests.support.observe import eventually, metric, paused, pids
 from tests.support.serving import Server, with_limit
 
-ONE = {"i": [1]}
+ONE, LARGE = {"i": [1]}, {"i": np.ones(PIECE_BYTES // 3, np.int64)}
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +63,7 @@ def leave_a_stream(client):
 
 CALLS = {
     "infer": lambda client: client.infer(ONE),
+    "again": lambda client: [client.infer(each) for each in (ONE, LARGE)],  # on a kept call
     "run": run_and_fetch,
     "stream": lambda client: list(client.stream([ONE] * 3)),
     "left": leave_a_stream,
@@ -77,6 +80,7 @@ def assert_in_step(client):
             assert client.get_output()[0] == 20
     id = client.run()
     assert client.get_output(timeout=30).id == id
+    assert client.infer({"i": [2]}, timeout=30)[0].tolist() == [30]
 
 
 @pytest.mark.parametrize("call", CALLS)
@@ -129,6 +133,14 @@ def test_a_signal_handler_may_close_a_client_at_any_line(server, call):
             client.set_input("i", [1])
             with closed, suppress(PipelineStopped):
                 CALLS[call](client)
+
+
+def test_a_signal_handler_may_infer_at_any_line_and_each_call_gets_its_own_result(client):
+    results = []
+    for handled in every_line(lambda: results.append(client.infer({"i": [2]}, timeout=30)[0][0])):
+        with handled:
+            assert client.infer(ONE, timeout=30)[0] == 20
+    assert set(results) == {30}
 
 
 def test_a_signal_handler_may_fetch_at_any_line_and_each_result_comes_once(client):

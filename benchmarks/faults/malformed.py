@@ -12,7 +12,12 @@ from tests.support.models import lookup_config
 from tests.support.observe import metric
 from tests.support.serving import Server, tensor
 
-_CARRIERS = {"Infer": pb.InferRequest, "SetInput": pb.SetInputRequest, "Stream": pb.StreamRequest}
+_CARRIERS = {
+    "Infer": pb.InferRequest,
+    "InferEach": pb.InferRequest,
+    "SetInput": pb.SetInputRequest,
+    "Stream": pb.StreamRequest,
+}
 _METHODS = [*_CARRIERS, "Run", "GetOutput", "Stop", "Describe"]
 
 
@@ -26,6 +31,7 @@ def _bad_tensor(chance: random.Random) -> pb.Tensor:
         {"shape": [size, 0], "data": b""},
         {"shape": [1] * chance.choice([0, 2, 33, 10_000])},
         {"data": chance.randbytes(chance.choice([0, 1, 7, 9, 100_000]))},
+        {"piecewise_bytes": chance.choice([1, 8, 100_000])},
     ]
     right = {"name": "i", "dtype": pb.INT64, "shape": [1], "data": b"\1" * 8}
     return pb.Tensor(**right | chance.choice(changes))

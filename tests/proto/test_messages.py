@@ -8,6 +8,7 @@ from stageline.client import InputError, Result, StageError
 from stageline.common.arrays import DTYPES, STRING
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.messages import parse, read_result, read_tensors
+from stageline.proto.pieces import PIECE_BYTES
 from stageline.proto.writer import MessageWriter
 
 
@@ -27,6 +28,21 @@ def test_an_array_survives_the_wire(array):
     result = read_result(pb.Result.FromString(wire))
     np.testing.assert_array_equal(result["y"], array.T, strict=True)
     assert result.id == 7 and result[0].flags.writeable
+
+
+@pytest.mark.parametrize("value", [True, np.float16(3), np.int64(-2), "é" * 1000])
+def test_a_large_array_survives_the_wire_in_pieces(value):
+    is_text = isinstance(value, str)
+    large = np.full(
+        (PIECE_BYTES // (1000 if is_text else 1), 3), value, object if is_text else None
+    )
+    arrays = [large.T, np.arange(3), large[::-1]]
+    messages = MessageWriter.of_result(Result(7, "abc", arrays), in_pieces=True).messages()
+    head = next(messages)
+    assert len(head) < 200
+    for ours, right in zip(read_result(pb.Result.FromString(head), messages), arrays, strict=True):
+        np.testing.assert_array_equal(ours, right, strict=True)
+    assert not list(messages)
 
 
 def test_the_wire_format_is_the_one_that_the_proto_file_states():
