@@ -145,14 +145,11 @@ class Steps:
     ) -> Call[Result]:
         while True:
             left = timeout and max(0, end - time.monotonic())
-            head = pb.InferRequest(
-                timeout_seconds=left, sequence=sequence.id, follows=sequence.last
-            )
+            last = sequence.last
+            head = pb.InferRequest(timeout_seconds=left, sequence=sequence.id, follows=last)
             result = yield from self._infer(head, inputs)
             # It runs again if a signal handler's call took its place. None is handled in this line.
-            sequence.last = (
-                result.id if (stands := sequence.last == head.follows) else sequence.last
-            )
+            sequence.last = result.id if (stands := sequence.last == last) else sequence.last
             if stands:
                 return result
 

@@ -112,7 +112,8 @@ def write_description(description: Mapping[str, Any]) -> pb.Description:
         inputs=map(_write_spec, description["inputs"]),
         outputs=map(_write_spec, description["outputs"]),
         stages=description["stages"],
-        **{key: description.get(key) for key in _OPTIONAL},
+        state=description.get("state"),
+        generate=description.get("generate"),
     )
 
 

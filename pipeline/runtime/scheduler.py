@@ -30,8 +30,8 @@ from stageline.pipeline.worker.protocol import Leg
 _TICKETS, _REMOTE_TICKETS = 2, 3
 
 # Where a run takes less time than waking a process does, the stage's only worker holds more, and
-# runs them in a row.
-_QUICK_SECONDS, _QUICK_STREAK, _QUICK_TICKETS = 300e-6, 8, 32
+# runs them in a row. One place stays without a ticket, for when those are all cancelled.
+_QUICK_SECONDS, _QUICK_STREAK = 300e-6, 8
 
 _age = attrgetter("age")
 
@@ -300,8 +300,8 @@ class Scheduler:
             if (replica := flight.lane % line.replicas) not in line.tickets:
                 replica, self.strayed = sorted(line.tickets)[flight.lane % len(line.tickets)], True
             return replica
-        quick = line.replicas == 1 and line.streak >= _QUICK_STREAK and line.window == _TICKETS
-        window = _QUICK_TICKETS if quick else line.window
+        quick = line.replicas == 1 and line.streak >= _QUICK_STREAK
+        window = max(line.window, line.depth) if quick else line.window
         if line.replicas == 1 and len(line.tickets[0]) < window:
             return 0
         if line.needs & ~flight.done:  # only an idle replica is sure to be the right one by then

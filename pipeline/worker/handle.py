@@ -103,6 +103,10 @@ class WorkerHandle(ABC):
     def _watch(self) -> None:
         # The socket alone would miss a death, as any forked process can hold its other end open.
         self._ending = self._live()
+        self._stop_listening()
+
+    def _stop_listening(self) -> None:
+        """It falls `silent` after the reports that have come."""
         with suppress(OSError):
             self.reports.shutdown(socket.SHUT_RD)
 

@@ -73,6 +73,7 @@ class WorkerProcess(WorkerHandle):
             self._abort()
         elif self.alive:
             self._machine.ask(self._init, Task.EXIT)
+            self._stop_listening()  # it may be paused, and then `finish` has to kill it
 
     def close(self) -> None:
         self.dismiss()
