@@ -256,7 +256,7 @@ class QueueConfig(Section):
     """The bounds on what waits."""
 
     depth: Count = 4
-    """Requests or batches that may wait before each stage."""
+    """Requests or batches that may wait before each stage. Unset, very quick stages pool these."""
     unread: Size = ByteSize(1 << 30)
     """Results of `run` that nobody has fetched yet."""
 

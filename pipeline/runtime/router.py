@@ -65,7 +65,8 @@ class Router:
         )
         self.slots = self.mesh.slots
         depth = count if topology.ring else config.queue.depth  # all hosts need its legs early
-        self.scheduler = Scheduler(topology, depth, count, self.mesh.serials)
+        pool = "depth" not in config.queue.model_fields_set
+        self.scheduler = Scheduler(topology, depth, count, self.mesh.serials, pool)
         self._batcher = config.batching and Batcher(
             config.batching.max_size, config.batching.max_wait, config.queue.depth
         )

@@ -29,9 +29,9 @@ from stageline.pipeline.worker.protocol import Leg
 # cancelled request's place taken for longer, or bind a request to a replica too soon.
 _TICKETS, _REMOTE_TICKETS = 2, 3
 
-# Where a run takes less time than waking a process does, the stage's only worker holds more, and
+# Where most runs take less time than waking a process does, the stage's only worker holds more, and
 # runs them in a row. One place stays without a ticket, for when those are all cancelled.
-_QUICK_SECONDS, _QUICK_STREAK = 300e-6, 8
+_QUICK_SECONDS, _QUICK_LEAD = 50e-6, 8
 
 _age = attrgetter("age")
 
@@ -61,14 +61,24 @@ class _Line:
     alike: int  # those of them that can be on one leg with it
     in_order: bool
     replicas: int
-    depth: int
-    window: int  # tickets for each replica
+    usual_depth: int
+    usual_window: int
+    depth: int = 0
+    window: int = 0  # tickets for each replica
     after: list["_Line"] = field(default_factory=list)
     pending: list[_Flight] = field(default_factory=list)
     ungranted: list[_Flight] = field(default_factory=list)
     tickets: dict[int, dict[_Flight, int]] = field(default_factory=dict)  # serials, by replica
     busy: int = 0  # the replicas that have any
-    streak: int = 0  # of quick runs
+    lead: int = 0  # of its quick runs over its slow ones, up to twice what makes it quick
+
+    def count_run(self, quick: bool) -> bool:
+        """Returns whether that has made the stage quick, or ended that."""
+        if quick:
+            self.lead += self.lead < 2 * _QUICK_LEAD
+            return self.lead == _QUICK_LEAD
+        self.lead -= self.lead > 0
+        return self.lead == _QUICK_LEAD - 1
 
     def has_place(self, flight: _Flight) -> bool:
         places = self.depth + self.busy
@@ -93,8 +103,11 @@ def depths(topology: Topology, depth: int) -> list[int]:
 class Scheduler:
     """The lines of one instance. It starts with no workers: requests wait for some to join."""
 
-    def __init__(self, topology: Topology, depth: int, slots: int, serials: Iterator[int]) -> None:
-        self._topology, self._slots, self._serials = topology, slots, serials
+    def __init__(
+        self, topology: Topology, depth: int, slots: int, serials: Iterator[int], pool: bool = False
+    ) -> None:
+        """With `pool`, any line may take all the slots while every stage is quick."""
+        self._topology, self._slots, self._serials, self._pool = topology, slots, serials, pool
         self._lines = [self._line(i, room) for i, room in enumerate(depths(topology, depth))]
         for line, after in zip(self._lines, topology.after, strict=True):
             line.after = [self._lines[each] for each in after]
@@ -106,6 +119,7 @@ class Scheduler:
         self._flights: dict[int, _Flight] = {}  # by slot
         self._claims = 0  # slots that are being filled
         self._stirred = False  # something may be able to start
+        self._set_bounds()
 
     @property
     def idle(self) -> bool:
@@ -176,7 +190,8 @@ class Scheduler:
         line, flight = self._lines[stage], self._flights.get(slot)
         if not flight or line.tickets[replica].get(flight) != serial:
             return False
-        line.streak = line.streak + 1 if succeeded and seconds < _QUICK_SECONDS else 0
+        if line.count_run(quick=succeeded and seconds < _QUICK_SECONDS):
+            self._set_bounds()
         if not succeeded:
             self._revoke(line, flight)
             self.halt(slot)
@@ -242,7 +257,8 @@ class Scheduler:
             if flight.halted:
                 self.halt(flight.slot)
         del line.tickets[replica]
-        line.streak = 0
+        line.lead = 0
+        self._set_bounds()
         return [flight.slot for flight in flights]
 
     def dispatch(self) -> list[Leg]:
@@ -269,6 +285,13 @@ class Scheduler:
             window = self._slots  # steps are never cancelled, and a link's delay has to be filled
         needs, in_order = _bits(ancestors), topology.in_order[stage]
         return _Line(stage, 1 << stage, needs, _bits(alike), in_order, node.replicas, depth, window)
+
+    def _set_bounds(self) -> None:
+        pooled = self._pool and all(line.lead >= _QUICK_LEAD for line in self._lines)
+        for line in self._lines:
+            line.depth = max(line.usual_depth, self._slots - 1 if pooled else 0)
+            quick = line.replicas == 1 and line.lead >= _QUICK_LEAD
+            line.window = max(line.usual_window, line.depth if quick else 0)
 
     def _grant(self, flight: _Flight, first: _Line) -> Leg | None:
         """The longest leg that there is room for, if there is any at `first`."""
@@ -300,15 +323,13 @@ class Scheduler:
             if (replica := flight.lane % line.replicas) not in line.tickets:
                 replica, self.strayed = sorted(line.tickets)[flight.lane % len(line.tickets)], True
             return replica
-        quick = line.replicas == 1 and line.streak >= _QUICK_STREAK
-        window = max(line.window, line.depth) if quick else line.window
-        if line.replicas == 1 and len(line.tickets[0]) < window:
+        if line.replicas == 1 and len(line.tickets[0]) < line.window:
             return 0
         if line.needs & ~flight.done:  # only an idle replica is sure to be the right one by then
             return next((each for each, own in line.tickets.items() if not own), None)
         # Tickets for requests that are held up elsewhere must not keep this one waiting.
         load, _, replica = min((len(line.ready(t)), len(t), r) for r, t in line.tickets.items())
-        return replica if load < window else None
+        return replica if load < line.window else None
 
     def _take_ticket(self, line: _Line, replica: int, flight: _Flight) -> None:
         del line.tickets[replica][flight]

@@ -32,14 +32,16 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
         lanes=st.sampled_from([0, 0, 3]),
         depth=st.integers(1, 3),
         slots=st.integers(1, 16),
+        pool=st.sampled_from([False, False, True]),
     )
-    def begin(self, topology, on_ray, lanes, depth, slots):
+    def begin(self, topology, on_ray, lanes, depth, slots, pool):
         self.nodes = [
             replace(node, on_ray=i == on_ray and not node.remote)
             for i, node in enumerate(topology.nodes)
         ]
         self.topology = replace(topology, nodes=tuple(self.nodes), sequences=bool(lanes))
-        self.scheduler = Scheduler(self.topology, depth, slots, count(1))
+        self.scheduler = Scheduler(self.topology, depth, slots, count(1), pool)
+        self.pool, self.seconds, self.pooled = pool, 1, False
         self.depths, self.lanes, self.turns = depths(self.topology, depth), lanes, count()
         self.requests, self.last_granted, self.calm = {}, {}, True
         self.dead = [(i, r) for i, node in enumerate(self.nodes) for r in range(node.replicas)]
@@ -97,8 +99,8 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
     def finish(self, slot, stage, succeeded):
         request = self.requests[slot]
         replica, serial = request.tickets[stage]
-        assert self.scheduler.finish(stage, replica, slot, serial, succeeded, seconds=0)
-        assert not self.scheduler.finish(stage, replica, slot, serial, succeeded, seconds=0)
+        assert self.scheduler.finish(stage, replica, slot, serial, succeeded, self.seconds)
+        assert not self.scheduler.finish(stage, replica, slot, serial, succeeded, self.seconds)
         if succeeded:
             del request.tickets[stage]
             request.done.add(stage)
@@ -136,10 +138,15 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
 
     @precondition(lambda self: not self.dead)
     @rule()
-    def runs_turn_out_to_be_quick(self):
+    def runs_turn_quick(self):
+        self.seconds, self.pooled = 0, self.pool
         for _ in range(8):
             self.submit(1)
             self.run_empty()
+
+    @rule()
+    def runs_turn_slow(self):
+        self.seconds = 1
 
     def run_empty(self):
         while runnable := self.runnable():
@@ -181,9 +188,9 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
 
     @invariant()
     def queues_are_bounded(self):
-        for stage, depth in enumerate(self.depths):
+        for stage, depth in enumerate(self.depths if self.calm and not self.pooled else ()):
             spare = self.nodes[stage].replicas  # a worker's place outlasts a ticket that is not due
-            assert not self.calm or self.scheduler.queued(stage) <= depth + spare
+            assert self.scheduler.queued(stage) <= depth + spare
 
     @invariant()
     def nothing_waits_unless_a_worker_is_busy_or_missing(self):
@@ -200,8 +207,8 @@ TestScheduler = AnyOrderOfEvents.TestCase
 TestScheduler.settings = settings(derandomize=True, deadline=None, max_examples=200)
 
 
-def staffed(*nodes, depth=4):
-    scheduler = Scheduler(Topology(1, (len(nodes),), nodes), depth, 32, count(1))
+def staffed(*nodes, depth=4, pool=False):
+    scheduler = Scheduler(Topology(1, (len(nodes),), nodes), depth, 32, count(1), pool)
     for stage, node in enumerate(nodes):
         for replica in range(node.replicas):
             scheduler.join(stage, replica)
@@ -221,6 +228,32 @@ def test_a_quick_branch_runs_no_further_ahead_than_the_join_has_places():
         for leg in scheduler.dispatch():
             passed += bool(leg.route[0] and scheduler.finish(0, 0, leg.slot, leg.serial, True, 1))
     assert passed == 3 and len(scheduler.free) == 32 - 3
+
+
+@pytest.mark.parametrize(
+    ("pool", "seconds", "taken"),
+    [
+        (True, [(0, 0)] * 8, 32),
+        (True, [(0, 0)] * 20 + [(0, 1)], 32),
+        (True, [(0, 0)] * 20 + [(0, 1)] * 9, 5),
+        (True, [(0, 1)] * 8, 5),
+        (False, [(0, 0)] * 8, 5),
+    ],
+)
+def test_places_are_pooled_only_while_every_stage_is_quick(pool, seconds, taken):
+    scheduler = staffed(Node((0,), (1,)), Node((1,), (2,)), pool=pool)
+    for own in seconds:
+        scheduler.submit(slot := scheduler.claim())
+        (leg,) = scheduler.dispatch()
+        for stage, each in enumerate(own):
+            scheduler.finish(stage, 0, slot, leg.serial, True, each)
+        scheduler.take_out(slot)
+        scheduler.release(slot)
+    legs = []
+    while (slot := scheduler.claim()) is not None:
+        scheduler.submit(slot)
+        legs += scheduler.dispatch()
+    assert len(legs) < len(scheduler.upstream(0)) == taken
 
 
 @pytest.mark.parametrize(("replicas", "seconds", "held"), [(1, 0, 9), (1, 0.01, 2), (2, 0, 2)])
