@@ -32,7 +32,7 @@ PEERS = {
     "direct": "llama.cpp on one host, RPC to the other",
 }
 # The first of each is where the search starts.
-CHOICES = {"first": [19, 15, 23], "--ubatch-size": [512, 128], "--flash-attn": ["on", "off"]}
+CHOICES = {"first": [23, 15, 19, 27], "--ubatch-size": [512, 128], "--flash-attn": ["on", "off"]}
 
 
 def llama_command(net: Network, servers: Sequence[str], peer: str, settings: dict) -> list:

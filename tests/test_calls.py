@@ -25,7 +25,7 @@ from tests.support.serving import Server
 @pytest.fixture(scope="module", params=["local", "grpc"])
 def lookup(request, tmp_path_factory):
     """One for all the tests that leave it running, with nothing unread."""
-    config = lookup_config(folder := tmp_path_factory.mktemp("lookup"))
+    config = lookup_config(folder := tmp_path_factory.mktemp("lookup"), queue={"depth": 4})
     if request.param == "local":
         with Pipeline.from_config(config) as pipeline:
             yield pipeline
