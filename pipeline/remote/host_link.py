@@ -170,7 +170,7 @@ class HostLink:
     def _store(self, stage: int, report: Report, incoming: Incoming) -> Report:
         """Read a stage's outputs straight into their slot."""
         tensors = self._here.topology.exports[stage].get(FRONT)
-        if not tensors or report.slot == OWN or report.outcome not in PASSED:
+        if not tensors or report.slot == OWN or report.outcome not in PASSED or report.error:
             return report
         slot, region = self._here.slots[report.slot], self._here.regions[stage]
         try:

@@ -2,22 +2,22 @@
 
 import os
 import signal
+import sys
 from contextlib import ExitStack, closing
 
 import numpy as np
 import pytest
 
+from stageline.pipeline import StageError
 from tests.support.links import certify
 from tests.support.observe import eventually, metric, pids
-from tests.support.serving import Relay
+from tests.support.serving import Relay, WorkerServer
 
 SIZE = 4096
 BYTES = 4 * SIZE
 
 # The last stage reads what every other has made.
-CHAIN = (
-    f"""g (float[{SIZE}] x) => (y) {{ a = Neg(x) b = Add(a, a) c = Abs(b) y = Sum(a, b, c, c) }}"""
-)
+CHAIN = "g (float[{}] x) => (y) {{ a = Neg(x) b = Add(a, a) c = Abs(b) y = Sum(a, b, c, c) }}"
 
 
 def check(pipeline, count=100, during=lambda n: None):
@@ -32,11 +32,11 @@ def linked(start, serve_worker, model):
     """Starts stages on two hosts, of which the second is behind a relay that knows the first."""
     with ExitStack() as stack:
 
-        def started(hosts, flags=(), barred=False, **workers):
+        def started(hosts, flags=(), barred=False, size=SIZE, **workers):
             first, second = serve_worker(*flags), serve_worker(*flags)
             relay = stack.enter_context(closing(Relay(second.address, peer=first.process.pid)))
             stages = [*({"until": name} for name in "abc"[: len(hosts) - 1]), {}]
-            config = {"model": str(model(CHAIN)), "stages": stages}
+            config = {"model": str(model(CHAIN.format(size))), "stages": stages}
             for stage, host in enumerate(hosts):
                 if host:
                     config = first.hosting(config, stage, [first, relay][host - 1].address)
@@ -46,7 +46,7 @@ def linked(start, serve_worker, model):
             stack.callback((pipeline := start(config)).stop, timeout=0)
             if not barred:
                 eventually(
-                    lambda: pipeline.infer({"x": np.ones(SIZE)}) and relay.sent_by_peer > BYTES
+                    lambda: pipeline.infer({"x": np.ones(size)}) and relay.sent_by_peer > BYTES
                 )
             return pipeline, first, relay
 
@@ -93,3 +93,15 @@ def test_a_link_that_is_cut_and_comes_back_loses_nothing(linked):
     assert metric(pipeline.metrics(), "worker_restarts_total") == 0
     victims = dict(zip((20, 120, 220, 320), pids(pipeline), strict=True))
     check(pipeline, 400, lambda n: n in victims and os.kill(victims[n], signal.SIGKILL))
+
+
+def test_outputs_that_are_too_large_for_a_link_fail_their_request_alone(start, model, tmp_path):
+    patch = "from stageline.pipeline.remote import frames; frames.MAX_BYTES = 1000"
+    command = [sys.executable, "-c", f"{patch}; from stageline.cli.main import main; main()"]
+    path = model("g (int64[1] n) => (int64[N] y) { y = Expand(n, n) }")
+    with closing(WorkerServer(tmp_path, command=command)) as worker:
+        pipeline = start(worker.hosting({"model": str(path), "stages": [{}]}, 0))
+        with pytest.raises(StageError, match="its outputs cannot be sent: tensors of 1,600 bytes"):
+            pipeline.infer({"n": [200]})
+        assert pipeline.infer({"n": [2]})[0].tolist() == [2, 2]
+        assert metric(pipeline.metrics(), "worker_restarts_total") == 0
