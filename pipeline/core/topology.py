@@ -125,11 +125,15 @@ class Topology:
 
     @cached_property
     def keeps(self) -> list[list[int]]:
-        """The tensors that its outputs must spare. With the request's inputs, all can run again."""
-        keeps = []
-        for ancestors in self.ancestors:
-            others = (node for i, node in enumerate(self.nodes) if i not in ancestors)
-            wanted = set(self.results).union(*(node.reads for node in others))
+        """The tensors that its outputs must spare. With the request's inputs, all can run again.
+
+        The front spares all that hosts read, since each attempt sends them that again.
+        """
+        keeps, hosted = [], [node for node in self.nodes if node.machine != FRONT]
+        for own, ancestors in zip(self.nodes, self.ancestors, strict=True):
+            readers = [node for i, node in enumerate(self.nodes) if i not in ancestors]
+            readers += hosted if own.machine == FRONT else []
+            wanted = set(self.results).union(*(node.reads for node in readers))
             made = (tensor for each in sorted(ancestors) for tensor in self.nodes[each].writes)
             keeps.append([*range(self.inputs), *filter(wanted.__contains__, made)])
         return keeps

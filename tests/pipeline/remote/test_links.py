@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
 import numpy as np
@@ -105,3 +106,16 @@ def test_outputs_that_are_too_large_for_a_link_fail_their_request_alone(start, m
             pipeline.infer({"n": [200]})
         assert pipeline.infer({"n": [2]})[0].tolist() == [2, 2]
         assert metric(pipeline.metrics(), "worker_restarts_total") == 0
+
+
+def test_a_request_that_returns_to_a_host_survives_a_death_there(start, serve_worker, model):
+    path = model("""g (int64[N] x) => (y) {
+        a = Cast<to=8>(x) b = Cast<to=7>(a) c = Neg(b) y = Add(c, c) }""")
+    worker, stages = serve_worker(), [*({"name": each, "until": each} for each in "abc"), {}]
+    pipeline = start(worker.hosting(worker.hosting({"model": str(path), "stages": stages}, 1), 3))
+    with ThreadPoolExecutor() as pool:
+        os.kill(last := pids(pipeline)[3], signal.SIGSTOP)
+        answer = pool.submit(pipeline.infer, {"x": [21]})
+        eventually(lambda: metric(pipeline.metrics(), "stage_runs_total", stage="c") == 1)
+        os.kill(last, signal.SIGKILL)
+        assert answer.result()[0] == -42
