@@ -57,6 +57,7 @@ class Agent:
         self._outgoing: dict[int, Connection] = {}  # to other hosts
         self._workers: dict[Worker, WorkerProcess] = {}
         self._legs = [Leg(0, slot, 0, 0, 0, b"") for slot in range(share.slots)]  # the latest
+        self._withdrawn: dict[int, int] = {}  # attempts, by slot
         self._begun = [dict[int, int]() for _ in range(share.slots)]  # attempts, by source
         self._writing = defaultdict[tuple[int, int], threading.Lock](threading.Lock)
 
@@ -167,6 +168,7 @@ class Agent:
                     self._gate.hold(message, self._machine.heads(message.route))
                 case Withdraw(slot):
                     self._machine.slots[slot].withdrawn = True
+                    self._withdrawn[slot] = self._legs[slot].attempt
                     self._gate.spoil(self._legs[slot].attempt, slot)
                 case Try(stage, replica, task):
                     self._try_out((stage, replica), Task(task), inputs)
@@ -238,7 +240,7 @@ class Agent:
             if machine != FRONT:
                 data = Data(self._legs[report.slot].attempt, report.slot, stage, machine)
                 frame = data_frame(data, self._machine.slots[report.slot], tensors)
-                self._outgoing.get(machine, front).send(frame)
+                self._outgoing.get(machine, front).send(frame, wanted=partial(self._is_live, data))
         try:
             if report.slot == OWN:
                 outputs = worker.outputs() if passed else []
@@ -249,6 +251,11 @@ class Agent:
             failed = report._replace(error=f"its outputs cannot be sent: {error}")
             frame = encode(Done(stage, init.replica, failed.encode()))
         front.send(frame)
+
+    def _is_live(self, data: Data) -> bool:
+        """A withdrawn request frees its slot at once, so slots do not bound what a link holds."""
+        is_latest = self._legs[data.slot].attempt == data.attempt
+        return is_latest and self._withdrawn.get(data.slot) != data.attempt
 
     def _feed_back(self, done: Leg) -> None:
         for leg in [each for each in self._legs if each.follows == done.attempt]:

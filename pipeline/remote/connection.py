@@ -6,7 +6,7 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -40,6 +40,8 @@ _BLOCKING = int(socket.MSG_NOSIGNAL)
 _AT_ONCE = int(socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
 _ALL = int(socket.MSG_WAITALL)
 
+Wanted = Callable[[], bool]
+
 
 class Connection:
     """Any thread sends and closes. One receives, and learns from Broken why the connection ended.
@@ -56,7 +58,7 @@ class Connection:
         self._source = _Source(sock, tls, self._beat)
         self._reader = io.BufferedReader(self._source, _SMALL)
         self._unread: Sequence[Stored] = ()
-        self._queue: queue.SimpleQueue[list[Buffer] | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[tuple[list[Buffer], Wanted] | None] = queue.SimpleQueue()
         self._lock = threading.Lock()  # for what follows, and for all writes but the thread's
         self._queued = 0  # lists that are not yet written; while there are any, only it writes
         self._rest: list[Buffer] = []  # of a write that did not fit, already sealed
@@ -65,12 +67,15 @@ class Connection:
         self._cause = ""  # of its end
         threading.Thread(target=self._write_queued, name="stageline-link", daemon=True).start()
 
-    def send(self, *frames: Frame) -> None:
-        """Never blocks or raises. The tensors must stay as they are until they have arrived."""
+    def send(self, *frames: Frame, wanted: Wanted = lambda: True) -> None:
+        """Never blocks or raises. The tensors must stay as they are until they have arrived.
+
+        Frames that have to wait are dropped, unless they are still `wanted` at their turn.
+        """
         try:
             parts, size = encode(frames)
             with self._lock:
-                self._write(parts, size)
+                self._write(parts, size, wanted)
         except (ValueError, LookupError, TypeError) as error:
             self.close(f"a frame cannot be sent: {error}")
 
@@ -140,7 +145,7 @@ class Connection:
             self.close(getattr(error, "strerror", None) or str(error))
         return Broken(f"{self.name}: {self._cause}")
 
-    def _write(self, parts: list[Buffer], size: int) -> None:
+    def _write(self, parts: list[Buffer], size: int, wanted: Wanted = lambda: True) -> None:
         """The caller holds the lock."""
         if not self._writable:
             return
@@ -154,7 +159,7 @@ class Connection:
                 return
             parts = []
         self._queued += 1
-        self._queue.put(parts)
+        self._queue.put((parts, wanted))
 
     def _write_at_once(self, parts: list[Buffer], size: int) -> list[Buffer]:
         """One system call, which does not wait. Returns what did not fit."""
@@ -202,7 +207,8 @@ class Connection:
         rest, self._rest = self._rest, []
         for run in _runs(rest):
             self._socket.sendall(run, _BLOCKING)
-        for run in _runs(part for parts in lists if parts for part in parts):
+        due = (parts for parts, wanted in filter(None, lists) if wanted())
+        for run in _runs(part for parts in due for part in parts):
             if self._tls:
                 for at in range(0, len(run), _PIECE):
                     self._socket.sendall(self._tls.seal(run[at : at + _PIECE]), _BLOCKING)

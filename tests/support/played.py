@@ -67,13 +67,18 @@ class PlayedEnd:
     name = "a link"
 
     def __init__(self):
-        self.frames, self._tensors = deque(), []
+        self.frames, self._tensors, self._dropped = deque(), [], False
 
-    def send(self, *frames):
-        self.frames += [(each.header, list(map(np.copy, each.tensors))) for each in frames]
+    def send(self, *frames, wanted=lambda: True):
+        self.frames += [(each.header, list(map(np.copy, each.tensors)), wanted) for each in frames]
+
+    def drop_unwanted(self):
+        """Returns whether it has dropped the next frame. Some come late, as if already written."""
+        self._dropped = not (self._dropped or self.frames[0][2]())
+        return self._dropped and self.frames.popleft()
 
     def take_from(self, other):
-        header, self._tensors = other.frames.popleft()
+        header, self._tensors, _ = other.frames.popleft()
         return Incoming(header, [(each.dtype, each.shape, each.nbytes) for each in self._tensors])
 
     def read(self):
@@ -221,7 +226,8 @@ class PlayedSupervisor:
         return link
 
     def _carry(self, sender, receiver, take):
-        take(receiver.take_from(sender))
+        if not sender.drop_unwanted():
+            take(receiver.take_from(sender))
 
     def _hear(self, worker):
         if reports := [worker.reports.popleft() for _ in worker.reports.copy()]:

@@ -163,6 +163,7 @@ class Relay:
         self.sent = 0  # bytes towards the server
         self._speed = bytes_per_second
         self.sent_by_peer, self._peer, self._peers_own, self._barred = 0, peer, [], False
+        self._peers_turn = threading.Lock()
         self.lose_reply = threading.Event()
         self.stall_after = math.inf  # bytes of replies, until `flowing` is set
         self.flowing = threading.Event()
@@ -184,6 +185,12 @@ class Relay:
                 client.shutdown(socket.SHUT_RDWR)
         yield
         self._barred = False
+
+    @contextmanager
+    def stalling(self):
+        """Hold up what the peer sends."""
+        with self._peers_turn:
+            yield
 
     def _accept(self):
         with suppress(OSError):
@@ -207,7 +214,9 @@ class Relay:
                     self.lose_reply.clear()
                     break
                 self.sent += len(data) * (not replies)
-                self.sent_by_peer += len(data) * (source in self._peers_own)
+                if source in self._peers_own:
+                    with self._peers_turn:
+                        self.sent_by_peer += len(data)
                 time.sleep(len(data) / self._speed)
                 self.stall_after -= len(data) * replies
                 if replies and self.stall_after < 0:

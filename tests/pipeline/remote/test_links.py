@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
 import numpy as np
 import pytest
@@ -119,3 +119,14 @@ def test_a_request_that_returns_to_a_host_survives_a_death_there(start, serve_wo
         eventually(lambda: metric(pipeline.metrics(), "stage_runs_total", stage="c") == 1)
         os.kill(last, signal.SIGKILL)
         assert answer.result()[0] == -42
+
+
+def test_cancelled_requests_do_not_pile_up_before_a_slow_link(linked):
+    pipeline, _, relay = linked([1, 2], size=(size := 1 << 20))
+    before, inputs = relay.sent_by_peer, {"x": np.ones(size, np.float32)}
+    with relay.stalling():
+        for _ in range(40):
+            with suppress(TimeoutError):
+                pipeline.infer(inputs, timeout=0.05)
+    assert (pipeline.infer(inputs)[0] == 1).all()
+    assert (relay.sent_by_peer - before) / (4 * size) < 15
