@@ -69,7 +69,7 @@ class Clients:
 
 
 def on_hosts(folder: Path, make: Callable[[Path], Work], rounds: int) -> dict[str, object]:
-    """There are two rounds or more, since what the first one leaves is the measure of growth."""
+    """There are two rounds or more, since what the first half leaves is the measure of growth."""
     work, rounds = make(folder), max(rounds, 2)
     with network() as net, workers(net) as hosts:
         with closing(Server(folder, hosts.hosting(work.config, work.places))) as server:
@@ -130,7 +130,8 @@ def _run(work: Work, net: Network, hosts: Workers, server: Server, rounds: int) 
         memory, files = zip(*(each[name] for each in usage), strict=True)
         figures[f"{name}: MiB"] = ", ".join(str(each >> 20) for each in memory)
         figures[f"{name}: descriptors"] = ", ".join(map(str, files))
-        grown += [name] * (memory[-1] > max(memory[:2]) * _GROWTH or files[-1] > max(files[:2]))
+        settled = max(memory[: rounds // 2 + 1])  # by then, every slot has had a large request
+        grown += [name] * (memory[-1] > settled * _GROWTH or files[-1] > max(files[:2]))
     assert not grown, f"{grown} grew: {figures}"
     return figures
 
