@@ -90,13 +90,20 @@ def _options(
 
 @app.command(
     epilog=_examples(
-        "serve pipeline.yaml", "serve model.stageline --listen 0.0.0.0:50051 --token-file token.txt"
+        "serve pipeline.yaml",
+        "serve chat.yaml embed.yaml --http 127.0.0.1:8000",
+        "serve model.stageline --listen 0.0.0.0:50051 --token-file token.txt",
     )
 )
 def serve(
-    config: Config,
+    configs: Annotated[
+        list[Path], typer.Argument(metavar="CONFIG...", help="Each pipeline's YAML file or bundle.")
+    ],
     listen: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="HOST:PORT or unix:PATH, for gRPC.")
+    ] = None,
+    http: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="HOST:PORT, for JSON and OpenAI's API.")
     ] = None,
     metrics: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="HOST:PORT, for Prometheus.")
@@ -106,13 +113,29 @@ def serve(
     ] = None,
     log_json: LogJson = False,
 ) -> None:
-    """Serve a pipeline over gRPC. Port 0 picks a free port."""
+    """Serve pipelines over gRPC, and with --http over that too. Port 0 picks a free port."""
     from stageline.cli import serve
     from stageline.cli.logs import log_to_stderr
 
     log_to_stderr(log_json)
     with _as_service():
-        serve.main(config, listen, metrics, token_file)
+        serve.main(configs, token_file, listen=listen, http=http, metrics=metrics)
+
+
+@app.command(epilog=_examples("reload grpc://127.0.0.1:50051"))
+def reload(
+    server: Annotated[str, typer.Argument(metavar="grpc://ADDRESS", help="The server.")],
+    name: Annotated[str | None, typer.Argument(help="Which pipeline, if it has several.")] = None,
+    token_file: TokenFile = None,
+    ca: Ca = None,
+    cert: Cert = None,
+    key: Key = None,
+) -> None:
+    """Have a server read a pipeline's files again, and switch over with no downtime."""
+    from stageline.cli import reload
+    from stageline.cli.target import Endpoint
+
+    reload.main(Endpoint(server, token_file, ca, cert, key), name)
 
 
 @app.command(

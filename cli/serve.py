@@ -1,6 +1,7 @@
 """`stageline serve`."""
 
 import logging
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from stageline.cli.terminal import parsed
@@ -8,24 +9,29 @@ from stageline.pipeline.config.configure import configure
 from stageline.pipeline.config.values import parse_address, parse_tcp_address
 from stageline.server.server import serve
 
+_PARSERS: dict[str, Callable[[str], object]] = {
+    "listen": parse_address,
+    "metrics": parse_tcp_address,
+    "http": parse_tcp_address,
+}
+
 log = logging.getLogger(__name__)
 
 
-def main(path: Path, listen: str | None, metrics: str | None, token_file: Path | None) -> None:
-    config = configure(path)
-    flags: dict[str, object] = {}
-    if listen is not None:
-        flags["listen"] = parsed("--listen", listen, parse_address)
-    if metrics is not None:
-        flags["metrics"] = parsed("--metrics", metrics, parse_tcp_address)
+def main(paths: Sequence[Path], token_file: Path | None, **addresses: str | None) -> None:
+    configs = [*map(configure, paths)]
+    flags = {
+        key: parsed(f"--{key}", text, _PARSERS[key])
+        for key, text in addresses.items()
+        if text is not None
+    }
     if token_file is not None:
         flags["token_file"] = token_file
-    config = config.model_copy(update={"server": config.server.model_copy(update=flags)})
     try:
-        serve(config, _announce)
+        serve(configs, flags, _announce)
     except KeyboardInterrupt:
         log.info("stopped while loading")
 
 
-def _announce(grpc: str, metrics: str) -> None:
-    print(f"ready grpc={grpc} metrics=http://{metrics}/metrics", flush=True)
+def _announce(addresses: dict[str, str]) -> None:
+    print("ready", *(f"{kind}={address}" for kind, address in addresses.items()), flush=True)

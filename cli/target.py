@@ -16,6 +16,7 @@ from stageline.pipeline.planner.sample import Sampler
 from stageline.proto.credentials import read_token
 
 if TYPE_CHECKING:
+    from stageline.client import Client
     from stageline.pipeline.pipeline import Pipeline
 
 SCHEME = "grpc://"
@@ -48,9 +49,7 @@ def opened(
     """`check` may refuse it before anything starts."""
     where, token_file, *certificates = target
     if where.startswith(SCHEME):
-        from stageline.client import Client
-
-        with Client(where, read_token(token_file) if token_file else None, *certificates) as client:
+        with connect(target) as client:
             check(kind_of(client))
             yield client, None
     elif token_file or any(certificates):
@@ -60,6 +59,16 @@ def opened(
         check(kind_of(config))
         with started(config) as pipeline:
             yield pipeline, config
+
+
+def connect(target: Endpoint, pipeline: str | None = None) -> "Client":
+    """One of several pipelines can also be named as in grpc://HOST:PORT#NAME."""
+    from stageline.client import Client
+
+    where, token_file, *certificates = target
+    address, _, named = where.partition("#")
+    token = read_token(token_file) if token_file else None
+    return Client(address, pipeline or named or None, token, *certificates)
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from collections.abc import (
     Generator,
     Iterable,
     Iterator,
+    Sequence,
 )
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -20,7 +21,8 @@ from numpy.typing import ArrayLike
 from stageline.client.connection import Connection, Rpc
 from stageline.client.generation import RemoteGeneration
 from stageline.client.sequence import ClientSequence
-from stageline.client.steps import Call, Infer, Pause, Steps, Value
+from stageline.client.servers import Servers
+from stageline.client.steps import Ask, Call, Infer, Pause, Steps, Value
 from stageline.client.stream import RemoteStream
 from stageline.common.arrays import Inputs
 from stageline.common.errors import InputError, StageError
@@ -43,14 +45,15 @@ class AsyncClient:
 
     def __init__(
         self,
-        address: str,
+        address: str | Sequence[str],
+        pipeline: str | None = None,
         token: str | None = None,
         ca: File | None = None,
         cert: File | None = None,
         key: File | None = None,
     ) -> None:
-        self._connection = Connection(address, token, ca, cert, key)
-        self._steps = Steps(asyncio.current_task, in_pieces=False)
+        self._servers = Servers(address, pipeline, token, ca, cert, key)
+        self._steps = Steps(self._servers, asyncio.current_task, in_pieces=False)
 
     async def set_input(self, name: str, array: ArrayLike) -> None:
         await self._do(self._steps.set_input(name, array))
@@ -82,7 +85,7 @@ class AsyncClient:
         """For `async for`. An asynchronous source is read in this loop, others in a thread."""
         loop = asyncio.get_running_loop()
         source = _Pulled(iterable, loop) if isinstance(iterable, AsyncIterable) else iterable
-        stream = RemoteStream(self._connection, source, max_in_flight)
+        stream = RemoteStream(self._servers, source, max_in_flight)
         answers, thread = stream.answers(return_errors), ThreadPoolExecutor(1, "stageline-stream")
         try:
             while (answer := await loop.run_in_executor(thread, next, answers, None)) is not None:
@@ -114,7 +117,10 @@ class AsyncClient:
         question = Question.of(
             prompt, max_tokens, temperature, top_p, top_k, seed, stop, ignore_eos
         )
-        return AsyncTokens(RemoteGeneration(self._connection, question, timeout))
+        return AsyncTokens(RemoteGeneration(self._servers, question, timeout))
+
+    async def reload(self) -> None:
+        await self._do(self._steps.reload())
 
     async def stop(self, *, timeout: float | None = None) -> None:
         await self._do(self._steps.stop(timeout))
@@ -127,8 +133,7 @@ class AsyncClient:
 
     async def close(self) -> None:
         """Free what the server holds for it, even if this call is cancelled."""
-        loop, key = asyncio.get_running_loop(), self._steps.session_key
-        await asyncio.shield(loop.run_in_executor(None, self._connection.close, key))
+        await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, self._steps.close))
 
     async def __aenter__(self) -> Self:
         return self
@@ -151,20 +156,21 @@ class AsyncClient:
         finally:
             call.close()  # at once, if an interrupt came between two steps
 
-    async def _take(self, step: Rpc | Infer | Pause) -> Any:
+    async def _take(self, step: Ask | Infer | Pause) -> Any:
         if isinstance(step, Infer):  # not on a kept call, of which each would take a thread
-            return read_result(await self._rpc(Rpc("Infer", step.message, step.deadline)))
-        return await (self._rpc(step) if isinstance(step, Rpc) else _pause(step))
+            rpc = Rpc("Infer", step.message, step.deadline)
+            return read_result(await self._rpc(step.connection, rpc))
+        return await (self._rpc(*step) if isinstance(step, Ask) else _pause(step))
 
-    async def _rpc(self, rpc: Rpc) -> Any:
+    async def _rpc(self, connection: Connection, rpc: Rpc) -> Any:
         loop, ended = asyncio.get_running_loop(), asyncio.Event()
 
         def on_end(_: object) -> None:
             with suppress(RuntimeError):  # the loop is closed
                 loop.call_soon_threadsafe(ended.set)
 
-        with self._connection.explained():
-            pending = self._connection.start(rpc)
+        with connection.explained():
+            pending = connection.start(rpc)
             try:
                 pending.add_done_callback(on_end)
                 await ended.wait()
@@ -214,8 +220,8 @@ class AsyncSequence:
         return self.__aenter__().__await__()
 
     async def __aenter__(self) -> Self:
-        connection = self._client._connection
-        self._sequence = self._sequence or await asyncio.to_thread(ClientSequence, connection)
+        opening = self._client._servers.first_to_accept
+        self._sequence = self._sequence or await asyncio.to_thread(opening, ClientSequence)
         return self
 
     async def __aexit__(self, *exception: object) -> None:

@@ -1,16 +1,17 @@
 """`Client`: a pipeline's calls, over gRPC."""
 
 import threading
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from numpy.typing import ArrayLike
 
-from stageline.client.connection import Connection, Rpc
 from stageline.client.generation import RemoteGeneration
 from stageline.client.kept import KeptCalls
 from stageline.client.sequence import ClientSequence
-from stageline.client.steps import Call, Infer, Pause, Steps, Value
+from stageline.client.servers import Servers
+from stageline.client.steps import Ask, Call, Infer, Pause, Steps, Value
 from stageline.client.stream import RemoteStream
 from stageline.common.arrays import Inputs
 from stageline.common.calls import Calls
@@ -25,21 +26,25 @@ from stageline.proto.credentials import File
 class Client(Calls):
     """A connection to `stageline serve`, at `host:port` or `unix:PATH`. Safe from many threads.
 
+    Of several addresses, it goes on to the next when one does not accept a request. `pipeline` is
+    needed where a server has several.
+
     `ca` turns TLS on: it is the PEM file of the authority that signed the server's certificate.
     `cert` and `key` are the client's own PEM files, for a server that asks for them.
     """
 
     def __init__(
         self,
-        address: str,
+        address: str | Sequence[str],
+        pipeline: str | None = None,
         token: str | None = None,
         ca: File | None = None,
         cert: File | None = None,
         key: File | None = None,
     ) -> None:
-        self._connection = Connection(address, token, ca, cert, key)
-        self._kept = KeptCalls(self._connection)
-        self._steps = Steps(threading.get_ident, in_pieces=True)
+        self._servers = Servers(address, pipeline, token, ca, cert, key)
+        self._kept = KeptCalls()
+        self._steps = Steps(self._servers, threading.get_ident, in_pieces=True)
 
     def set_input(self, name: str, array: ArrayLike) -> None:
         self._do(self._steps.set_input(name, array))
@@ -54,8 +59,13 @@ class Client(Calls):
         return self._do(self._steps.infer(inputs, timeout))
 
     def sequence(self) -> SequenceCalls:
+        opening = partial(self._servers.first_to_accept, ClientSequence)
         # If Ctrl-C comes meanwhile, the sequence is opened all the same, and dropped.
-        return RemoteSequence(self, uninterrupted(lambda: ClientSequence(self._connection)))
+        return RemoteSequence(self, uninterrupted(opening))
+
+    def reload(self) -> None:
+        """Have the server read the pipeline's files again. After an error, the old one goes on."""
+        self._do(self._steps.reload())
 
     def stop(self, *, timeout: float | None = None) -> None:
         self._do(self._steps.stop(timeout))
@@ -68,13 +78,13 @@ class Client(Calls):
 
     def close(self) -> None:
         """Free its sequences, inputs and unread results. The server goes on."""
-        self._connection.close(self._steps.session_key)
+        self._steps.close()
 
     def _stream(self, source: Iterable[Inputs], max_in_flight: int | None) -> Stream[Inputs, Any]:
-        return RemoteStream(self._connection, source, max_in_flight)
+        return RemoteStream(self._servers, source, max_in_flight)
 
     def _generate(self, question: Question, timeout: float | None) -> Generator[Token, None, None]:
-        return RemoteGeneration(self._connection, question, timeout).start()
+        return RemoteGeneration(self._servers, question, timeout).start()
 
     def _do(self, call: Call[Value]) -> Value:
         try:
@@ -91,11 +101,11 @@ class Client(Calls):
         finally:
             call.close()  # at once, if an interrupt came between two steps
 
-    def _take(self, step: Rpc | Infer | Pause) -> Any:
+    def _take(self, step: Ask | Infer | Pause) -> Any:
         if isinstance(step, Infer):
             return self._kept.infer(step)
-        if isinstance(step, Rpc):
-            return self._connection.call(step)
+        if isinstance(step, Ask):
+            return step.connection.call(step.rpc)
         return Wait(step.seconds).until(step.ready, step.bell)
 
 

@@ -1,8 +1,10 @@
 """A channel to a server, on which failures are Stageline's errors."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 import grpc
 from google.protobuf.message_factory import GetMessageClass
@@ -12,7 +14,7 @@ from stageline.common.waiting import Wait, in_background
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.credentials import File, check_token, open_channel
 from stageline.proto.memory import reuse_freed_pages
-from stageline.proto.status import ERROR_KEY, read_error
+from stageline.proto.status import ERROR_KEY, PIPELINE_KEY, read_error
 
 _OPTIONS = {
     "grpc.max_receive_message_length": -1,
@@ -25,10 +27,16 @@ _SERVICE = pb.DESCRIPTOR.services_by_name["Pipeline"]
 _CLOSED = "the client has been closed"
 _MAX_MESSAGE = 2**31 - 1  # which is protobuf's own limit
 _CLOSE_SECONDS = 1.0
+# Only in its words does gRPC tell a call that found no server from one that lost it.
+_UNSENT = re.compile("failed to connect to all addresses|errors resolving|resolution failed")
 
 
 class Unreachable(PipelineStopped):
     """The error of a call that did not get the server's answer."""
+
+
+class NotReached(Unreachable):
+    """The error of a call that no server has seen."""
 
 
 class Rpc(NamedTuple):
@@ -40,16 +48,16 @@ class Rpc(NamedTuple):
 
 
 class Connection:
-    """A channel to one server, and the token that goes with each call."""
+    """A channel to one server, and the token and the pipeline's name that go with each call."""
 
     def __init__(
-        self, address: str, token: str | None, ca: File | None, cert: File | None, key: File | None
+        self, address: str, pipeline: str | None, token: str | None, *certificates: File | None
     ) -> None:
-        self._metadata = (
-            [] if token is None else [("authorization", f"Bearer {check_token(token)}")]
-        )
+        self._metadata = [(PIPELINE_KEY, quote(pipeline))] if pipeline else []
+        if token is not None:
+            self._metadata.append(("authorization", f"Bearer {check_token(token)}"))
         self._address = address.removeprefix("grpc://")
-        self._channel = open_channel(self._address, _OPTIONS, ca, cert, key)
+        self._channel = open_channel(self._address, _OPTIONS, *certificates)
         self._closed = False
         reuse_freed_pages()
         self.sequences: set[str] = set()  # those to close with it
@@ -99,7 +107,7 @@ class Connection:
             return read_error(pb.Error.FromString(error))
         match call.code():
             case grpc.StatusCode.UNAVAILABLE | grpc.StatusCode.CANCELLED:
-                return Unreachable(
+                return (NotReached if _UNSENT.search(call.details() or "") else Unreachable)(
                     f"cannot reach a server at {self._address}; check that it is running and, "
                     f"if it has TLS, the certificates ({call.details()})"
                 )

@@ -1,25 +1,25 @@
 """`generate`, over the Generate RPC."""
 
-import math
 import time
 from collections.abc import Generator
 from typing import Any
 
-from stageline.client.connection import Connection, Rpc, Unreachable
-from stageline.client.steps import deadline_for, pauses
-from stageline.common.errors import PipelineFull
+from stageline.client.connection import Rpc, Unreachable
+from stageline.client.servers import Attempts, Servers
+from stageline.client.steps import deadline_for
+from stageline.common.errors import PipelineStopped, StagelineError
 from stageline.common.generation import Question, Token
-from stageline.common.waiting import Wait, in_background, uninterrupted
+from stageline.common.waiting import in_background, uninterrupted
 from stageline.proto.generation import read_tokens, write_question
 
 
 class RemoteGeneration:
     """One answer from a server."""
 
-    def __init__(self, connection: Connection, question: Question, timeout: float | None) -> None:
-        self._connection = connection
+    def __init__(self, servers: Servers, question: Question, timeout: float | None) -> None:
+        self._attempts = Attempts(servers, timeout)
         self._request = write_question(question)
-        self._wait = Wait(timeout)
+        self._cancelled = False
         self._call: Any = None
 
     def start(self) -> Generator[Token, None, None]:
@@ -30,38 +30,49 @@ class RemoteGeneration:
 
     def cancel(self) -> None:
         """Any thread may do so, at any moment, again."""
-        self._wait.abandon()
+        self._cancelled = True
         if self._call:
             in_background(self._call.cancel)  # the collector may have come from within gRPC
 
     def _tokens(self) -> Generator[Any, None, None]:
         try:
             yield uninterrupted(self._ask)
+            tokens = self._receive_first()
             while True:
-                for token in self._receive():
+                for token in tokens:
                     yield token
                     if token.finish_reason:
                         return
+                tokens = self._receive()
         finally:
             self.cancel()
 
     def _ask(self) -> None:
-        for pause in pauses():
+        while True:
             try:
                 self._send()
                 self._receive()
                 return
-            except PipelineFull:  # the server had no room for us to wait in
-                if self._left() <= pause or self._is_cancelled_within(pause):
-                    raise
+            except StagelineError as error:
+                self._pause_after(error)
+
+    def _receive_first(self) -> list[Token]:
+        """A question that waits for a place is refused only now, if its server begins to drain."""
+        while True:
+            try:
+                return self._receive()
+            except PipelineStopped as error:
+                self._pause_after(error)
+            uninterrupted(self._ask)
 
     def _send(self) -> None:
-        if (left := self._left()) < math.inf:
+        self._connection, left = self._attempts.connection, self._attempts.left()
+        if left is not None:
             self._request.timeout_seconds = left
         rpc = Rpc("Generate", self._request, deadline_for(left))
         with self._connection.explained():
             self._call = self._connection.responses(rpc)
-        if self._wait.abandoned:
+        if self._cancelled:
             self._call.cancel()
 
     def _receive(self) -> list[Token]:
@@ -70,9 +81,7 @@ class RemoteGeneration:
                 raise Unreachable("the server ended the answer before its last token; ask again")
         return read_tokens(response)
 
-    def _left(self) -> float:
-        return max(0, self._wait.deadline - time.monotonic())
-
-    def _is_cancelled_within(self, seconds: float) -> bool:
-        time.sleep(seconds)
-        return self._wait.abandoned
+    def _pause_after(self, error: StagelineError) -> None:
+        time.sleep(self._attempts.pause_after(error))
+        if self._cancelled:
+            raise error

@@ -7,6 +7,7 @@ import atexit
 import os
 import queue
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -32,23 +33,22 @@ _ended = Bell()
 class KeptCalls:
     """A client's idle calls. A caller takes one for itself, so none waits for another."""
 
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-        self._idle: list[KeptCall] = []
+    def __init__(self) -> None:
+        self._idle = defaultdict[Connection, list[KeptCall]](list)
 
     def infer(self, request: Infer) -> Result:
         while True:
-            call = self._take()
+            call = self._take(request.connection)
             if (result := call.exchange(request)) is not None:
-                self._idle.append(call)
+                self._idle[request.connection].append(call)
                 return result
 
-    def _take(self) -> "KeptCall":
+    def _take(self, connection: Connection) -> "KeptCall":
         try:
-            while (call := self._idle.pop()).expires < time.monotonic():
+            while (call := self._idle[connection].pop()).expires < time.monotonic():
                 pass
         except IndexError:
-            return KeptCall(self._connection)
+            return KeptCall(connection)
         return call
 
 

@@ -19,7 +19,7 @@ class ClientSequence:
         self.id: str = connection.call(Rpc("OpenSequence", pb.OpenSequenceRequest())).sequence
         self.last = 0  # the id of the last result that has arrived
         self.callers: dict[Hashable, None] = {}  # those that take turns to call, in order
-        self._connection = connection
+        self.connection = connection
         connection.sequences.add(self.id)
         # The collector may come from within gRPC, and so must not wait for it.
         close = partial(connection.close_sequence, self.id)
@@ -27,5 +27,5 @@ class ClientSequence:
         self._on_drop.atexit = False
 
     def close(self) -> None:
-        self._connection.close_sequence(self.id)
+        self.connection.close_sequence(self.id)
         self._on_drop.detach()

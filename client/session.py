@@ -3,14 +3,15 @@
 import itertools
 import threading
 
+from stageline.client.connection import Connection
 from stageline.proto import pipeline_pb2 as pb
 
 
 class ClientSession:
     """A session's key, and the counts that keep results in step with runs when replies get lost."""
 
-    def __init__(self, key: str) -> None:
-        self.key = key
+    def __init__(self, connection: Connection, key: str) -> None:
+        self.connection, self.key = connection, key
         self.accepted = self.received = 0  # runs, and their answers
         self.new_tag = itertools.count(1).__next__
         self.lost: list[pb.Tags] = []  # as ranges, so that a loop of retries takes no room

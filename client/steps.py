@@ -1,20 +1,21 @@
 """Each of a client's calls, as the RPCs that it takes. `Client` and `AsyncClient` carry them out.
 
-A call is a generator. It yields an `Rpc` or an `Infer`, and is sent the response or thrown the
+A call is a generator. It yields an `Ask` or an `Infer`, and is sent the response or thrown the
 error. Or it yields a `Pause`. Ctrl-C may end it at any line, and a signal handler may make another
 call there.
 """
 
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Hashable, Iterator
+from collections.abc import Callable, Generator, Hashable
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 from numpy.typing import ArrayLike
 
-from stageline.client.connection import Rpc, Unreachable, check_size
+from stageline.client.connection import Connection, Rpc, Unreachable, check_size
 from stageline.client.sequence import ClientSequence
+from stageline.client.servers import Attempts, Servers
 from stageline.client.session import ClientSession
 from stageline.common.arrays import Array, Inputs, as_arrays
 from stageline.common.errors import (
@@ -37,7 +38,6 @@ from stageline.proto.writer import MessageWriter
 # taken. gRPC's deadline comes this much later, for a server that does not answer at all.
 _GRACE = 5.0
 _FOREVER = 1e9  # seconds; gRPC cannot wait for infinity
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 _STOPPED = "the pipeline has been stopped"
 _NO_RESULT = "no result came in time; a later get_output() will return it"
 
@@ -50,32 +50,40 @@ class Pause(NamedTuple):
     bell: Bell = Bell()
 
 
+class Ask(NamedTuple):
+    """One RPC to one server."""
+
+    connection: Connection
+    rpc: Rpc
+
+
 class Infer(NamedTuple):
     """One request for a `Result`, with gRPC's deadline. Each client has its way to send it."""
 
+    connection: Connection
     message: bytes
     apart: list[Array]  # the data that is to follow it in pieces
     deadline: float | None
 
 
 Value = TypeVar("Value")
-Call = Generator[Rpc | Infer | Pause, Any, Value]
+Call = Generator[Ask | Infer | Pause, Any, Value]
 
 
 class Steps:
     """A client's calls and their state. `caller` tells which thread or task is calling."""
 
-    def __init__(self, caller: Callable[[], Hashable], in_pieces: bool) -> None:
-        self._caller, self._in_pieces = caller, in_pieces
+    def __init__(self, servers: Servers, caller: Callable[[], Hashable], in_pieces: bool) -> None:
+        self._servers, self._caller, self._in_pieces = servers, caller, in_pieces
         self._session: ClientSession | None = None
-        self._stopped = False
         self._kept: deque[Answer] = deque()  # what was unread when `stop` ended the server
         self._fetchers: dict[Hashable, None] = {}  # those that take turns to fetch, in order
         self._turn_ended = Bell()
 
-    @property
-    def session_key(self) -> str:
-        return session.key if (session := self._session) else ""
+    def close(self) -> None:
+        """It blocks for a moment."""
+        for connection in self._servers.all:
+            connection.close(self._session_on(connection))
 
     def set_input(self, name: str, array: ArrayLike) -> Call[None]:
         inputs = as_arrays({name: array}).items()
@@ -110,35 +118,56 @@ class Steps:
         return self._in_turn(sequence.callers, call, timeout, BUSY)
 
     def stop(self, timeout: float | None) -> Call[None]:
-        request = pb.StopRequest(session=self.session_key, timeout_seconds=check_timeout(timeout))
-        if not self._stopped:
-            yield Rpc("Stop", request)
-            self._stopped = True
+        check_timeout(timeout)
+        for connection in () if self._servers.stopped else self._servers.all:
+            request = pb.StopRequest(session=self._session_on(connection), timeout_seconds=timeout)
+            yield Ask(connection, Rpc("Stop", request))
+        self._servers.stopped = True
         yield from self._in_turn(self._fetchers, self._keep_unread(), None, _NO_RESULT)
 
     def describe(self) -> Call[dict[str, Any]]:
-        return read_description((yield Rpc("Describe", pb.DescribeRequest())))
+        _, description = yield from self._anywhere(Rpc("Describe", pb.DescribeRequest()))
+        return read_description(description)
+
+    def reload(self) -> Call[None]:
+        for connection in self._servers.all:
+            yield Ask(connection, Rpc("Reload", pb.ReloadRequest()))
 
     def metrics(self) -> Call[str]:
-        description: pb.Description = yield Rpc("Describe", pb.DescribeRequest(metrics=True))
-        return description.metrics
+        _, described = yield from self._anywhere(Rpc("Describe", pb.DescribeRequest(metrics=True)))
+        return str(described.metrics)
 
-    def _infer(self, head: pb.InferRequest, inputs: Inputs) -> Call[Result]:
+    def _session_on(self, connection: Connection) -> str:
+        session = self._session
+        return session.key if session and session.connection is connection else ""
+
+    def _infer(
+        self, head: pb.InferRequest, inputs: Inputs, only: Connection | None = None
+    ) -> Call[Result]:
         timeout = head.timeout_seconds if head.HasField("timeout_seconds") else None
-        end = time.monotonic() + _finite(timeout)
+        attempts = Attempts(self._servers, timeout, only)
         writer = MessageWriter.of(head, "inputs", as_arrays(inputs).items(), self._in_pieces)
         message = data = check_size(writer.join())
-        backoff = pauses()
         while True:
             try:
-                result: Result = yield Infer(message, writer.apart, deadline_for(timeout))
+                step = Infer(attempts.connection, message, writer.apart, deadline_for(timeout))
+                result: Result = yield step
                 return result
-            except PipelineFull:  # if there is time left, the server had no room for us to wait in
-                if (left := end - time.monotonic() - (pause := next(backoff))) <= 0:
-                    raise
+            except StagelineError as error:
+                pause = attempts.pause_after(error)
             yield Pause(pause)
             # Of a field that a message has twice, the later value counts.
-            message = data + pb.InferRequest(timeout_seconds=left).SerializeToString()
+            timeout = attempts.left()
+            message = data + pb.InferRequest(timeout_seconds=timeout).SerializeToString()
+
+    def _anywhere(self, rpc: Rpc) -> Call[tuple[Connection, Any]]:
+        """The first server that answers, and its response."""
+        attempts = Attempts(self._servers, timeout=0)
+        while True:
+            try:
+                return attempts.connection, (yield Ask(attempts.connection, rpc))
+            except StagelineError as error:
+                attempts.pause_after(error)
 
     def _infer_in(
         self, sequence: ClientSequence, inputs: Inputs, timeout: float | None, end: float
@@ -147,7 +176,7 @@ class Steps:
             left = timeout and max(0, end - time.monotonic())
             last = sequence.last
             head = pb.InferRequest(timeout_seconds=left, sequence=sequence.id, follows=last)
-            result = yield from self._infer(head, inputs)
+            result = yield from self._infer(head, inputs, sequence.connection)
             # It runs again if a signal handler's call took its place. None is handled in this line.
             sequence.last = result.id if (stands := sequence.last == last) else sequence.last
             if stands:
@@ -183,7 +212,7 @@ class Steps:
 
     def _next_result(self, timeout: float | None, end: float) -> Call[Result]:
         while not self._kept:
-            if self._stopped and not self._session:
+            if self._servers.stopped and not self._session:
                 raise NothingPending if timeout is None else PipelineStopped(_STOPPED)
             session = yield from self._open(timeout)
             answer = yield from self._fetch(session, timeout and max(0, end - time.monotonic()))
@@ -221,29 +250,22 @@ class Steps:
 
     def _open(self, timeout: float | None) -> Call[ClientSession]:
         while not (session := self._session):
-            opened = yield Rpc("SetInput", pb.SetInputRequest(), deadline_for(timeout))
-            session = ClientSession(opened.session)
+            rpc = Rpc("SetInput", pb.SetInputRequest(), deadline_for(timeout))
+            connection, opened = yield from self._anywhere(rpc)
+            session = ClientSession(connection, opened.session)
             self._session = self._session or session
             if self._session is not session:  # another call was first
                 request = pb.SetInputRequest(session=session.key, close=True)
-                yield Rpc("SetInput", request, deadline_for(timeout))
+                yield Ask(connection, Rpc("SetInput", request, deadline_for(timeout)))
         return session
 
     def _ask(self, session: ClientSession, rpc: Rpc) -> Call[Any]:
         try:
-            return (yield rpc)
+            return (yield Ask(session.connection, rpc))
         except NoSession:
             if self._session is session:
                 self._session = None
             raise
-
-
-def pauses() -> Iterator[float]:
-    """The seconds to wait before each further try."""
-    pause = _FIRST_PAUSE
-    while True:
-        yield pause
-        pause = min(2 * pause, _LONGEST_PAUSE)
 
 
 def _finite(timeout: float | None) -> float:

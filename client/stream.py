@@ -9,7 +9,9 @@ from typing import Any
 import grpc
 
 from stageline.client.connection import Connection, Rpc, too_large
+from stageline.client.servers import Servers
 from stageline.common.arrays import Inputs, as_arrays
+from stageline.common.errors import PipelineStopped
 from stageline.common.stream import Answer, End, Stream
 from stageline.common.waiting import Wait, in_background, uninterrupted
 from stageline.proto import pipeline_pb2 as pb
@@ -17,7 +19,6 @@ from stageline.proto.layouts import LayoutCache, next_answers
 from stageline.proto.writer import MessageWriter
 
 _WINDOW = 256  # by default the server's flow control sets the pace, and this is seldom reached
-_DESCRIBE = Rpc("Describe", pb.DescribeRequest())
 _TAKES_PIECES = pb.StreamRequest(takes_pieces=True).SerializeToString()
 
 
@@ -25,11 +26,10 @@ class RemoteStream(Stream[Inputs, None]):
     """A stream to a server. Responses come in order, so a request needs no record of its own."""
 
     def __init__(
-        self, connection: Connection, source: Iterable[Inputs], max_in_flight: int | None
+        self, servers: Servers, source: Iterable[Inputs], max_in_flight: int | None
     ) -> None:
         super().__init__(source, _WINDOW if max_in_flight is None else max_in_flight)
-        self._connection = connection
-        self._limits: pb.Description | None = None
+        self._servers = servers
         # What waits for the wire fits into one message, or is one request with its pieces.
         self._outgoing: queue.SimpleQueue[MessageWriter | bytes | None] = queue.SimpleQueue()
         self._queued = self._sent = 0  # bytes, each counted by one thread
@@ -49,6 +49,7 @@ class RemoteStream(Stream[Inputs, None]):
         return nullcontext()
 
     def _start(self) -> None:
+        self._connection, self._limits = self._servers.first_to_accept(_described)
         self._call = self._connection.stream("Stream", self._messages())
         self._call.add_done_callback(self._on_done)
         if self._sending.abandoned:
@@ -76,8 +77,7 @@ class RemoteStream(Stream[Inputs, None]):
         self._owe(End(self._connection.error_of(call)))
 
     def _submit(self, item: Inputs) -> None:
-        limits = self._limits = self._limits or self._connection.call(_DESCRIBE)
-        inputs = as_arrays(item).items()
+        limits, inputs = self._limits, as_arrays(item).items()
         request = MessageWriter.of_request(inputs, limits.max_shared > 0, limits.takes_pieces)
         if not self._queued:
             request.prepend(_TAKES_PIECES)
@@ -106,3 +106,11 @@ class RemoteStream(Stream[Inputs, None]):
         except grpc.RpcError as failure:
             raise self._connection.error_of(failure) from None
         return self._answered.popleft()
+
+
+def _described(connection: Connection) -> tuple[Connection, pb.Description]:
+    """A server that is draining still describes itself."""
+    description: pb.Description = connection.call(Rpc("Describe", pb.DescribeRequest()))
+    if description.refusal:
+        raise PipelineStopped(description.refusal)
+    return connection, description

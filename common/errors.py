@@ -22,6 +22,10 @@ class InputError(StagelineError, ValueError):
     """An input that is missing or unknown, or has the wrong type or shape."""
 
 
+class NotFound(InputError):
+    """A name that none of a server's pipelines has."""
+
+
 class PipelineFull(StagelineError, TimeoutError):
     """A refusal: there was no room in time, and the request was not accepted."""
 

@@ -56,6 +56,9 @@ class Wait:
         self.timeout = check_timeout(timeout)
         self.deadline = math.inf if timeout is None else time.monotonic() + timeout
 
+    def shorten(self, timeout: float) -> None:
+        self.deadline = min(self.deadline, time.monotonic() + timeout)
+
     def wake(self) -> None:
         if self._wakes.empty():
             self._wakes.put(None)

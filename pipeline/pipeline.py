@@ -1,36 +1,33 @@
 """`Pipeline`: a model running in stages, for the program that started it."""
 
 import os
-import tempfile
-import threading
 import weakref
 from collections.abc import Generator, Iterable
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike
 
 from stageline.common.arrays import Array, Inputs
 from stageline.common.calls import Calls
-from stageline.common.errors import ConfigError, PipelineStopped
+from stageline.common.errors import PipelineStopped
 from stageline.common.generation import Question, Token
 from stageline.common.result import Result
 from stageline.common.sequence import SequenceCalls
 from stageline.common.stream import Stream
 from stageline.common.waiting import RUN_TIMEOUT, Wait, uninterrupted
-from stageline.pipeline.config.configure import Source, configure
+from stageline.pipeline.config.configure import Source, configure, reread
 from stageline.pipeline.config.keys import Config
-from stageline.pipeline.core.plan import Plan
 from stageline.pipeline.probe.trace import inspect
 from stageline.pipeline.runtime.answers import generate
 from stageline.pipeline.runtime.calls import EngineStream, infer
 from stageline.pipeline.runtime.engine import Engine
 from stageline.pipeline.runtime.holding import first_state
-from stageline.pipeline.runtime.memory import fits_twice, may_be_exclusive
+from stageline.pipeline.runtime.metrics import as_text
 from stageline.pipeline.runtime.sequence import LocalSequence
 from stageline.pipeline.runtime.session import Session
 from stageline.pipeline.runtime.start import start
+from stageline.pipeline.runtime.switching import Switcher
 
 if TYPE_CHECKING:
     from stageline.pipeline.planner.params import Params
@@ -44,11 +41,9 @@ class Pipeline(Calls):
 
     def __init__(self, config: Config) -> None:
         self._owner = os.getpid()
-        self._config = config
         self._engine = start(config)
-        self._session = Session(self._engine, config.queue.unread)
-        self._switching = threading.Lock()
-        self._plans = [self._engine.plan]  # those whose files are on disk
+        self._session = Session(self._engine)
+        self._switcher = Switcher(self._engine)
         weakref.finalize(self, _let_go, self._engine, self._owner).atexit = False
 
     @classmethod
@@ -87,7 +82,8 @@ class Pipeline(Calls):
         self._engine.touch()
         self._engine.files.restore()
         names = [tensors] if isinstance(tensors, str) else list(tensors)
-        plan, given = self._engine.plan, self._engine.signature.check_all(inputs)
+        version = self._engine.version
+        plan, given = version.plan, version.signature.check_all(inputs)
         order = [*(spec.name for spec in plan.given), *(each.input for each in plan.state)]
         arrays = dict(zip(order, [*given, *first_state(plan, given)], strict=True))
         return inspect(plan, [arrays[spec.name] for spec in plan.inputs], names)
@@ -99,7 +95,15 @@ class Pipeline(Calls):
         but an interrupt does not take the new weights back.
         """
         self._check_owner()
-        uninterrupted(partial(self._load_params, source))
+        uninterrupted(partial(self._switcher.load_params, source))
+
+    def reload(self, source: Source | None = None) -> None:
+        """Switch to another YAML file, bundle or dict, or read the same files again.
+
+        Each request runs on the old version or on the new. After an error, the old one goes on.
+        """
+        self._check_owner()
+        uninterrupted(partial(self._reload, source))
 
     def stop(self, *, timeout: float | None = None) -> None:
         self._check_owner()
@@ -109,47 +113,17 @@ class Pipeline(Calls):
         return self._engine.describe()
 
     def metrics(self) -> str:
-        return self._engine.metrics.text()
+        return as_text(self._engine.collect)
 
     def close(self) -> None:
         """Stop the pipeline."""
         if os.getpid() == self._owner:
             self.stop()
 
-    def _load_params(self, source: "Params") -> None:
-        from stageline.pipeline.planner.params import replace_weights  # it brings ONNX in
-
-        engine, files = self._engine, self._engine.files
-        with self._switching:
-            engine.check_open()
-            try:
-                files.restore()
-                folder = Path(tempfile.mkdtemp(dir=files.folder))
-                self._plans.append(replace_weights(engine.plan, self._config, source, folder))
-                files.hold()
-                self._switch(self._plans[-1])
-            except OSError as error:
-                engine.check_open()
-                raise ConfigError(f"cannot write the new weights: {error}") from error
-            finally:
-                parts = [stage.part for plan in self._plans for stage in plan.stages]
-                self._plans = engine.plans
-                kept = [stage.part for plan in self._plans for stage in plan.stages]
-                for path in {path for part in parts if part not in kept for path in part.files}:
-                    files.remove(path)
-
-    def _switch(self, plan: Plan) -> None:
-        stages = zip(plan.stages, self._engine.describe()["stages"], strict=True)
-        pids = (pid for stage, described in stages if not stage.site for pid in described["pids"])
-        if fits_twice(plan, pids):
-            try:
-                return self._engine.switch(plan, beside=True)
-            except ConfigError:
-                # Open sequences would be lost with the old workers, even if the weights are wrong.
-                at_stake = plan.state and self._engine.has_sequences
-                if at_stake or not any(map(may_be_exclusive, plan.stages)):
-                    raise
-        return self._engine.switch(plan, beside=False)
+    def _reload(self, source: Source | None) -> None:
+        with self._switcher.counted():
+            config = configure(source) if source is not None else reread(self._engine.config)
+            self._switcher.reload(config)
 
     def _stream(self, source: Iterable[Inputs], max_in_flight: int | None) -> Stream[Inputs, Any]:
         self._check_owner()

@@ -1,7 +1,8 @@
 """KServe's messages, from a descriptor pool of their own, and the arrays in them."""
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib.resources import files
 from typing import Any
 
@@ -14,6 +15,7 @@ from stageline.common.result import Result
 from stageline.proto.messages import check_sendable, check_shape, decode
 
 Message = Any
+Parameters = Mapping[str, Any]
 
 SCALAR = (1,)  # Triton has no tensors without dimensions, and gives a scalar this shape
 MAX_SEQUENCE_ID = 128  # bytes, as in Triton
@@ -34,68 +36,90 @@ _SHARED_FIELDS = {"INT8": "int", "INT16": "int", "INT32": "int"}
 _SHARED_FIELDS |= {"UINT8": "uint", "UINT16": "uint", "UINT32": "uint"}
 
 
-def read_inputs(request: Message, scalars: Container[str]) -> dict[str, Array]:
-    """`scalars` names the inputs that have no dimensions in the model."""
-    raw, arrays = request.raw_input_contents, {}
+def read_inputs(request: Message) -> dict[str, Array]:
+    raw, arrays = request.raw_input_contents, dict[str, Array]()
     if raw and len(raw) != len(request.inputs):
         raise InputError(f"there are {len(request.inputs)} inputs, but {len(raw)} raw contents")
     for i, tensor in enumerate(request.inputs):
-        if tensor.name in arrays:
-            raise InputError(f"input {tensor.name!r} is given twice")
-        try:
-            array = _read_input(tensor, raw[i] if raw else None)
-        except (ValueError, OverflowError) as error:
-            raise InputError(f"input {tensor.name!r}: {error}") from error
-        is_scalar = array.shape == SCALAR and tensor.name in scalars
-        arrays[tensor.name] = array.reshape(()) if is_scalar else array
+        with reading(tensor.name, arrays):
+            arrays[tensor.name] = _read_input(tensor, raw[i] if raw else None)
     return arrays
 
 
-def read_wanted(request: Message, known: Sequence[str]) -> Sequence[str]:
-    """The names of the outputs to send, in order."""
-    wanted = [tensor.name for tensor in request.outputs]
+@contextmanager
+def reading(name: str, earlier: Container[str] = ()) -> Iterator[None]:
+    """A block that decodes one input."""
+    if name in earlier:
+        raise InputError(f"input {name!r:.100} is given twice")
+    try:
+        yield
+    except (ValueError, OverflowError) as error:
+        raise InputError(f"input {name!r:.100}: {error}") from error
+
+
+def read_type(datatype: str) -> DType:
+    if datatype not in _DTYPES:
+        raise ValueError(f"{datatype!r:.40} is not a type; {suggest(datatype[:40], _DTYPES)}")
+    return _DTYPES[datatype]
+
+
+def read_wanted(request: Message) -> list[str]:
+    """The names of the outputs to send, in order. None stands for all."""
     for tensor in request.outputs:
-        if tensor.name not in known:
-            raise InputError(
-                f"the model has no output {tensor.name!r}; {suggest(tensor.name, known)}"
-            )
-        _refuse_extensions(tensor)
-    return list(dict.fromkeys(wanted)) or known
+        refuse_extensions(tensor.parameters)
+    return list(dict.fromkeys(tensor.name for tensor in request.outputs))
 
 
-def read_sequence(request: Message) -> tuple[int | str, bool, bool]:
-    """The id of the request's sequence, and whether the request starts it and ends it."""
-    given = {
+def check_wanted(wanted: Iterable[str], known: Sequence[str]) -> None:
+    for name in wanted:
+        if name not in known:
+            raise InputError(f"the model has no output {name!r:.100}; {suggest(name[:100], known)}")
+
+
+def select(result: Result, wanted: Sequence[str]) -> dict[str, Array]:
+    check_wanted(wanted, result.keys())  # again, since a reload may have changed the outputs
+    return {name: result[name] for name in wanted or result.keys()}
+
+
+def read_parameters(request: Message) -> Parameters:
+    return {
         name: getattr(parameter, kind)
         for name, parameter in request.parameters.items()
         if (kind := parameter.WhichOneof("parameter_choice"))
     }
+
+
+def read_sequence(given: Parameters) -> tuple[int | str, bool, bool]:
+    """The id of the request's sequence, and whether the request starts it and ends it."""
     id = given.get("sequence_id")
-    if not id or type(id) not in (int, str) or len(str(id).encode()) > MAX_SEQUENCE_ID:
+    if (
+        not id
+        or type(id) not in (int, str)
+        or len(str(id).encode(errors="replace")) > MAX_SEQUENCE_ID
+    ):
         raise InputError(
             "this model keeps state, so each request needs a `sequence_id`: an integer other "
             f"than 0, or a string of 1 to {MAX_SEQUENCE_ID} bytes"
         )
     start, end = given.get("sequence_start", False), given.get("sequence_end", False)
     if not (isinstance(start, bool) and isinstance(end, bool)):
-        raise InputError("give `sequence_start` and `sequence_end` as `bool_param`")
+        raise InputError(
+            "give `sequence_start` and `sequence_end` as true or false, in gRPC a `bool_param`"
+        )
     return id, start, end
 
 
-def write_outputs(response: Message, result: Result, names: Sequence[str]) -> None:
-    arrays = [result[name] for name in names]
-    check_sendable(result.id, arrays)
-    for name, array in zip(names, arrays, strict=True):
+def write_outputs(response: Message, result: Result, wanted: Sequence[str]) -> None:
+    check_sendable(result.id, (arrays := select(result, wanted)).values())
+    for name, array in arrays.items():
         response.outputs.add(name=name, datatype=DATATYPES[array.dtype], shape=array.shape)
         data = pack_strings(array) if array.dtype == STRING else array.tobytes()
         response.raw_output_contents.append(data)
 
 
 def _read_input(tensor: Message, raw: bytes | None) -> Array:
-    _refuse_extensions(tensor)
-    if (dtype := _DTYPES.get(tensor.datatype)) is None:
-        raise ValueError(f"{tensor.datatype!r} is not a type; {suggest(tensor.datatype, _DTYPES)}")
-    shape = check_shape(dtype, tensor.shape)
+    refuse_extensions(tensor.parameters)
+    shape = check_shape(dtype := read_type(tensor.datatype), tensor.shape)
     given = tensor.contents.ListFields() if tensor.HasField("contents") else []
     if raw is not None:
         if given:
@@ -111,8 +135,8 @@ def _read_input(tensor: Message, raw: bytes | None) -> Array:
     return np.fromiter(elements, dtype, len(values)).reshape(shape)
 
 
-def _refuse_extensions(tensor: Message) -> None:
+def refuse_extensions(parameters: Iterable[str]) -> None:
     """Ignoring one of these would give a result other than the one that was asked for."""
-    for name in tensor.parameters:
+    for name in parameters:
         if name.startswith(("shared_memory", "classification")):
-            raise InputError(f"Triton's extension {name!r} is not served; do without it")
+            raise InputError(f"Triton's extension {name!r:.100} is not served; do without it")

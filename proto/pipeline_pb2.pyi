@@ -77,6 +77,8 @@ class Error(_message.Message):
         NOT_ALLOWED: _ClassVar[Error.Kind]
         NOT_AUTHENTICATED: _ClassVar[Error.Kind]
         SEQUENCE_EXPIRED: _ClassVar[Error.Kind]
+        NO_PIPELINE: _ClassVar[Error.Kind]
+        CONFIG: _ClassVar[Error.Kind]
     KIND_UNSPECIFIED: Error.Kind
     INPUT: Error.Kind
     FULL: Error.Kind
@@ -88,6 +90,8 @@ class Error(_message.Message):
     NOT_ALLOWED: Error.Kind
     NOT_AUTHENTICATED: Error.Kind
     SEQUENCE_EXPIRED: Error.Kind
+    NO_PIPELINE: Error.Kind
+    CONFIG: Error.Kind
     KIND_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
@@ -278,6 +282,14 @@ class StreamResponse(_message.Message):
     piece: bytes
     def __init__(self, result: _Optional[_Union[Result, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., shared: _Optional[_Iterable[_Union[StreamResponse, _Mapping]]] = ..., piece: _Optional[bytes] = ...) -> None: ...
 
+class ReloadRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ReloadResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class DescribeRequest(_message.Message):
     __slots__ = ("metrics",)
     METRICS_FIELD_NUMBER: _ClassVar[int]
@@ -285,7 +297,7 @@ class DescribeRequest(_message.Message):
     def __init__(self, metrics: bool = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("name", "inputs", "outputs", "stages", "metrics", "max_message", "max_shared", "state", "generate", "takes_pieces")
+    __slots__ = ("name", "inputs", "outputs", "stages", "metrics", "max_message", "max_shared", "state", "generate", "takes_pieces", "refusal")
     NAME_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
@@ -296,6 +308,7 @@ class Description(_message.Message):
     STATE_FIELD_NUMBER: _ClassVar[int]
     GENERATE_FIELD_NUMBER: _ClassVar[int]
     TAKES_PIECES_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
     name: str
     inputs: _containers.RepeatedCompositeFieldContainer[TensorSpec]
     outputs: _containers.RepeatedCompositeFieldContainer[TensorSpec]
@@ -306,7 +319,8 @@ class Description(_message.Message):
     state: StateLimits
     generate: LanguageModel
     takes_pieces: bool
-    def __init__(self, name: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., metrics: _Optional[str] = ..., max_message: _Optional[int] = ..., max_shared: _Optional[int] = ..., state: _Optional[_Union[StateLimits, _Mapping]] = ..., generate: _Optional[_Union[LanguageModel, _Mapping]] = ..., takes_pieces: bool = ...) -> None: ...
+    refusal: str
+    def __init__(self, name: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., metrics: _Optional[str] = ..., max_message: _Optional[int] = ..., max_shared: _Optional[int] = ..., state: _Optional[_Union[StateLimits, _Mapping]] = ..., generate: _Optional[_Union[LanguageModel, _Mapping]] = ..., takes_pieces: bool = ..., refusal: _Optional[str] = ...) -> None: ...
 
 class StateLimits(_message.Message):
     __slots__ = ("max_sequences", "idle_timeout")

@@ -38,6 +38,9 @@ class PipelineStub(object):
     A pipeline with `state` takes only Infer and InferEach, in a sequence from OpenSequence. One with
     `generate` takes only Generate.
 
+    Where a server has several pipelines, a call names one in its metadata, under "stageline-pipeline",
+    percent-encoded as in a URL.
+
     A call that fails has one of the status codes named in Error.Kind, and carries a serialized
     Error in its trailing metadata, under "stageline-error-bin". A request larger than the server's
     `max_message` gets RESOURCE_EXHAUSTED from gRPC itself, with no such metadata. Responses can
@@ -106,6 +109,11 @@ class PipelineStub(object):
                 request_serializer=stageline_dot_proto_dot_pipeline__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=stageline_dot_proto_dot_pipeline__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Reload = channel.unary_unary(
+                '/stageline.v1.Pipeline/Reload',
+                request_serializer=stageline_dot_proto_dot_pipeline__pb2.ReloadRequest.SerializeToString,
+                response_deserializer=stageline_dot_proto_dot_pipeline__pb2.ReloadResponse.FromString,
+                _registered_method=True)
         self.Describe = channel.unary_unary(
                 '/stageline.v1.Pipeline/Describe',
                 request_serializer=stageline_dot_proto_dot_pipeline__pb2.DescribeRequest.SerializeToString,
@@ -125,6 +133,9 @@ class PipelineServicer(object):
 
     A pipeline with `state` takes only Infer and InferEach, in a sequence from OpenSequence. One with
     `generate` takes only Generate.
+
+    Where a server has several pipelines, a call names one in its metadata, under "stageline-pipeline",
+    percent-encoded as in a URL.
 
     A call that fails has one of the status codes named in Error.Kind, and carries a serialized
     Error in its trailing metadata, under "stageline-error-bin". A request larger than the server's
@@ -217,6 +228,14 @@ class PipelineServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Reload(self, request, context):
+        """Reads the pipeline's files on the server again, and returns once the new version has taken over.
+        It needs `allow_stop`. If it fails, the old version goes on. Cancelling the call does not end it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Describe(self, request, context):
         """Tells the model's inputs, outputs and stages. It does not count as activity.
         """
@@ -277,6 +296,11 @@ def add_PipelineServicer_to_server(servicer, server):
                     request_deserializer=stageline_dot_proto_dot_pipeline__pb2.GenerateRequest.FromString,
                     response_serializer=stageline_dot_proto_dot_pipeline__pb2.GenerateResponse.SerializeToString,
             ),
+            'Reload': grpc.unary_unary_rpc_method_handler(
+                    servicer.Reload,
+                    request_deserializer=stageline_dot_proto_dot_pipeline__pb2.ReloadRequest.FromString,
+                    response_serializer=stageline_dot_proto_dot_pipeline__pb2.ReloadResponse.SerializeToString,
+            ),
             'Describe': grpc.unary_unary_rpc_method_handler(
                     servicer.Describe,
                     request_deserializer=stageline_dot_proto_dot_pipeline__pb2.DescribeRequest.FromString,
@@ -302,6 +326,9 @@ class Pipeline(object):
 
     A pipeline with `state` takes only Infer and InferEach, in a sequence from OpenSequence. One with
     `generate` takes only Generate.
+
+    Where a server has several pipelines, a call names one in its metadata, under "stageline-pipeline",
+    percent-encoded as in a URL.
 
     A call that fails has one of the status codes named in Error.Kind, and carries a serialized
     Error in its trailing metadata, under "stageline-error-bin". A request larger than the server's
@@ -575,6 +602,33 @@ class Pipeline(object):
             '/stageline.v1.Pipeline/Generate',
             stageline_dot_proto_dot_pipeline__pb2.GenerateRequest.SerializeToString,
             stageline_dot_proto_dot_pipeline__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Reload(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/stageline.v1.Pipeline/Reload',
+            stageline_dot_proto_dot_pipeline__pb2.ReloadRequest.SerializeToString,
+            stageline_dot_proto_dot_pipeline__pb2.ReloadResponse.FromString,
             options,
             channel_credentials,
             insecure,

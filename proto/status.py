@@ -8,6 +8,7 @@ from stageline.common import errors
 from stageline.proto import pipeline_pb2 as pb
 
 ERROR_KEY = "stageline-error-bin"
+PIPELINE_KEY = "stageline-pipeline"  # its value is percent-encoded
 
 # A failed call's message travels twice in its headers, which gRPC limits to 8 KiB in all.
 _MAX_MESSAGE_BYTES = 1500
@@ -21,9 +22,11 @@ class _Kind(NamedTuple):
     code: StatusCode
 
 
-# PipelineFull is a TimeoutError too, so it has to come first.
+# A class comes before its base: NotFound is an InputError, and PipelineFull a TimeoutError.
 _KINDS = (
+    _Kind(errors.NotFound, pb.Error.NO_PIPELINE, StatusCode.NOT_FOUND),
     _Kind(errors.InputError, pb.Error.INPUT, StatusCode.INVALID_ARGUMENT),
+    _Kind(errors.ConfigError, pb.Error.CONFIG, StatusCode.FAILED_PRECONDITION),
     _Kind(errors.PipelineFull, pb.Error.FULL, StatusCode.RESOURCE_EXHAUSTED),
     _Kind(errors.StageError, pb.Error.STAGE, StatusCode.INTERNAL),
     _Kind(errors.PipelineStopped, pb.Error.STOPPED, StatusCode.UNAVAILABLE),
@@ -46,7 +49,7 @@ def status_code(error: Exception) -> StatusCode:
 
 
 def write_error(error: Exception) -> pb.Error:
-    text = str(error).encode()[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
+    text = str(error).encode(errors="replace")[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
     message = pb.Error(kind=_kind_of(error).number, message=text, id=getattr(error, "id", 0))
     if isinstance(error, errors.StageError):
         message.stage = error.stage

@@ -11,23 +11,23 @@ class Budget:
     def __init__(self, limit: int, whole: "Budget | None" = None) -> None:
         self.held = 0
         self.freed: Bell = whole.freed if whole else Bell()
-        self._limit = limit
+        self.limit = limit
         self._whole = whole
         self._lock: threading.RLock = whole._lock if whole else threading.RLock()
 
     def share(self) -> "Budget":
         """A quarter, so that one caller cannot hold up the others."""
-        return Budget(max(1, self._limit // 4), self)
+        return Budget(max(1, self.limit // 4), self)
 
     def has_room(self) -> bool:
         whole = self._whole
-        return self.held < self._limit and (whole is None or whole.has_room())
+        return self.held < self.limit and (whole is None or whole.has_room())
 
     def take(self, size: int) -> bool:
         """Add `size` if it fits the whole. Anything fits into an empty one, or it never would."""
         with self._lock:
             whole = self._whole or self
-            if fits := not whole.held or whole.held + size <= whole._limit:
+            if fits := not whole.held or whole.held + size <= whole.limit:
                 self._change(size)
             return fits
 
@@ -50,4 +50,4 @@ class Budget:
         """What a share holds beyond its limit was under way already, and holds up only itself."""
         before, self.held = self.held, self.held + size
         if self._whole:
-            self._whole._change(min(self.held, self._limit) - min(before, self._limit))
+            self._whole._change(min(self.held, self.limit) - min(before, self.limit))

@@ -4,7 +4,6 @@ It also turns the handler's errors into statuses.
 """
 
 import sys
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
@@ -177,5 +176,5 @@ def wait_for(context: Context, timeout: float | None = None) -> Wait:
 def wait_for_result(context: Context, timeout: float | None) -> Wait:
     """A wait that has the call's own deadline too, by which the admission queue orders it."""
     wait = wait_for(context, timeout)
-    wait.deadline = min(wait.deadline, time.monotonic() + context.time_remaining())
+    wait.shorten(context.time_remaining())
     return wait

@@ -15,11 +15,12 @@ from stageline.server.gate import Context, wait_for
 
 
 class Health(HealthServicer):
-    """The health of one service, which also stands for the whole server's."""
+    """The health of a server's services. The empty name stands for the whole server."""
 
-    def __init__(self, service: str, is_ready: Callable[[], bool]) -> None:
-        self.service, self.is_ready = service, is_ready
-        self.changed = Bell()  # to be rung when `is_ready` may give another answer
+    def __init__(self, readiness: Callable[[str], bool | None]) -> None:
+        """`readiness` gives None for a name that is unknown."""
+        self.readiness = readiness
+        self.changed = Bell()  # to be rung when that may give another answer
 
     def Check(self, request: HealthCheckRequest, context: Context) -> HealthCheckResponse:
         if (response := self._status(request)).status == response.SERVICE_UNKNOWN:
@@ -36,7 +37,6 @@ class Health(HealthServicer):
             yield (told := self._status(request))
 
     def _status(self, request: HealthCheckRequest) -> HealthCheckResponse:
-        if request.service not in ("", "liveness", self.service):
+        if (serving := request.service == "liveness" or self.readiness(request.service)) is None:
             return HealthCheckResponse(status=HealthCheckResponse.SERVICE_UNKNOWN)
-        serving = request.service == "liveness" or self.is_ready()
         return HealthCheckResponse(status="SERVING" if serving else "NOT_SERVING")

@@ -14,7 +14,7 @@ _BACKLOG = 4096
 
 @contextmanager
 def listening(
-    address: TcpAddress | UnixAddress,
+    address: TcpAddress | UnixAddress, setting: str = "--listen"
 ) -> Iterator[tuple[list[socket.socket], TcpAddress | UnixAddress]]:
     """The sockets, and the address with the port that they got."""
     with ExitStack() as stack:
@@ -26,7 +26,7 @@ def listening(
                 sockets = _bind_host(address, stack)
                 address = replace(address, port=sockets[0].getsockname()[1])
         except OSError as error:
-            raise unusable(address, error, "--listen") from error
+            raise unusable(address, error, setting) from error
         yield sockets, address
 
 

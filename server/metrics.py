@@ -8,12 +8,15 @@ from functools import partial
 from http import HTTPStatus
 from socketserver import ThreadingTCPServer
 from typing import Any
+from urllib.parse import unquote
 
 from prometheus_client import CollectorRegistry, MetricsHandler
 
 from stageline.pipeline.config.values import TcpAddress
 from stageline.server.health import Health
 from stageline.server.limits import EvictingSet
+
+_STATUSES = {True: HTTPStatus.OK, False: HTTPStatus.SERVICE_UNAVAILABLE, None: HTTPStatus.NOT_FOUND}
 
 
 class MetricsServer(ThreadingTCPServer):
@@ -64,12 +67,12 @@ class _Handler(MetricsHandler):
 
     def _send_status(self) -> bytes:
         """Returns the body that goes with it."""
-        match self.path.partition("?")[0]:
-            case "/metrics" | "/live" | "/livez":
+        match self.path.partition("?")[0].split("/", 2)[1:]:
+            case ["metrics" | "live" | "livez"]:
                 status = HTTPStatus.OK
-            case "/ready" | "/readyz":
-                ready = self.server.health.is_ready()
-                status = HTTPStatus.OK if ready else HTTPStatus.SERVICE_UNAVAILABLE
+            case ["ready" | "readyz", *name]:
+                service = f"pipeline/{unquote(name[0])}" if name else ""
+                status = _STATUSES[self.server.health.readiness(service)]
             case _:
                 status = HTTPStatus.NOT_FOUND
         self.send_response(status)

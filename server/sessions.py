@@ -26,7 +26,7 @@ class ServedSession(Session):
     """A session that shares its limits with others, and whose replies can get lost."""
 
     def __init__(self, engine: Engine, unread: Budget, inputs: Budget, replies: ReplyCache) -> None:
-        super().__init__(engine, max_unread=0)
+        super().__init__(engine)
         self._unread, self._room, self._replies, self._freed = unread, inputs, replies, unread.freed
         self._given = self._last = 0  # how many answers, and the id of the last
         self._lock = threading.Lock()
@@ -52,14 +52,14 @@ class ServedSession(Session):
     def _give(self, received: int | None, lost_runs: Sequence[range]) -> Answer | None:
         with self._lock:
             if received == self._given - 1:
-                return self._replies.recall(self._last)
+                return self._replies.recall(self, self._last)
             if received not in (None, self._given):
                 raise InputError(f"{self._given} answers were given; only the last can be repeated")
-            self._replies.forget(self._last)
+            self._replies.forget(self)
             if (answer := self._take(lost_runs)) is not None:
                 self._given, self._last = self._given + 1, answer.id
                 if received is not None:
-                    self._replies.keep(answer)
+                    self._replies.keep(self, answer)
             return answer
 
     def clear(self) -> None:
@@ -67,7 +67,7 @@ class ServedSession(Session):
         with self._lock:
             self._room.remove(size_of(self._inputs.values()))
             self._inputs = {}
-            self._replies.forget(self._last)
+            self._replies.forget(self)
 
     def close(self) -> None:
         """Cancel what is running and drop what is unread. No call may be in progress."""
@@ -102,16 +102,15 @@ class ServedSession(Session):
 class Sessions:
     """The open sessions, by their keys."""
 
-    def __init__(self, engine: Engine, max_unread: int, max_kept: int) -> None:
-        self._engine = engine
-        self._unread, self._inputs = Budget(max_unread), Budget(max_kept)
-        self._replies = ReplyCache(max_kept)
+    def __init__(self, engine: Engine, inputs: Budget, replies: ReplyCache) -> None:
+        self._engine, self._inputs, self._replies = engine, inputs, replies
+        self.unread = Budget(engine.config.queue.unread)
         self._sessions: dict[str, ServedSession] = {}
         self._lock = threading.Lock()
 
     def open(self, inputs: Inputs) -> str:
         """Returns the session's key, which cannot be guessed."""
-        session = ServedSession(self._engine, self._unread.share(), self._inputs, self._replies)
+        session = ServedSession(self._engine, self.unread.share(), self._inputs, self._replies)
         session.set_inputs(inputs)
         key = secrets.token_urlsafe(16)
         with self._lock:
@@ -154,6 +153,12 @@ class Sessions:
             if session is None or not (session.pending or session.calls):
                 return 0
             return time.monotonic() if session.calls else session.last_used
+
+    def close(self) -> None:
+        """Give back what they hold of the server's room, once their pipeline has ended."""
+        with self._lock:
+            for session in self._sessions.values():
+                session.clear()
 
     def expire(self) -> float:
         """Close the sessions that have expired, and return the seconds until the next one may."""

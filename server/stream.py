@@ -10,25 +10,28 @@ from stageline.common.errors import InputError
 from stageline.common.result import Result
 from stageline.common.stream import Answer, answer_size
 from stageline.pipeline.runtime.calls import EngineStream
-from stageline.pipeline.runtime.engine import Engine
 from stageline.pipeline.runtime.request import Request
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.layouts import LayoutCache
 from stageline.proto.messages import parse, read_tensors
 from stageline.proto.pieces import refuse_stray_piece
 from stageline.proto.writer import MAX_SHARED, MessageWriter
-from stageline.server.budget import Budget
 from stageline.server.gate import Context, Requests
+from stageline.server.served import Served
 
 
 class ServedStream(EngineStream[Any]):
-    """A stream whose items are a call's messages."""
+    """A stream whose items come from a call's messages."""
 
     def __init__(
-        self, engine: Engine, messages: Requests, unpack: Callable[[Any], Inputs], unsent: Budget
+        self,
+        served: Served,
+        messages: Requests,
+        items: Iterator[Any],
+        unpack: Callable[[Any], Inputs],
     ) -> None:
-        super().__init__(engine, self._items(messages), unpack)
-        self._requests, self._unsent = messages, unsent.share()
+        super().__init__(served.engine, items, unpack)
+        self._served, self._requests, self._unsent = served, messages, served.unsent.share()
 
     def serve(self, context: Context) -> Iterator[Answer]:
         if context.add_callback(self.abandon):
@@ -37,9 +40,6 @@ class ServedStream(EngineStream[Any]):
     def abandon(self) -> None:
         super().abandon()
         self._unsent.close()
-
-    def _items(self, messages: Requests) -> Iterator[Any]:
-        return messages
 
     def _may_go(self) -> bool:
         # One request at a time is always allowed, whatever other clients leave unread.
@@ -69,10 +69,8 @@ class ServedStream(EngineStream[Any]):
 class NativeStream(ServedStream):
     """The Stream RPC, in which requests that wait together may share a message, and answers too."""
 
-    def __init__(
-        self, engine: Engine, messages: Requests, unsent: Budget, max_message: int
-    ) -> None:
-        super().__init__(engine, messages, self._read_inputs, unsent)
+    def __init__(self, served: Served, messages: Requests, max_message: int) -> None:
+        super().__init__(served, messages, self._items(messages), self._read_inputs)
         self._max_message = max_message
         self._shares = self._in_pieces = False  # what the client takes
         self._gathered: list[Array] = []  # for the item being read

@@ -1,56 +1,49 @@
 """Triton's sequences, whose clients choose the ids and mark the first and the last request."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from stageline.common.arrays import Array, Inputs, size_of
+from stageline.common.arrays import Inputs, size_of
 from stageline.common.errors import InputError, PipelineFull, SequenceExpired
 from stageline.common.result import Result
 from stageline.common.waiting import Wait
 from stageline.pipeline.runtime.calls import enter, infer
 from stageline.pipeline.runtime.request import Request
 from stageline.pipeline.runtime.state import CLOSED, StateSequence
-from stageline.proto.kserve import Message, read_sequence
-from stageline.server.gate import Requests
-from stageline.server.service import Served
+from stageline.proto.kserve import Message, Parameters, read_parameters, read_sequence
+from stageline.server.served import Served
 from stageline.server.stream import ServedStream
 
 _START = "set `sequence_start` (the START flag) on the first request of a sequence"
 
 
-def infer_in_sequence(served: Served, message: Message, inputs: Inputs, wait: Wait) -> Result:
+def infer_in_sequence(served: Served, parameters: Parameters, inputs: Inputs, wait: Wait) -> Result:
     with ExitStack() as stack:
         with served.engine.refusals:
-            served.engine.signature.check_all(inputs)  # so that wrong ones start and end nothing
-            sequence = stack.enter_context(_sequence_of(message, served, wait))
+            sequence = stack.enter_context(_sequence_of(parameters, inputs, served, wait))
         return infer(served.engine, inputs, wait, sequence)
 
 
 class SequenceStream(ServedStream):
     """A stream of requests in any number of sequences, which run side by side."""
 
-    def __init__(
-        self, served: Served, messages: Requests, unpack: Callable[[Message], Inputs]
-    ) -> None:
-        super().__init__(served.engine, messages, unpack, served.unsent)
-        self._served = served
-
     def _enter(self, item: Message) -> None:
         with self._engine.refusals:
-            inputs = self._engine.signature.check_all(self._unpack(item))
+            inputs, parameters = self._unpack(item), read_parameters(item)
             while True:
                 earlier = self._unanswered.copy()
                 try:
-                    return self._enter_sequence(item, inputs)
+                    return self._enter_sequence(parameters, inputs)
                 except PipelineFull as error:
                     if not self._await_place(earlier):
                         raise InputError(error) from error  # it fails the request, not the stream
 
-    def _enter_sequence(self, message: Message, inputs: list[Array]) -> None:
-        with _sequence_of(message, self._served, self._entering) as sequence:
-            request = Request(inputs, self._on_answer, self._on_accept, sequence=sequence)
-            request.tag = size_of(inputs)
-            enter(self._engine, request, self._entering)
+    def _enter_sequence(self, parameters: Parameters, inputs: Inputs) -> None:
+        with _sequence_of(parameters, inputs, self._served, self._entering) as sequence:
+            arrays = sequence.version.signature.check_all(inputs)
+            request = Request(arrays, self._on_answer, self._on_accept, sequence=sequence)
+            request.tag = size_of(arrays)
+            enter(self._engine, request, sequence.version, self._entering)
         if self._entering.abandoned:
             self._engine.cancel(request)
 
@@ -72,11 +65,15 @@ class SequenceStream(ServedStream):
 
 
 @contextmanager
-def _sequence_of(message: Message, served: Served, wait: Wait) -> Iterator[StateSequence]:
+def _sequence_of(
+    parameters: Parameters, inputs: Inputs, served: Served, wait: Wait
+) -> Iterator[StateSequence]:
     """Start the request's sequence before the block, and end it after, if the request says so."""
-    id, start, end = read_sequence(message)
+    id, start, end = read_sequence(parameters)
     sequences = served.triton_sequences
-    if not (sequence := sequences.open(id, wait) if start else sequences.find(id)):
+    found = None if start else sequences.find(id)
+    (found or served.engine).version.signature.check_all(inputs)  # wrong ones start and end nothing
+    if not (sequence := sequences.open(id, wait) if start else found):
         raise InputError(f"sequence {id!r} has not been started, or ended long ago; {_START}")
     try:
         yield sequence

@@ -47,7 +47,7 @@ def serve_worker(
     service = WorkerService(store, token, allow_python)
     port = WorkerPort(token, server_context(tls.cert, tls.key) if tls else None, service.accept)
     add = partial(worker_pb2_grpc.add_WorkerServicer_to_server, _Vouching(service, port))
-    health = Health(_SERVICE, is_ready=lambda: True)
+    health = Health(dict.fromkeys(["", _SERVICE], True).get)
     limits = Limits(token, max_buffered=8 << 30)
     private = Port(port.grpc_address, tls, max_message=2 << 30, silence=SILENCE)
     with (

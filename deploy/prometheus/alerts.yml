@@ -14,13 +14,13 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "Requests wait for stage {{ $labels.stage }}, which has no worker."
+          summary: "{{ $labels.pipeline }}: Requests wait for stage {{ $labels.stage }}, which has no worker."
 
       - alert: StagelineWorkersRestarting
         expr: increase(stageline_worker_restarts_total[15m]) > 2.5
         labels: {severity: warning}
         annotations:
-          summary: "Stage {{ $labels.stage }} keeps restarting. The log says why."
+          summary: "{{ $labels.pipeline }}: Stage {{ $labels.stage }} keeps restarting. The log says why."
 
       - alert: StagelineRequestsFailing
         expr: |
@@ -29,7 +29,7 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $value | humanizePercentage }} of requests fail in a stage."
+          summary: "{{ $labels.pipeline }}: {{ $value | humanizePercentage }} of requests fail in a stage."
 
       - alert: StagelineRequestsDropped
         expr: |
@@ -38,7 +38,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $value | humanizePercentage }} of requests are rejected or cancelled."
+          summary: "{{ $labels.pipeline }}: {{ $value | humanizePercentage }} of requests are rejected or cancelled."
 
       - alert: StagelineKeepsCapturing
         expr: |
@@ -47,4 +47,4 @@ groups:
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: "Stage {{ $labels.stage }} keeps meeting new shapes. Pad inputs to fewer."
+          summary: "{{ $labels.pipeline }}: Stage {{ $labels.stage }} keeps meeting new shapes. Pad inputs to fewer."

@@ -35,6 +35,14 @@ def configure(source: Source) -> Config:
     return config
 
 
+def reread(config: Config) -> Config:
+    """From the same file, or the same keys."""
+    if config.file:
+        return configure(config.file)
+    keys, folder = config._origin
+    return _validate(keys, folder, lambda _: "configuration")
+
+
 def _over_bundle(bundled: dict[str, Any], given: dict[str, Any], where: Locate) -> dict[str, Any]:
     """The given keys take the place of the bundle's, within sections and stages too."""
     keys = dict(bundled)
@@ -81,14 +89,14 @@ def _is_on(keys: dict[str, Any], key: str) -> bool:
 
 
 def _validate(data: object, folder: Path, locate: Locate) -> Config:
-    bundle = None
+    bundle, origin = None, (data, folder)
     if isinstance(data, dict) and str(data.get("model")).endswith(BUNDLE_SUFFIX):
         bundle = folder / os.path.expanduser(data["model"])
         data = _over_bundle(read_config(bundle), data, locate)
     try:
         config = Config.model_validate(data, context={"folder": folder})
         assert isinstance(data, dict)
-        config._given, config._bundle = data, bundle
+        config._given, config._bundle, config._origin = data, bundle, origin
         return config
     except ValidationError as errors:
         error = errors.errors()[0]

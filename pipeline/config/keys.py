@@ -294,12 +294,14 @@ class ServerConfig(Section):
         "127.0.0.1", 9464
     )
     """HOST:PORT, for Prometheus."""
+    http: Annotated[TcpAddress, PlainValidator(values.parse_tcp_address)] | None = None
+    """HOST:PORT, for JSON, KServe's REST and OpenAI's API. Off unless given."""
     max_message: Annotated[Size, Field(le=2 << 30)] = ByteSize(256 << 20)
     """The largest request."""
     max_buffered: Size = ByteSize(1 << 30)
     """What the server holds for its clients, of each kind."""
     allow_stop: bool | None = None
-    """Let clients call Stop. Default: only on loopback or a Unix socket."""
+    """Let clients stop and reload. Default: only on loopback or a Unix socket."""
     anonymous: bool = False
     """Let anyone call. Needed beyond loopback without `token_file` or `tls.client_ca`."""
     token_file: File | None = None
@@ -328,7 +330,7 @@ class Config(Section):
     """A pipeline's whole configuration."""
 
     name: Name | None = None
-    """Shown in metrics and errors, and the KServe model name. Default: the model file's stem."""
+    """Shown in metrics and errors, and what clients call it. Default: the model file's stem."""
     model: Model | None = None
     """An ONNX file, hf://OWNER/REPOSITORY[@REVISION]/FILE, or a bundle."""
     shapes: dict[Name, Sizes] = {}
@@ -371,6 +373,12 @@ class Config(Section):
     _given: dict[str, Any] = PrivateAttr({})
     _file: Path | None = PrivateAttr(None)
     _bundle: Path | None = PrivateAttr(None)
+    _origin: tuple[object, Path] = PrivateAttr(({}, Path()))  # before a bundle's keys were added
+
+    @property
+    def pipeline_name(self) -> str:
+        first = self.model or next((each.model for each in self.line if each.model), "pipeline")
+        return self.name or Path(first).stem
 
     @property
     def given(self) -> dict[str, Any]:

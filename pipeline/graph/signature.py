@@ -40,6 +40,9 @@ class Signature:
         """Some of the inputs, in the model's types. They may share the caller's memory."""
         return {name: conform(self.spec(name), a) for name, a in as_arrays(inputs).items()}
 
+    def known(self, inputs: Inputs) -> Inputs:
+        return {name: array for name, array in inputs.items() if name in self._specs}
+
     def check_all(self, inputs: Inputs) -> list[Array]:
         return self.order(self.check(inputs))
 

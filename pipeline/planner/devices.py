@@ -40,6 +40,9 @@ class Machines:
             self._found[kind, site] = found
         return self._found[kind, site]
 
+    def learn(self, other: "Machines") -> None:
+        self._found |= other._found
+
     def absence(self, device: Device) -> str | None:
         found = self.survey(device.kind, device.site)
         if device.index < len(found.devices):

@@ -2,17 +2,31 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from stageline.common.errors import ConfigError
 from stageline.pipeline.config.keys import Config, StageConfig
 from stageline.pipeline.core.backends import Precision
 from stageline.pipeline.core.cores import Demand, Share, share_cores, usable_cores
-from stageline.pipeline.core.plan import CPU, Cluster, Device, Host, Placement, Site
+from stageline.pipeline.core.plan import (
+    CPU,
+    Cluster,
+    Device,
+    Host,
+    Placement,
+    Plan,
+    Site,
+    StagePlan,
+)
 from stageline.pipeline.planner.devices import Machines
 from stageline.pipeline.stages import cpu
 from stageline.pipeline.stages.stage import DeviceInfo
+
+Claim = tuple[StageConfig, list[Device]]  # a stage, and the device of each of its replicas
 
 log = logging.getLogger(__name__)
 
@@ -25,18 +39,70 @@ class Placed:
     replicas: list[Placement]
     devices: list[DeviceInfo]  # of each replica
     absence: str = ""  # why it has neither; a bundle whose cuts are named needs none
+    taken: int = 0  # bytes of each replica's share of its device, by other pipelines
 
     @property
     def memory(self) -> float:
         """What each replica may use."""
         on = [replica.device for replica in self.replicas]
         shares = (memory_share(*each, on) for each in zip(on, self.devices, strict=True))
-        return self.config.memory or min(shares, default=math.inf)
+        return self.config.memory or max(0, min(shares, default=math.inf) - self.taken)
 
 
 def memory_share(device: Device, info: DeviceInfo, everyone: Sequence[Device]) -> float:
     """The workers on one device share what it has. In a cluster, each finds its own."""
     return info.memory / (1 if isinstance(device.site, Cluster) else everyone.count(device))
+
+
+def weight_bytes(stage: StagePlan) -> int:
+    return sum(file.stat().st_size for file in stage.part.files)
+
+
+class Allotment:
+    """The machines' cores and memory, shared out among pipelines. One caller at a time."""
+
+    def __init__(self) -> None:
+        self._machines = Machines()
+        self._claims: dict[str, list[Claim]] = {}  # by pipeline
+        self._held: dict[str, Counter[Device]] = {}
+
+    def claim(self, name: str, config: Config) -> None:
+        """Count its workers in. Raises ConfigError if it could not be placed even alone."""
+        machines = Machines()  # a device may have come since the last time
+        own = [(stage, _choose(machines, config, stage)) for stage in config.line]
+        _share_cores(machines, own)
+        self._machines.learn(machines)
+        self._claims[name] = own
+
+    def place(self, name: str) -> list[Placed]:
+        """With its share of the cores, and the memory that those which have loaded have left."""
+        owners = [each for each, own in self._claims.items() for _ in own]
+        shares = _share_cores(self._machines, [*chain(*self._claims.values())])
+        own = [share for share, owner in zip(shares, owners, strict=True) if owner == name]
+        held = sum((each for other, each in self._held.items() if other != name), Counter[Device]())
+        return [
+            replace(
+                _placed(self._machines, (stage, devices), share),
+                taken=max(held[each] // devices.count(each) for each in devices),
+            )
+            for (stage, devices), share in zip(self._claims[name], own, strict=True)
+        ]
+
+    def hold(self, name: str, config: Config, plan: Plan) -> None:
+        """A stage that has loaded takes its `memory` if it names any, and else its weights."""
+        held = self._held[name] = Counter[Device]()
+        for keys, stage in zip(config.line, plan.stages, strict=True):
+            for replica in () if isinstance(stage.site, Cluster) else stage.replicas:
+                held[replica.device] += keys.memory or weight_bytes(stage)
+
+    @contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        claims = self._claims.copy()
+        try:
+            yield
+        except BaseException:
+            self._claims = claims
+            raise
 
 
 def place(config: Config) -> list[Placed]:
@@ -47,7 +113,7 @@ def place(config: Config) -> list[Placed]:
 def place_present(config: Config) -> list[Placed]:
     """A stage that cannot be placed beside those before it gets an `absence` instead."""
     machines, placed = Machines(), dict[str, Placed]()
-    present: list[tuple[StageConfig, list[Device]]] = []
+    present: list[Claim] = []
     for stage in config.line:
         try:
             more = [*present, (stage, _choose(machines, config, stage))]
@@ -66,27 +132,31 @@ def place_alone(
     return _settle(machines, [(stage, [device])])[0].replicas[0]
 
 
-def _settle(machines: Machines, line: Sequence[tuple[StageConfig, list[Device]]]) -> list[Placed]:
-    shares: dict[str, list[Share]] = {}
-    for site in dict.fromkeys(own[0].site for _, own in line):
-        demands = [
-            Demand(
-                stage.name, [_needs_cores(stage, each) for each in own], stage.cores, stage.threads
-            )
-            for stage, own in line
-            if own[0].site == site
-        ]
-        shares |= zip(
-            (each.stage for each in demands), _share(machines, site, demands), strict=True
-        )
-    return [
-        Placed(
-            stage,
-            [_placement(stage, *each) for each in zip(own, shares[stage.name], strict=True)],
-            list(map(machines.info, own)),
-        )
+def _settle(machines: Machines, line: Sequence[Claim]) -> list[Placed]:
+    shares = _share_cores(machines, line)
+    return [_placed(machines, *each) for each in zip(line, shares, strict=True)]
+
+
+def _share_cores(machines: Machines, line: Sequence[Claim]) -> list[list[Share]]:
+    """By stage and replica."""
+    sites = [devices[0].site for _, devices in line]
+    demands = [
+        Demand(stage.name, [_needs_cores(stage, each) for each in own], stage.cores, stage.threads)
         for stage, own in line
     ]
+    shares = {
+        site: iter(
+            _share(machines, site, [d for d, s in zip(demands, sites, strict=True) if s == site])
+        )
+        for site in dict.fromkeys(sites)
+    }
+    return [next(shares[site]) for site in sites]
+
+
+def _placed(machines: Machines, claim: Claim, shares: Sequence[Share]) -> Placed:
+    stage, devices = claim
+    replicas = [_placement(stage, *each) for each in zip(devices, shares, strict=True)]
+    return Placed(stage, replicas, list(map(machines.info, devices)))
 
 
 def present_gpus(config: Config) -> list[list[Placement]]:

@@ -35,11 +35,11 @@ from stageline.pipeline.probe.trace import Tracer
 from stageline.pipeline.stages import python
 
 
-def make_plan(config: Config, folder: Path) -> Plan:
-    """The plan's stage files are written into `folder`."""
+def make_plan(config: Config, folder: Path, line: Sequence[Placed] | None = None) -> Plan:
+    """Its files are written into `folder`. Without a `line`, it has its machines to itself."""
     if config.workers or config.cluster:
         _check_secrets_stay(config)
-    return _plan(config, place(config), folder)
+    return _plan(config, line or place(config), folder)
 
 
 def make_parts(config: Config, folder: Path) -> Plan:
@@ -145,11 +145,10 @@ class _Builder:
 
     def _finish(self, results: Sequence[Offer]) -> Plan:
         config = self._config
-        first = config.model or next((s.model for s in config.line if s.model), "pipeline")
         names = [
             stage.name for stage in ([g[0] for g in config.groups] if self._whole else config.line)
         ]
-        return self._wiring.plan(config.name or Path(first).stem, names, results)
+        return self._wiring.plan(config.pipeline_name, names, results)
 
     @cached_property
     def _ops(self) -> tuple[UserOperator, ...]:

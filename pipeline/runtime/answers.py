@@ -3,7 +3,7 @@
 import copy
 import secrets
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from functools import partial
 
 from stageline.common.errors import InputError, PipelineStopped, StagelineError
@@ -13,6 +13,7 @@ from stageline.pipeline.generation.detokenizer import Detokenizer
 from stageline.pipeline.generation.scheduler import Sequence
 from stageline.pipeline.runtime.engine import Engine
 from stageline.pipeline.runtime.generation import Generation, OnLogits
+from stageline.pipeline.runtime.version import Outdated, Version
 from stageline.pipeline.stages.step import Sampling
 
 
@@ -22,51 +23,63 @@ def generate(
     wait: Wait,
     on_logits: OnLogits | None = None,
     owner: object = None,
+    on_prompt: Callable[[int], None] = lambda _: None,
 ) -> Generator[Token, None, None]:
     """Check the question and submit it. Closing the generator cancels it, as does `wait`'s end.
 
-    The generator keeps `owner` from being collected.
+    The generator keeps `owner` from being collected. `on_prompt` gets the prompt's count of tokens.
     """
 
     def wake(_: object) -> None:
         wait.wake()
 
+    def submit(generation: Generation, version: Version) -> Detokenizer:
+        assert version.tokenizer
+        prompt = generation.progress.tokens
+        on_prompt(len(prompt))
+        detokenizer = Detokenizer(version.tokenizer, prompt, question.stop, question.ignore_eos)
+        engine.submit(generation, version)
+        return detokenizer
+
+    def prepare() -> tuple[Generation, Version]:
+        with engine.refusals:
+            engine.check_open()
+            sequence = _sequence(version := engine.version, question)
+        generation = Generation(
+            inputs=(),
+            on_answer=wake,
+            on_accept=wake,
+            on_refusal=wake,
+            on_token=wait.wake,
+            on_logits=on_logits,
+            deadline=wait.deadline,
+            progress=sequence,
+        )
+        return generation, version
+
     def tokens(_: object) -> Generator[Token, None, None]:
+        generation, version = prepare()
         try:
-            engine.submit(generation)
+            detokenizer = submit(generation, version)
             yield Token(0, "")  # only a generator that has started can clean up
-            with engine.refusals:
-                _await_admission(engine, generation, wait)
+            while not _is_admitted(engine, generation, wait):
+                generation, version = prepare()
+                detokenizer = submit(generation, version)
             yield from _read(generation, detokenizer, wait)
         finally:
             if generation.answer is None and not generation.refusal:
                 engine.cancel(generation)
 
-    with engine.refusals:
-        engine.check_open()
-        sequence = _sequence(engine, question)
-    assert engine.tokenizer
-    detokenizer = Detokenizer(engine.tokenizer, sequence.tokens, question.stop, question.ignore_eos)
-    generation = Generation(
-        inputs=(),
-        on_answer=wake,
-        on_accept=wake,
-        on_refusal=wake,
-        on_token=wait.wake,
-        on_logits=on_logits,
-        deadline=wait.deadline,
-        progress=sequence,
-    )
     next(started := tokens(owner))
     return started
 
 
-def _sequence(engine: Engine, question: Question) -> Sequence:
-    plan, settings = engine.plan, engine.config.generate
-    if not (plan.decoder and plan.text and engine.tokenizer and settings):
+def _sequence(version: Version, question: Question) -> Sequence:
+    plan, settings, tokenizer = version.plan, version.config.generate, version.tokenizer
+    if not (plan.decoder and plan.text and tokenizer and settings):
         raise InputError("this pipeline is no language model; if it is, configure `generate: {}`")
     context, vocabulary = settings.context(plan.decoder), plan.decoder.vocabulary
-    prompt = engine.tokenizer.encode(question, context)
+    prompt = tokenizer.encode(question, context)
     limit = len(prompt) + question.max_tokens if question.max_tokens else context
     if len(prompt) >= context:
         raise InputError(
@@ -91,15 +104,19 @@ def _sequence(engine: Engine, question: Question) -> Sequence:
     )
 
 
-def _await_admission(engine: Engine, generation: Generation, wait: Wait) -> None:
+def _is_admitted(engine: Engine, generation: Generation, wait: Wait) -> bool:
+    """False if it has to be made again, for the version after a reload. Raises other refusals."""
+
     def is_decided() -> bool:
         return bool(generation.id or generation.refusal)
 
     if not wait.until(is_decided):
         engine.withdraw(generation)
         wait.past_the_end(is_decided)
-    if generation.refusal:
-        raise copy.copy(generation.refusal)
+    if generation.refusal and not isinstance(generation.refusal, Outdated):
+        with engine.refusals:
+            raise copy.copy(generation.refusal)
+    return not generation.refusal
 
 
 def _read(generation: Generation, detokenizer: Detokenizer, wait: Wait) -> Iterator[Token]:

@@ -1,8 +1,13 @@
-"""The calls that wait for the engine: `enter`, `open_sequence`, `infer` and `stream`."""
+"""The calls that wait for the engine: `open_sequence`, `infer` and `stream`.
+
+Each makes its request for the engine's present version, and again if a reload comes in between.
+"""
 
 import copy
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from functools import partial
+from itertools import filterfalse
 from typing import TypeVar
 
 from stageline.common.arrays import Inputs
@@ -13,11 +18,13 @@ from stageline.common.waiting import Wait
 from stageline.pipeline.runtime.engine import Engine
 from stageline.pipeline.runtime.request import Request
 from stageline.pipeline.runtime.state import StateSequence
+from stageline.pipeline.runtime.version import Outdated, Version
 
 Item = TypeVar("Item")
+Event = Callable[[Request], None]
 
 
-def enter(engine: Engine, request: Request, wait: Wait) -> None:
+def enter(engine: Engine, request: Request, version: Version, wait: Wait) -> None:
     """Submit a request. Return once its `on_accept` has returned, or raise its refusal."""
     on_accept, decided = request.on_accept, False
 
@@ -29,7 +36,7 @@ def enter(engine: Engine, request: Request, wait: Wait) -> None:
         wait.wake()
 
     request.on_accept = request.on_refusal = decide
-    engine.submit(request)
+    engine.submit(request, version)
     if not decided and not wait.until(lambda: decided):
         engine.withdraw(request)
         wait.past_the_end(lambda: decided)
@@ -39,15 +46,17 @@ def enter(engine: Engine, request: Request, wait: Wait) -> None:
 
 def open_sequence(engine: Engine, wait: Wait) -> StateSequence:
     """Raises PipelineFull past `max_sequences`. The caller has to `close` it."""
-    if not engine.config.state:
-        raise InputError("this pipeline has no sequences; name the tensors to keep under `state`")
-    sequence = StateSequence()
-    try:
-        enter(engine, Request((), lambda _: None, sequence=sequence), wait)
-    except BaseException:
-        sequence.close()
-        raise
-    return sequence
+    while (version := engine.version).config.state:
+        sequence = StateSequence(version)
+        try:
+            enter(engine, Request((), lambda _: None, sequence=sequence), version, wait)
+            return sequence
+        except Outdated:
+            continue
+        except BaseException:
+            sequence.close()
+            raise
+    raise InputError("this pipeline has no sequences; name the tensors to keep under `state`")
 
 
 def infer(
@@ -58,7 +67,16 @@ def infer(
     follows: int | None = None,
 ) -> Result:
     """For `follows`, see `Request`."""
+    while True:
+        try:
+            return _infer(engine, inputs, wait, sequence, follows)
+        except Outdated:
+            continue
 
+
+def _infer(
+    engine: Engine, inputs: Inputs, wait: Wait, sequence: StateSequence | None, follows: int | None
+) -> Result:
     def wake(_: Request) -> None:
         wait.wake()
 
@@ -66,11 +84,12 @@ def infer(
         return request.answer is not None or request.refusal is not None
 
     with engine.refusals:
-        checked = engine.signature.check_all(inputs)
+        version = sequence.version if sequence else engine.version
+        checked = version.signature.check_all(inputs)
         request = Request(checked, on_answer=wake, on_refusal=wake, deadline=wait.deadline)
         request.sequence, request.follows = sequence, follows
         try:
-            engine.submit(request)
+            engine.submit(request, version)
             in_time = wait.until(is_over)
         finally:
             if not is_over():
@@ -85,6 +104,41 @@ def infer(
         raise _unlinked(request.answer)
     assert request.answer is not None
     return request.answer
+
+
+def infer_each(engine: Engine, each_inputs: Iterable[Inputs], wait: Wait) -> list[Result]:
+    """Several requests at once, within one wait. The first error ends them all."""
+    requests: list[Request] = []
+    try:
+        for inputs in each_inputs:
+            with engine.refusals:
+                requests.append(_accepted(engine, inputs, wait, lambda _: wait.wake()))
+        for request in requests:
+            if not wait.until(partial(_is_answered, request)):
+                raise TimeoutError(f"request {request.id} had no result in time, and is cancelled")
+            if isinstance(request.answer, StagelineError):
+                raise _unlinked(request.answer)
+    finally:
+        for request in filterfalse(_is_answered, requests):
+            engine.cancel(request)
+    return [request.answer for request in requests if isinstance(request.answer, Result)]
+
+
+def _is_answered(request: Request) -> bool:
+    return request.answer is not None
+
+
+def _accepted(
+    engine: Engine, inputs: Inputs, wait: Wait, on_answer: Event, on_accept: Event = lambda _: None
+) -> Request:
+    while True:
+        version = engine.version
+        request = Request(version.signature.check_all(inputs), on_answer, on_accept)
+        try:
+            enter(engine, request, version, wait)
+            return request
+        except Outdated:
+            continue
 
 
 def _unlinked(error: StagelineError) -> StagelineError:
@@ -129,9 +183,8 @@ class EngineStream(Stream[Item, Request]):
 
     def _submit(self, item: Item) -> None:
         with self._engine.refusals:
-            inputs = self._engine.signature.check_all(self._unpack(item))
-            request = Request(inputs, self._on_answer, self._on_accept)
-            enter(self._engine, request, self._entering)
+            inputs, events = self._unpack(item), (self._on_answer, self._on_accept)
+            request = _accepted(self._engine, inputs, self._entering, *events)
         if self._entering.abandoned:
             self._engine.cancel(request)
 

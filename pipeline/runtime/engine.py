@@ -6,15 +6,17 @@ open --drain--> draining --nothing is owed, or time is up--> ending --no instanc
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
+
+from prometheus_client import Metric
 
 from stageline.common.errors import ConfigError, InputError, PipelineStopped, Unavailable
 from stageline.common.waiting import Bell, Wait, check_timeout
 from stageline.pipeline.config.keys import Config
 from stageline.pipeline.core.plan import Plan
-from stageline.pipeline.generation.tokenizer import Tokenizer
 from stageline.pipeline.runtime.admission import AdmissionQueue
 from stageline.pipeline.runtime.batcher import check_size
 from stageline.pipeline.runtime.description import describe
@@ -22,7 +24,7 @@ from stageline.pipeline.runtime.dispatcher import Dispatcher, RuntimeThread
 from stageline.pipeline.runtime.failures import FailureLog
 from stageline.pipeline.runtime.files import StageFiles
 from stageline.pipeline.runtime.generation import Generation, GenerationLoop
-from stageline.pipeline.runtime.holding import GENERATES, signature_of, with_holding
+from stageline.pipeline.runtime.holding import GENERATES, with_holding
 from stageline.pipeline.runtime.instance import Instance, Rollout
 from stageline.pipeline.runtime.metrics import Gauges, Metrics
 from stageline.pipeline.runtime.request import Request, Run
@@ -31,7 +33,7 @@ from stageline.pipeline.runtime.sequencer import Sequencer
 from stageline.pipeline.runtime.state import StateKeeper
 from stageline.pipeline.runtime.supervisor import State, Supervisor
 from stageline.pipeline.runtime.tracker import Refusals, RequestTracker, StepTracker
-from stageline.pipeline.runtime.warmup import WarmUp
+from stageline.pipeline.runtime.version import Outdated, Version
 from stageline.pipeline.worker.protocol import Ready
 
 _HAS_STATE = "this pipeline keeps `state`, so a request needs a sequence; call sequence().infer()"
@@ -43,12 +45,9 @@ log = logging.getLogger(__name__)
 class Engine:
     """What callers talk to. Except for `switch`, any thread may call it at any moment."""
 
-    def __init__(self, plan: Plan, config: Config, files: StageFiles) -> None:
+    def __init__(self, version: Version, files: StageFiles) -> None:
         """It takes `files` over, and has no instance until `switch` gives it one."""
-        self.plan, self.config, self.files = plan, config, files
-        self.signature = signature_of(plan)
-        self.tokenizer = Tokenizer(plan.text) if plan.text else None
-        self.metrics = Metrics(plan.stages, self._gauges)
+        self.version, self.files = version, files
         self.refusals = Refusals(self.metrics)
         self.capacity = 0  # how many requests it takes to fill the pipeline
         self.failure: str | None = None
@@ -58,17 +57,26 @@ class Engine:
         self.changed = Bell()  # rung when an instance or a worker comes or goes, and at the end
         self.delays_idle_exit: Callable[[], bool] = lambda: False
         self.on_run: Callable[[Run], None] | None = None  # for each request that is submitted
-        self._warm_up = WarmUp(plan, config)
-        limit = "generate.max_sequences" if plan.decoder else "queue.depth"
-        self._tracker = RequestTracker(self.metrics, limit)
+        self._tracker = RequestTracker(self.metrics)
         self._waiting = AdmissionQueue()
-        grace = config.shutdown.drain_timeout
-        self._rollout = Rollout(self._new_instance, self._promoted, self.changed.ring, grace)
-        self._ready: list[list[Ready]] = []  # by stage: what the workers said when they loaded
+        self._rollout = Rollout(self._new_instance, self._promoted, self.changed.ring)
+        # The version again, and what each stage's workers said when they loaded it.
+        self._loaded: tuple[Version, list[list[Ready]]] = version, []
         self._dispatcher = Dispatcher(self._advance, self._crashed)
-        failures = FailureLog(self._dispatcher.log)
-        self._services = Services(config, self._dispatcher, self._tracker, self.metrics, failures)
+        self._failures = FailureLog(self._dispatcher.log)
         RuntimeThread("dispatcher", self._main).start()
+
+    @property
+    def plan(self) -> Plan:
+        return self.version.plan
+
+    @property
+    def config(self) -> Config:
+        return self.version.config
+
+    @property
+    def metrics(self) -> Metrics:
+        return self.version.metrics
 
     @property
     def refusal(self) -> str | None:
@@ -90,9 +98,9 @@ class Engine:
         return any(each.has_sequences for each in self._rollout.instances)
 
     @property
-    def plans(self) -> list[Plan]:
+    def versions(self) -> list[Version]:
         """Those whose files are needed."""
-        return [self.plan, *(each.plan for each in self._rollout.retired.copy())]
+        return [self.version, *(each.version for each in self._rollout.retired.copy())]
 
     def touch(self) -> None:
         self._tracker.last_active = time.monotonic()
@@ -101,13 +109,17 @@ class Engine:
         if self.refusal:
             raise PipelineStopped(self.refusal)
 
-    def submit(self, request: Request) -> None:
-        """Put the request in line. It is accepted once there is room and its inputs are copied."""
-        if batching := self.config.batching:
+    def submit(self, request: Request, version: Version) -> None:
+        """Put the request in line. It is accepted once there is room and its inputs are copied.
+
+        `version` is the one that it was made for. After a reload, it is refused as `Outdated`.
+        """
+        config, request.version = version.config, version
+        if batching := config.batching:
             check_size(request.inputs, batching.max_size)
-        elif self.config.state and not request.sequence:
+        elif config.state and not request.sequence:
             raise InputError(_HAS_STATE)
-        elif self.config.generate and not isinstance(request, Generation):
+        elif config.generate and not isinstance(request, Generation):
             raise InputError(GENERATES)
         if batching or request.sequence:
             request.inputs = [array.copy() for array in request.inputs]
@@ -134,28 +146,31 @@ class Engine:
         if not self._dispatcher.is_caller:
             Wait().until(lambda: self.ended, self.changed)
 
-    def switch(self, plan: Plan, beside: bool) -> None:
+    def switch(self, version: Version, beside: bool) -> None:
         """Go on with a new instance, and return once the old one is gone. Raises ConfigError.
 
         An old one with open sequences stays for those, and is not waited for.
 
         Unless it loads `beside` the old one, that ends first, and requests wait for admission. If
-        the new one fails, the old Plan goes on. One caller at a time, which gets no signals.
+        the new one fails, the old version goes on. One caller at a time, which gets no signals.
         """
         try:
-            new = self._new_instance(plan)
+            new = self._new_instance(version)
         except OSError as error:
             raise Unavailable(f"cannot prepare the stages: {error}") from error
         self._dispatcher.call(partial(self._nominate, new, beside))
         Wait().until(lambda: self._dispatcher.call(lambda: self._rollout.switched), self.changed)
-        if self.plan is not plan or not self._ready:
+        if self.version is not version or not self._loaded[1]:
             self.check_open()
             raise new.supervisor.error or ConfigError(new.router.failure)
 
     def describe(self) -> dict[str, Any]:
-        current = self._rollout.current
-        replicas = current.supervisor.stages if current else [[]] * len(self._ready)
-        return describe(self.plan, self.config, self._ready, replicas)
+        (version, ready), current = self._loaded, self._rollout.current
+        serving = current.supervisor.stages if current and current.version is version else None
+        return describe(version.plan, version.config, ready, serving or [[]] * len(ready))
+
+    def collect(self) -> Iterator[Metric]:
+        return self.metrics.collect(self._gauges())
 
     def _main(self) -> None:
         try:
@@ -168,32 +183,32 @@ class Engine:
     def _is_empty(self) -> bool:
         return bool(self.refusal) and not self._rollout.current and self._rollout.settled
 
-    def _new_instance(self, plan: Plan) -> Instance:
-        services, running = self._services, with_holding(plan, self.config)
+    def _new_instance(self, version: Version) -> Instance:
+        plan, config, warm_up = version.plan, version.config, version.warm_up
+        shared = self._dispatcher, self._tracker, version.metrics, self._failures
+        services, running = Services(config, *shared), with_holding(plan, config)
         sequencer: Sequencer | None = None
         if running is plan:
             router = Router(plan, services)
         else:
             router = Router(running, services._replace(tracker=StepTracker(self.metrics)))
             if plan.decoder:
-                sequencer = GenerationLoop(router, services, lambda: self._warm_up.shaping)
+                sequencer = GenerationLoop(router, services, lambda: warm_up.shaping)
             else:
                 sequencer = StateKeeper(plan, router, services)
         hooks = self.files.restore, self.changed.ring
-        return Instance(
-            plan, router, Supervisor(router, services, self._warm_up, *hooks), sequencer
-        )
+        return Instance(version, router, Supervisor(router, services, warm_up, *hooks), sequencer)
 
     def _gauges(self) -> Gauges:
-        instances, stages = self._rollout.instances, range(len(self.plan.stages))
-        lines = [each.router.scheduler for each in instances]
-        return Gauges(
-            len(self._tracker.open),
-            [sum(each.queued(i) for each in lines) for i in stages],
-            [lines[0].workers(i) if lines else 0 for i in stages],
-            [sum(sum(each.router.held[i]) for each in instances) for i in stages],
-            sum(each.sequencer.open for each in instances if each.sequencer),
-        )
+        instances = self._rollout.instances
+        sequences = sum(each.sequencer.open for each in instances if each.sequencer)
+        gauges = Gauges(len(self._tracker.open), Counter(), Counter(), Counter(), sequences)
+        for _, router, _, _ in instances:
+            for i, stage in enumerate(router.plan.stages):
+                gauges.queued[stage.name] += router.scheduler.queued(i)
+                gauges.workers.setdefault(stage.name, router.scheduler.workers(i))
+                gauges.state_bytes[stage.name] += sum(router.held[i])
+        return gauges
 
     # The methods below run under the dispatcher's lock.
 
@@ -204,10 +219,15 @@ class Engine:
         elif request.sequence and request.sequence.keeper:
             request.admitted = time.monotonic()
             request.sequence.keeper.admit(request)
+        elif self._is_outdated(request):
+            self._tracker.refuse(request, Outdated())
         elif current and not self._waiting and current.intake.has_room:
             self._admit(current, request, time.monotonic())
         else:
             self._waiting[request] = None
+
+    def _is_outdated(self, request: Request) -> bool:
+        return not request.version or request.version.config is not self.config
 
     def _withdraw(self, request: Request) -> None:
         if request in self._waiting:
@@ -240,9 +260,13 @@ class Engine:
             self._rollout.nominate(new, beside)
 
     def _promoted(self, new: Instance) -> None:
-        plan, router, supervisor, _ = new
-        self.plan, self.signature = plan, signature_of(plan)
-        self._ready = [[each.ready for each in own if each.ready] for own in supervisor.stages]
+        self.version, router, supervisor, _ = new
+        ready = [[each.ready for each in own if each.ready] for own in supervisor.stages]
+        self._loaded = self.version, ready
+        self._tracker.limit = "generate.max_sequences" if self.plan.decoder else "queue.depth"
+        for request in [each for each in self._waiting if self._is_outdated(each)]:
+            del self._waiting[request]
+            self._tracker.refuse(request, Outdated())
         batching = self.config.batching
         self.capacity = len(router.slots) * (batching.max_size if batching else 1)
         self.touch()

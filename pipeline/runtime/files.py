@@ -4,6 +4,7 @@ import os
 import shutil
 import tempfile
 import threading
+from collections.abc import Container
 from io import BytesIO
 from pathlib import Path
 from typing import BinaryIO
@@ -20,6 +21,10 @@ class StageFiles:
         self._held: dict[Path, BinaryIO] = {}
         self._lock, self._closed = threading.RLock(), False
 
+    def new_folder(self) -> Path:
+        """For one version's files."""
+        return Path(tempfile.mkdtemp(dir=self.folder))
+
     def hold(self) -> None:
         """Keep hold of the files that have been added."""
         with self._lock:
@@ -32,6 +37,14 @@ class StageFiles:
             path.unlink(missing_ok=True)
             if file := self._held.pop(path, None):
                 file.close()
+
+    def remove_all_but(self, kept: Container[Path]) -> None:
+        """Of the folders that `new_folder` has made."""
+        with self._lock:
+            for folder in [each for each in self.folder.glob("*") if each not in kept]:
+                shutil.rmtree(folder, ignore_errors=True)
+            for path in [path for path in self._held if not any(p in kept for p in path.parents)]:
+                self.remove(path)
 
     def restore(self) -> None:
         """Raises OSError."""

@@ -1,8 +1,8 @@
-"""Instances of Plans, and how one takes over from another.
+"""Instances of a pipeline, and how one takes over from another.
 
     successor --has warmed up--> current --is replaced or parked--> retired --has run empty--> gone
 
-New weights, parking and the end of a pipeline are all this one change.
+New weights, a reload, parking and the end of a pipeline are all this one change.
 """
 
 import math
@@ -11,22 +11,22 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from stageline.pipeline.core.plan import Plan
 from stageline.pipeline.runtime.router import Router
 from stageline.pipeline.runtime.sequencer import Sequencer
 from stageline.pipeline.runtime.supervisor import State, Supervisor
+from stageline.pipeline.runtime.version import Version
 
 _REPLACED = (
-    "the sequence began with the old weights, and expired {:g} s after load_params(); start it "
-    "again, or raise `shutdown.drain_timeout`"
+    "the sequence began with the old weights or model, and expired {:g} s after load_params() or a "
+    "reload; start it again, or raise `shutdown.drain_timeout`"
 )
 _RETRY = 0.25  # seconds, after a shortage has kept an instance from being made
 
 
 class Instance(NamedTuple):
-    """One Plan at work, with requests in its slots and workers in its replicas."""
+    """One version at work, with requests in its slots and workers in its replicas."""
 
-    plan: Plan
+    version: Version
     router: Router
     supervisor: Supervisor
     sequencer: Sequencer | None
@@ -54,18 +54,16 @@ class Rollout:
 
     def __init__(
         self,
-        create: Callable[[Plan], Instance],
+        create: Callable[[Version], Instance],
         promoted: Callable[[Instance], None],
         gone: Callable[[], None],
-        grace: float,
     ) -> None:
-        """A retired instance keeps its sequences for `grace` seconds."""
-        self._grace, self._beside = grace, False
+        self._beside = False
         self.current: Instance | None = None  # the one that admits requests
         self.successor: Instance | None = None
         self.retired: list[Instance] = []
         self._create, self._promoted, self._gone = create, promoted, gone
-        self._plan: Plan | None = None  # to go on with, until the pipeline ends
+        self._version: Version | None = None  # to go on with, until the pipeline ends
 
     @property
     def settled(self) -> bool:
@@ -88,8 +86,8 @@ class Rollout:
 
     def retire(self) -> None:
         if self.current and self.current.sequencer:
-            deadline = time.monotonic() + self._grace
-            self.current.sequencer.expire(deadline, _REPLACED.format(self._grace))
+            grace = self.current.version.config.shutdown.drain_timeout
+            self.current.sequencer.expire(time.monotonic() + grace, _REPLACED.format(grace))
         self.retired += filter(None, [self.current])
         self.current = None
 
@@ -97,7 +95,7 @@ class Rollout:
         self.retire()
         for sequencer in filter(None, (old.sequencer for old in self.retired)):
             sequencer.expire(0, reason)
-        self._plan = None
+        self._version = None
         if self.successor:
             self.successor.supervisor.stop()
 
@@ -106,9 +104,9 @@ class Rollout:
         if self.successor:
             self._advance_successor(self.successor)
         due = min((self._drain(old, now) for old in self.retired.copy()), default=math.inf)
-        if self._plan and not (self.current or self.successor):
+        if self._version and not (self.current or self.successor):
             with suppress(OSError):
-                self.current = self._create(self._plan)
+                self.current = self._create(self._version)
             return min(due, now + _RETRY)
         return due
 
@@ -120,15 +118,15 @@ class Rollout:
             new.supervisor.start(on_trial=True)
         elif state is State.RUNNING:
             self.retire()
-            self.current, self.successor, self._plan = new, None, new.plan
+            self.current, self.successor, self._version = new, None, new.version
             self._promoted(new)
         elif state in (State.STOPPING, State.ENDED):
             self.retired.append(new)
             self.successor = None
 
     def _drain(self, old: Instance, now: float) -> float:
-        plan, router, supervisor, _ = old
-        for stage in reversed(range(len(plan.stages))) if supervisor.error else ():
+        _, router, supervisor, _ = old
+        for stage in reversed(range(len(router.plan.stages))) if supervisor.error else ():
             router.give_up(stage, str(supervisor.error))
         due = old.intake.advance(now, hurry=True)
         if not old.busy and supervisor.state is not State.STOPPING:

@@ -1,4 +1,4 @@
-"""Whether a second instance of a Plan fits beside the first."""
+"""Whether a new instance fits beside the one that is serving."""
 
 import re
 from collections.abc import Iterable
@@ -7,13 +7,16 @@ from pathlib import Path
 
 from stageline.pipeline.core.cores import cgroups
 from stageline.pipeline.core.plan import Cluster, Plan, StagePlan
+from stageline.pipeline.planner.placing import weight_bytes
 
 _WORKING = 2  # what a stage takes at most while it loads, as a multiple of its weights
 
 
-def fits_twice(plan: Plan, pids: Iterable[int]) -> bool:
-    """`pids` are the first instance's workers on this machine."""
-    return all(map(_device_has_room, plan.stages)) and sum(map(_peak, pids)) < _available()
+def fits_beside(plan: Plan, pids: Iterable[int]) -> bool:
+    """`pids` are the old instance's workers on this machine. The new ones may take as much."""
+    weights = sum(weight_bytes(each) * len(each.replicas) for each in plan.stages if not each.site)
+    needed = max(sum(map(_peak, pids)), _WORKING * weights)
+    return all(map(_device_has_room, plan.stages)) and needed < _available()
 
 
 def may_be_exclusive(stage: StagePlan) -> bool:
@@ -24,8 +27,8 @@ def may_be_exclusive(stage: StagePlan) -> bool:
 
 def _device_has_room(stage: StagePlan) -> bool:
     """A cluster's resources stay booked for the first instance."""
-    weights = sum(file.stat().st_size for file in stage.part.files)
-    return not isinstance(stage.site, Cluster) and 2 * _WORKING * weights <= stage.memory
+    fits = 2 * _WORKING * weight_bytes(stage) <= stage.memory
+    return fits and not isinstance(stage.site, Cluster)
 
 
 def _peak(pid: int) -> int:

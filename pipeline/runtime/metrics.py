@@ -4,10 +4,12 @@ They are plain counts, turned into metric families only when scraped: a request 
 histograms for each stage, and prometheus_client's own would search their buckets one by one.
 """
 
+import copy
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import (
@@ -18,9 +20,9 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from stageline.pipeline.core.plan import StagePlan
+from stageline.pipeline.core.plan import Plan
 from stageline.pipeline.core.topology import sources_of
-from stageline.pipeline.runtime.request import Request, Spent
+from stageline.pipeline.runtime.request import Request
 from stageline.pipeline.stages.stage import MODES, PHASES
 
 # From 10 µs to 60 s, each at most 1.4 times the one before.
@@ -36,9 +38,9 @@ class Gauges(NamedTuple):
     """The state of a pipeline at the moment of a scrape."""
 
     in_flight: int
-    queued: Sequence[int]  # by stage
-    workers: Sequence[int]
-    state_bytes: Sequence[int]
+    queued: Counter[str]  # by the stage's name
+    workers: Counter[str]
+    state_bytes: Counter[str]
     sequences: int
 
 
@@ -63,34 +65,32 @@ class Histogram:
 class StageMetrics:
     """The counts of one stage."""
 
-    def __init__(self, plan: StagePlan) -> None:
-        self.phases = {device: [Histogram() for _ in PHASES] for device in plan.devices}
+    def __init__(self) -> None:
+        self.phases = defaultdict[str, list[Histogram]](lambda: [Histogram() for _ in PHASES])
         self.runs: dict[str, int] = dict.fromkeys(MODES, 0)
         self.restarts = 0
-        self._by_replica = [self.phases[str(replica.device)] for replica in plan.replicas]
 
     def count_restart(self) -> None:
         self.restarts += 1
 
-    def observe(self, spent: Spent, ready: float) -> None:
-        wait, compute, copy = self._by_replica[spent.replica]
-        wait.observe(max(0.0, spent.started - ready))
-        compute.observe(spent.compute)
-        copy.observe(spent.copy)
 
-
-class Metrics(Collector):
+class Metrics:
     """All counts of a pipeline. Scrapes take no lock, so they answer whatever happens."""
 
-    def __init__(self, plans: Sequence[StagePlan], gauges: Callable[[], Gauges]) -> None:
-        self._names, self._gauges = [plan.name for plan in plans], gauges
-        self.stages = [StageMetrics(plan) for plan in plans]
-        self._sources = sources_of(plans)
+    def __init__(self, plan: Plan) -> None:
+        self._count_stages(plan, {})
         self.request = Histogram()
         self.admission = Histogram()
         self.requests = dict.fromkeys(STATUSES, 0)
         self.tokens = {"prompt": 0, "generated": 0}
         self.first_token, self.next_token = Histogram(), Histogram()
+        self.reloads = {"ok": 0, "error": 0}
+
+    def continued(self, plan: Plan) -> Self:
+        """For another Plan. It shares the pipeline's counts, and those of stages with one name."""
+        other = copy.copy(self)
+        other._count_stages(plan, dict(zip(self._names, self.stages, strict=True)))
+        return other
 
     def answered(self, request: Request, status: str, now: float) -> None:
         self.requests[status] += 1
@@ -104,20 +104,32 @@ class Metrics(Collector):
             ready = request.accepted
             for source in self._sources[stage]:
                 ready = max(ready, request.spent.get(source, spent).ended)
-            self.stages[stage].observe(spent, ready)
+            wait, compute, copying = self._phases[stage][spent.replica]
+            wait.observe(max(0.0, spent.started - ready))
+            compute.observe(spent.compute)
+            copying.observe(spent.copy)
 
     def seconds(self, phase: str) -> float:
         """In all stages together."""
-        by_device = (each for stage in self.stages for each in stage.phases.values())
+        by_device = (each for stage in self.stages for each in stage.phases.copy().values())
         return sum(histograms[PHASES.index(phase)].sum for histograms in by_device)
 
-    def text(self) -> str:
-        registry = CollectorRegistry()
-        registry.register(self)
-        return generate_latest(registry).decode()
+    def collect(self, gauges: Gauges) -> Iterator[Metric]:
+        for family in self._collect(gauges):
+            for sample in family.samples:
+                sample.labels["pipeline"] = self._pipeline
+            yield family
 
-    def collect(self) -> Iterator[Metric]:
-        gauges = self._gauges()
+    def _count_stages(self, plan: Plan, known: dict[str, StageMetrics]) -> None:
+        self._pipeline, self._names = plan.name, [stage.name for stage in plan.stages]
+        self.stages = [known.get(name) or StageMetrics() for name in self._names]
+        self._sources = sources_of(plan.stages)
+        self._phases = [
+            [counts.phases[str(replica.device)] for replica in stage.replicas]
+            for counts, stage in zip(self.stages, plan.stages, strict=True)
+        ]
+
+    def _collect(self, gauges: Gauges) -> Iterator[Metric]:
         yield from self._collect_stages(gauges)
         yield self.request.add_to(
             HistogramMetricFamily(
@@ -127,12 +139,8 @@ class Metrics(Collector):
         yield self.admission.add_to(
             HistogramMetricFamily("stageline_admission_seconds", "Time spent waiting to enter.")
         )
-        requests = CounterMetricFamily(
-            "stageline_requests", "Requests by how they ended.", labels=["status"]
-        )
-        for status, count in self.requests.items():
-            requests.add_metric([status], count)
-        yield requests
+        yield _counter("stageline_requests", "Requests by how they ended.", "status", self.requests)
+        yield _counter("stageline_reloads", "Reloads by how they ended.", "status", self.reloads)
         yield GaugeMetricFamily(
             "stageline_requests_in_flight", "Accepted and not yet answered.", gauges.in_flight
         )
@@ -145,15 +153,12 @@ class Metrics(Collector):
         held = GaugeMetricFamily(
             "stageline_state_bytes", "State that a stage's workers hold.", labels=["stage"]
         )
-        for name, size in zip(self._names, gauges.state_bytes, strict=True):
-            held.add_metric([name], size)
+        for name in self._names:
+            held.add_metric([name], gauges.state_bytes[name])
         yield held
-        tokens = CounterMetricFamily(
-            "stageline_tokens", "Tokens that were computed, replays aside.", labels=["kind"]
+        yield _counter(
+            "stageline_tokens", "Tokens that were computed, replays aside.", "kind", self.tokens
         )
-        for kind, count in self.tokens.items():
-            tokens.add_metric([kind], count)
-        yield tokens
         yield self.first_token.add_to(
             HistogramMetricFamily(
                 "stageline_first_token_seconds", "Time from arrival to an answer's first token."
@@ -181,13 +186,44 @@ class Metrics(Collector):
         workers = GaugeMetricFamily(
             "stageline_workers_ready", "Workers that have loaded their stage.", labels=["stage"]
         )
-        for i, (name, stage) in enumerate(zip(self._names, self.stages, strict=True)):
-            for device, histograms in stage.phases.items():
+        for name, stage in zip(self._names, self.stages, strict=True):
+            for device, histograms in stage.phases.copy().items():
                 for phase, histogram in zip(PHASES, histograms, strict=True):
                     histogram.add_to(seconds, name, device, phase)
-            depth.add_metric([name], gauges.queued[i])
+            depth.add_metric([name], gauges.queued[name])
             for mode, count in stage.runs.items():
                 runs.add_metric([name, mode], count)
             restarts.add_metric([name], stage.restarts)
-            workers.add_metric([name], gauges.workers[i])
+            workers.add_metric([name], gauges.workers[name])
         return [seconds, depth, runs, restarts, workers]
+
+
+class _Joined(Collector):
+    """The families of several pipelines, of which a scrape may have each only once."""
+
+    def __init__(self, collect: Callable[[], Iterable[Metric]]) -> None:
+        self._collect = collect
+
+    def collect(self) -> Iterable[Metric]:
+        joined: dict[str, Metric] = {}
+        for family in self._collect():
+            if joined.setdefault(family.name, family) is not family:
+                joined[family.name].samples += family.samples
+        return joined.values()
+
+
+def registry_of(collect: Callable[[], Iterable[Metric]]) -> CollectorRegistry:
+    registry = CollectorRegistry()
+    registry.register(_Joined(collect))
+    return registry
+
+
+def as_text(collect: Callable[[], Iterable[Metric]]) -> str:
+    return generate_latest(registry_of(collect)).decode()
+
+
+def _counter(name: str, about: str, label: str, counts: dict[str, int]) -> Metric:
+    family = CounterMetricFamily(name, about, labels=[label])
+    for value, count in counts.items():
+        family.add_metric([value], count)
+    return family

@@ -12,7 +12,7 @@ from stageline.common.stream import Answer
 from stageline.pipeline.worker.protocol import Report
 
 if TYPE_CHECKING:
-    from stageline.pipeline.runtime import state
+    from stageline.pipeline.runtime import state, version
 
 
 @dataclass(slots=True)
@@ -67,6 +67,7 @@ class Request:
     leader: "Request | None" = None  # in a ring: its first result is to be this one's last input
     cancelled: bool = False  # set by any thread, before the engine hears of it
 
+    version: "version.Version | None" = None  # once it is submitted; a step has none
     id: int = 0  # once it is accepted
     refusal: StagelineError | None = None
     answer: Answer | None = None

@@ -32,7 +32,7 @@ _STRING_BYTES = 1000  # that can be copied in the time that packing one string t
 
 
 class Services(NamedTuple):
-    """What all instances of a pipeline share."""
+    """What an instance has from its engine."""
 
     config: Config
     dispatcher: Dispatcher

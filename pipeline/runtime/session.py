@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
-from stageline.common.arrays import Array, Inputs
+from stageline.common.arrays import Array, Inputs, as_arrays
 from stageline.common.errors import NothingPending, PipelineFull
 from stageline.common.result import Result
 from stageline.common.stream import Answer, answer_size, result_of
@@ -12,6 +12,7 @@ from stageline.common.waiting import Bell, Wait
 from stageline.pipeline.runtime.calls import enter
 from stageline.pipeline.runtime.engine import Engine
 from stageline.pipeline.runtime.request import Request
+from stageline.pipeline.runtime.version import Outdated
 
 
 class Session:
@@ -20,9 +21,9 @@ class Session:
     A call may be interrupted at any line, so it takes no lock.
     """
 
-    def __init__(self, engine: Engine, max_unread: int) -> None:
-        self._engine, self._max_unread = engine, max_unread
-        self._inputs: dict[str, Array] = {}
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._inputs: dict[str, Array] = {}  # as they were given, since a reload may change types
         self._pending: deque[Request] = deque()
         self._answered_bytes = self._taken_bytes = 0  # the first under the engine's lock
         self._answered, self._freed = Bell(), Bell()
@@ -30,14 +31,25 @@ class Session:
     def set_inputs(self, inputs: Inputs) -> None:
         self._engine.check_open()
         self._engine.touch()
-        checked = self._engine.signature.check(inputs)
-        self._set({name: array.copy() for name, array in checked.items()})
+        self._engine.version.signature.check(arrays := as_arrays(inputs))
+        self._set({name: array.copy() for name, array in arrays.items()})
 
     def run(self, wait: Wait, tag: int = 0) -> int:
-        engine = self._engine
+        inputs = self._inputs.copy()
+        while True:
+            try:
+                return self._run(inputs, wait, tag)
+            except Outdated:
+                continue
+
+    def get_output(self, wait: Wait) -> Result:
+        return self._wait_for(self._take, wait)
+
+    def _run(self, given: Mapping[str, Array], wait: Wait, tag: int) -> int:
+        engine, version = self._engine, self._engine.version
         with engine.refusals:
             engine.check_open()
-            inputs = engine.signature.order(self._inputs.copy())
+            inputs = version.signature.check_all(version.signature.known(given))
             request = Request(inputs, self._on_answer, self._pending.append, tag=tag)
             if not wait.until(
                 lambda: self._has_room() or engine.refusal, self._freed, engine.refusing
@@ -47,14 +59,11 @@ class Session:
                     "call get_output() or raise `queue.unread`"
                 )
             try:
-                enter(engine, request, wait)
+                enter(engine, request, version, wait)
             except BaseException:
                 engine.cancel(request)  # the caller has no id, so it expects no answer
                 raise
         return request.id
-
-    def get_output(self, wait: Wait) -> Result:
-        return self._wait_for(self._take, wait)
 
     def _wait_for(self, take: Callable[[], Answer | None], wait: Wait) -> Result:
         taken: Answer | None = None
@@ -98,7 +107,7 @@ class Session:
         answered = self._answered_bytes
         if not self._pending:  # in case an interrupt has kept some from being released
             self._taken_bytes = answered
-        return answered - self._taken_bytes < self._max_unread
+        return answered - self._taken_bytes < self._engine.config.queue.unread
 
     def _hold(self, size: int) -> None:
         self._answered_bytes += size

@@ -23,6 +23,7 @@ from stageline.pipeline.runtime.holding import first_state, holder
 from stageline.pipeline.runtime.request import Request
 from stageline.pipeline.runtime.router import Router, Services
 from stageline.pipeline.runtime.sequencer import Sequencer, Setbacks
+from stageline.pipeline.runtime.version import Version
 from stageline.pipeline.stages.step import NOTHING, Action, Row, Step
 
 _SMALL = 16 << 10  # bytes of state that cost less to fetch than a replay would
@@ -75,6 +76,7 @@ class History:
 class StateSequence:
     """An open sequence. Once it has `ended`, it takes no more requests."""
 
+    version: Version  # which it stays with
     keeper: "StateKeeper | None" = None
     ended: SequenceExpired | None = None
     place: int = 0

@@ -22,9 +22,8 @@ _FULL = (
 class RequestTracker:
     """Gives requests their ids and their answers, under the engine's lock."""
 
-    def __init__(self, metrics: Metrics, limit: str = "queue.depth") -> None:
-        """`limit` is the key that says how much room there is."""
-        self._full = _FULL.format(limit)
+    def __init__(self, metrics: Metrics) -> None:
+        self.limit = "queue.depth"  # the key that says how much room there is
         self.open: set[Request] = set()
         self.refusal: str | None = None  # why no more work is taken
         self.errors = 0  # answers other than results, each of which may leave work to withdraw
@@ -50,7 +49,8 @@ class RequestTracker:
         )
 
     def refuse(self, request: Request, error: StagelineError | None = None) -> None:
-        usual = PipelineStopped(self.refusal) if self.refusal else PipelineFull(self._full)
+        full = _FULL.format(self.limit)
+        usual = PipelineStopped(self.refusal) if self.refusal else PipelineFull(full)
         request.refusal, request.inputs = error or usual, ()
         request.on_refusal(request)
 
@@ -67,7 +67,8 @@ class RequestTracker:
         return True
 
     def _count(self, request: Request, status: str) -> None:
-        self._metrics.answered(request, status, self.last_active)
+        metrics = request.version.metrics if request.version else self._metrics
+        metrics.answered(request, status, self.last_active)
 
 
 class StepTracker(RequestTracker):

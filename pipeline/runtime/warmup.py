@@ -36,7 +36,9 @@ class _Failed(StageError):
 class WarmUp:
     """The sample, and what each stage gets of it."""
 
-    def __init__(self, plan: Plan, config: Config) -> None:
+    def __init__(self, plan: Plan, config: Config, must_pass: bool = False) -> None:
+        """Unless it `must_pass`, a sample that was only guessed may fail."""
+        self.has_passed, self._must_pass = False, must_pass or config.shapes or config.sample
         self.inputs: dict[int, list[Array]] = {}  # by stage, for those that have run them
         self.shaping = Shaping(0)  # for a decoder, once it has run
         self._config, self._decoder = config, plan.decoder
@@ -53,12 +55,13 @@ class WarmUp:
         config, passed = self._config, dict[int, list[Array]]()
         try:
             self._infer(plan, stages, passed, self._tensors)
+            self.has_passed = True
         except (_Failed, InputError, MemoryError) as error:
             if self._decoder:
                 raise ConfigError(f"the model fails on its first token: {error}") from error
             shapes = {name: list(array.shape) for name, array in self._sample.items()}
             problem = f"the warm-up run with {shapes} failed; {ADVICE} ({error})"
-            if config.shapes or config.sample or len(passed) < len(self.inputs):
+            if self._must_pass or len(passed) < len(self.inputs):
                 raise ConfigError(problem) from error
             log.warning("%s", problem)  # the inputs were only our guess
         if config.batching:

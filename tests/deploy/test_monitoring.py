@@ -96,6 +96,7 @@ def test_the_dashboard_and_the_alerts_find_their_data_in_loaded_servers(serve, t
             target, time = (targets[1], answered) if of_answers else (targets[0], moment)
             for each in panel["targets"]:
                 expression = each["expr"].replace("$instance", target)
+                expression = expression.replace("$pipeline", "model" if of_answers else "a")
                 values = query(expression.replace("$__rate_interval", "1m"), time=time)
                 assert values and all(map(math.isfinite, values.values())), (expression, values)
                 shown[panel["title"], each["legendFormat"]] = values

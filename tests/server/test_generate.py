@@ -43,7 +43,7 @@ def server(tmp_path_factory, path):
 
 @pytest.fixture
 def client(server):
-    with Client(server.address, "secret") as connected:
+    with Client(server.address, token="secret") as connected:
         yield connected
 
 
@@ -117,11 +117,14 @@ def test_a_reader_that_leaves_frees_its_place(server, client):
     with paused(pids(client)[0]):
         client.generate("dropped")
         client.generate("closed").close()
-        with Client(server.address, "secret") as other:
+        with Client(server.address, token="secret") as other:
             orphan = other.generate("orphaned")
         with pytest.raises(PipelineStopped, match="closed"):
             next(orphan)
-        with closing(Relay(server.address)) as relay, Client(relay.address, "secret") as other:
+        with (
+            closing(Relay(server.address)) as relay,
+            Client(relay.address, token="secret") as other,
+        ):
             relay.lose_reply.set()
             with pytest.raises(PipelineStopped):
                 other.generate("vanished")
@@ -159,7 +162,7 @@ def test_the_asyncio_client(server, client, path):
         return [token.id async for token in tokens]
 
     async def main():
-        async with AsyncClient(server.address, "secret") as calls:
+        async with AsyncClient(server.address, token="secret") as calls:
             answers = await asyncio.gather(*(read(calls.generate(p, max_tokens=9)) for p in "abc"))
             assert answers == [plain_loop(path, prompt, 9) for prompt in "abc"]
             with pytest.raises(InputError, match="context"):

@@ -112,7 +112,7 @@ def test_ctrl_c_or_a_signal_handler_may_come_at_any_line(client):
     for interrupted in every_line(ctrl_c):
         with interrupted, suppress(KeyboardInterrupt), client.sequence():
             pass
-        eventually(lambda: "\nstageline_sequences 0" in client.metrics())
+        eventually(lambda: metric(client.metrics(), "sequences") == 0)
     with client.sequence() as sequence:
         append(sequence, 3)
         for handled in every_line(lambda: append(sequence, 2)):

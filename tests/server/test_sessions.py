@@ -4,13 +4,15 @@ from stageline.common.errors import NoSession
 from stageline.common.waiting import Wait
 from stageline.pipeline import PipelineFull
 from stageline.server import sessions as module
+from stageline.server.budget import Budget
+from stageline.server.replies import ReplyCache
 from tests.support.models import lookup_config
 from tests.support.observe import eventually
 
 
 def test_a_session_expires_unless_in_use_and_frees_what_it_held(start, tmp_path, monkeypatch):
-    engine = start(lookup_config(tmp_path))._engine
-    sessions = module.Sessions(engine, max_unread=4 * 1024, max_kept=40)
+    engine = start(lookup_config(tmp_path, queue={"unread": "4KiB"}))._engine
+    sessions = module.Sessions(engine, Budget(40), ReplyCache(40))
     keys = [sessions.open({}) for _ in range(5)]
     for key in keys:
         with sessions.use(key) as session:

@@ -1,5 +1,7 @@
 """The commands, as real processes."""
 
+import http.client
+import json
 import math
 import os
 import re
@@ -12,7 +14,7 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import grpc
@@ -24,6 +26,7 @@ from stageline.proto import pipeline_pb2 as pb
 
 COMMAND = [sys.executable, "-m", "stageline.cli"]
 ANY_PORT = {"listen": "127.0.0.1:0", "metrics": "127.0.0.1:0"}
+HTTP = {"http": "127.0.0.1:0"}
 
 
 def write_config(folder, config):
@@ -79,13 +82,17 @@ def check_tracebacks(log):
 
 
 class Server:
-    """A real `stageline serve` process."""
+    """A real `stageline serve` process, of one configuration or a list of them."""
 
     def __init__(self, folder, config, command=COMMAND):
         self.log = folder / "server.log"
+        first, *others = config if isinstance(config, list) else [config]
+        paths = [write_config(folder, first), *(folder / f"{i}.yaml" for i in range(len(others)))]
+        for path, other in zip(paths[1:], others, strict=True):
+            path.write_text(yaml.safe_dump(other))
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                [*command, "serve", write_config(folder, config)],
+                [*command, "serve", *paths],
                 stdout=subprocess.PIPE,
                 stderr=log,
                 text=True,
@@ -94,14 +101,24 @@ class Server:
 
     def ready(self):
         line = self.process.stdout.readline()
-        match = re.fullmatch(r"ready grpc=(\S+) metrics=(http://\S+/metrics)\n", line)
+        match = re.fullmatch(
+            r"ready grpc=(\S+) metrics=(http://\S+/metrics)(?: http=(\S+))?\n", line
+        )
         assert match, self.log.read_text()
-        self.address, self.metrics_url = match.groups()
+        self.address, self.metrics_url, self.url = match.groups()
         return self
 
     def client(self, **credentials):
         self._clients.append(Client(self.address, **credentials))
         return self._clients[-1]
+
+    def http(self, path, body=None, headers=()):
+        """The status and the JSON. With a body, it is a POST."""
+        data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+        with closing(http.client.HTTPConnection(self.url.removeprefix("http://"))) as connection:
+            connection.request("GET" if data is None else "POST", path, data, dict(headers))
+            response = connection.getresponse()
+            return response.status, json.load(response)
 
     def scrape(self):
         with urllib.request.urlopen(self.metrics_url, timeout=10) as response:

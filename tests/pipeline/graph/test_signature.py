@@ -15,7 +15,7 @@ def door(model, start):
     def opened(text, opset=17, **keys):
         pipeline = start({"model": model(text, opset=opset), **keys})
         names = [spec["name"] for spec in pipeline.describe()["inputs"]]
-        return lambda *shapes: pipeline._engine.signature.check_all(
+        return lambda *shapes: pipeline._engine.version.signature.check_all(
             {name: floats(*shape) for name, shape in zip(names, shapes, strict=True)}
         )
 

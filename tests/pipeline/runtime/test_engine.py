@@ -18,6 +18,7 @@ from stageline.pipeline.core.topology import FRONT
 from stageline.pipeline.runtime import engine
 from stageline.pipeline.runtime.request import Request
 from stageline.pipeline.runtime.supervisor import State
+from stageline.pipeline.runtime.version import Version
 from stageline.pipeline.stages.stage import Ran
 from tests.support.played import PlayedDispatcher, PlayedSupervisor, topologies
 
@@ -60,14 +61,14 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
             Dispatcher=PlayedDispatcher,
             Supervisor=self.supervise,
             RuntimeThread=Mock(),
-            WarmUp=Mock(),
         )
         self.patches.start()
         keys = {"batching": {"max_size": batch}} if batch else {}
         config = configure({"model": "m.onnx", "queue": {"depth": depth}} | keys)
         self.topology, self.plan = topology, partial(summing, topology=topology)
         self.supervisors, self.steps, self.failing = [], 0, False
-        self.engine = engine.Engine(self.plan(1), config, Mock())
+        with patch("stageline.pipeline.runtime.version.WarmUp"):
+            self.engine = engine.Engine(Version.of(self.plan(1), config, Mock()), Mock())
         self.dispatcher = self.engine._dispatcher
         self.switch(beside=True)
         self.successor_loads(works=True)
@@ -128,7 +129,7 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
             request = Request([x], on_answer=count, on_refusal=count)
             self.inputs[request], self.excuses[request] = x, set()
             self.least_step[request] = int(self.engine.plan.stages[0].part.path)
-            self.engine.submit(request)
+            self.engine.submit(request, self.engine.version)
             if not patient:
                 self.excuse([request], PipelineFull)
                 self.engine.withdraw(request)
@@ -194,7 +195,7 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
     @rule(beside=st.booleans())
     def switch(self, beside):
         self.steps += 1
-        new = self.engine._new_instance(self.plan(self.steps))
+        new = self.engine._new_instance(self.engine.version.with_weights(self.plan(self.steps)))
         self.dispatcher.call(partial(self.engine._nominate, new, beside))
 
     @precondition(lambda self: self.those(State.LOADING))

@@ -81,7 +81,7 @@ def assert_sound(pipeline):
 @pytest.mark.parametrize("call", CALLS)
 @pytest.mark.parametrize("x", [LARGE[:1], LARGE], ids=["small", "large"])
 def test_ctrl_c_at_any_line_of_a_call_leaves_the_pipeline_sound(pipeline, call, x):
-    x = x[:3000] if pipeline._config.batching else x
+    x = x[:3000] if pipeline._engine.config.batching else x
     for line in itertools.count():
         with at_line(line, ctrl_c) as done, suppress(KeyboardInterrupt, TimeoutError):
             # In a generator, since a tracer's exception can leave `sys.exc_info()` set.

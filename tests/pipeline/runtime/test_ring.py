@@ -42,7 +42,7 @@ class Ring:
         config = configure({"model": "m.onnx", "generate": {"max_sequences": PLACES}})
         plan = decoder(machines)
         metrics, self.rows = (
-            Metrics(plan.stages, Mock()),
+            Metrics(plan),
             Grouping.of(plan.replica_counts, PLACES).rows,
         )
         self.tracker = RequestTracker(metrics)

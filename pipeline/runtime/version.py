@@ -1,0 +1,46 @@
+"""A version of a pipeline: what requests are checked against, and then run by."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from stageline.common.errors import StagelineError
+from stageline.pipeline.config.keys import Config
+from stageline.pipeline.core.plan import Plan
+from stageline.pipeline.generation.tokenizer import Tokenizer
+from stageline.pipeline.graph.signature import Signature
+from stageline.pipeline.runtime.holding import signature_of
+from stageline.pipeline.runtime.metrics import Metrics
+from stageline.pipeline.runtime.warmup import WarmUp
+
+
+class Outdated(StagelineError):
+    """The refusal of a request that was made for the configuration before a reload.
+
+    Its inputs may have other types or another order now, or its text other tokens. So its caller's
+    thread makes it again. Users never see this.
+    """
+
+
+@dataclass(frozen=True, eq=False)
+class Version:
+    """A Plan with its configuration, and all that follows from the two."""
+
+    plan: Plan
+    config: Config
+    folder: Path  # of its files
+    signature: Signature
+    tokenizer: Tokenizer | None
+    warm_up: WarmUp
+    metrics: Metrics
+
+    @classmethod
+    def of(cls, plan: Plan, config: Config, folder: Path, before: "Version | None" = None) -> Self:
+        """It counts on from the one `before`, and has to run its sample if that one did."""
+        tokenizer = Tokenizer(plan.text) if plan.text else None
+        warm_up = WarmUp(plan, config, must_pass=bool(before and before.warm_up.has_passed))
+        metrics = before.metrics.continued(plan) if before else Metrics(plan)
+        return cls(plan, config, folder, signature_of(plan), tokenizer, warm_up, metrics)
+
+    def with_weights(self, plan: Plan) -> Self:
+        return replace(self, plan=plan, signature=signature_of(plan))

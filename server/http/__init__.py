@@ -1,0 +1,1 @@
+"""The HTTP port: plain JSON, KServe's REST protocol and OpenAI's API."""

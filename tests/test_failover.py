@@ -1,0 +1,95 @@
+"""A client waits through a restart, and goes on to another server."""
+
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from stageline.client import AsyncClient, Client, PipelineStopped
+from tests.server.test_sequences import append
+from tests.server.test_sequences import configured as digits
+from tests.support.decoders import plain_loop, write_decoder
+from tests.support.models import lookup_config
+from tests.support.observe import eventually, metric, paused, pids
+
+ONE = {"i": [1]}
+
+
+def test_calls_with_a_timeout_wait_through_a_restart(serve, tmp_path):
+    first = serve(lookup_config(tmp_path))
+    client, over, answered = first.client(), threading.Event(), []
+
+    def call():
+        while not over.is_set():
+            answered.append(client.infer(ONE, timeout=60)[0].item())
+
+    with ThreadPoolExecutor() as threads:
+        callers = [threads.submit(call) for _ in range(4)]
+        eventually(lambda: answered)
+        first.process.terminate()
+        assert first.process.wait(30) == 0
+        for timeout in None, 0.2:
+            with pytest.raises(PipelineStopped, match="cannot reach"):
+                client.infer(ONE, timeout=timeout)
+        second = serve(lookup_config(tmp_path, server={"listen": first.address}))
+        eventually(lambda: metric(second.scrape(), "requests_total", status="ok") > 20)
+        over.set()
+    assert [each.result() for each in callers] == [None] * 4 and set(answered) == {20}
+
+
+def test_every_kind_of_call_passes_over_a_server_that_is_away_or_draining(serve, tmp_path):
+    draining, live = (serve(lookup_config(tmp_path)) for _ in range(2))
+    (owed := draining.client()).set_input("i", [1])
+    owed.run()
+    draining.process.terminate()
+    eventually(lambda: draining.probe("/ready") == 503)
+    addresses = [f"unix:{tmp_path}/away", draining.address, live.address]
+
+    def in_steps(client):
+        client.set_input("i", [1])
+        client.run()
+        return client.get_output()
+
+    for call in lambda c: c.infer(ONE), lambda c: next(c.stream([ONE])), in_steps:
+        with Client(addresses) as client:
+            assert call(client)[0] == 20
+
+    async def ask():
+        async with AsyncClient(addresses) as client:
+            return await client.infer(ONE)
+
+    assert asyncio.run(ask())[0] == 20
+
+
+def test_a_request_that_may_have_been_accepted_goes_nowhere_else(serve, tmp_path):
+    first, second = (serve(lookup_config(tmp_path)) for _ in range(2))
+    with Client([first.address, second.address]) as client, ThreadPoolExecutor() as threads:
+        with paused(pids(client)[0]):
+            call = threads.submit(client.infer, ONE, timeout=30)
+            eventually(lambda: metric(first.scrape(), "requests_in_flight") == 1)
+            first.process.kill()
+            assert isinstance(call.exception(), PipelineStopped)
+        assert metric(second.scrape(), "requests_total") == 0
+        assert client.infer(ONE)[0] == 20
+
+
+def test_a_sequence_stays_on_its_server(serve, tmp_path):
+    config = digits(tmp_path)
+    config["state"]["max_sequences"] = 1
+    servers = [serve(config) for _ in range(2)]
+    with Client([each.address for each in servers]) as client:
+        one, other = client.sequence(), client.sequence()
+        assert [append(each, i) for i, each in enumerate([one, other] * 2, 1)] == [1, 2, 13, 24]
+    assert [metric(each.scrape(), "sequences") for each in servers] == [0, 0]
+
+
+def test_a_question_that_waits_on_a_server_that_drains_goes_to_the_next(serve, tmp_path):
+    path = write_decoder(tmp_path / "decoder", layers=1)
+    first, second = (serve({"model": str(path), "generate": {"max_sequences": 1}}) for _ in "12")
+    with Client([first.address, second.address]) as client:
+        with paused(pids(client)[0]):
+            begun, waiting = (client.generate("Hello", max_tokens=5) for _ in range(2))
+            first.process.terminate()
+            assert [token.id for token in waiting] == plain_loop(path, "Hello", 5)
+        assert [token.id for token in begun] == plain_loop(path, "Hello", 5)
