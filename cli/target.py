@@ -57,7 +57,7 @@ def opened(
     else:
         config = configure(where)
         check(kind_of(config))
-        with started(config) as pipeline:
+        with started(config, steady=False) as pipeline:
             yield pipeline, config
 
 
@@ -72,7 +72,9 @@ def connect(target: Endpoint, pipeline: str | None = None) -> "Client":
 
 
 @contextmanager
-def started(config: Config) -> Iterator["Pipeline"]:
+def started(config: Config, steady: bool = True) -> Iterator["Pipeline"]:
+    """A `steady` one keeps its cuts, since a report is about those."""
+    config = config.model_copy(update={"rebalance": None}) if steady else config
     with working("starting"):
         from stageline.pipeline.pipeline import Pipeline
 

@@ -24,6 +24,7 @@ from stageline.pipeline.runtime.calls import EngineStream, infer
 from stageline.pipeline.runtime.engine import Engine
 from stageline.pipeline.runtime.holding import first_state
 from stageline.pipeline.runtime.metrics import as_text
+from stageline.pipeline.runtime.rebalancer import Rebalancer
 from stageline.pipeline.runtime.sequence import LocalSequence
 from stageline.pipeline.runtime.session import Session
 from stageline.pipeline.runtime.start import start
@@ -44,6 +45,7 @@ class Pipeline(Calls):
         self._engine = start(config)
         self._session = Session(self._engine)
         self._switcher = Switcher(self._engine)
+        self._rebalancer = Rebalancer(self._switcher)
         weakref.finalize(self, _let_go, self._engine, self._owner).atexit = False
 
     @classmethod
@@ -104,6 +106,14 @@ class Pipeline(Calls):
         """
         self._check_owner()
         uninterrupted(partial(self._reload, source))
+
+    def rebalance(self) -> bool:
+        """Move measured cuts to fit the stages' times since the last call, if that clearly pays.
+
+        Returns whether any has moved. It needs some requests to go by.
+        """
+        self._check_owner()
+        return uninterrupted(self._rebalancer.rebalance)
 
     def stop(self, *, timeout: float | None = None) -> None:
         self._check_owner()

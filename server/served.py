@@ -4,6 +4,7 @@ import math
 import time
 
 from stageline.pipeline.runtime.engine import Engine
+from stageline.pipeline.runtime.rebalancer import Rebalancer
 from stageline.pipeline.runtime.switching import Switcher
 from stageline.server.budget import Budget
 from stageline.server.replies import ReplyCache
@@ -27,6 +28,7 @@ class Served:
 
     def __init__(self, engine: Engine, buffers: Buffers) -> None:
         self.engine, self.switcher, self.unsent = engine, Switcher(engine), buffers.unsent
+        self.rebalancer = Rebalancer(self.switcher)
         self.sessions = Sessions(engine, buffers.inputs, buffers.replies)
         self.sequences = Sequences(engine)
         self.triton_sequences = Sequences(engine)  # apart, since their ids are chosen by clients

@@ -48,7 +48,7 @@ def _over_bundle(bundled: dict[str, Any], given: dict[str, Any], where: Locate) 
     keys = dict(bundled)
     _check_same_sequences(bundled, given, where)
     for key, value in without_empty(given).items():
-        if key in ("outputs", "ops"):
+        if key in ("outputs", "ops") or (key == "rebalance" and value is not None):
             raise ConfigError(f"{where((key,))}: {key}: {_SETTLED}")
         if key not in ("model", "devices", "stages") and (key, value) != ("generate", None):
             both = isinstance(value, dict) and isinstance(keys.get(key), dict)

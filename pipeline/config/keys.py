@@ -272,6 +272,13 @@ class ShutdownConfig(Section):
     """Exit, or free the workers until the next request."""
 
 
+class RebalanceConfig(Section):
+    """The moving of measured cuts."""
+
+    every: Period = 60.0
+    """How often the stages' live times are compared with the plan's."""
+
+
 class TlsConfig(Section):
     """The server's TLS files."""
 
@@ -361,6 +368,8 @@ class Config(Section):
     """Keep tensors between the requests of a sequence."""
     generate: GenerateConfig | None = None
     """Run the model as a language model. `generate: {}` is enough."""
+    rebalance: RebalanceConfig | None = None
+    """Move measured cuts while serving. Off unless given."""
     load_timeout: Period = 600.0
     """For loading, for the warm-up, and for a stage to come back."""
     crash_dir: File | None = None
@@ -442,6 +451,8 @@ class Config(Section):
             raise refuse("give a `model` to cut, or `stages` that each have a `model` or `python`")
         if self.model and not cut:
             raise refuse("no stage runs this; add one that has no `model` or `python`", "model")
+        if self.rebalance and all(line[i].until for i in cut[:-1]):
+            raise refuse("only moves measured cuts, and there is none; remove this", "rebalance")
         if any(stage.python for stage in line) and not self.sample:
             raise refuse("a `python` stage needs a `sample`, to find out what it returns")
         if sum(stage.workers for stage in line) > MAX_WORKERS:
@@ -496,6 +507,7 @@ _HOMES: dict[str, type[Section]] = {
     "under `batching`": BatchingConfig,
     "under `state`": StateConfig,
     "under `generate`": GenerateConfig,
+    "under `rebalance`": RebalanceConfig,
     "under `shutdown`": ShutdownConfig,
     "under `server`": ServerConfig,
     "under `server.tls`": TlsConfig,

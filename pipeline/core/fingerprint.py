@@ -35,6 +35,11 @@ class SourceFile:
     def unchanged(self) -> bool:
         return _status(self.path) == self._status
 
+    @property
+    def stamp(self) -> object:
+        """Equal for a file that nobody has touched."""
+        return self.path, self._status, self.unchanged
+
     @cached_property
     def digest(self) -> str:
         """Of the digests of its blocks, so that all cores can work on it. Raises OSError."""

@@ -126,6 +126,7 @@ class Part:
     types: tuple[DType, ...] = ()  # the types of a function's outputs
     ops: tuple[UserOperator, ...] = ()  # the operators that its nodes use
     cache: str = ""  # a folder of kernels that were compiled beforehand
+    seconds: float = 0.0  # between its results, as measured, if it has a measured cut
     holding: Holding | None = None  # only in the Plan that an instance runs
 
     @property
@@ -188,6 +189,7 @@ class Plan:
     state: tuple[StateTensor, ...] = ()
     decoder: Decoder | None = None
     text: TextFormat | None = None  # it comes with a decoder
+    origin: tuple[object, ...] = field(default=(), compare=False)  # it changes with a model's files
 
     @property
     def given(self) -> tuple[TensorSpec, ...]:

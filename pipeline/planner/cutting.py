@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from itertools import pairwise
 from pathlib import Path
@@ -37,18 +38,20 @@ def cut_model(
 ) -> list[Part]:
     """Write the parts into `folder`, which this creates. `sample` is called only to measure."""
     cuts = [Cut(stage.config.name, stage.config.until) for stage in stages]
+    seconds: dict[int, float] = {}  # by position
     with ProbeProcess() as probe:
         memory = min(stage.memory for stage in stages)
         profiler = cache(lambda: NodeProfiler(probe, model, sample(), memory))
-        share = partial(_share, model, stages, profiler, kept)
+        share = partial(_share, model, stages, profiler, kept, seconds)
         rows = assign(model.graph, cuts, model.specs, share, kept)
     for stage, row in zip(stages, rows, strict=True):
         _check_fits(stage, sum(model.graph.weights_of(row).values()), held_by(kept, set(row)))
     folder.mkdir()
-    return [
+    parts = (
         save_part(model.graph, cut_out(model.graph, row, model.specs), folder / f"{i}.onnx")
         for i, row in enumerate(rows)
-    ]
+    )
+    return [replace(part, seconds=seconds.get(i, 0.0)) for i, part in enumerate(parts)]
 
 
 def show_bytes(size: float) -> str:
@@ -81,9 +84,11 @@ def _share(
     line: Sequence[Placed],
     profiler: Callable[[], NodeProfiler],
     kept: Sequence[Kept],
+    seconds: dict[int, float],
     row: Sequence[ir.Node],
     positions: range,
 ) -> list[Sequence[ir.Node]]:
+    """It adds to `seconds` what each of the stages is measured to take."""
     stages = [line[i] for i in positions]
     which = f"the {len(stages)} stages up to {stages[-1].config.name!r}"
     caches = [each for each in kept if each.is_cache]
@@ -105,7 +110,10 @@ def _share(
         costs = Costs(model.graph, row, model.specs, sizes, every_speed, staying)
         tables = [_together(costs, own, s.memory) for own, s in zip(speeds, stages, strict=True)]
         links = [network.period(ends, costs.crossing) for ends in hops]
-        if best := balance_linked(tables, links, costs.places):
+        slowed = [table * stage.slowdown for table, stage in zip(tables, stages, strict=True)]
+        if best := balance_linked(slowed, links, costs.places):
+            spans = zip(positions, tables, pairwise(best.bounds), strict=True)
+            seconds |= {position: float(table[span]) for position, table, span in spans}
             return [row[start:end] for start, end in pairwise(costs.places.at[best.bounds])]
     if enough := least_memory(costs, [_together(costs, own, math.inf) for own in speeds]):
         raise ConfigError(

@@ -34,6 +34,10 @@ class LazyModel:
             "ends", lambda: (self._model.inputs, self._model.outputs)
         )
 
+    @property
+    def stamps(self) -> list[object]:
+        return [file.stamp for file in self._files]
+
     def remember(self, key: object, make: Callable[[], Value], folder: Path | None = None) -> Value:
         """`key` has to hold all that the answer depends on, but for the model."""
         return remember((key, self._path.name, self._ops), make, self._files, folder)
@@ -77,8 +81,8 @@ class LazyModel:
 
         measurements = _measurements(line)
         shapes = measurements and {name: array.shape for name, array in sample().items()}
-        parts = self.remember(("parts", line, measurements, shapes, state), cut, folder)
-        return _within(folder, parts)
+        key = "parts", line, measurements, shapes, state
+        return _within(folder, cut() if _is_live(line) else self.remember(key, cut, folder))
 
     def cut_decoder(
         self, line: Sequence[Placed], decoder: Decoder, config: Config, folder: Path
@@ -100,7 +104,7 @@ class LazyModel:
             return own, model.inputs, model.outputs, parts
 
         key = "decoder's parts", line, _measurements(line), decoder, config.generate
-        own, inputs, outputs, parts = self.remember(key, cut, folder)
+        own, inputs, outputs, parts = cut() if _is_live(line) else self.remember(key, cut, folder)
         return own, inputs, outputs, _within(folder, parts)
 
     @cached_property
@@ -108,6 +112,11 @@ class LazyModel:
         from stageline.pipeline.graph.model import load_model
 
         return load_model(self.source, ops=self._ops, fetched=self._path)
+
+
+def _is_live(line: Sequence[Placed]) -> bool:
+    """Whether it has the speeds of a moment, for which no later start will ask."""
+    return any(stage.slowdown != 1 for stage in line)
 
 
 def _measurements(line: Sequence[Placed]) -> str | None:

@@ -5,7 +5,7 @@ model, and not of the part.
 """
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -72,6 +72,17 @@ def replace_weights(plan: Plan, config: Config, params: Params, folder: Path) ->
             "give a file that has them all"
         )
     return _save(plan, list(changed.values()), folder)
+
+
+def names_in(params: Params) -> set[str]:
+    return set(map(str, params) if isinstance(params, Mapping) else _open(params))
+
+
+def read_weights(plan: Plan, config: Config, names: Iterable[str]) -> dict[str, Array]:
+    """Mapped from disk."""
+    homes = _homes(list(_read(plan, config)))
+    tensors = {name: homes[name][0][1].const_value for name in names}
+    return {name: tensor.numpy() for name, tensor in tensors.items() if tensor}
 
 
 def take_out_weights(plan: Plan, config: Config, folder: Path) -> tuple[Plan, dict[str, Array]]:

@@ -39,6 +39,7 @@ class Placed:
     replicas: list[Placement]
     devices: list[DeviceInfo]  # of each replica
     absence: str = ""  # why it has neither; a bundle whose cuts are named needs none
+    slowdown: float = 1  # how many times longer it takes than was measured
     taken: int = 0  # bytes of each replica's share of its device, by other pipelines
 
     @property
@@ -91,9 +92,10 @@ class Allotment:
     def hold(self, name: str, config: Config, plan: Plan) -> None:
         """A stage that has loaded takes its `memory` if it names any, and else its weights."""
         held = self._held[name] = Counter[Device]()
-        for keys, stage in zip(config.line, plan.stages, strict=True):
+        named = {stage.name: stage.memory for stage in config.line}
+        for stage in plan.stages:
             for replica in () if isinstance(stage.site, Cluster) else stage.replicas:
-                held[replica.device] += keys.memory or weight_bytes(stage)
+                held[replica.device] += named[stage.name] or weight_bytes(stage)
 
     @contextmanager
     def undone_on_error(self) -> Iterator[None]:

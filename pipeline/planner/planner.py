@@ -68,7 +68,9 @@ def _plan(config: Config, line: Sequence[Placed], folder: Path) -> Plan:
         for stage, own in zip(plan.stages, line, strict=True)
     )
     plan = replace(plan, name=config.name or plan.name, stages=tuple(stages))
-    return _with_remembered_weights(plan, config, folder / "weights")
+    weights = config.weights and SourceFile(config.weights)
+    plan = _with_remembered_weights(plan, config, folder / "weights")
+    return replace(plan, origin=(*plan.origin, weights and weights.stamp))
 
 
 def make_reference(config: Config, folder: Path) -> Plan:
@@ -121,6 +123,7 @@ class _Builder:
         self._state = StateFinder(config, self._wiring)
         self._probe = ProbeProcess(config.load_timeout)
         self._tracer = Tracer(self._probe)
+        self._models: list[LazyModel] = []
 
     def plan(self) -> Plan:
         config = self._config
@@ -133,7 +136,7 @@ class _Builder:
         return replace(self._finish(results), state=state)
 
     def _plan_decoder(self, generate: GenerateConfig) -> Plan:
-        stages, model = self._config.line, LazyModel(self._config.model or "", self._ops)
+        stages, model = self._config.line, self._open(self._config.model or "")
         decoder, text = describe_decoder(model.decoder(), model.source, generate)
         if self._whole:
             inputs, outputs, parts = model.inputs, model.outputs, [model.whole(self._folder)]
@@ -148,7 +151,12 @@ class _Builder:
         names = [
             stage.name for stage in ([g[0] for g in config.groups] if self._whole else config.line)
         ]
-        return self._wiring.plan(config.pipeline_name, names, results)
+        plan = self._wiring.plan(config.pipeline_name, names, results)
+        return replace(plan, origin=tuple(model.stamps for model in self._models))
+
+    def _open(self, source: str) -> LazyModel:
+        self._models.append(LazyModel(source, self._ops))
+        return self._models[-1]
 
     @cached_property
     def _ops(self) -> tuple[UserOperator, ...]:
@@ -159,7 +167,7 @@ class _Builder:
             raise ConfigError(f"`ops`: {error}") from error
 
     def _add_model(self, stages: Sequence[StageConfig]) -> list[Offer]:
-        model = LazyModel(stages[0].model or self._config.model or "", self._ops)
+        model = self._open(stages[0].model or self._config.model or "")
         feed = self._wiring.connect(stages[0], model.inputs)
         self._state.start_model(stages, feed, model, self._sample_at, partial(self._try, model))
         if self._whole:

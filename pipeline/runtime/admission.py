@@ -11,7 +11,14 @@ from stageline.pipeline.runtime.request import Request
 
 
 class AdmissionQueue(OrderedDict[Request, None]):
-    """Requests that are neither accepted nor refused yet, in their order of arrival."""
+    """Requests that no instance has, in their order of arrival."""
+
+    def put_back(self, requests: list[Request]) -> None:
+        """Those that were accepted, and that their instance has given up."""
+        for request in sorted(requests, key=lambda each: -each.id):
+            request.spent.clear()  # in stages that the next instance may not have
+            self[request] = None
+            self.move_to_end(request, last=False)
 
     def take(self, now: float) -> Request:
         first = next(iter(self))

@@ -4,7 +4,6 @@ import copy
 import secrets
 import time
 from collections.abc import Callable, Generator, Iterator
-from functools import partial
 
 from stageline.common.errors import InputError, PipelineStopped, StagelineError
 from stageline.common.generation import Question, Token
@@ -120,27 +119,27 @@ def _is_admitted(engine: Engine, generation: Generation, wait: Wait) -> bool:
 
 
 def _read(generation: Generation, detokenizer: Detokenizer, wait: Wait) -> Iterator[Token]:
-    sequence = generation.progress
+    unread = generation.progress.unread
 
     def is_over() -> bool:
         return generation.answer is not None
 
-    while wait.until(lambda: sequence.unread or is_over()):
-        if not sequence.unread:
+    while wait.until(lambda: unread or is_over()):
+        if not unread:
             if isinstance(generation.answer, PipelineStopped) and time.monotonic() > wait.deadline:
                 break
             assert isinstance(generation.answer, StagelineError)
             raise copy.copy(generation.answer)
         assert generation.loop
-        id, reason = sequence.unread.popleft()
+        id, reason = unread.popleft()
         piece, stopped = detokenizer.add(id, last=bool(reason))
         if stopped:
-            generation.loop.post(partial(generation.loop.cut_short, generation))
+            generation.loop.post(generation.cut_short)
         if stopped or reason:
             wait.past_the_end(is_over)
             yield Token(id, piece, "stop" if stopped else reason)
             return
-        if sequence.paused:
+        if generation.progress.paused:
             generation.loop.post(lambda: None)  # any event has the scheduler look at it again
         yield Token(id, piece)
     raise TimeoutError(f"request {generation.id} was not finished in time, and is cancelled")

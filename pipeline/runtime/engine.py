@@ -16,7 +16,7 @@ from prometheus_client import Metric
 from stageline.common.errors import ConfigError, InputError, PipelineStopped, Unavailable
 from stageline.common.waiting import Bell, Wait, check_timeout
 from stageline.pipeline.config.keys import Config
-from stageline.pipeline.core.plan import Plan
+from stageline.pipeline.core.plan import Plan, Site
 from stageline.pipeline.runtime.admission import AdmissionQueue
 from stageline.pipeline.runtime.batcher import check_size
 from stageline.pipeline.runtime.description import describe
@@ -25,7 +25,7 @@ from stageline.pipeline.runtime.failures import FailureLog
 from stageline.pipeline.runtime.files import StageFiles
 from stageline.pipeline.runtime.generation import Generation, GenerationLoop
 from stageline.pipeline.runtime.holding import GENERATES, with_holding
-from stageline.pipeline.runtime.instance import Instance, Rollout
+from stageline.pipeline.runtime.instance import Handover, Instance, Rollout
 from stageline.pipeline.runtime.metrics import Gauges, Metrics
 from stageline.pipeline.runtime.request import Request, Run
 from stageline.pipeline.runtime.router import Router, Services
@@ -59,7 +59,9 @@ class Engine:
         self.on_run: Callable[[Run], None] | None = None  # for each request that is submitted
         self._tracker = RequestTracker(self.metrics)
         self._waiting = AdmissionQueue()
-        self._rollout = Rollout(self._new_instance, self._promoted, self.changed.ring)
+        self._rollout = Rollout(
+            self._new_instance, self._promoted, self.changed.ring, self._waiting.put_back
+        )
         # The version again, and what each stage's workers said when they loaded it.
         self._loaded: tuple[Version, list[list[Ready]]] = version, []
         self._dispatcher = Dispatcher(self._advance, self._crashed)
@@ -101,6 +103,15 @@ class Engine:
     def versions(self) -> list[Version]:
         """Those whose files are needed."""
         return [self.version, *(each.version for each in self._rollout.retired.copy())]
+
+    def sites_out_for(self, seconds: float) -> set[Site | None]:
+        """Those where a stage has been without any worker for so long."""
+        current, since = self._rollout.current, time.monotonic() - seconds
+        return {
+            replicas[0].plan.site
+            for replicas in (current.supervisor.stages if current else ())
+            if all((each.policy.out_since or math.inf) <= since for each in replicas)
+        }
 
     def touch(self) -> None:
         self._tracker.last_active = time.monotonic()
@@ -146,19 +157,18 @@ class Engine:
         if not self._dispatcher.is_caller:
             Wait().until(lambda: self.ended, self.changed)
 
-    def switch(self, version: Version, beside: bool) -> None:
+    def switch(self, version: Version, handover: Handover) -> None:
         """Go on with a new instance, and return once the old one is gone. Raises ConfigError.
 
-        An old one with open sequences stays for those, and is not waited for.
-
-        Unless it loads `beside` the old one, that ends first, and requests wait for admission. If
-        the new one fails, the old version goes on. One caller at a time, which gets no signals.
+        An old one with open sequences stays for those, and is not waited for. While there is no
+        instance, requests wait for admission. If the new one fails, the old version goes on. One
+        caller at a time, which gets no signals.
         """
         try:
             new = self._new_instance(version)
         except OSError as error:
             raise Unavailable(f"cannot prepare the stages: {error}") from error
-        self._dispatcher.call(partial(self._nominate, new, beside))
+        self._dispatcher.call(partial(self._nominate, new, handover))
         Wait().until(lambda: self._dispatcher.call(lambda: self._rollout.switched), self.changed)
         if self.version is not version or not self._loaded[1]:
             self.check_open()
@@ -235,14 +245,14 @@ class Engine:
             self._tracker.refuse(request)
 
     def _cancel(self, request: Request) -> None:
-        self._withdraw(request)
         self._tracker.cancel(request)
+        self._withdraw(request)
 
     def _drain(self, timeout: float, reason: str) -> None:
         self.drain_deadline = min(self.drain_deadline, time.monotonic() + timeout)
         self._tracker.refusal = self.refusal or reason
-        while self._waiting:
-            self._tracker.refuse(self._waiting.take(0))
+        for request in [each for each in self._waiting if not each.accepted]:
+            self._withdraw(request)
         self.refusing.ring()
 
     def _fail(self, failure: str, timeout: float) -> None:
@@ -253,11 +263,11 @@ class Engine:
         self._dispatcher.log(partial(log.error, "the engine failed", exc_info=error))
         self._fail(repr(error), 0)
 
-    def _nominate(self, new: Instance, beside: bool) -> None:
+    def _nominate(self, new: Instance, handover: Handover) -> None:
         if self.refusal:
             new.router.close()
         else:
-            self._rollout.nominate(new, beside)
+            self._rollout.nominate(new, handover)
 
     def _promoted(self, new: Instance) -> None:
         self.version, router, supervisor, _ = new
@@ -266,7 +276,7 @@ class Engine:
         self._tracker.limit = "generate.max_sequences" if self.plan.decoder else "queue.depth"
         for request in [each for each in self._waiting if self._is_outdated(each)]:
             del self._waiting[request]
-            self._tracker.refuse(request, Outdated())
+            self._tracker.refuse(request, Outdated("the pipeline has been reloaded"))
         batching = self.config.batching
         self.capacity = len(router.slots) * (batching.max_size if batching else 1)
         self.touch()
@@ -291,7 +301,7 @@ class Engine:
         return min(due, soonest)
 
     def _admit(self, current: Instance, request: Request, now: float) -> None:
-        request.admitted = now
+        request.admitted, request.version = now, current.version
         current.intake.admit(request)  # first, so that it is answered even if no thread can start
         if current.supervisor.state is State.PARKED:
             current.supervisor.start(on_trial=False)

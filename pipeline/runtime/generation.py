@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 from stageline.common.arrays import Array
@@ -35,6 +35,11 @@ class Generation(Request):
     loop: "GenerationLoop | None" = None  # once it is accepted
     last_token: float = 0.0  # when that came
     setbacks: Setbacks = field(default_factory=Setbacks)
+
+    def cut_short(self) -> None:
+        """Under the lock, since it may be moving to another loop."""
+        assert self.loop
+        self.loop.cut_short(self)
 
 
 class GenerationLoop(Sequencer):
@@ -69,15 +74,24 @@ class GenerationLoop(Sequencer):
             self._tracker.refuse(request)
         elif self._tracker.accept(request):
             self._soonest = min(self._soonest, request.deadline)
-            request.loop, self._open[request.progress] = self, request
-            self._scheduler.admit(request.progress)
-            self._metrics.tokens["prompt"] += len(request.progress.tokens) - request.progress.cached
+            self._scheduler.admit(sequence := request.progress)
+            if not request.loop:
+                self._metrics.tokens["prompt"] += len(sequence.tokens) - sequence.cached
+            request.loop, self._open[sequence] = self, request
+
+    def evacuate(self) -> list[Request]:
+        """Their tokens so far become their prompts."""
+        for sequence, generation in (given_up := self._open.copy()).items():
+            self._scheduler.remove(sequence)
+            generation.progress = replace(sequence, paused=False, place=-1, cached=0, stamp=0)
+        self._open.clear()
+        return [each for each in given_up.values() if each.answer is None]
 
     def cut_short(self, generation: Generation) -> None:
         """Its reader has found a stop string."""
         if self._open.pop(generation.progress, None):
             self._scheduler.remove(generation.progress)
-            self._tracker.answer(generation, Result(0, (), ()), "ok")
+        self._tracker.answer(generation, Result(0, (), ()), "ok")
 
     def _schedule(self, now: float, hurry: bool) -> float:
         if now >= self._soonest:  # a reader that is elsewhere would not notice

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
+from stageline.pipeline.runtime.request import Request
 from stageline.pipeline.runtime.router import Router
 from stageline.pipeline.runtime.sequencer import Sequencer
 from stageline.pipeline.runtime.supervisor import State, Supervisor
@@ -21,6 +22,14 @@ _REPLACED = (
     "reload; start it again, or raise `shutdown.drain_timeout`"
 )
 _RETRY = 0.25  # seconds, after a shortage has kept an instance from being made
+
+
+class Handover(NamedTuple):
+    """How a successor takes over."""
+
+    beside: bool  # it loads while the current one serves; or that ends first
+    expires: bool = True  # old sequences get `drain_timeout` to finish; or as long as they need
+    evacuates: bool = False  # it runs the old one's requests again, and so has the same model
 
 
 class Instance(NamedTuple):
@@ -57,8 +66,10 @@ class Rollout:
         create: Callable[[Version], Instance],
         promoted: Callable[[Instance], None],
         gone: Callable[[], None],
+        take_back: Callable[[list[Request]], None],
     ) -> None:
-        self._beside = False
+        self._handover, self._take_back = Handover(beside=False), take_back
+        self._evacuating: set[Router] = set()
         self.current: Instance | None = None  # the one that admits requests
         self.successor: Instance | None = None
         self.retired: list[Instance] = []
@@ -78,16 +89,13 @@ class Rollout:
     def instances(self) -> list[Instance]:
         return [*filter(None, [self.current]), *self.retired]
 
-    def nominate(self, successor: Instance, beside: bool) -> None:
-        """Unless it loads `beside` the current one, that ends first."""
-        self.successor, self._beside = successor, beside
-        if self.current and (not beside or self.current.supervisor.state is State.PARKED):
-            self.retire()
+    def nominate(self, successor: Instance, handover: Handover) -> None:
+        self.successor, self._handover = successor, handover
+        is_parked = self.current and self.current.supervisor.state is State.PARKED
+        if is_parked or not handover.beside:
+            self._make_way()
 
     def retire(self) -> None:
-        if self.current and self.current.sequencer:
-            grace = self.current.version.config.shutdown.drain_timeout
-            self.current.sequencer.expire(time.monotonic() + grace, _REPLACED.format(grace))
         self.retired += filter(None, [self.current])
         self.current = None
 
@@ -110,14 +118,23 @@ class Rollout:
             return min(due, now + _RETRY)
         return due
 
+    def _make_way(self) -> None:
+        if self.current and self._handover.evacuates:
+            self._evacuating.add(self.current.router)
+        self.retire()
+        for version, _, _, sequencer in self.retired:
+            if sequencer and self._handover.expires:
+                grace = version.config.shutdown.drain_timeout
+                sequencer.expire(time.monotonic() + grace, _REPLACED.format(grace))
+
     def _advance_successor(self, new: Instance) -> None:
         state = new.supervisor.state
         if state is State.PARKED and all(
-            self._beside and old.has_sequences for old in self.retired
+            self._handover.beside and old.has_sequences for old in self.retired
         ):
             new.supervisor.start(on_trial=True)
         elif state is State.RUNNING:
-            self.retire()
+            self._make_way()
             self.current, self.successor, self._version = new, None, new.version
             self._promoted(new)
         elif state in (State.STOPPING, State.ENDED):
@@ -128,12 +145,15 @@ class Rollout:
         _, router, supervisor, _ = old
         for stage in reversed(range(len(router.plan.stages))) if supervisor.error else ():
             router.give_up(stage, str(supervisor.error))
+        if router in self._evacuating:  # each time, since some may still be on their way in
+            self._take_back(old.intake.evacuate())
         due = old.intake.advance(now, hurry=True)
         if not old.busy and supervisor.state is not State.STOPPING:
             supervisor.stop()
         if supervisor.state is State.ENDED and not router.copying:
             router.close()
             self.retired.remove(old)
+            self._evacuating.discard(router)
             self._gone()
             return now  # a successor may have been waiting for this
         return due

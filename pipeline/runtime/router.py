@@ -172,6 +172,19 @@ class Router:
         for piece in pieces + (self._batcher.pieces if self._batcher else []):
             self._fail_request(piece.request, stage, _failed(cause))
 
+    def evacuate(self) -> list[Request]:
+        """Give up the requests that still want an answer. Each has its inputs again."""
+        pieces = self._batcher.pieces if self._batcher else []
+        for slot, batch in self._batches.items():
+            pieces += batch.pieces
+            for request in () if self._batcher else batch.requests:
+                request.inputs = [self.slots[slot].read(i).copy() for i in self._inputs]
+        requests = {piece.request for piece in pieces if piece.request.answer is None}
+        for piece in pieces:
+            piece.request = Request((), lambda _: None, answer=PipelineStopped())
+        self._withdraw_answered()
+        return list(requests)
+
     def close(self) -> None:
         """Once the workers are gone, and it is not `copying`."""
         self.mesh.close()

@@ -68,6 +68,10 @@ class Sequencer(ABC):
     @abstractmethod
     def _expire_all(self, error: SequenceExpired) -> None: ...
 
+    @abstractmethod
+    def evacuate(self) -> list[Request]:
+        """Give up those requests that another instance can take over."""
+
     def expire(self, deadline: float, reason: str) -> None:
         if deadline < self._deadline:
             self._deadline, self._reason = deadline, reason

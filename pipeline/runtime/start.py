@@ -3,23 +3,23 @@
 import atexit
 import logging
 import os
-from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 
 from stageline.common.errors import ConfigError
 from stageline.common.waiting import uninterrupted
 from stageline.pipeline.config.keys import Config
-from stageline.pipeline.planner.placing import Placed
+from stageline.pipeline.planner.placing import Placed, place
 from stageline.pipeline.planner.planner import make_plan
 from stageline.pipeline.runtime.engine import Engine
 from stageline.pipeline.runtime.files import StageFiles
+from stageline.pipeline.runtime.instance import Handover
 from stageline.pipeline.runtime.version import Version
 
 log = logging.getLogger(__name__)
 
 
-def start(config: Config, line: Sequence[Placed] | None = None) -> Engine:
+def start(config: Config, line: list[Placed] | None = None) -> Engine:
     """If this raises, even KeyboardInterrupt, nothing is left running or on disk."""
     owner = os.getpid()
 
@@ -33,16 +33,17 @@ def start(config: Config, line: Sequence[Placed] | None = None) -> Engine:
 
     with ExitStack() as undo:
         try:
+            line = line or place(config)
             files = undo.enter_context(closing(StageFiles()))
             plan = make_plan(config, folder := files.new_folder(), line)
             files.hold()
-            engine = Engine(Version.of(plan, config, folder), files)
+            engine = Engine(Version.of(plan, config, line, folder), files)
         except OSError as error:
             raise ConfigError(f"cannot prepare the stages: {error}") from error
         undo.callback(engine.stop, timeout=0)
         atexit.register(stop_at_exit)
         engine.changed.listeners.add(forget)
         log.info("loading %s", ", ".join(map(str, plan.stages)))
-        uninterrupted(partial(engine.switch, engine.version, beside=True))
+        uninterrupted(partial(engine.switch, engine.version, Handover(beside=True)))
         undo.pop_all()
     return engine

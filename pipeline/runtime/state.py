@@ -126,6 +126,9 @@ class StateKeeper(Sequencer):
             if self._idle.pop(sequence, None):
                 self._go_on(sequence)
 
+    def evacuate(self) -> list[Request]:
+        return []  # a sequence stays with the stages that hold its state
+
     def free_if_done(self, sequence: StateSequence) -> None:
         """A cancelled step may still be under way, but no later one of its place overtakes it."""
         is_done = sequence.ended and all(each.answer is not None for each in sequence.requests)

@@ -33,6 +33,8 @@ class RequestTracker:
 
     def accept(self, request: Request) -> bool:
         """Returns whether it is to run: the pipeline or the caller may have given up meanwhile."""
+        if request.accepted:  # by an instance that has given it up
+            return request.answer is None
         if self.refusal:
             self.refuse(request)
             return False
@@ -51,6 +53,9 @@ class RequestTracker:
     def refuse(self, request: Request, error: StagelineError | None = None) -> None:
         full = _FULL.format(self.limit)
         usual = PipelineStopped(self.refusal) if self.refusal else PipelineFull(full)
+        if request.accepted:
+            self.answer(request, error or usual, "error")
+            return
         request.refusal, request.inputs = error or usual, ()
         request.on_refusal(request)
 

@@ -1,5 +1,6 @@
 """A version of a pipeline: what requests are checked against, and then run by."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -9,6 +10,7 @@ from stageline.pipeline.config.keys import Config
 from stageline.pipeline.core.plan import Plan
 from stageline.pipeline.generation.tokenizer import Tokenizer
 from stageline.pipeline.graph.signature import Signature
+from stageline.pipeline.planner.placing import Placed
 from stageline.pipeline.runtime.holding import signature_of
 from stageline.pipeline.runtime.metrics import Metrics
 from stageline.pipeline.runtime.warmup import WarmUp
@@ -28,19 +30,37 @@ class Version:
 
     plan: Plan
     config: Config
+    line: list[Placed]  # its stages as they were placed, also those of hosts that are away
     folder: Path  # of its files
     signature: Signature
     tokenizer: Tokenizer | None
     warm_up: WarmUp
     metrics: Metrics
+    replaced: frozenset[str] = frozenset()  # the weights that are no longer those of its model
 
     @classmethod
-    def of(cls, plan: Plan, config: Config, folder: Path, before: "Version | None" = None) -> Self:
+    def of(
+        cls,
+        plan: Plan,
+        config: Config,
+        line: list[Placed],
+        folder: Path,
+        before: "Version | None" = None,
+    ) -> Self:
         """It counts on from the one `before`, and has to run its sample if that one did."""
         tokenizer = Tokenizer(plan.text) if plan.text else None
         warm_up = WarmUp(plan, config, must_pass=bool(before and before.warm_up.has_passed))
         metrics = before.metrics.continued(plan) if before else Metrics(plan)
-        return cls(plan, config, folder, signature_of(plan), tokenizer, warm_up, metrics)
+        return cls(plan, config, line, folder, signature_of(plan), tokenizer, warm_up, metrics)
 
-    def with_weights(self, plan: Plan) -> Self:
-        return replace(self, plan=plan, signature=signature_of(plan))
+    def with_weights(self, plan: Plan, names: Iterable[str] = ()) -> Self:
+        replaced = self.replaced.union(names)
+        return replace(self, plan=plan, signature=signature_of(plan), replaced=replaced)
+
+    def with_cuts(self, plan: Plan, folder: Path) -> Self:
+        return replace(
+            self.with_weights(replace(plan, text=self.plan.text)),
+            folder=folder,
+            warm_up=WarmUp(plan, self.config, must_pass=self.warm_up.has_passed),
+            metrics=self.metrics.continued(plan),
+        )

@@ -53,6 +53,8 @@ class Built(NamedTuple):
 
 
 def build(config: Config, output: Path, with_weights: bool) -> Built:
+    if config.rebalance:
+        raise ConfigError("a bundle's cuts are settled, so it cannot have `rebalance`; remove that")
     try:
         if not with_weights:
             _check_replaceable(weights_beside(output))

@@ -16,6 +16,7 @@ from stageline.pipeline.config.configure import configure
 from stageline.pipeline.core.plan import Device, Host, Part, Placement, Plan, StagePlan, TensorSpec
 from stageline.pipeline.core.topology import FRONT
 from stageline.pipeline.runtime import engine
+from stageline.pipeline.runtime.instance import Handover
 from stageline.pipeline.runtime.request import Request
 from stageline.pipeline.runtime.supervisor import State
 from stageline.pipeline.runtime.version import Version
@@ -68,7 +69,7 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
         self.topology, self.plan = topology, partial(summing, topology=topology)
         self.supervisors, self.steps, self.failing = [], 0, False
         with patch("stageline.pipeline.runtime.version.WarmUp"):
-            self.engine = engine.Engine(Version.of(self.plan(1), config, Mock()), Mock())
+            self.engine = engine.Engine(Version.of(self.plan(1), config, [], Mock()), Mock())
         self.dispatcher = self.engine._dispatcher
         self.switch(beside=True)
         self.successor_loads(works=True)
@@ -192,11 +193,13 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
         self.dispatcher.call(copies.pop() if last else copies.popleft())
 
     @precondition(lambda self: self.engine._rollout.settled)
-    @rule(beside=st.booleans())
-    def switch(self, beside):
-        self.steps += 1
-        new = self.engine._new_instance(self.engine.version.with_weights(self.plan(self.steps)))
-        self.dispatcher.call(partial(self.engine._nominate, new, beside))
+    @rule(beside=st.booleans(), evacuates=st.booleans())
+    def switch(self, beside, evacuates=False):
+        self.steps += not evacuates
+        plan = self.engine.plan if evacuates else self.plan(self.steps)
+        new = self.engine._new_instance(self.engine.version.with_weights(plan))
+        handover = Handover(beside, evacuates=evacuates)
+        self.dispatcher.call(partial(self.engine._nominate, new, handover))
 
     @precondition(lambda self: self.those(State.LOADING))
     @rule(works=st.booleans())
@@ -249,7 +252,9 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
     @invariant()
     def the_bound_holds(self):
         open_ = [each for each in self.inputs if each.id and each not in self.answers]
-        assert len(open_) <= self.bound * len(self.those(State.RUNNING))
+        assert len({*open_} - {*self.engine._waiting}) <= self.bound * len(
+            self.those(State.RUNNING)
+        )
 
     def settle(self):
         while True:
