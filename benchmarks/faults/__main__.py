@@ -1,4 +1,4 @@
-"""A real server under kills, pauses, cut links, overload and malformed messages."""
+"""A real server under kills, pauses, reloads, cut links, overload and malformed messages."""
 
 import argparse
 import tempfile
@@ -14,6 +14,7 @@ from benchmarks.faults.hosts import on_hosts
 from benchmarks.faults.kills import kills
 from benchmarks.faults.malformed import malformed
 from benchmarks.faults.overload import overload
+from benchmarks.faults.reloads import reloads
 from benchmarks.faults.restart import restart
 from benchmarks.isolation import isolate
 from benchmarks.rounds import use_two_cores
@@ -26,6 +27,7 @@ PARTS = {
     "malformed": lambda folder, n: malformed(folder, 1000 * n),
     "kills": lambda folder, n: kills(folder, requests=100_000 * n, clients=32, faults=20 * n),
     "answers": lambda folder, n: answers(folder, total=100 * n, kills=2 * n),
+    "reloads": lambda folder, n: reloads(folder, 10 * n),
     "remote-branches": lambda folder, n: on_hosts(folder, jobs.branches, n),
     "remote-sequences": lambda folder, n: on_hosts(folder, jobs.sequences, n),
     "remote-answers": lambda folder, n: on_hosts(folder, jobs.answers, n),

@@ -9,8 +9,10 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
 from pathlib import Path
 
 import numpy as np
@@ -21,23 +23,22 @@ from examples import smollm
 
 HOME = venvs.HOME / "llama.cpp"
 SOURCE, BUILD, MODEL = HOME / "source", HOME / "build", HOME / "smollm.gguf"
-BENCH, QUANTIZE, SERVER = (
-    BUILD / "bin" / name for name in ("llama-batched-bench", "llama-quantize", "ggml-rpc-server")
-)
+PROGRAMS = "llama-batched-bench", "llama-quantize", "ggml-rpc-server", "llama-server"
+BENCH, QUANTIZE, RPC_SERVER, HTTP_SERVER = (BUILD / "bin" / name for name in PROGRAMS)
 PACKAGE, VERSION = "llama-cpp-python", "0.3.38"
 LAYERS = 31  # as it counts them when it splits the model: the head is the last
 
-# Without the server and its page, the build downloads nothing.
-_ON = "GGML_NATIVE", "GGML_RPC"
+# Without its web page, the build downloads nothing.
+_ON = "GGML_NATIVE", "GGML_RPC", "LLAMA_BUILD_SERVER"
 _OFF = "GGML_RPC_RDMA", "LLAMA_USE_PREBUILT_UI", "LLAMA_OPENSSL"
-_LEFT_OUT = "SERVER", "APP", "TESTS", "EXAMPLES"
+_LEFT_OUT = "UI", "APP", "TESTS", "EXAMPLES"
 
 
 def install() -> None:
     """It takes CMake and a C++ compiler."""
     if not SOURCE.exists():
         _download()
-    if not all(program.exists() for program in (BENCH, QUANTIZE, SERVER)):
+    if not all((BUILD / "bin" / name).exists() for name in PROGRAMS):
         _build()
     if not MODEL.exists():
         _convert()
@@ -55,8 +56,20 @@ def seconds(command: Sequence, sequences: int, prompt: int, steps: int) -> tuple
 @contextmanager
 def rpc_server(host: Machine) -> Iterator[str]:
     """Gives its address. It asks for no password, so `host` has to be out of others' reach."""
-    command = host.command(SERVER, "--host", host.address, "--port", 50052, "--threads", 1)
+    command = host.command(RPC_SERVER, "--host", host.address, "--port", 50052, "--threads", 1)
     with servers.listening(command, 50052, host.address) as address:
+        yield address
+
+
+@contextmanager
+def http_server(sequences: int, context: int, *flags: str) -> Iterator[str]:
+    """Gives its address, once it has loaded."""
+    sizes = "--parallel", sequences, "--ctx-size", sequences * context, "--threads", 2
+    place = "--host", "127.0.0.1", "--port", (port := next(servers.ports))
+    command = [*map(str, (HTTP_SERVER, "--model", MODEL, "--offline", *sizes, *place, *flags))]
+    with servers.listening(command, port) as address, closing(HTTPConnection(address)) as health:
+        while health.request("GET", "/health") or b"ok" not in health.getresponse().read():
+            time.sleep(0.1)
         yield address
 
 
@@ -77,8 +90,7 @@ def _build() -> None:
     off = *_OFF, *(f"LLAMA_BUILD_{part}" for part in _LEFT_OUT)
     options = *(f"-D{name}=ON" for name in _ON), *(f"-D{name}=OFF" for name in off)
     _run("cmake", "-S", SOURCE, "-B", BUILD, "-DCMAKE_BUILD_TYPE=Release", *options)
-    targets = BENCH.name, QUANTIZE.name, SERVER.name
-    _run("cmake", "--build", BUILD, "-j", len(os.sched_getaffinity(0)), "--target", *targets)
+    _run("cmake", "--build", BUILD, "-j", len(os.sched_getaffinity(0)), "--target", *PROGRAMS)
 
 
 def _convert() -> None:

@@ -21,19 +21,19 @@ from tritonclient.grpc import model_config_pb2
 from benchmarks.peers import venvs
 from benchmarks.peers.venvs import PROGRAMS
 
-_ports = count(9000)  # the namespace is ours alone
+ports = count(9000)  # the namespace is ours alone
 
 
 @contextmanager
 def echo() -> Iterator[str]:
-    port = next(_ports)
+    port = next(ports)
     with listening([sys.executable, PROGRAMS / "echo.py", f"127.0.0.1:{port}"], port) as address:
         yield address
 
 
 @contextmanager
 def mosec(specs: list[dict], batch: int) -> Iterator[str]:
-    port = next(_ports)
+    port = next(ports)
     flags = f"--address 127.0.0.1 --port {port} --timeout 60000 --log-level error".split()
     command = [venvs.python("mosec"), PROGRAMS / "on_mosec.py", *flags]
     with listening(command, port, STAGES=json.dumps(specs), BATCH=str(batch)) as address:
@@ -42,7 +42,7 @@ def mosec(specs: list[dict], batch: int) -> Iterator[str]:
 
 @contextmanager
 def triton(specs: list[dict], batch: int) -> Iterator[str]:
-    port, packages = next(_ports), venvs.packages("triton")
+    port, packages = next(ports), venvs.packages("triton")
     home, version = packages / "pytriton/tritonserver", sysconfig.get_python_version()
     stub = home / f"python_backend_stubs/{version}/triton_python_backend_stub"
     if not (placed := home / "backends/python" / stub.name).exists():
