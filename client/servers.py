@@ -55,6 +55,7 @@ class Attempts:
         self._end = (
             math.inf if check_timeout(timeout) is None else time.monotonic() + (timeout or 0)
         )
+        self._awaits_restart = timeout is not None
         self._refusals, self._pause = 0, _FIRST_PAUSE
         self._full: PipelineFull | None = None  # in this round
 
@@ -75,7 +76,7 @@ class Attempts:
         if self._refusals % len(line):
             return 0
         full, self._full, left = self._full, None, self.left()
-        if (not full) if left is None else left <= self._pause:
+        if not (full or self._awaits_restart) or (left is not None and left <= self._pause):
             raise full or error
         pause, self._pause = self._pause, min(2 * self._pause, _LONGEST_PAUSE)
         return pause

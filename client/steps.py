@@ -132,6 +132,7 @@ class Steps:
     def reload(self) -> Call[None]:
         for connection in self._servers.all:
             yield Ask(connection, Rpc("Reload", pb.ReloadRequest()))
+            self._servers.stopped = False
 
     def metrics(self) -> Call[str]:
         _, described = yield from self._anywhere(Rpc("Describe", pb.DescribeRequest(metrics=True)))

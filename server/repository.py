@@ -7,6 +7,7 @@ loading --> served --> stopped or failed --reload--> loading
 import logging
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
@@ -20,7 +21,7 @@ from stageline.common.errors import (
     StagelineError,
     suggest,
 )
-from stageline.common.waiting import Bell
+from stageline.common.waiting import Bell, Wait, in_background
 from stageline.pipeline.config.configure import reread
 from stageline.pipeline.config.keys import Config, ServerConfig
 from stageline.pipeline.planner.placing import Allotment
@@ -31,6 +32,7 @@ from stageline.server.settings import allows_stop, check_guarded, merge, origin
 MAX_PIPELINES = 64
 
 _LOADING = "the pipeline is still loading; wait until it is ready"
+_CLOSED = "the server is shutting down"
 
 log = logging.getLogger(__name__)
 
@@ -43,10 +45,15 @@ class Entry:
     config: Config
     served: Served | None = None
     error: Exception | None = None  # why it has not loaded
+    is_restarting: bool = False  # by a reload, after it has failed or stopped
+
+    @property
+    def is_new(self) -> bool:
+        return not (self.served or self.error)
 
     @property
     def is_loading(self) -> bool:
-        return not (self.served or self.error)
+        return self.is_new or self.is_restarting
 
     @property
     def is_ready(self) -> bool:
@@ -55,9 +62,11 @@ class Entry:
     @property
     def refusal(self) -> str | None:
         """Why it takes no requests."""
+        if self.is_loading:
+            return _LOADING
         if served := self.served:
             return served.engine.refusal
-        return f"the pipeline has failed to load: {self.error}" if self.error else _LOADING
+        return f"the pipeline has failed to load: {self.error}"
 
     @property
     def failure(self) -> str | None:
@@ -92,7 +101,7 @@ class Repository:
     def is_ready(self) -> bool:
         """One that has failed or stopped must not have a balancer turn away the others' callers."""
         entries = self.entries.values()
-        return any(each.is_ready for each in entries) and not any(e.is_loading for e in entries)
+        return any(each.is_ready for each in entries) and not any(e.is_new for e in entries)
 
     @property
     def is_over(self) -> bool:
@@ -137,31 +146,37 @@ class Repository:
             raise next(entry.error for entry in self.entries.values() if entry.error)
 
     def reload(self, name: str | None) -> None:
-        """Read its files again. One that has failed or stopped starts afresh."""
+        """Read its files again. One that has failed or stopped starts afresh.
+
+        Planning cannot be cut short, so it has a thread that the server's exit does not wait for.
+        """
         self.check_allowed("reloads")
-        entry = self.entry(name)
-        with self._turn, self._allotment.undone_on_error():
-            if self._closed:
-                raise PipelineStopped("the server is shutting down")
+        entry, outcome = self.entry(name), Future[None]()
+
+        def work() -> None:
             try:
-                if (served := entry.served) and not served.engine.refusal:
-                    with served.switcher.counted():
-                        self._switch(entry, served, self._reread(entry))
-                else:
-                    self._start(entry, self._reread(entry))
-            except StagelineError as error:
-                log.error("%r has not been reloaded: %s", entry.name, error)
-                raise
-        log.info("%r has been reloaded", entry.name)
+                self._reload(entry)
+                outcome.set_result(None)
+            except BaseException as error:
+                outcome.set_exception(error)
+            self.changed.ring()
+
+        in_background(work)
+        Wait().until(lambda: outcome.done() or self._closed, self.changed)
+        if not outcome.done():
+            raise PipelineStopped(_CLOSED)
+        outcome.result()
 
     def drain(self) -> None:
         """Returns at once. One that is stopping already keeps its own timeout."""
         self._closed = True
         for engine in (each.engine for each in self.served if not each.engine.refusal):
-            engine.drain(engine.config.shutdown.drain_timeout, "the server is shutting down")
+            engine.drain(engine.config.shutdown.drain_timeout, _CLOSED)
+        self.changed.ring()
 
     def close(self) -> None:
         self._closed = True
+        self.changed.ring()
         for served in self.served:
             served.engine.drain(0)
         for served in self.served:
@@ -176,6 +191,25 @@ class Repository:
             self.changed.ring()
             if len(self.entries) > 1:
                 log.error("%r has failed to load: %s", entry.name, error)
+
+    def _reload(self, entry: Entry) -> None:
+        with self._turn, self._allotment.undone_on_error():
+            if self._closed:
+                raise PipelineStopped(_CLOSED)
+            try:
+                if (served := entry.served) and not served.engine.refusal:
+                    with served.switcher.counted():
+                        self._switch(entry, served, self._reread(entry))
+                else:
+                    entry.is_restarting = True
+                    self._start(entry, self._reread(entry))
+            except StagelineError as error:
+                log.error("%r has not been reloaded: %s", entry.name, error)
+                entry.error = None if entry.served else error
+                raise
+            finally:
+                entry.is_restarting = False
+        log.info("%r has been reloaded", entry.name)
 
     def _reread(self, entry: Entry) -> Config:
         config = reread(entry.config)

@@ -1,6 +1,7 @@
 """A client waits through a restart, and goes on to another server."""
 
 import asyncio
+import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,12 +21,12 @@ def test_calls_with_a_timeout_wait_through_a_restart(serve, tmp_path):
     first = serve(lookup_config(tmp_path))
     client, over, answered = first.client(), threading.Event(), []
 
-    def call():
+    def call(timeout):
         while not over.is_set():
-            answered.append(client.infer(ONE, timeout=60)[0].item())
+            answered.append(client.infer(ONE, timeout=timeout)[0].item())
 
     with ThreadPoolExecutor() as threads:
-        callers = [threads.submit(call) for _ in range(4)]
+        callers = [threads.submit(call, timeout) for timeout in (60, 60, 60, math.inf)]
         eventually(lambda: answered)
         first.process.terminate()
         assert first.process.wait(30) == 0

@@ -23,6 +23,10 @@ def start(config: Config, line: list[Placed] | None = None) -> Engine:
     """If this raises, even KeyboardInterrupt, nothing is left running or on disk."""
     owner = os.getpid()
 
+    def remove_at_exit() -> None:
+        if os.getpid() == owner:  # the program has not waited for this thread
+            files.close()
+
     def stop_at_exit() -> None:
         if os.getpid() == owner:  # a forked child has our exit handlers, but not our workers
             engine.stop(timeout=0)
@@ -35,6 +39,8 @@ def start(config: Config, line: list[Placed] | None = None) -> Engine:
         try:
             line = line or place(config)
             files = undo.enter_context(closing(StageFiles()))
+            atexit.register(remove_at_exit)
+            undo.callback(atexit.unregister, remove_at_exit)
             plan = make_plan(config, folder := files.new_folder(), line)
             files.hold()
             engine = Engine(Version.of(plan, config, line, folder), files)
@@ -42,6 +48,7 @@ def start(config: Config, line: list[Placed] | None = None) -> Engine:
             raise ConfigError(f"cannot prepare the stages: {error}") from error
         undo.callback(engine.stop, timeout=0)
         atexit.register(stop_at_exit)
+        atexit.unregister(remove_at_exit)
         engine.changed.listeners.add(forget)
         log.info("loading %s", ", ".join(map(str, plan.stages)))
         uninterrupted(partial(engine.switch, engine.version, Handover(beside=True)))

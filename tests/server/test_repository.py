@@ -2,6 +2,7 @@
 
 import asyncio
 import queue
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import numpy as np
@@ -16,7 +17,7 @@ from stageline.pipeline.planner.placing import Allotment
 from stageline.pipeline.planner.planner import make_plan
 from stageline.server.repository import Repository
 from tests.support.models import floats, lookup_config, write
-from tests.support.observe import eventually, metric, paused, pids
+from tests.support.observe import alive, eventually, metric, paused, pids
 from tests.support.serving import Server, serving, stageline
 
 ONE = {"i": [1]}
@@ -157,3 +158,51 @@ def test_cores_and_memory_are_shared_out_once_for_all(tmp_path, monkeypatch):
     assert allotment.place("a")[0].memory == 100_000
     with pytest.raises(ConfigError, match="of memory"):
         make_plan(configs["b"], tmp_path / "b", allotment.place("b"))
+
+
+def reloading_slowly(serve, folder, threads, is_stopped):
+    """A server whose pipeline `slow` goes on loading once there is a file named `go`."""
+    (folder / "slow.py").write_text(source := "def f(i): return {'y': -i}")
+    slow = {"name": "slow", "stages": [{"python": f"{folder}/slow.py:f"}], "sample": ONE}
+    server = serve([lookup_config(folder), slow])
+    client = server.client(pipeline="slow")
+    if is_stopped:
+        client.stop()
+    (folder / "slow.py").write_text(
+        f"import os, time\nwith open('{folder}/pid', 'w') as file: print(os.getpid(), file=file)\n"
+        f"while not os.path.exists('{folder}/go'): time.sleep(0.01)\n{source}"
+    )
+    reloaded = threads.submit(client.reload)
+    eventually(lambda: (folder / "pid").exists() and (folder / "pid").read_text())
+    return server, client, reloaded
+
+
+@pytest.mark.parametrize("is_stopped", [False, True])
+def test_a_signal_does_not_wait_for_a_reload(serve, tmp_path, monkeypatch, is_stopped):
+    (temporary := tmp_path / "tmp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(temporary))
+    with ThreadPoolExecutor() as threads:
+        server, _, reloaded = reloading_slowly(serve, tmp_path, threads, is_stopped)
+        try:
+            server.process.terminate()
+            assert server.process.wait(10) == 0
+            eventually(lambda: not alive(int((tmp_path / "pid").read_text())))
+        finally:
+            (tmp_path / "go").touch()
+    assert "shutting down" in str(reloaded.exception()) and not [*temporary.glob("stageline-*")]
+
+
+def test_one_that_is_starting_again_keeps_the_server_and_can_be_stopped_again(serve, tmp_path):
+    with ThreadPoolExecutor() as threads:
+        server, client, reloaded = reloading_slowly(serve, tmp_path, threads, is_stopped=True)
+        try:
+            with triton.InferenceServerClient(server.address) as other:
+                states = [each.state for each in other.get_model_repository_index().models]
+            assert states == ["READY", "LOADING"] and serving(server.address)
+            server.client(pipeline="lookup").stop()
+        finally:
+            (tmp_path / "go").touch()
+        reloaded.result()
+    assert client.infer(ONE)[0] == -1
+    client.stop()
+    assert server.process.wait(30) == 0
