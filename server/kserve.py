@@ -23,8 +23,7 @@ from stageline.server import models
 from stageline.server.gate import Context, Requests, wait_for_result
 from stageline.server.repository import Entry, Repository
 from stageline.server.served import Served
-from stageline.server.stream import ServedStream
-from stageline.server.triton import SequenceStream
+from stageline.server.triton import SequenceStream, plan_for
 
 _RESPONSES: dict[str, Any] = {
     method.name: GetMessageClass(method.output_type) for method in SERVICE.methods
@@ -85,10 +84,10 @@ class KServeService:
     def ModelInfer(self, request: Message, context: Context) -> Message:
         served = self._entry_of(request).loaded()
         with served.engine.refusals:
-            wanted = read_wanted(request)
-            inputs = models.checked(served.engine.plan, read_inputs(request), wanted)
+            wanted, parameters = read_wanted(request), read_parameters(request)
+            inputs = models.checked(plan_for(served, parameters), read_inputs(request), wanted)
         wait = wait_for_result(context, None)
-        result = models.run(served, inputs, read_parameters(request), wait)
+        result = models.run(served, inputs, parameters, wait)
         response = _RESPONSES["ModelInfer"](
             model_name=request.model_name, model_version=models.VERSION, id=request.id
         )
@@ -120,13 +119,10 @@ class KServeService:
             if self._entry_of(request).name != name:
                 raise InputError(f"this stream is for {name!r}; open another for each model")
             wanted += read_wanted(request)
-            return models.checked(served.engine.plan, read_inputs(request), wanted)
+            plan = plan_for(served, read_parameters(request))
+            return models.checked(plan, read_inputs(request), wanted)
 
-        if served.engine.plan.state:
-            stream: ServedStream = SequenceStream(served, requests, messages, unpack)
-        else:
-            stream = ServedStream(served, requests, messages, unpack)
-        for answer in stream.serve(context):
+        for answer in SequenceStream(served, requests, messages, unpack).serve(context):
             id, wanted = asked.popleft()
             response = _stream_response(name, id)
             try:

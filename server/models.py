@@ -14,7 +14,7 @@ from stageline.pipeline.stages.stage import PHASES
 from stageline.proto.kserve import DATATYPES, SCALAR, Parameters, check_wanted
 from stageline.server.repository import Entry, Repository
 from stageline.server.served import Served
-from stageline.server.triton import infer_in_sequence
+from stageline.server.triton import infer_in_sequence, plan_for
 
 VERSION, _PLATFORM = "1", "stageline"
 _EXTENSIONS = "model_configuration", "model_repository", "statistics", "sequence"
@@ -97,7 +97,7 @@ def run(served: Served, inputs: Inputs, parameters: Parameters, wait: Wait) -> R
     timeout = parameters.get("timeout")
     if type(timeout) is int and timeout > 0:
         wait.shorten(min(timeout, 2**63) / 1e6)
-    if served.engine.plan.state:
+    if plan_for(served, parameters).state:
         return infer_in_sequence(served, parameters, inputs, wait)
     return infer(served.engine, inputs, wait)
 

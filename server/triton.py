@@ -7,6 +7,7 @@ from stageline.common.arrays import Inputs, size_of
 from stageline.common.errors import InputError, PipelineFull, SequenceExpired
 from stageline.common.result import Result
 from stageline.common.waiting import Wait
+from stageline.pipeline.core.plan import Plan
 from stageline.pipeline.runtime.calls import enter, infer
 from stageline.pipeline.runtime.request import Request
 from stageline.pipeline.runtime.state import CLOSED, StateSequence
@@ -17,6 +18,13 @@ from stageline.server.stream import ServedStream
 _START = "set `sequence_start` (the START flag) on the first request of a sequence"
 
 
+def plan_for(served: Served, parameters: Parameters) -> Plan:
+    """A sequence stays with its own through a reload, even one to a pipeline without `state`."""
+    id = None if parameters.get("sequence_start") else parameters.get("sequence_id")
+    found = served.triton_sequences.find(id) if isinstance(id, int | str) else None
+    return found.version.plan if found and str(found.ended) != CLOSED else served.engine.plan
+
+
 def infer_in_sequence(served: Served, parameters: Parameters, inputs: Inputs, wait: Wait) -> Result:
     with ExitStack() as stack:
         with served.engine.refusals:
@@ -25,11 +33,13 @@ def infer_in_sequence(served: Served, parameters: Parameters, inputs: Inputs, wa
 
 
 class SequenceStream(ServedStream):
-    """A stream of requests in any number of sequences, which run side by side."""
+    """A stream of requests in any number of sequences, which run side by side, or in none."""
 
     def _enter(self, item: Message) -> None:
+        if not plan_for(self._served, parameters := read_parameters(item)).state:
+            return super()._enter(item)
         with self._engine.refusals:
-            inputs, parameters = self._unpack(item), read_parameters(item)
+            inputs = self._unpack(item)
             while True:
                 earlier = self._unanswered.copy()
                 try:
@@ -61,7 +71,8 @@ class SequenceStream(ServedStream):
 
     def _on_answer(self, request: Request) -> None:
         super()._on_answer(request)
-        self._unsent.remove(request.tag)
+        if request.sequence:
+            self._unsent.remove(request.tag)
 
 
 @contextmanager

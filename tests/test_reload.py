@@ -1,12 +1,14 @@
 """A new version takes over, in one program and in a server."""
 
 import itertools
+import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import tritonclient.grpc as triton
 
 from stageline.client import ConfigError, InputError, StagelineError
 from tests.server.test_sequences import append
@@ -166,3 +168,29 @@ def test_a_server_keeps_its_names_and_ports_and_may_forbid_reloads(serve, tmp_pa
             server.client().reload()
     with pytest.raises(StagelineError, match="allow_stop"):
         serve(config | {"server": {"allow_stop": False}}).client().reload()
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_tritons_sequence_finishes_where_it_began(serve, tmp_path, streamed):
+    server, answers = serve(digits(tmp_path) | {"name": "m"}), queue.SimpleQueue()
+
+    def change(config):
+        write_config(server.log.parent, config)
+        client.load_model("m")
+
+    def ask(digit, output, **flags):
+        inputs = [triton.InferInput("i", [1], "INT64").set_data_from_numpy(np.array([digit]))]
+        flags["outputs"] = [triton.InferRequestedOutput(output)]
+        if not streamed:
+            return client.infer("m", inputs, **flags).as_numpy(output).item()
+        client.async_stream_infer("m", inputs, **flags)
+        return answers.get(timeout=30).as_numpy(output).item()
+
+    with triton.InferenceServerClient(server.address) as client:
+        client.start_stream(lambda result, error: answers.put(result or error))
+        assert ask(1, "y", sequence_id=7, sequence_start=True) == 1
+        change({"model": str(write(tmp_path / "n.onnx", "g (int64[N] i) => (z) { z = Neg(i) }"))})
+        assert ask(2, "y", sequence_id=7, sequence_end=True) == 12
+        assert ask(3, "z") == ask(3, "z", sequence_id=7) == -3
+        change(digits(tmp_path))
+        assert ask(4, "y", sequence_id=7, sequence_start=True) == 4

@@ -17,6 +17,7 @@ from stageline.server import models
 from stageline.server.http.routes import BINARY, JSON_LENGTH, Call, Reply, Route
 from stageline.server.models import Document
 from stageline.server.repository import Entry
+from stageline.server.triton import plan_for
 
 
 def json_length(headers: Mapping[str, str], body: bytes) -> int:
@@ -40,7 +41,7 @@ def _infer(call: Call) -> Reply:
         all_binary = field(parameters, "binary_data_output", bool, False)
         wanted = _read_wanted(request, all_binary)
         arrays = _read_inputs(request, np.frombuffer(call.body, np.uint8)[split:])
-        inputs = models.checked(served.engine.plan, arrays, wanted)
+        inputs = models.checked(plan_for(served, parameters), arrays, wanted)
     outputs = select(models.run(served, inputs, parameters, call.wait), [*wanted])
     head = {"model_name": call.name, "model_version": models.VERSION} | ({"id": id} if id else {})
     return _write_outputs(head, outputs, [wanted.get(name, all_binary) for name in outputs])
