@@ -83,6 +83,7 @@ class Completion:
     def streamed(self, with_usage: bool) -> Reply:
         """It waits for the first token, so that a refusal still gets its status."""
         events = self._events(next(self._tokens), with_usage)
+        next(events)
         return Reply(events=events, content_type="text/event-stream")
 
     def _message(self, text: str) -> Document:
@@ -94,6 +95,7 @@ class Completion:
     def _events(self, first: Token, with_usage: bool) -> Generator[bytes, None, None]:
         """To a client, a stream that just ends early looks whole. So a failure is an event."""
         with closing(self._tokens):
+            yield b""  # only a generator that has started can clean up
             try:
                 for chunk in self._chunks(chain([first], self._tokens), with_usage):
                     yield b"data: %b\n\n" % json.write(chunk)

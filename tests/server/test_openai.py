@@ -5,6 +5,9 @@ from contextlib import closing
 import openai
 import pytest
 
+from stageline.common.generation import Question
+from stageline.common.waiting import Wait
+from stageline.server.http.openai import Completion
 from tests.support.decoders import chat_ids, plain_loop, text_of, write_decoder
 from tests.support.observe import eventually, metric, paused, pids
 from tests.support.serving import HTTP, Server
@@ -189,3 +192,10 @@ def test_embeddings_refuse_what_they_cannot_do(client):
             client.embeddings.create(**{"model": "vectors", "input": "a"} | options)
     with pytest.raises(openai.InternalServerError, match="no"):
         client.embeddings.create(model="vectors", input=["a", "bad"] * 20)
+
+
+def test_a_stream_that_is_closed_before_its_first_event_frees_its_sequence(start, path):
+    pipeline = start({"model": str(path), "generate": {}})
+    completion = Completion(pipeline._engine, Question.of("a", ignore_eos=True), Wait())
+    completion.streamed(with_usage=False).events.close()
+    eventually(lambda: metric(pipeline.metrics(), "requests_total", status="cancelled") == 1)
