@@ -164,6 +164,8 @@ class Engine:
         instance, requests wait for admission. If the new one fails, the old version goes on. One
         caller at a time, which gets no signals.
         """
+        if version.config is not self.config:
+            Wait().until(lambda: not self._dispatcher.call(self._has_evacuated), self.changed)
         try:
             new = self._new_instance(version)
         except OSError as error:
@@ -239,10 +241,16 @@ class Engine:
     def _is_outdated(self, request: Request) -> bool:
         return not request.version or request.version.config is not self.config
 
+    def _has_evacuated(self) -> bool:
+        """Whether accepted requests wait. Their callers cannot make them again for a reload."""
+        return any(each.accepted and each.answer is None for each in self._waiting)
+
     def _withdraw(self, request: Request) -> None:
         if request in self._waiting:
             del self._waiting[request]
             self._tracker.refuse(request)
+            if request.accepted:
+                self.changed.ring()
 
     def _cancel(self, request: Request) -> None:
         self._tracker.cancel(request)
@@ -302,6 +310,8 @@ class Engine:
 
     def _admit(self, current: Instance, request: Request, now: float) -> None:
         request.admitted, request.version = now, current.version
+        if request.accepted:  # it was evacuated
+            self.changed.ring()
         current.intake.admit(request)  # first, so that it is answered even if no thread can start
         if current.supervisor.state is State.PARKED:
             current.supervisor.start(on_trial=False)

@@ -111,7 +111,8 @@ class Rebalancer:
 
     def _read(self) -> Seconds | None:
         """The seconds between each stage's results, if it has had enough runs since last time."""
-        version = self._engine.version
+        if (version := self._engine.version).config is not self._config:  # just reloaded
+            return None
         totals, live = _totals(version), {}
         for stage in version.plan.stages:
             now, then = totals[stage.name], self._totals.get(stage.name, _Totals(0, 0))
@@ -122,9 +123,10 @@ class Rebalancer:
         return live
 
     def _consider(self, live: Seconds) -> bool:
-        if len(self._engine.versions) > 1:  # an earlier one still has sequences, and its memory
+        version, *earlier = self._engine.versions  # which still have sequences, and their memory
+        if earlier or version.config is not self._config:
             return False
-        if not (move := self._balance.look(self._engine.plan, live)):
+        if not (move := self._balance.look(version.plan, live)):
             return False
         try:
             moved = self._move(slowed(self._line, move.slowdowns), move)

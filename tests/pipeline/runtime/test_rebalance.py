@@ -1,7 +1,7 @@
 """Cuts that move, with real workers. The stages' times are made up, so that no test is timed."""
 
 import logging
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -11,6 +11,7 @@ from stageline.pipeline.config.configure import configure
 from stageline.pipeline.partition.costs import Speed
 from stageline.pipeline.planner.profiler import NodeProfiler
 from stageline.pipeline.runtime import rebalancer, switching
+from stageline.pipeline.runtime.router import Router
 from tests.support.decoders import plain_loop, write_decoder
 from tests.support.models import write
 from tests.support.observe import eventually, metric, paused, pids
@@ -175,3 +176,34 @@ def test_it_is_refused_where_no_cut_can_move(tmp_path):
             configure(counting(tmp_path, *stages) | on)
     done = stageline("build", write_config(tmp_path, counting(tmp_path) | on), "-o", "a.stageline")
     assert done.returncode == 2 and "`rebalance`" in done.stderr
+
+
+def test_times_from_after_a_reload_are_not_compared_with_those_before(start, tmp_path, slowdowns):
+    rebalancing = (pipeline := start(counting(tmp_path)))._rebalancer
+    rebalancing._look(1)
+    pipeline.reload(counting(tmp_path, {"name": "a"}, {"name": "b"}))
+    rebalancing._look(1)  # as when a look has waited for that reload
+    slowdowns["a"] = 2
+    assert pipeline.rebalance() and nodes(pipeline) == [8, 16]
+
+
+def test_a_reload_loses_no_request_that_a_move_has_given_back(
+    start, tmp_path, slowdowns, monkeypatch
+):
+    monkeypatch.setattr(switching, "fits_beside", lambda *_: False)
+    engine = (pipeline := start(counting(tmp_path)))._engine
+    pipeline.set_input("x", X["x"])
+    slowdowns["stage0"] = 2
+    with ThreadPoolExecutor() as threads:
+        with monkeypatch.context() as patch:
+            with paused(pids(pipeline)[0]):
+                pipeline.run()
+                patch.setattr(Router, "has_room", False)
+                moved = threads.submit(pipeline.rebalance)
+                eventually(lambda: engine._waiting)
+            assert moved.result()
+            reloaded = threads.submit(pipeline.reload, counting(tmp_path, step=2))
+            wait([reloaded], timeout=1.5)
+        engine._dispatcher.post(lambda: None)
+        reloaded.result()
+    assert pipeline.get_output()[0] == 123 and pipeline.infer(X)[0] == 246
