@@ -3,7 +3,7 @@
 import itertools
 import queue
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,6 +11,9 @@ import pytest
 import tritonclient.grpc as triton
 
 from stageline.client import ConfigError, InputError, StagelineError
+from stageline.common.waiting import Wait
+from stageline.server.http import plain
+from stageline.server.http.routes import Call
 from tests.server.test_sequences import append
 from tests.server.test_sequences import configured as digits
 from tests.support.decoders import plain_loop, write_decoder
@@ -194,3 +197,19 @@ def test_tritons_sequence_finishes_where_it_began(serve, tmp_path, streamed):
         assert ask(3, "z") == ask(3, "z", sequence_id=7) == -3
         change(digits(tmp_path))
         assert ask(4, "y", sequence_id=7, sequence_start=True) == 4
+
+
+def test_plain_json_that_waits_through_a_reload_is_read_for_the_new_types(start, tmp_path):
+    def negating(kind):
+        path = write(tmp_path / f"{kind}.onnx", f"g ({kind}[N] x) => (y) {{ y = Neg(x) }}")
+        return {"model": str(path), "queue": {"depth": 1}}
+
+    engine = (pipeline := start(negating("float")))._engine
+    repository = SimpleNamespace(find=lambda _: SimpleNamespace(engine=engine))
+    calls = [Call(repository, None, "", {}, b'{"x": [0.1]}', Wait()) for _ in range(3)]
+    with ThreadPoolExecutor() as threads, paused(pids(pipeline)[0]):
+        replies = [threads.submit(plain.ROUTES[0].handler, call) for call in calls]
+        eventually(lambda: engine._waiting)
+        threads.submit(pipeline.reload, negating("double"))
+        (first,), _ = wait(replies, return_when=FIRST_COMPLETED)
+    assert first.result().parts == [b'{"y":[-0.1]}']

@@ -22,6 +22,7 @@ from stageline.pipeline.runtime.version import Outdated, Version
 
 Item = TypeVar("Item")
 Event = Callable[[Request], None]
+Reader = Callable[[Version], Inputs]
 
 
 def enter(engine: Engine, request: Request, version: Version, wait: Wait) -> None:
@@ -67,15 +68,26 @@ def infer(
     follows: int | None = None,
 ) -> Result:
     """For `follows`, see `Request`."""
+    return infer_from(engine, lambda _: inputs, wait, sequence, follows)
+
+
+def infer_from(
+    engine: Engine,
+    read: Reader,
+    wait: Wait,
+    sequence: StateSequence | None = None,
+    follows: int | None = None,
+) -> Result:
+    """For inputs that have no types of their own, and are read anew for each version."""
     while True:
         try:
-            return _infer(engine, inputs, wait, sequence, follows)
+            return _infer(engine, read, wait, sequence, follows)
         except Outdated:
             continue
 
 
 def _infer(
-    engine: Engine, inputs: Inputs, wait: Wait, sequence: StateSequence | None, follows: int | None
+    engine: Engine, read: Reader, wait: Wait, sequence: StateSequence | None, follows: int | None
 ) -> Result:
     def wake(_: Request) -> None:
         wait.wake()
@@ -85,7 +97,7 @@ def _infer(
 
     with engine.refusals:
         version = sequence.version if sequence else engine.version
-        checked = version.signature.check_all(inputs)
+        checked = version.signature.check_all(read(version))
         request = Request(checked, on_answer=wake, on_refusal=wake, deadline=wait.deadline)
         request.sequence, request.follows = sequence, follows
         try:
