@@ -25,7 +25,10 @@ from stageline.server.signals import Signals
 from stageline.server.tuning import tune_process
 
 # The ends of the names of the methods whose refusal counts as a request's.
-_REQUESTS = "Infer", "InferEach", "Run", "Generate", "infer", "completions", "embeddings"
+_REQUESTS = (
+    *("Infer", "InferEach", "Run", "Generate"),
+    *("infer", "/infer/{name}", "completions", "embeddings"),
+)
 
 log = logging.getLogger(__name__)
 

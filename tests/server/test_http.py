@@ -297,3 +297,13 @@ def test_draining_answers_what_was_accepted_and_refuses_the_rest(serve, tmp_path
             assert server.http("/infer", {"i": [1]})[0] == 503
         assert accepted.result() == (200, {"y": [20]})
     assert server.process.wait(30) == 0
+
+
+def test_a_call_that_the_limits_turn_away_is_counted_on_every_path(serve, tmp_path):
+    server = serve(lookup_config(tmp_path, server=HTTP | {"max_buffered": 1000}))
+    large = {"i": [1] * 10_000}
+    with ThreadPoolExecutor() as threads, paused(pids(server.client())[0]):
+        threads.submit(server.http, "/infer", large)
+        eventually(lambda: metric(server.scrape(), "requests_in_flight") == 1)
+        assert [server.http(path, large)[0] for path in ("/infer", "/infer/lookup")] == [503] * 2
+    assert metric(server.scrape(), "requests_total", status="rejected") == 2
