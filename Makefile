@@ -50,7 +50,7 @@ bench-all: bench
 # Rewrites the schema, and the table at the end of a page.
 docs: $(VENV)/.dev
 	$(BIN)/stageline schema > docs/pipeline.schema.json
-	sed -i '/^| Operators |/,$$d' docs/operators.md
+	sed -i '/^| Operators | But not |/,$$d' docs/operators.md
 	$(BIN)/python -c 'from stageline.pipeline.kernels import support; print(support.table())' >> docs/operators.md
 
 # Generated code refuses an older protobuf than its generator's, so the generator is pinned.

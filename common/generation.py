@@ -125,7 +125,7 @@ def _integer(name: str, given: Any, least: int) -> int:
 
 def _number(name: str, given: Any, most: float) -> float:
     try:
-        if math.isfinite(given) and 0 <= given <= most:
+        if not isinstance(given, bool) and math.isfinite(given) and 0 <= given <= most:
             return float(given)
     except (TypeError, OverflowError):
         pass

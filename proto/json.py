@@ -21,10 +21,13 @@ _AT_ONCE = 1 << 14  # values that are written while other threads wait
 _dump = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
+class _Bare(str):
+    """NaN or an infinity without quotes, as Python writes them. It is a float, and no string."""
+
+
 def read_object(data: bytes) -> dict[str, Any]:
-    """A bare NaN or Infinity, as Python writes them, is read as that string."""
     try:
-        document = json.loads(data, object_pairs_hook=_without_repeats, parse_constant=str)
+        document = json.loads(data, object_pairs_hook=_without_repeats, parse_constant=_Bare)
     except RecursionError:
         raise InputError("the JSON is nested too deeply") from None
     except ValueError as error:
@@ -66,7 +69,7 @@ def read_array(value: object, dtype: DType) -> Array:
             if type(item) not in allowed and item not in words:
                 raise ValueError(f"it takes {type_name(dtype)}, not {json.dumps(item):.40}")
     with np.errstate(over="ignore"):
-        array = np.array([*map(float, items)] if words and str in types else items, dtype)
+        array = np.array([*map(float, items)] if words and types - allowed else items, dtype)
     for i in np.flatnonzero(np.isinf(array)).tolist() if words else ():
         if items[i] not in words:
             raise OverflowError(f"a value does not fit in {dtype}")

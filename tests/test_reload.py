@@ -1,7 +1,9 @@
 """A new version takes over, in one program and in a server."""
 
 import itertools
+import os
 import queue
+import signal
 import threading
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from types import SimpleNamespace
@@ -123,6 +125,16 @@ def test_after_a_failure_the_old_version_goes_on_and_the_caller_learns_why(run, 
             running.change(changed)
         assert calls.infer({"i": [1]})[0] == 20 and pids(calls) == workers
     assert metric(calls.metrics(), "reloads_total", status="error") == 3
+
+
+def test_an_edited_stage_does_not_reach_the_old_version_when_that_restarts(start, tmp_path):
+    (tmp_path / "f.py").write_text("def f(i): return {'y': i + 1}")
+    pipeline = start({"stages": [{"python": f"{tmp_path}/f.py:f"}], "sample": {"i": [1]}})
+    (tmp_path / "f.py").write_text("def f(i): return {'y': i +")
+    with pytest.raises(ConfigError, match="SyntaxError"):
+        pipeline.reload()
+    os.kill(*pids(pipeline), signal.SIGKILL)
+    assert pipeline.infer({"i": [1]}, timeout=30)[0] == 2
 
 
 def test_a_sequence_finishes_where_it_began(run, tmp_path):

@@ -123,6 +123,7 @@ class Part:
     nodes: int = 0
     shapes: tuple[str, ...] = ()  # the inputs that follow from the request's shapes alone
     function: str = ""
+    script: bytes = field(default=b"", repr=False)  # the function's file, as it was when planned
     types: tuple[DType, ...] = ()  # the types of a function's outputs
     ops: tuple[UserOperator, ...] = ()  # the operators that its nodes use
     cache: str = ""  # a folder of kernels that were compiled beforehand

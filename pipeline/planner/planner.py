@@ -68,9 +68,9 @@ def _plan(config: Config, line: Sequence[Placed], folder: Path) -> Plan:
         for stage, own in zip(plan.stages, line, strict=True)
     )
     plan = replace(plan, name=config.name or plan.name, stages=tuple(stages))
-    weights = config.weights and SourceFile(config.weights)
+    others = [SourceFile(path) for path in (config.weights, *config.scripts) if path]
     plan = _with_remembered_weights(plan, config, folder / "weights")
-    return replace(plan, origin=(*plan.origin, weights and weights.stamp))
+    return replace(plan, origin=(*plan.origin, *(file.stamp for file in others)))
 
 
 def make_reference(config: Config, folder: Path) -> Plan:
@@ -231,7 +231,8 @@ class _Builder:
             raise ConfigError(f"stage {stage.name!r} fails on the sample: {error}") from error
         self._tracer.tensors |= {Source(len(self._wiring.parts), n): a for n, a in results.items()}
         types = tuple(array.dtype for array in results.values())
-        part = Part(path, inputs, list(results), function=name, types=types)
+        script = stage.python.path.read_bytes()
+        part = Part(path, inputs, list(results), function=name, script=script, types=types)
         outputs = [(TensorSpec.like(each, array), each) for each, array in results.items()]
         return self._add([stage], [part], feed, outputs)
 

@@ -12,7 +12,7 @@ from stageline.pipeline.core.plan import Part, TensorSpec
 from stageline.pipeline.graph.signature import conform
 from stageline.pipeline.stages import cpu
 from stageline.pipeline.stages.stage import Outputs, Ran, Upcoming
-from stageline.pipeline.stages.userfile import import_file, user_code
+from stageline.pipeline.stages.userfile import import_file, pin, user_code
 
 
 class PythonStage:
@@ -27,6 +27,7 @@ class PythonStage:
             TensorSpec(*each, None) for each in zip(part.outputs, part.types, strict=True)
         ]
         self.device_name = cpu.probe()[0].name
+        pin(part.path, part.script)
         _function(part.path, part.function)
 
     def run(

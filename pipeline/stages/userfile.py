@@ -14,12 +14,19 @@ from typing import NoReturn
 
 from stageline.common.errors import ConfigError, InputError
 
+_pinned: dict[str, bytes] = {}
+
+
+def pin(path: str, script: bytes) -> None:
+    """Have the file imported as it was, since a later edit is meant for a later version."""
+    _pinned[path] = script
+
 
 class _SourceLoader(SourceFileLoader):
     """Python would run old bytecode after an edit that keeps the file's size and its second."""
 
     def get_code(self, fullname: str) -> CodeType:
-        return self.source_to_code(self.get_data(self.path), self.path)
+        return self.source_to_code(_pinned.get(self.path) or self.get_data(self.path), self.path)
 
 
 @cache
@@ -27,7 +34,7 @@ def import_file(path: str) -> ModuleType:
     """Like a script, the file is compiled anew and can import its neighbours."""
     name = f"stage_{Path(path).stem}"
     spec = importlib.util.spec_from_file_location(name, path, loader=_SourceLoader(name, path))
-    if not Path(path).is_file() or spec is None or spec.loader is None:
+    if not (_pinned.get(path) or Path(path).is_file()) or spec is None or spec.loader is None:
         raise ConfigError(f"there is no Python file {path}")
     sys.path.insert(0, str(Path(path).parent))
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

@@ -161,8 +161,15 @@ def _embeds(plan: Plan) -> bool:
 
 
 def _embed(call: Call) -> Reply:
-    """Each text is a request of its own, so that no other can have a bearing on its vector."""
     engine, request = _open(call)
+    while True:
+        config, reply = engine.config, _embed_once(engine, request, call.wait)
+        if engine.config is config:  # or some vectors may be another model's
+            return reply
+
+
+def _embed_once(engine: Engine, request: Request, wait: Wait) -> Reply:
+    """Each text is a request of its own, so that no other can have a bearing on its vector."""
     with engine.refusals:
         if not _embeds(plan := engine.plan):
             raise InputError(f"{plan.name!r} must take one text, and give one vector of floats")
@@ -173,7 +180,7 @@ def _embed(call: Call) -> Reply:
     (spec,) = plan.given
     shape = (1,) * (1 if spec.shape is None else len(spec.shape))
     each_inputs = ({spec.name: np.array([text], STRING).reshape(shape)} for text in texts)
-    vectors = [*map(_vector, infer_each(engine, each_inputs, call.wait))]
+    vectors = [*map(_vector, infer_each(engine, each_inputs, wait))]
     if size not in (None, len(vectors[0])):
         raise Unsupported("dimensions", f"this model's vectors have {len(vectors[0])}")
     data = [

@@ -36,6 +36,7 @@ def test_any_array_comes_back_from_strict_json(dtype, data):
         ("[256]", "uint8"),
         ("[1]", "bool"),
         ("[1]", "object"),
+        ("[NaN]", "object"),
         ("[[1], 2]", "int8"),
         ("[[], [1]]", "int8"),
         ("[" * 33 + "]" * 33, "int8"),

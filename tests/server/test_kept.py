@@ -57,9 +57,9 @@ def test_each_request_has_its_own_timeout(default_server):
 def test_a_client_uses_one_call_for_many_requests(default_server, lasting):
     with closing(Relay(default_server.address)) as relay, Client(relay.address) as client:
         client.infer({"i": [0]})
-        (call,) = client._kept._idle
+        ((call,),) = client._kept._idle.values()
         assert [client.infer({"i": [i]})[0] for i in range(1, 20)] == list(range(20, 210, 10))
-        assert client._kept._idle == [call]
+        assert [*client._kept._idle.values()] == [[call]]
         relay.lose_reply.set()
         with pytest.raises(PipelineStopped, match="cannot reach"):
             client.infer({"i": [1]})
@@ -68,7 +68,7 @@ def test_a_client_uses_one_call_for_many_requests(default_server, lasting):
 def test_a_client_ends_its_idle_calls(default_server):
     client = default_server.client()
     client.infer({"i": [1]})
-    (call,) = client._kept._idle
+    ((call,),) = client._kept._idle.values()
     eventually(call._call.done)
     assert client.infer({"i": [2]})[0] == 30
 
@@ -148,7 +148,7 @@ client = Client(sys.argv[1])
 client.infer({"i": [1]})
 if not os.fork():
     os._exit(int(Client(sys.argv[1]).infer({"i": [2]}, timeout=20)[0][0]))
-print(os.waitstatus_to_exitcode(os.wait()[1]), client._kept._idle[0]._call.done())
+print(os.waitstatus_to_exitcode(os.wait()[1]), [*client._kept._idle.values()][0][0]._call.done())
 print(client.infer({"i": [3]})[0][0])
 """
 

@@ -1,5 +1,6 @@
 """OpenAI's API, through its own client."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import openai
@@ -10,7 +11,7 @@ from stageline.common.waiting import Wait
 from stageline.server.http.openai import Completion
 from tests.support.decoders import chat_ids, plain_loop, text_of, write_decoder
 from tests.support.observe import eventually, metric, paused, pids
-from tests.support.serving import HTTP, Server
+from tests.support.serving import HTTP, Server, write_config
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as the client calls completions
 
@@ -127,6 +128,7 @@ def test_what_clients_send_unasked_changes_nothing(client):
         ({"max_completion_tokens": 5}, "differ"),
         ({"max_tokens": CONTEXT, "stream": True}, "context"),
         ({"temperature": "hot"}, "temperature"),
+        ({"temperature": True}, "temperature"),
         ({"messages": []}, "empty"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "text"),
         ({"messages": [{"role": "user", "content": "a", "name": "b"}]}, "name"),
@@ -182,6 +184,24 @@ def test_each_text_gets_its_own_vector_in_order(client, options):
         (i, [i, 1, pytest.approx(0.1)]) for i in range(50)
     ]
     assert client.embeddings.create(model="vectors", input="día").data[0].embedding[0] == 3
+
+
+def test_the_vectors_of_one_reply_are_all_from_one_version(serve, tmp_path):
+    def config(version):
+        text = f"import numpy as np\ndef embed(text): return {{'v': np.float32([{version}])}}"
+        (file := tmp_path / f"v{version}.py").write_text(text)
+        return {"stages": [{"python": f"{file}:embed"}], "sample": {"text": "a"}, "server": HTTP}
+
+    server = serve(config(1))
+    admin = server.client()
+    with connect(server) as client, ThreadPoolExecutor() as threads:
+        with paused(pids(admin)[0]):
+            reply = threads.submit(client.embeddings.create, model="pipeline", input=["a"] * 20)
+            eventually(lambda: metric(server.scrape(), "requests_in_flight"))
+            write_config(server.log.parent, config(2))
+            threads.submit(admin.reload)
+            eventually(lambda: metric(server.scrape(), "requests_total", status="ok"))
+        assert [each.embedding for each in reply.result().data] == [[2]] * 20
 
 
 def test_embeddings_refuse_what_they_cannot_do(client):

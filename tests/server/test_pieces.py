@@ -76,7 +76,7 @@ def test_a_piece_too_many_ends_the_call_and_is_not_answered_as_a_request(stub):
 
 def test_a_server_that_knows_no_pieces_is_sent_none(default_server, monkeypatch):
     client, limits = default_server.client(), pb.Description(max_message=1 << 30)
-    monkeypatch.setattr(client._connection, "call", lambda _: limits)
+    monkeypatch.setattr(client._servers.preferred, "call", lambda _: limits)
     monkeypatch.setattr("stageline.proto.writer.cut", lambda _: pytest.fail("a tensor was cut"))
     ((y,),) = client.stream([{"i": np.ones(COUNT, np.int64)}])
     assert y.tobytes() == RIGHT

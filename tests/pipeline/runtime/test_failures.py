@@ -76,7 +76,7 @@ def test_failures_are_logged_with_a_traceback_but_not_all_and_without_values(
     assert "in helper" in caplog.text and "ValueError: cannot take [...]" in caplog.text
     assert "1337" not in caplog.text
 
-    monkeypatch.setattr(pipeline._engine._services.failures, "_until", 0)
+    monkeypatch.setattr(pipeline._engine._failures, "_until", 0)
     list(pipeline.stream([secret], return_errors=True))
     eventually(lambda: "after 15 that were not logged" in caplog.text)
 
