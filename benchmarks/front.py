@@ -15,26 +15,22 @@ from benchmarks.isolation import isolate
 from benchmarks.load import Done, Exchange, Load, calling
 from benchmarks.peers import clients, servers
 from benchmarks.plain import right_answer
+from benchmarks.rest import over_grpc
 from benchmarks.rounds import interleave, ratio, use_two_cores
 from benchmarks.served import serving
 from benchmarks.workloads import SHAPES, Request, Workload, chain, chain_config
 from stageline.client import Client
 from stageline.pipeline import Pipeline
-from stageline.proto import pipeline_pb2 as pb
-from stageline.proto.messages import read_result
-from stageline.proto.writer import MessageWriter
 
 LOCAL, OURS, UNARY, ECHO = "in one program", "Client.infer", "the Infer call", "gRPC echo"
 
 
 def _unary(channel: grpc.Channel, request: Request) -> Exchange:
-    """A call for each request, written and read as `AsyncClient` does."""
-    infer = channel.unary_unary("/stageline.v1.Pipeline/Infer", None, pb.Result.FromString)
+    infer = over_grpc(channel, request)
 
     def exchange(arrivals: Iterator[float], _: int, done: Done) -> None:
         for due in arrivals:
-            message = MessageWriter.of(pb.InferRequest(), "inputs", request.items()).join()
-            done(due, read_result(infer(message))[0])
+            done(due, infer())
 
     return exchange
 

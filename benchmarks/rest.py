@@ -45,6 +45,7 @@ def over_http(connection: http.client.HTTPConnection, request: Request) -> Call:
 
 
 def over_grpc(channel: grpc.Channel, request: Request) -> Call:
+    """A call for each request, written and read as `AsyncClient` does."""
     infer = channel.unary_unary("/stageline.v1.Pipeline/Infer", None, pb.Result.FromString)
     write = partial(MessageWriter.of, pb.InferRequest(), "inputs", request.items())
     return lambda: read_result(infer(write().join()))[0]

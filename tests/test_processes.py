@@ -141,7 +141,9 @@ def test_names_stay_out_of_kernels_and_paths(start, tmp_path):
     pipeline = start({"name": hostile, "model": path, "stages": stages})
     assert pipeline.infer({hostile + "x": [-2.0]})[0] == 2
     assert metric(pipeline.metrics(), "stage_runs_total", stage="/zzz/") == 1
-    compiled = [f for f in (tmp_path / "cache/stageline").glob("*/*") if f.parent.name != "stages"]
+    cache = tmp_path / "cache/stageline"
+    cut_models = set((cache / "stages").rglob("*"))  # these hold the model's names, as they must
+    compiled = [each for each in cache.rglob("*") if each.is_file() and each not in cut_models]
     assert compiled and not any(b"</zzz>" in each.read_bytes() for each in compiled)
     assert not list(tmp_path.rglob("*zzz*"))
     assert not any("zzz" in stage.part.path for stage in pipeline._engine.plan.stages)

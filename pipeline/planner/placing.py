@@ -70,7 +70,7 @@ class Allotment:
     def claim(self, name: str, config: Config) -> None:
         """Count its workers in. Raises ConfigError if it could not be placed even alone."""
         machines = Machines()  # a device may have come since the last time
-        own = [(stage, _choose(machines, config, stage)) for stage in config.line]
+        own = _choose_all(machines, config)
         _share_cores(machines, own)
         self._machines.learn(machines)
         self._claims[name] = own
@@ -109,7 +109,7 @@ class Allotment:
 
 def place(config: Config) -> list[Placed]:
     machines = Machines()
-    return _settle(machines, [(stage, _choose(machines, config, stage)) for stage in config.line])
+    return _settle(machines, _choose_all(machines, config))
 
 
 def place_present(config: Config) -> list[Placed]:
@@ -171,6 +171,10 @@ def present_gpus(config: Config) -> list[list[Placement]]:
             [_placement(stage, each, share) for each in gpus if not machines.absence(each)]
         )
     return found
+
+
+def _choose_all(machines: Machines, config: Config) -> list[Claim]:
+    return [(stage, _choose(machines, config, stage)) for stage in config.line]
 
 
 def _choose(machines: Machines, config: Config, stage: StageConfig) -> list[Device]:

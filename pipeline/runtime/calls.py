@@ -21,8 +21,18 @@ from stageline.pipeline.runtime.state import StateSequence
 from stageline.pipeline.runtime.version import Outdated, Version
 
 Item = TypeVar("Item")
+Value = TypeVar("Value")
 Event = Callable[[Request], None]
 Reader = Callable[[Version], Inputs]
+
+
+def again_if_outdated(attempt: Callable[[], Value]) -> Value:
+    """`attempt` looks the version up itself, so each try is for the present one."""
+    while True:
+        try:
+            return attempt()
+        except Outdated:
+            continue
 
 
 def enter(engine: Engine, request: Request, version: Version, wait: Wait) -> None:
@@ -79,11 +89,7 @@ def infer_from(
     follows: int | None = None,
 ) -> Result:
     """For inputs that have no types of their own, and are read anew for each version."""
-    while True:
-        try:
-            return _infer(engine, read, wait, sequence, follows)
-        except Outdated:
-            continue
+    return again_if_outdated(partial(_infer, engine, read, wait, sequence, follows))
 
 
 def _infer(
@@ -143,14 +149,13 @@ def _is_answered(request: Request) -> bool:
 def _accepted(
     engine: Engine, inputs: Inputs, wait: Wait, on_answer: Event, on_accept: Event = lambda _: None
 ) -> Request:
-    while True:
+    def attempt() -> Request:
         version = engine.version
         request = Request(version.signature.check_all(inputs), on_answer, on_accept)
-        try:
-            enter(engine, request, version, wait)
-            return request
-        except Outdated:
-            continue
+        enter(engine, request, version, wait)
+        return request
+
+    return again_if_outdated(attempt)
 
 
 def _unlinked(error: StagelineError) -> StagelineError:

@@ -3,16 +3,16 @@
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 
 from stageline.common.arrays import Array, Inputs, as_arrays
 from stageline.common.errors import NothingPending, PipelineFull
 from stageline.common.result import Result
 from stageline.common.stream import Answer, answer_size, result_of
 from stageline.common.waiting import Bell, Wait
-from stageline.pipeline.runtime.calls import enter
+from stageline.pipeline.runtime.calls import again_if_outdated, enter
 from stageline.pipeline.runtime.engine import Engine
 from stageline.pipeline.runtime.request import Request
-from stageline.pipeline.runtime.version import Outdated
 
 
 class Session:
@@ -35,12 +35,7 @@ class Session:
         self._set({name: array.copy() for name, array in arrays.items()})
 
     def run(self, wait: Wait, tag: int = 0) -> int:
-        inputs = self._inputs.copy()
-        while True:
-            try:
-                return self._run(inputs, wait, tag)
-            except Outdated:
-                continue
+        return again_if_outdated(partial(self._run, self._inputs.copy(), wait, tag))
 
     def get_output(self, wait: Wait) -> Result:
         return self._wait_for(self._take, wait)

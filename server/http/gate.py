@@ -21,6 +21,7 @@ PATIENCE = 30.0  # seconds for a request's head, and for its body beyond what th
 SLOWEST = 16 << 10  # bytes a second
 
 _JSON_WEIGHT = 5  # as Python's objects, JSON takes so many times the memory of other messages
+_JSON_LIMIT = MAX_JSON, "of JSON", "use KServe's binary extension"
 
 
 def _describe(call: Call) -> Reply:
@@ -71,7 +72,7 @@ class Gate:
                 if _is_mixed(request, route)
                 else len(body)
             )
-            _check_size(text, MAX_JSON, "of JSON", "use KServe's binary extension")
+            _check_size(text, *_JSON_LIMIT)
             self._limits.admit_message(route.path, len(body) + (_JSON_WEIGHT - 1) * text, held)
         found = {key: unquote(value) for key, value in match.groupdict().items()}
         name, version = found.get("name"), found.get("version", "")
@@ -99,7 +100,7 @@ class Gate:
             )
         limit = self._max_message, "in all", "send less, or raise `server.max_message`"
         if self._max_message > MAX_JSON and not _is_mixed(request, route):
-            limit = MAX_JSON, "of JSON", "use KServe's binary extension"
+            limit = _JSON_LIMIT
         _check_size(request.content_length or 0, *limit)
         if "Expect" in request.headers and request.version == HttpVersion11:
             await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
