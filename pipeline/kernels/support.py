@@ -11,7 +11,8 @@ NEWEST_OPSET = 28  # a later one may give an operator an attribute that we would
 
 
 def built_in(node: ir.Node) -> Operator | None:
-    return None if node.domain else OPERATORS.get(node.op_type)
+    """Operators of other domains than ONNX's own go by DOMAIN.TYPE."""
+    return OPERATORS.get(f"{node.domain}.{node.op_type}" if node.domain else node.op_type)
 
 
 def obstacle(context: NodeContext, operator: Operator | None) -> str | None:
@@ -28,7 +29,7 @@ def obstacle(context: NodeContext, operator: Operator | None) -> str | None:
 
 
 def _is_newer_than_ours(context: NodeContext) -> bool:
-    newer = context.opset > NEWEST_OPSET
+    newer = context.opset > NEWEST_OPSET and not context.node.domain
     return (
         newer
         and onnx.defs.get_schema(context.node.op_type, context.opset).since_version > NEWEST_OPSET
