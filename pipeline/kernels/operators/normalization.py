@@ -42,13 +42,17 @@ def _scale_down(
     return builder.map("x * y", FLOAT, x=x, y=factor), factor
 
 
-def _standardize(builder: Builder, call: Call, x: Tensor, axes: Collection[int]) -> list[Tensor]:
+def standardize(builder: Builder, x: Tensor, axes: Collection[int], epsilon: float) -> list[Tensor]:
     """The result, the mean, and the inverse of the standard deviation."""
     x = _rows(builder, x, axes)
     centre = mean(builder, x, axes)
     centred = builder.map("x - y", FLOAT, x=x, y=centre)
-    out, factor = _scale_down(builder, centred, axes, call.attribute("epsilon", 1e-5))
+    out, factor = _scale_down(builder, centred, axes, epsilon)
     return [out, centre, factor]
+
+
+def _epsilon(call: Call) -> float:
+    return float(call.attribute("epsilon", 1e-12 if call.node.domain else 1e-5))
 
 
 def _last_axes(call: Call) -> range:
@@ -65,16 +69,33 @@ def _affine(builder: Builder, x: Tensor, scale: Tensor, bias: Tensor | None) -> 
 
 @operator("LayerNormalization")
 def layer_normalization(builder: Builder, call: Call) -> list[Tensor]:
-    out, *statistics = _standardize(builder, call, call.tensor(0), _last_axes(call))
+    out, *statistics = standardize(builder, call.tensor(0), _last_axes(call), _epsilon(call))
     bias = call.tensor(2) if call.has(2) else None
     return [_affine(builder, out, call.tensor(1), bias), *statistics]
 
 
-@operator("RMSNormalization")
-def rms_normalization(builder: Builder, call: Call) -> Tensor:
+@operator("RMSNormalization", "SimplifiedLayerNormalization")
+def rms_normalization(builder: Builder, call: Call) -> list[Tensor]:
     x = _rows(builder, call.tensor(0), _last_axes(call))
-    out, _ = _scale_down(builder, x, _last_axes(call), call.attribute("epsilon", 1e-5))
-    return _affine(builder, out, call.tensor(1), None)
+    out, factor = _scale_down(builder, x, _last_axes(call), _epsilon(call))
+    return [_affine(builder, out, call.tensor(1), None), factor]
+
+
+@operator("com.microsoft.SkipLayerNormalization", "com.microsoft.SkipSimplifiedLayerNormalization")
+def skip_layer_normalization(builder: Builder, call: Call) -> list[Tensor]:
+    """The result, the two statistics, and the sum that was normalized."""
+    x, skip, scale = map(call.tensor, range(3))
+    simplified, axes = "Simplified" in call.node.op_type, [axis_of(-1, x.rank)]
+    x = builder.map("x + y", FLOAT, x=x, y=skip.broadcast(x.shape))
+    if call.has(bias := 3 if simplified else 4):
+        x = builder.map("x + y", FLOAT, x=x, y=call.tensor(bias).broadcast(x.shape))
+    if simplified:
+        out, factor = _scale_down(builder, _rows(builder, x, axes), axes, _epsilon(call))
+        centre, shift = Tensor.constant(np.zeros((), FLOAT)).broadcast(factor.shape), None
+    else:
+        out, centre, factor = standardize(builder, x, axes, _epsilon(call))
+        shift = call.tensor(3) if call.has(3) else None
+    return [_affine(builder, out, scale, shift), centre, factor, x]
 
 
 @operator(
@@ -89,7 +110,7 @@ def group_normalization(builder: Builder, call: Call) -> Tensor:
     if channels % groups:
         raise ValueError(f"{channels} channels do not make {groups} groups")
     grouped = x.reshape((images, groups, channels // groups, *pixels))
-    out, *_ = _standardize(builder, call, grouped, range(2, grouped.rank))
+    out, *_ = standardize(builder, grouped, range(2, grouped.rank), _epsilon(call))
     weights = (along(1, x.rank, each, channels) for each in (scale, bias))
     return _affine(builder, builder.reshape(out, x.shape), *weights)
 
@@ -122,5 +143,5 @@ def batch_normalization(builder: Builder, call: Call) -> Tensor:
         bias=bias,
         mean=centre,
         variance=variance,
-        epsilon=call.attribute("epsilon", 1e-5),
+        epsilon=_epsilon(call),
     )

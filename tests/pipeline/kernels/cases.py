@@ -158,7 +158,7 @@ def run_together(kind, cases, folder, tolerance=1e-5, runs=2, **settings):
                 node.name = f"{i}/{position} {each.name[:60]}"
             joined.MergeFrom(graph)
             feeds |= {f"{i}/{name}": array for name, array in each.feeds.items()}
-        opsets = [onnx.helper.make_opsetid("", opset)]
+        opsets = [onnx.helper.make_opsetid("", opset), onnx.helper.make_opsetid("com.microsoft", 1)]
         onnx.save(onnx.helper.make_model(joined, ir_version=10, opset_imports=opsets), folder / "m")
         with closing(Loaded(kind, folder / "m", **settings)) as stage:
             *_, outputs = (stage(feeds) for _ in range(runs))

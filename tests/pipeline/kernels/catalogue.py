@@ -74,6 +74,16 @@ SINGLE = [
     case("Softmax<axis=1>(x)", 11, x=(2, 5, 3)),
     case("LayerNormalization(x, s, b)", x=(2, 3, 50), s=(50,), b=(50,)),
     case("LayerNormalization<axis=1, epsilon=0.1>(x, s)", x=(2, 3, 5), s=(3, 5)),
+    case("y1, y2 = SimplifiedLayerNormalization<axis=1>(x, s)", x=(2, 3, 5), s=(3, 5)),
+    *(
+        case(f"y1, y2, y3, y4 = com.microsoft.Skip{node}", x=x, z=x[1] / 2, s=(9,), b=x[0, 0])
+        for x in [floats(2, 3, 9) * 1e-5]  # where the default epsilon shows
+        for node in [
+            "LayerNormalization(x, z, s)",
+            "LayerNormalization<epsilon=1e-9>(x, x, s, s, b)",
+            "SimplifiedLayerNormalization(x, z, s, b)",
+        ]
+    ),
     case("MatMul(a, b)", a=(2, 65, 33), b=(33, 130)),
     case("t = Transpose<perm=[0,2,3,1]>(b) y = MatMul(a, t)", a=(2, 3, 5, 8), b=(2, 7, 3, 8)),
     case("MatMul(a, b)", a=(2, 1, 3, 4, 5), b=(3, 1, 5, 2)),
@@ -260,6 +270,15 @@ FUSED = [
         ),
     ),
     (1, case("n = LayerNormalization(x, w, w) y = Gelu(n)", 20, x=(3, 70), w=weight(70))),
+    (
+        1,
+        case(
+            'y1, "", "", y2 = com.microsoft.SkipSimplifiedLayerNormalization(x, z, w)',
+            x=(2, 3, 70),
+            z=(2, 3, 70),
+            w=weight(70),
+        ),
+    ),
     (1, case("s = Mul(x, x) y = Softmax(s)", x=(3, 70))),
     (
         2,  # the first puts the channels innermost

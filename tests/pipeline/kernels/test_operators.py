@@ -43,7 +43,7 @@ def test_random_windows_resizes_and_graphs_agree_with_onnx_runtime(kind, tmp_pat
 
 def test_every_operator_has_a_case():
     nodes = (node for each in [*CASES, *node_tests()] for node in each.model.graph.node)
-    assert {node.op_type for node in nodes} >= set(OPERATORS)
+    assert {f"{node.domain}.{node.op_type}".lstrip(".") for node in nodes} >= set(OPERATORS)
 
 
 def test_the_manual_lists_the_operators():
