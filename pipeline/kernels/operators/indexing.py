@@ -11,21 +11,27 @@ from stageline.pipeline.kernels.operators.operator import Call, axis_of, operato
 from stageline.pipeline.kernels.steps import Argument, Operand
 from stageline.pipeline.kernels.tensor import INT, Tensor
 
-_CHECK = """
+_PROBLEM = "an index is out of bounds for shape {}"
+CHECK_INDEX = """
 if (index < 0) index += length;
 if (index < 0 || index >= length) { fault[0] = fault_code; valid = 0; }
 """
 _GATHER = f"""
 i64 index = indices(first / inner % picks);
 int valid = 1;
-{_CHECK}
+{CHECK_INDEX}
 const int from = valid ? (first / inner / picks * length + (int)index) * inner + first % inner : 0;
+"""
+_LOOK_UP = """
+const int id = indices(first / inner), valid = id >= 0 && id < length;
+if (!valid) fault[0] = fault_code;
+const int from = valid ? id * inner + first % inner : 0;
 """
 # Both walk the output's axes, in which x has its own strides.
 _GATHER_ELEMENTS = f"""
 i64 index = indices(first);
 int valid = 1, from = 0;
-{_CHECK}
+{CHECK_INDEX}
 for (int axis = rank - 1, rest = first; axis >= 0; rest /= sizes(axis--))
     from += (axis == along ? (valid ? (int)index : 0) : rest % sizes(axis)) * steps(axis);
 """
@@ -34,7 +40,7 @@ int valid = 1, from = first / inner / picks;
 for (int axis = 0; axis < rank; axis++) {{
     const int length = lengths(axis);
     i64 index = indices(first / inner * rank + axis);
-    {_CHECK}
+    {CHECK_INDEX}
     from = valid ? from * length + (int)index : 0;
 }}
 from = from * inner + first % inner;
@@ -106,12 +112,54 @@ def gather_nd(builder: Builder, call: Call) -> Tensor:
 def _gather(
     builder: Builder, call: Call, shape: Shape, run: int, prepare: str, **more: Argument
 ) -> Tensor:
-    x, indices = map(builder.dense, call.tensors())
-    problem = f"an index is out of bounds for shape {list(x.shape)}"
-    if math.prod(shape) and not x.size:
-        raise ValueError(problem)
-    more |= {"x": x, "indices": indices, **builder.fault_code(f"{label(call.node)}: {problem}")}
-    return builder.produce(Tensor.empty(x.dtype, shape), run, prepare, "x(from + at)", **more)
+    x, indices = call.tensors()
+    return _pick(builder, call, Tensor.empty(x.dtype, shape), run, prepare, x, indices, **more)
+
+
+def look_up(builder: Builder, call: Call, table: Tensor, ids: Tensor) -> Tensor:
+    """The rows of a matrix. Unlike an index of Gather, an id does not count from the end."""
+    length, inner = table.shape
+    out = Tensor.empty(table.dtype, (*ids.shape, inner))
+    return _pick(builder, call, out, inner, _LOOK_UP, table, ids, length=length, inner=inner)
+
+
+def _pick(
+    builder: Builder,
+    call: Call,
+    out: Tensor,
+    run: int,
+    prepare: str,
+    x: Tensor,
+    indices: Tensor,
+    /,
+    **more: Argument,
+) -> Tensor:
+    if out.size and not x.size:
+        raise ValueError(_PROBLEM.format(list(x.shape)))
+    more |= {"x": builder.dense(x), "indices": builder.dense(indices)}
+    more |= out_of_bounds(builder, call, x)
+    return builder.produce(out, run, prepare, "x(from + at)", **more)
+
+
+def out_of_bounds(builder: Builder, call: Call, x: Tensor) -> dict[str, Argument]:
+    """The arguments that CHECK_INDEX needs, for an index into x."""
+    return builder.fault_code(f"{label(call.node)}: {_PROBLEM.format(list(x.shape))}")
+
+
+def within(builder: Builder, call: Call, x: Tensor, allowed: range, what: str) -> Tensor:
+    """The same integers. One that is not `allowed` fails the request."""
+    return builder.produce(
+        Tensor.empty(x.dtype, x.shape),
+        1,
+        "if (x(first) < low || x(first) > high) fault[0] = fault_code;",
+        "x(first)",
+        x=builder.dense(x),
+        low=allowed[0],
+        high=allowed[-1],
+        **builder.fault_code(
+            f"{label(call.node)}: {what} is out of bounds: {allowed[0]} to {allowed[-1]}"
+        ),
+    )
 
 
 _BLEND = """

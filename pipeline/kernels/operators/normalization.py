@@ -19,15 +19,19 @@ def _rows(builder: Builder, x: Tensor, axes: Collection[int]) -> Tensor:
 
 
 @operator("Softmax", "LogSoftmax")
-def softmax(builder: Builder, call: Call) -> Tensor:
+def softmax_node(builder: Builder, call: Call) -> Tensor:
     x = call.tensor(0)
     axis = axis_of(call.attribute("axis", -1 if call.opset >= 13 else 1), x.rank)
     axes = range(axis, axis + 1 if call.opset >= 13 else x.rank)
+    return softmax(builder, x, axes, logarithm=call.node.op_type == "LogSoftmax")
+
+
+def softmax(builder: Builder, x: Tensor, axes: Collection[int], logarithm: bool = False) -> Tensor:
     x = _rows(builder, x, axes)
     top = builder.reduce(SOFTMAX[0], -np.float32("inf"), x, axes)
     powers = builder.map(SOFTMAX[1], FLOAT, x=x, top=top)
     sums = builder.reduce(SOFTMAX[2], np.float32(0), powers, axes)
-    if call.node.op_type == "LogSoftmax":
+    if logarithm:
         shifted = builder.map("x - y", FLOAT, x=x, y=top)
         return builder.map("x - log(y)", FLOAT, x=shifted, y=sums)
     return builder.map(SOFTMAX[3], FLOAT, power=powers, sum=sums)
@@ -51,7 +55,7 @@ def standardize(builder: Builder, x: Tensor, axes: Collection[int], epsilon: flo
     return [out, centre, factor]
 
 
-def _epsilon(call: Call) -> float:
+def epsilon_of(call: Call) -> float:
     return float(call.attribute("epsilon", 1e-12 if call.node.domain else 1e-5))
 
 
@@ -60,7 +64,7 @@ def _last_axes(call: Call) -> range:
     return range(axis_of(call.attribute("axis", -1), rank), rank)
 
 
-def _affine(builder: Builder, x: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
+def affine(builder: Builder, x: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
     if bias is None:
         return builder.map("x * y", FLOAT, x=x, y=scale.broadcast(x.shape))
     scale, bias = scale.broadcast(x.shape), bias.broadcast(x.shape)
@@ -69,16 +73,16 @@ def _affine(builder: Builder, x: Tensor, scale: Tensor, bias: Tensor | None) -> 
 
 @operator("LayerNormalization")
 def layer_normalization(builder: Builder, call: Call) -> list[Tensor]:
-    out, *statistics = standardize(builder, call.tensor(0), _last_axes(call), _epsilon(call))
+    out, *statistics = standardize(builder, call.tensor(0), _last_axes(call), epsilon_of(call))
     bias = call.tensor(2) if call.has(2) else None
-    return [_affine(builder, out, call.tensor(1), bias), *statistics]
+    return [affine(builder, out, call.tensor(1), bias), *statistics]
 
 
 @operator("RMSNormalization", "SimplifiedLayerNormalization")
 def rms_normalization(builder: Builder, call: Call) -> list[Tensor]:
     x = _rows(builder, call.tensor(0), _last_axes(call))
-    out, factor = _scale_down(builder, x, _last_axes(call), _epsilon(call))
-    return [_affine(builder, out, call.tensor(1), None), factor]
+    out, factor = _scale_down(builder, x, _last_axes(call), epsilon_of(call))
+    return [affine(builder, out, call.tensor(1), None), factor]
 
 
 @operator("com.microsoft.SkipLayerNormalization", "com.microsoft.SkipSimplifiedLayerNormalization")
@@ -90,12 +94,12 @@ def skip_layer_normalization(builder: Builder, call: Call) -> list[Tensor]:
     if call.has(bias := 3 if simplified else 4):
         x = builder.map("x + y", FLOAT, x=x, y=call.tensor(bias).broadcast(x.shape))
     if simplified:
-        out, factor = _scale_down(builder, _rows(builder, x, axes), axes, _epsilon(call))
+        out, factor = _scale_down(builder, _rows(builder, x, axes), axes, epsilon_of(call))
         centre, shift = Tensor.constant(np.zeros((), FLOAT)).broadcast(factor.shape), None
     else:
-        out, centre, factor = standardize(builder, x, axes, _epsilon(call))
+        out, centre, factor = standardize(builder, x, axes, epsilon_of(call))
         shift = call.tensor(3) if call.has(3) else None
-    return [_affine(builder, out, scale, shift), centre, factor, x]
+    return [affine(builder, out, scale, shift), centre, factor, x]
 
 
 @operator(
@@ -110,9 +114,9 @@ def group_normalization(builder: Builder, call: Call) -> Tensor:
     if channels % groups:
         raise ValueError(f"{channels} channels do not make {groups} groups")
     grouped = x.reshape((images, groups, channels // groups, *pixels))
-    out, *_ = standardize(builder, grouped, range(2, grouped.rank), _epsilon(call))
+    out, *_ = standardize(builder, grouped, range(2, grouped.rank), epsilon_of(call))
     weights = (along(1, x.rank, each, channels) for each in (scale, bias))
-    return _affine(builder, builder.reshape(out, x.shape), *weights)
+    return affine(builder, builder.reshape(out, x.shape), *weights)
 
 
 @operator("LpNormalization")
@@ -143,5 +147,5 @@ def batch_normalization(builder: Builder, call: Call) -> Tensor:
         bias=bias,
         mean=centre,
         variance=variance,
-        epsilon=_epsilon(call),
+        epsilon=epsilon_of(call),
     )

@@ -7,6 +7,8 @@ results lie so too, and keep ONNX's order of axes only as a view.
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from stageline.pipeline.kernels.builder import Builder
 from stageline.pipeline.kernels.operators.operator import (
     Call,
@@ -29,18 +31,22 @@ def _is_disputed(context: NodeContext) -> bool:
     return max(context.attribute("dilations", [1])) > 1 and (overhangs or _pads_itself(context))
 
 
-_LIMITS: Limits = {"dilated, with `auto_pad` or a counted overhang": _is_disputed}
+LIMITS: Limits = {"dilated, with `auto_pad` or a counted overhang": _is_disputed}
 
 
-@operator("Conv", limits=_LIMITS)
+@operator("Conv", limits=LIMITS)
 def conv(builder: Builder, call: Call) -> Tensor:
-    image, weights, groups = call.tensor(0), call.tensor(1), call.attribute("group", 1)
+    return _convolve(builder, call, *fit_weights(call, call.tensor(1)))
+
+
+def fit_weights(call: Call, weights: Tensor) -> tuple[Window, Tensor]:
+    """A convolution's window, and its weights as [groups, filters, channels, *taps]."""
+    image, groups = call.tensor(0), call.attribute("group", 1)
     window = Window(tuple(_fit(call, each) for each in _slides(call, image, weights.shape[2:])))
     filters, channels, *taps = weights.shape
     if image.shape[1] != channels * groups or filters % groups:
         raise ValueError(f"weights {list(weights.shape)} do not fit input {list(image.shape)}")
-    grouped = weights.reshape((groups, filters // groups, channels, *taps))
-    return _convolve(builder, call, window, grouped)
+    return window, weights.reshape((groups, filters // groups, channels, *taps))
 
 
 @operator("ConvTranspose")
@@ -59,18 +65,16 @@ def _convolve(builder: Builder, call: Call, window: Window, weights: Tensor) -> 
     """`weights` is [groups, filters, channels, *taps]."""
     image, (groups, filters, channels, *_) = call.tensor(0), weights.shape
     last, taps = _channels_last(image), range(3, weights.rank)
-    out = Tensor.empty(FLOAT, (image.shape[0], groups * filters, *_sizes(window)), last)
-    if filters == channels == 1:  # depthwise, where a product would have one column
-        weights = builder.dense(weights, (*taps, 0, 1, 2))
-        fold = "multiply_add(x, weights(tap * channels + channel + at), sums[at])"
-        _sweep(builder, out, image, window, "0.0f", fold, "sums[at]", weights=weights)
+    if filters == channels == 1:  # a product would have one column
+        out = depthwise(builder, image, window, weights)
     else:
+        out = Tensor.empty(FLOAT, (image.shape[0], groups * filters, *_sizes(window)), last)
         order, depth = (0, 1, *taps, 2), window.taps * channels
         b = builder.factor(weights, order).permute(order).reshape((1, groups, filters, depth))
         a = builder.factor(image, last).permute(last)
         pixels = out.shape[0] * math.prod(_sizes(window))
         rows = out.permute(last).reshape((1, pixels, groups, filters)).permute((0, 2, 1, 3))
-        if all(slide == (slide.size, 1, 1, 1, 0, 0, slide.size) for slide in window.slides):
+        if _is_pointwise(window):
             a = a.reshape((1, pixels, groups, channels)).permute((0, 2, 1, 3))
             builder.multiply(rows, a, b.permute((0, 1, 3, 2)))
         else:
@@ -80,13 +84,39 @@ def _convolve(builder: Builder, call: Call, window: Window, weights: Tensor) -> 
     return builder.map("x + y", FLOAT, x=out, y=along(1, out.rank, call.tensor(2), out.shape[1]))
 
 
-@operator("MaxPool", limits={**_LIMITS, "with indices": lambda context: context.gives(1)})
+def depthwise(builder: Builder, image: Tensor, window: Window, weights: Tensor) -> Tensor:
+    """`weights` is [channels, 1, 1, *taps]."""
+    weights = builder.dense(weights, (*range(3, weights.rank), 0, 1, 2))
+    fold = "multiply_add(x, weights(tap * channels + channel + at), sums[at])"
+    return _sweep(builder, image, window, "0.0f", fold, "sums[at]", weights=weights)
+
+
+def unfold(builder: Builder, image: Tensor, window: Window, groups: int) -> Tensor:
+    """The matrices that a `Product` with this window leaves unbuilt: [1, groups, pixels, depth]."""
+    last, channels = _channels_last(image), image.shape[1] // groups
+    pixels = image.shape[0] * math.prod(_sizes(window))
+    shape, image = (1, pixels, groups, window.taps * channels), builder.dense(image, last)
+    if _is_pointwise(window):
+        return image.permute(last).reshape(shape).permute((0, 2, 1, 3))
+    prepare = f"""
+const int tap = first / channels % taps, group = first / channels / taps % groups;
+{window.locate("first / channels / taps / groups")}
+const int from = inside ? (pixel * groups + group) * channels + first % channels : 0;"""
+    sizes = {"channels": channels, "groups": groups, "taps": window.taps, **window.arguments}
+    if not image.size:
+        return Tensor.constant(np.zeros((), FLOAT)).broadcast(shape).permute((0, 2, 1, 3))
+    out, value = Tensor.empty(FLOAT, shape), "inside ? image(from + at) : 0.0f"
+    builder.produce(out, channels, prepare, value, image=image, **sizes)
+    return out.permute((0, 2, 1, 3))
+
+
+@operator("MaxPool", limits={**LIMITS, "with indices": lambda context: context.gives(1)})
 def max_pool(builder: Builder, call: Call) -> Tensor:
     value = "seen ? sums[at] : -3.402823466e38f"  # a dilated window can miss the image
     return _pool(builder, call, "-INFINITY", "x > sums[at] ? x : sums[at]", value)
 
 
-@operator("AveragePool", limits=_LIMITS)
+@operator("AveragePool", limits=LIMITS)
 def average_pool(builder: Builder, call: Call) -> Tensor:
     # Before opset 19, the CPU counts all of a window that is larger than the padded image.
     area = "with_padding" if call.attribute("ceil_mode") or call.opset >= 19 else "taps"
@@ -98,13 +128,11 @@ def _pool(builder: Builder, call: Call, start: str, fold: str, value: str) -> Te
     image = call.tensor(0)
     slides = _slides(call, image, call.attribute("kernel_shape"))
     window = Window(tuple(_fit(call, slide) for slide in slides))
-    out = Tensor.empty(FLOAT, (*image.shape[:2], *_sizes(window)), _channels_last(image))
-    return _sweep(builder, out, image, window, start, fold, value)
+    return _sweep(builder, image, window, start, fold, value)
 
 
 def _sweep(
     builder: Builder,
-    out: Tensor,
     image: Tensor,
     window: Window,
     start: str,
@@ -127,6 +155,7 @@ for (int tap = 0; tap < taps; tap++) {{
         sums[at] = {fold};
     }}
 }}"""
+    out = Tensor.empty(FLOAT, (*image.shape[:2], *_sizes(window)), _channels_last(image))
     image, channels = builder.dense(image, _channels_last(image)), image.shape[1]
     more |= {"image": image, "channels": channels, "taps": window.taps, **window.arguments}
     return builder.produce(out, channels, prepare, value, **more)
@@ -134,6 +163,10 @@ for (int tap = 0; tap < taps; tap++) {{
 
 def _channels_last(image: Tensor) -> tuple[int, ...]:
     return 0, *range(2, image.rank), 1
+
+
+def _is_pointwise(window: Window) -> bool:
+    return all(slide == (slide.size, 1, 1, 1, 0, 0, slide.size) for slide in window.slides)
 
 
 def _sizes(window: Window) -> list[int]:
@@ -169,7 +202,7 @@ def _share(call: Call, padding: int) -> tuple[int, int]:
 def _fit(call: Call, slide: Slide) -> Slide:
     """Work out the automatic padding and the size of the output."""
     size, window, stride, dilation, before, after, _ = slide
-    reach, pools = (window - 1) * dilation + 1, call.node.op_type != "Conv"
+    reach, pools = (window - 1) * dilation + 1, call.node.op_type.endswith("Pool")
     if _pads_itself(call):
         padding = (-(-size // stride) - 1) * stride + reach - size
         # Long strides leave pixels over. The CPU's convolutions share out one fewer of those.

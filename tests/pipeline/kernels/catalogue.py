@@ -3,6 +3,14 @@
 import numpy as np
 
 from tests.pipeline.kernels.cases import Weight, case, weight
+from tests.pipeline.kernels.layers import (
+    ENCODERS,
+    QUANTIZED,
+    RECURRENT,
+    embedding,
+    recurrent,
+    self_attention,
+)
 from tests.support.models import floats
 
 ODD = np.array([np.nan, np.inf, -np.inf, -0.0, -2.5, 3.5], np.float32)
@@ -131,6 +139,34 @@ SINGLE = [
     case("Gather<axis=1>(x, i)", x=(2, 6, 3), i=-1),
     case("GatherElements<axis=1>(x, i)", x=(4, 6, 3), i=INTEGERS[:2, :, None]),
     case("GatherND<batch_dims=1>(x, i)", x=(3, 6, 6, 2), i=INTEGERS.reshape(3, 2, 2)),
+    *(
+        case(f"y1, y2 = TopK<{settings}>(x, k)", x=x, k=[k])
+        for settings, x, k in [
+            ("axis=1", floats(2, 37, 3).round(), 5),
+            ("largest=0", floats(2, 21).round(), 21),
+            ("largest=1", np.tile(ODD, 2), 9),
+            ("largest=0", ODD, 6),
+            ("axis=0", (INTEGERS % 5 << 60) + INTEGERS % 2, 2),
+            ("axis=0", (1, 2), 1),
+            ("axis=0", (3, 2), 0),
+            ("axis=1", (0, 2), 1),
+        ]
+    ),
+    case("y1, y2 = TopK<k=2>(x)", 9, x=(2, 3)),
+    *(
+        case(f'ScatterND<reduction="{how}">(x, i, u)', 18, x=(6, 3), i=i, u=(3, 7, 3))
+        for repeats in [np.arange(21).reshape(3, 7, 1) ** 2 % 11 - 6]
+        for how, i in [
+            *((how, repeats) for how in ["none", "add", "mul", "max", "min"]),
+            ("add", Weight(repeats)),
+        ]
+    ),
+    *(
+        case("ScatterND(x, i, u)", x=MASK, i=kind([[2, -1], [0, 0]]), u=np.array([True, False]))
+        for kind in [np.array, list]
+    ),
+    case('ScatterND<reduction="mul">(x, i, u)', x=np.int32([2**30]), i=[[0]], u=np.int32([6])),
+    case("ScatterND(x, i, u)", x=(3, 2), i=np.zeros((0, 1), int), u=(0, 2)),
     case("Conv<group=6, pads=[1,1,1,1]>(x, w, b)", x=(2, 6, 5, 4), w=weight(6, 1, 3, 3), b=(6,)),
     case("Conv<group=3, strides=[2,2]>(x, w)", x=(1, 3, 7, 7), w=weight(6, 1, 3, 3)),
     case("Conv<group=2>(x, w)", x=(2, 4, 3, 3), w=weight(38, 2, 1, 1)),
@@ -279,6 +315,7 @@ FUSED = [
             w=weight(70),
         ),
     ),
+    (2, self_attention(", unidirectional=1", "x, w, b")),
     (1, case("s = Mul(x, x) y = Softmax(s)", x=(3, 70))),
     (
         2,  # the first puts the channels innermost
@@ -321,4 +358,14 @@ FUSED = [
     (3, attention("s = Neg(raw)  y2 = Identity(raw)")),
 ]
 
-CASES = [*SINGLE, *(each for _, each in FUSED)]
+CASES = [*SINGLE, *QUANTIZED, *RECURRENT, *ENCODERS, *(each for _, each in FUSED)]
+
+FAR = np.array([[0, 2**33], [-4, 1]])
+BAD_INDICES = [
+    *(case(f"{op}(x, i)", x=(3, 2), i=FAR) for op in ["Gather", "GatherElements", "GatherND"]),
+    *(case("ScatterND(x, i, u)", x=(3, 2), i=i, u=(2,)) for i in [FAR, Weight(FAR)]),
+    embedding(i=np.int32([[0, 7, 2**30], [1, 1, 5]])),
+    embedding(s=np.int32([[0, 0, 0], [0, -1, 0]])),
+    recurrent("GRU", 'direction="reverse"', lengths=(3, 4, 1, 2)),
+    self_attention(m=np.int32([2, -1])),
+]

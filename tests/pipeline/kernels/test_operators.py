@@ -1,5 +1,6 @@
 """Every operator, on each GPU back end."""
 
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +14,17 @@ from stageline.pipeline.kernels.operators.elementwise import FORMULAS
 from stageline.pipeline.kernels.program import Target
 from tests.pipeline.kernels import chance
 from tests.pipeline.kernels.cases import case, loads, lower, node_tests, run_together
-from tests.pipeline.kernels.catalogue import CASES, FUSED, INTEGERS
-from tests.support.backends import GPU_KINDS
+from tests.pipeline.kernels.catalogue import BAD_INDICES, CASES, FUSED, INTEGERS
+from tests.pipeline.kernels.layers import (
+    LONG_SUMS,
+    embedding,
+    exactly,
+    recurrent,
+    self_attention,
+    signed,
+    unsigned,
+)
+from tests.support.backends import GPU_KINDS, Loaded
 
 
 @pytest.mark.timeout(600)  # with nothing cached, PoCL compiles hundreds of kernels
@@ -39,6 +49,23 @@ def test_random_windows_resizes_and_graphs_agree_with_onnx_runtime(kind, tmp_pat
     wrong, on_cpu = run_together(kind, cases, tmp_path)
     assert wrong == {}
     assert all("dilated" in reason for reason in on_cpu.values())
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("kind", GPU_KINDS)
+def test_integer_products_are_exact_at_any_precision(kind, precision, tmp_path):
+    tuned = exactly(unsigned(70, 300) | 128, signed(300, 70) | 64, np.uint8(0), signed(70))
+    assert run_together(kind, [LONG_SUMS, tuned], tmp_path, precision=precision) == ({}, {})
+
+
+@pytest.mark.parametrize("each", BAD_INDICES, ids=lambda each: each.name)
+@pytest.mark.parametrize("kind", GPU_KINDS)
+def test_a_bad_index_fails_the_request(kind, each, tmp_path, unoptimized):
+    with (
+        closing(Loaded(kind, each.save(tmp_path), strict=True)) as stage,
+        pytest.raises(IndexError, match=r"node 'y1?': .* is out of bounds"),
+    ):
+        stage(each.feeds)
 
 
 def test_every_operator_has_a_case():
@@ -112,6 +139,19 @@ def test_nvrtc_contracts_only_in_inner_loops(body, contracts, tmp_path, monkeypa
         case('Resize(x, "", "", s)', x=(1, 0), s=np.array([1, 4])),
         case("Tile(x, r)", x=(2, 2), r=np.array([2])),
         case("DepthToSpace<blocksize=2>(x)", x=(1, 3, 2, 2)),
+        case("y1, y2 = TopK(x, k)", x=(2, 3), k=np.array([4])),
+        case("ScatterND(x, i, u)", x=(4, 2), i=np.array([[0]]), u=(1, 3)),
+        case("ScatterND(x, i, u)", x=(4,), i=np.array([[0, 0]]), u=(1,)),
+        case("MatMulInteger(a, b)", a=unsigned(3, 4), b=unsigned(5, 2)),
+        case('MatMulInteger(a, a, "", z)', a=unsigned(3, 3), z=unsigned(2)),
+        case("ConvInteger(x, w)", x=unsigned(1, 2, 5), w=unsigned(1, 3, 3)),
+        case("LSTM<hidden_size=2>(x, w, r)", x=(3, 1, 5), w=(1, 8, 4), r=(1, 8, 2)),
+        case("GRU<hidden_size=2>(x, w, w)", x=(0, 1, 2), w=(1, 6, 2)),
+        case("com.microsoft.BiasGelu(x, b)", x=(2, 4), b=(3,)),
+        case("com.microsoft.SkipLayerNormalization(x, z, s)", x=(1, 2, 4), z=(3, 4), s=(4,)),
+        self_attention(m=np.ones((2, 4), np.int32)),
+        case("com.microsoft.Attention<num_heads=2>(x, w, b)", x=(1, 2, 4), w=(4, 9), b=(9,)),
+        embedding(p=(2, 9)),
     ],
     ids=lambda each: each.name,
 )
@@ -129,6 +169,9 @@ def test_shapes_that_make_no_sense_fail_before_any_launch(each, tmp_path):
         (case("Add(x, x)", x=np.ones(2)), "type of 'x', float64"),
         (case("MatMul(x, x)", x=INTEGERS), "do not have it for integers"),
         (case("y1, y2 = MaxPool<kernel_shape=[2]>(x)", x=(1, 1, 4)), "with indices"),
+        (case("y1, y2 = TopK<sorted=0>(x, k)", x=(3,), k=[2]), "unsorted"),
+        (recurrent("GRU", 'activations=["Sigmoid", "Relu"]'), "with other activations"),
+        (recurrent("LSTM", "clip=1.0"), "with `clip`"),
     ],
     ids=lambda each: getattr(each, "name", ""),
 )

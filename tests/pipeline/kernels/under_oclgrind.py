@@ -4,7 +4,6 @@ import re
 from dataclasses import replace
 from itertools import count
 
-import numpy as np
 import pytest
 
 from stageline.pipeline.kernels import arena
@@ -14,7 +13,7 @@ from stageline.pipeline.kernels.program import first_candidate
 from stageline.pipeline.stages.gpu.tuner import Tuner
 from stageline.pipeline.stages.opencl.backend import OpenClDriver, probe
 from tests.pipeline.kernels.cases import case, run_together, weight
-from tests.pipeline.kernels.catalogue import CASES, FUSED
+from tests.pipeline.kernels.catalogue import BAD_INDICES, CASES, FUSED
 from tests.support.backends import Loaded
 
 
@@ -64,9 +63,8 @@ def test_every_tile_in_half_precision(tiles, tmp_path, capfd, monkeypatch):
     assert findings(capfd) == ""
 
 
-@pytest.mark.parametrize("body", ["Gather(x, i)", "GatherElements(x, i)", "GatherND(x, i)"])
-def test_a_bad_index_reads_nothing(body, tiles, tmp_path, capfd):
-    each = case(body, x=(3, 2), i=np.array([[0, 2**33], [-4, 1]]))
+@pytest.mark.parametrize("each", BAD_INDICES, ids=lambda each: each.name)
+def test_a_bad_index_stays_within_the_buffers(each, tiles, tmp_path, capfd):
     with pytest.raises(IndexError, match="out of bounds"):
         Loaded("opencl", each.save(tmp_path))(each.feeds)
     assert findings(capfd) == ""
