@@ -1,5 +1,7 @@
 """Pretrained models behind `stageline serve`, against unsplit ONNX Runtime."""
 
+import json
+
 import numpy as np
 import onnx
 import pytest
@@ -8,6 +10,7 @@ from safetensors.numpy import load_file
 from examples import resnet
 from tests.support.models import assert_same, floats, reference
 from tests.support.observe import metric
+from tests.support.serving import write_config
 
 MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
 
@@ -72,3 +75,14 @@ def test_minilm(serve, hub, devices):
     half = "/encoder/layer.2/output/LayerNorm/Add_1_output_0"
     stages = [{"device": devices[0], "until": half}, {"device": devices[1]}]
     check(serve({"model": MINILM, "stages": stages}), path, requests)
+
+
+@pytest.mark.opencl
+def test_minilm_in_int8_runs_wholly_on_the_device_and_verifies(command, hub, tmp_path):
+    path = hub(MINILM.replace("model.onnx", "model_quantized.onnx"))
+    np.savez(tmp_path / "sample.npz", **sentences(3, 17, seed=0))
+    config = {"model": str(path), "stages": [{"device": "opencl", "strict": True}]}
+    flags = "--sample", tmp_path / "sample.npz", "--json"
+    report = json.loads(command("verify", write_config(tmp_path, config), *flags).stdout)
+    assert report["passed"]
+    assert [each["tolerance"] for each in report["tensors"]] == [1e-4, 1e-4, 5e-2]

@@ -12,6 +12,9 @@ from stageline.pipeline.core.plan import Placement
 TOLERANCE = 1e-4  # this allows for float32 that is summed in another order
 # Times that room, for types with fewer bits: 13 fewer in float16 and TF32, and 16 in bfloat16.
 _ROOM: dict[Precision, int] = {"fp32": 1, "tf32": 100, "fp16": 100, "bf16": 500}
+# Dynamic quantization rounds to 255 steps, so a last bit can move a value by a whole step. That
+# moves more values in the next layer, unless the reference is given the same roundings.
+ONE_STEP, QUANTIZED_TOLERANCE = 1 / 255, 5e-2
 
 # A masked logit, such as -10000 or -1e9, would make every other difference look small.
 _MASKED = 5000
@@ -34,6 +37,13 @@ def difference(actual: Array, expected: Array) -> float:
     right = expected[compared].astype(np.float64)
     largest, error = np.abs(right).max(initial=0), np.abs(actual[compared] - right).max(initial=0)
     return float(error / largest) if largest else math.inf if error else 0.0
+
+
+def quantized_difference(actual: Array, expected: Array) -> float:
+    """The largest difference of two uint8 tensors, as a share of that type's range."""
+    if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
+        return math.inf
+    return int(np.abs(actual.astype(int) - expected).max(initial=0)) / 255
 
 
 def tolerance_for(array: Array, tolerance: float = TOLERANCE) -> float:

@@ -16,6 +16,7 @@ class Tolerance(NamedTuple):
 
     fp32: float  # lower precisions get a multiple of it
     least: float = 0.0
+    quantized: float = 0.0  # the least where dynamic quantization may have rounded otherwise
 
     def on(self, placements: Iterable[Placement], float16: bool = False) -> float:
         return max(self.least, widened(self.fp32, placements, float16))

@@ -1,7 +1,8 @@
 """A slow second opinion on a model, for where ONNX Runtime itself is inexact.
 
 Each node runs alone, so no fusion rounds its inputs to integers. Functions that ONNX Runtime
-approximates, and long sums, are computed in float64 and rounded once.
+approximates, and long sums, are computed in float64 and rounded once. Integer products do not
+saturate.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -30,6 +31,11 @@ _IN_FLOAT64 = frozenset(
     | {"ReduceL1", "ReduceL2", "ReduceLogSumExp", "ReduceMean", "ReduceSum", "ReduceSumSquare"}
     | {"InstanceNormalization", "LayerNormalization"}
 )
+
+# With AVX2 and no VNNI, these add pairs of uint8 times int8 in 16 bits, and saturate. If asked, the
+# optimizer makes their weights uint8.
+_SATURATING = {"MatMulInteger", "QGemm", "QLinearConv", "QLinearMatMul"}
+_UNSIGNED_WEIGHTS = {"session.x64quantprecision": "1"}
 
 
 def run(part: Part, placement: Placement, feeds: Mapping[str, Array]) -> tuple[Arrays, Arrays]:
@@ -64,22 +70,24 @@ def _evaluate(
         return [own.evaluate(arguments, attributes, dtype)]
     if node.op_type in _IN_FLOAT64 and not node.domain and inputs[0].dtype.kind == "f":
         wide = [each.astype(np.float64) if each.dtype.kind == "f" else each for each in inputs]
-        alone, feeds = _with_inputs(model, node, wide)
+        alone, feeds = _with_inputs(model, node, wide, fed=len(wide))
         with suppress(Exception), np.errstate(all="ignore"):  # ONNX's evaluator has gaps
             results = ReferenceEvaluator(ir.to_proto(alone)).run(None, feeds)
             return [np.asarray(each, inputs[0].dtype) for each in results]
-    alone, feeds = _with_inputs(model, node, inputs)
-    session = open_session(ir.to_proto(alone).SerializeToString(), optimize=False)
+    saturates = node.op_type in _SATURATING
+    alone, feeds = _with_inputs(model, node, inputs, fed=1 if saturates else len(inputs))
+    proto = ir.to_proto(alone).SerializeToString()
+    session = open_session(proto, optimize=saturates, entries=_UNSIGNED_WEIGHTS)
     return list(session.run(None, feeds))
 
 
 def _with_inputs(
-    model: ir.Model, node: ir.Node, inputs: Sequence[Array]
+    model: ir.Model, node: ir.Node, inputs: Sequence[Array], fed: int
 ) -> tuple[ir.Model, Arrays]:
-    """The node's model and its feeds. Types that cannot be fed, such as int4, become weights."""
+    """The node's model and its feeds. Inputs past the first `fed` become weights, as do int4s."""
     alone, feeds = isolate(model, node), {}
-    for value, array in zip(list(alone.graph.inputs), inputs, strict=True):
-        if array.dtype in CODES:
+    for i, (value, array) in enumerate(zip(list(alone.graph.inputs), inputs, strict=True)):
+        if i < fed and array.dtype in CODES:
             value.dtype, feeds[name_of(value)] = ir.DataType(CODES[array.dtype]), array
         else:
             alone.graph.inputs.remove(value)

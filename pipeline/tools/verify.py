@@ -1,7 +1,9 @@
 """Compares each stage with ONNX Runtime on the same inputs, and results with the unsplit model.
 
 The reference is given the random draws that the stages made, so that what follows from a draw is
-compared too. With `state`, the results are those of several requests in one sequence.
+compared too. It is given their dynamic quantization likewise, since one value that is rounded the
+other way would grow with each layer. With `state`, the results are those of several requests in one
+sequence.
 """
 
 import logging
@@ -22,7 +24,15 @@ from stageline.common.errors import StageError
 from stageline.common.result import Result
 from stageline.pipeline.config.keys import Config
 from stageline.pipeline.core.cores import any_cpu
-from stageline.pipeline.core.difference import TOLERANCE, difference, is_comparable, tolerance_for
+from stageline.pipeline.core.difference import (
+    ONE_STEP,
+    QUANTIZED_TOLERANCE,
+    TOLERANCE,
+    difference,
+    is_comparable,
+    quantized_difference,
+    tolerance_for,
+)
 from stageline.pipeline.core.plan import Part, Plan
 from stageline.pipeline.graph.graph import name_of, reads, writes
 from stageline.pipeline.graph.ir import ir
@@ -66,7 +76,8 @@ def verify(
     """`given` is the user's tolerance."""
     plan = pipeline._engine.plan
     rounding = plan.decoder.rounding if plan.decoder else 0
-    tolerance = Tolerance(TOLERANCE, rounding) if given is None else Tolerance(given)
+    default = Tolerance(TOLERANCE, rounding, QUANTIZED_TOLERANCE)
+    tolerance = default if given is None else Tolerance(given)
     # For each stage, the stage of the reference that has its model whole.
     groups = [[stage] for stage in config.line] if config.bundle else config.groups
     homes = [i for i, group in enumerate(groups) for _ in group]
@@ -110,12 +121,12 @@ def _take_turns(
 
 
 def _unsplit(
-    probe: ProbeProcess, whole: Plan, inputs: Sequence[Array], draws: Sequence[Arrays]
+    probe: ProbeProcess, whole: Plan, inputs: Sequence[Array], known: Sequence[Arrays]
 ) -> Reference:
     @cache
     def reference(task: StageTask) -> Arrays:
         tracer = Tracer(probe, enumerate(inputs))
-        for stage, given in zip(whole.stages, draws, strict=True):
+        for stage, given in zip(whole.stages, known, strict=True):
             tracer.run_stage(stage, any_cpu(), (), given, task)
         outputs = zip(whole.outputs, whole.results, strict=True)
         return {spec.name: tracer.tensors[tensor] for spec, tensor in outputs}
@@ -156,6 +167,9 @@ class _Contents:
         self.draws: list[str] = []  # what its random operators write
         self.watched: list[str] = []  # those, and the inner tensors that its outputs would hide
         self.random: set[str] = set()  # all that depends on a draw
+        self.roundings: list[str] = []  # what dynamic quantization writes
+        self.unrounded: list[str] = []  # what the nodes that it reads from write
+        self.rounded: set[str] = set()  # all that depends on it
         if part.function:
             return
         model = load_model(part.path, ops=part.ops)
@@ -167,6 +181,18 @@ class _Contents:
             hidden = reads(node) if drawn else _decided_on(node, model.specs)
             self.draws += [name_of(value) for value in drawn if value in model.specs]
             self.watched += [name_of(v) for v in [*hidden, *drawn] if v and v in model.specs]
+            if rounds := node.op_type == "DynamicQuantizeLinear":
+                made = writes(source) if (source := reads(node)[0].producer()) else []
+                self.unrounded += [name_of(value) for value in made if value in model.specs]
+                self.roundings += map(name_of, writes(node))
+            if rounds or not self.rounded.isdisjoint(map(name_of, reads(node))):
+                self.rounded.update(map(name_of, writes(node)))
+
+    @property
+    def inner(self) -> list[str]:
+        """All that a trace has to bring out, in running order."""
+        wanted = {*self.watched, *self.unrounded, *self.roundings}
+        return [name for name in self.types if name in wanted]
 
     @property
     def has_float16(self) -> bool:
@@ -185,7 +211,7 @@ class _Check:
         # The sample's shapes settle these, so none of them is empty for want of better values.
         self._shapes = {name for stage in plan.stages for name in stage.part.shapes}
         log.info("running each stage")
-        inner = {i: contents.watched for i, contents in enumerate(self._contents)}
+        inner = {i: contents.inner for i, contents in enumerate(self._contents)}
         self._traces = {each: trace(plan, inputs, inner, each) for each in _unlike_replicas(plan)}
 
     def stages(self) -> tuple[list[Comparison], Comparison | None]:
@@ -195,7 +221,9 @@ class _Check:
         for replica, steps in self._traces.items():
             for stage, step in enumerate(steps):
                 own = self.stage(stage, replica, step)
-                comparisons += [each for each in own if each not in comparisons]
+                shown = {*self._contents[stage].watched, *self._plan.stages[stage].part.outputs}
+                notable = (c for c in own if not c.agrees or c.tensor in map(_original, shown))
+                comparisons += [each for each in notable if each not in comparisons]
                 if not blamed and (wrong := first_wrong(own)):
                     blamed = self.first_wrong_inside(stage, replica, step) or wrong
         return comparisons, blamed
@@ -209,18 +237,30 @@ class _Check:
         placement, draws = stage.replicas[replica % len(stage.replicas)], self._draws(index, step)
         tolerance = self._tolerance.on([placement], contents.has_float16)
 
-        @cache
-        def reference(task: StageTask) -> Arrays:
-            tracer = Tracer(self._probe, zip(stage.reads, step.inputs.values(), strict=True))
-            return tracer.run_stage(stage, any_cpu(), step.outputs, draws, task).outputs
+        def given(known: Collection[str]) -> Reference:
+            @cache
+            def reference(task: StageTask) -> Arrays:
+                tracer = Tracer(self._probe, zip(stage.reads, step.inputs.values(), strict=True))
+                arrays = draws | {name: step.outputs[name] for name in known}
+                return tracer.run_stage(stage, any_cpu(), step.outputs, arrays, task).outputs
 
+            return reference
+
+        # One reference rounds the stage's values, and the other goes on from its roundings.
+        rounding, reference = given(contents.unrounded), given(contents.roundings)
         comparisons = []
-        for name in names or dict.fromkeys([*contents.watched, *step.outputs]):
+        for name in names or dict.fromkeys([*contents.inner, *step.outputs]):
             # The first run, which captures, counts too, unless it made other draws.
             runs = [step.outputs[name]] if draws else [step.outputs[name], step.first[name]]
-            judged = (
-                ("random", tolerance) if name in draws else _judge(runs, reference, name, tolerance)
-            )
+            judged: tuple[float | Gap, float]
+            if name in draws:
+                judged = "random", tolerance
+            elif name not in contents.roundings:
+                judged = _judge(runs, reference, name, tolerance)
+            elif runs[0].dtype.kind == "f":
+                judged = _judge(runs, rounding, name, tolerance)
+            else:
+                judged = quantized_difference(runs[0], rounding(tasks.run)[name]), ONE_STEP
             if judged[0] != "empty" or name not in self._shapes:
                 where = stage.name, str(placement.device), _original(name)
                 comparisons.append(Comparison(*where, *judged))
@@ -242,48 +282,49 @@ class _Check:
     def results(
         self, turns: Sequence[_Turn], whole: Plan, homes: Sequence[int]
     ) -> Iterator[Comparison]:
-        """The running pipeline makes draws of its own, so there the trace stands in for it."""
+        """The running pipeline's draws and roundings are unknown, so the trace stands in there."""
         plan, steps = self._plan, self._traces[0]
         contents = [_Contents(stage.part) for stage in whole.stages]
-        draws: list[Arrays] = [{} for _ in whole.stages]
-        for index, (home, step) in enumerate(zip(homes, steps, strict=True)):
-            for name, array in self._draws(index, step).items():
-                name = name if name in contents[home].types else _original(name)
-                draws[home][name] = array.astype(contents[home].types.get(name, array.dtype))
-        has_float16 = any(each.has_float16 for each in contents)
-        tolerance = self._tolerance.on(plan.placements, has_float16)
-        with_draws = _unsplit(self._probe, whole, self._inputs, draws)
-        random = _random_tensors(whole, contents, draws)
+        draws = _for_whole(contents, homes, [self._draws(*each) for each in enumerate(steps)])
+        own = zip(self._contents, steps, strict=True)
+        roundings = _for_whole(
+            contents, homes, [{n: s.outputs[n] for n in c.roundings} for c, s in own]
+        )
+        given = [drawn | rounded for drawn, rounded in zip(draws, roundings, strict=True)]
+        guided = _unsplit(self._probe, whole, self._inputs, given)
+        tolerance = self._tolerance.on(plan.placements, any(each.has_float16 for each in contents))
+        loose = max(tolerance, self._tolerance.quantized)
+
         places = {spec.name: i for i, spec in enumerate(plan.outputs)}
-        if any(whole.results[places[each.output]] in random for each in plan.state):
-            random |= set(whole.results)  # any later request may depend on the draw
-        traced = {
-            tensor: array
-            for stage, step in zip(plan.stages, steps, strict=True)
-            for tensor, array in zip(stage.writes, step.outputs.values(), strict=False)
-        }
-        drawn = {
-            tensor
-            for stage, own in zip(whole.stages, draws, strict=True)
-            for tensor, name in zip(stage.writes, stage.part.outputs, strict=True)
-            if name in own
-        }
-        names = [spec.name for spec in plan.returned]
-        settled = [name for name in names if whole.results[places[name]] not in random]
-        for name in names:
-            row, i = partial(Comparison, None, None, name), places[name]
-            if name in settled:
+        kept = [whole.results[places[each.output]] for each in plan.state]
+        seeds = [{*own.random, *drawn} for own, drawn in zip(contents, draws, strict=True)]
+        random = _following(whole, seeds, kept)
+        rounded = _following(whole, [each.rounded for each in contents], kept)
+        drawn, traced = _written(whole, draws), _tensors(plan, steps)
+        # Bringing inner tensors out may undo a fusion, and so change a rounding.
+        plain = [
+            _tensors(plan, trace(plan, self._inputs, replica=replica))
+            for replica in (self._traces if rounded and not plan.state else ())
+        ]
+        settled: dict[str, float] = {}
+        for name in (spec.name for spec in plan.returned):
+            row, tensor = partial(Comparison, None, None, name), whole.results[places[name]]
+            ours, last = plan.results[places[name]], turns[-1].result[name]
+            if tensor in random:
+                if tensor not in drawn:
+                    yield row(*_judge([traced[ours]], guided, name, tolerance))
+                alike = (last.dtype, last.ndim) == (traced[ours].dtype, traced[ours].ndim)
+                yield row("random" if alike else math.inf, tolerance)
+            elif tensor in rounded and not plan.state:
+                yield row(*_judge([traced[ours]], guided, name, tolerance))
+                yield row(min(difference(last, each[ours]) for each in plain), loose, "a request")
+            else:
+                settled[name] = loose if tensor in rounded else tolerance
                 for number, (result, _, reference) in enumerate(turns, 1):
                     of = f"request {number}" if plan.state else None
-                    yield row(*_judge([result[name]], reference, name, tolerance), of)
-                continue
-            last, stand_in = turns[-1].result[name], traced[plan.results[i]]
-            if whole.results[i] not in drawn:
-                yield row(*_judge([stand_in], with_draws, name, tolerance))
-            alike = (last.dtype, last.ndim) == (stand_in.dtype, stand_in.ndim)
-            yield row("random" if alike else math.inf, tolerance)
-        if plan.state and settled and not any(_shows_state(turns, n, tolerance) for n in settled):
-            yield Comparison(None, None, settled[0], "constant", tolerance, "all requests")
+                    yield row(*_judge([result[name]], reference, name, settled[name]), of)
+        if plan.state and settled and not any(_shows_state(turns, *n) for n in settled.items()):
+            yield Comparison(None, None, next(iter(settled)), "constant", tolerance, "all requests")
 
     def _draws(self, index: int, step: StageTrace) -> Arrays:
         if not self._plan.stages[index].part.function:
@@ -295,15 +336,44 @@ class _Check:
         }
 
 
-def _random_tensors(
-    whole: Plan, contents: Sequence[_Contents], draws: Sequence[Arrays]
-) -> set[int]:
-    """Those that may depend on a draw."""
-    random: set[int] = set()
-    for stage, own, drawn in zip(whole.stages, contents, draws, strict=True):
-        names = stage.part.outputs if random.intersection(stage.reads) else {*own.random, *drawn}
-        random |= {t for t, n in zip(stage.writes, stage.part.outputs, strict=True) if n in names}
-    return random
+def _written(whole: Plan, names: Sequence[Collection[str]]) -> set[int]:
+    """The tensors that each stage writes under its `names`."""
+    return {
+        tensor
+        for stage, own in zip(whole.stages, names, strict=True)
+        for tensor, name in zip(stage.writes, stage.part.outputs, strict=True)
+        if name in own
+    }
+
+
+def _following(whole: Plan, names: Sequence[Collection[str]], state: Collection[int]) -> set[int]:
+    """Those tensors, and all that later stages, or later requests, may make of them."""
+    found = _written(whole, names)
+    for stage in whole.stages:
+        if found.intersection(stage.reads):
+            found.update(stage.writes)
+    return found | set(whole.results) if found.intersection(state) else found
+
+
+def _tensors(plan: Plan, steps: Sequence[StageTrace]) -> dict[int, Array]:
+    return {
+        tensor: array
+        for stage, step in zip(plan.stages, steps, strict=True)
+        for tensor, array in zip(stage.writes, step.outputs.values(), strict=False)
+    }
+
+
+def _for_whole(
+    contents: Sequence[_Contents], homes: Sequence[int], stages: Sequence[Arrays]
+) -> list[Arrays]:
+    """Some arrays of each stage, under the names and types that they have in the unsplit models."""
+    found: list[Arrays] = [{} for _ in contents]
+    for home, arrays in zip(homes, stages, strict=True):
+        types = contents[home].types
+        for name, array in arrays.items():
+            name = name if name in types else _original(name)
+            found[home][name] = array.astype(types.get(name, array.dtype))
+    return found
 
 
 def _judge(
