@@ -23,8 +23,9 @@ from stageline.pipeline import Pipeline
 from stageline.pipeline.core.plan import Device
 from stageline.pipeline.graph.model import load_model
 from stageline.pipeline.partition.costs import Costs, Speed
-from stageline.pipeline.partition.layouts import DeviceGroup, LayoutSearch, Overheads, Setting
+from stageline.pipeline.partition.layouts import DeviceGroup, Freedom, LayoutSearch
 from stageline.pipeline.partition.network import Network
+from stageline.pipeline.partition.prediction import Overheads, Predictor, Setting
 from stageline.pipeline.tools.load import throughput
 
 # Where a person would cut: after whole blocks or layers, around the middle.
@@ -79,9 +80,8 @@ def search_seconds(nodes: int, folder: Path) -> float:
     costs = Costs(
         model.graph, model.graph.nodes, model.specs, dict.fromkeys(model.specs, 4), speeds
     )
-    assert LayoutSearch(
-        costs, groups, Overheads(4, *[1e-4] * 4), Network(), "throughput"
-    ).best_first()
+    predictor = Predictor(Overheads(4, *[1e-4] * 4), Network(), "throughput")
+    assert LayoutSearch(costs, [Freedom(dict(enumerate(groups)))], predictor).best_first()
     return time.monotonic() - started
 
 

@@ -230,16 +230,37 @@ class Lower(StrEnum):
     tf32 = "tf32"
 
 
-@app.command(epilog=_examples("plan model.onnx --devices cuda,cpu,cpu --shape data=1x3x224x224"))
+@app.command(
+    epilog=_examples(
+        "plan model.onnx --devices cuda,cpu,cpu --shape data=1x3x224x224",
+        "plan pipeline.yaml --goal latency -o fast.yaml",
+    )
+)
 def plan(
-    model: Annotated[str, typer.Argument(help="An ONNX file, or hf://OWNER/REPOSITORY/FILE.")],
-    devices: Annotated[
+    source: Annotated[
         str,
-        typer.Option(metavar="LIST", help="One for each worker allowed: cuda,cpu,cpu@HOST:PORT."),
+        typer.Argument(
+            metavar="MODEL|CONFIG",
+            help="An ONNX file, hf://OWNER/REPOSITORY/FILE, or a YAML file whose keys are to stay.",
+        ),
     ],
+    devices: Annotated[
+        str | None,
+        typer.Option(
+            metavar="LIST",
+            help="One for each worker allowed: cuda,cpu,cpu@HOST:PORT. Default: this machine's.",
+        ),
+    ] = None,
     output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="FILE", help="Gets the best layout.")
-    ] = Path("pipeline.yaml"),
+        Path | None,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="Gets the best layout. Default: pipeline.yaml, or for NAME.yaml, "
+            "NAME.planned.yaml beside it.",
+        ),
+    ] = None,
     shape: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME=SIZES", help="An input's typical shape: data=1x3x224x224."),
@@ -269,14 +290,13 @@ def plan(
     ] = False,
     json: Json = False,
 ) -> None:
-    """Measure a model on some devices, run the best layouts, and write the winner."""
+    """Measure a model or a pipeline, run the best layouts, and write the winner."""
     from stageline.cli import plan
 
-    workers = plan.parse_workers(devices, memory, token_file, ca)
     lower: list[Literal["bf16", "fp16", "tf32"]] = [each.value for each in allow or ()]
     limits = {"max_context": max_context, "max_sequences": max_sequences}
-    given = plan.parse_sizes(shape or [], sample, limits)
-    plan.main(model, workers, given, goal.value, lower, output, html, json, force)
+    flags = plan.parse_flags(shape or [], sample, limits, token_file, ca)
+    plan.main(source, devices, memory, flags, goal.value, lower, output, html, json, force)
 
 
 @app.command(epilog=_examples("verify pipeline.yaml --sample a.npz"))

@@ -1,57 +1,55 @@
 """`stageline plan`."""
 
-import os
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import chain, permutations
+from itertools import chain
 from pathlib import Path
-from typing import Any
 
-import yaml
 from pydantic import TypeAdapter
 
+from stageline.cli.findings import Findings
 from stageline.cli.outfile import check_outputs, write_output
-from stageline.cli.page import Ranking, render_page
+from stageline.cli.page import render_page
+from stageline.cli.planfile import SUFFIXES, Flags, is_config, read_config, settle_inputs
 from stageline.cli.stamp import HTML, YAML, check_unedited, stamped
 from stageline.cli.target import started
-from stageline.cli.terminal import duration, out, parsed, print_json, table, working
+from stageline.cli.terminal import out, parsed, print_json, working
 from stageline.common.errors import ConfigError
-from stageline.pipeline.config.configure import configure
-from stageline.pipeline.config.keys import Size
+from stageline.pipeline.config.keys import Config, Size
+from stageline.pipeline.config.sources import config_files
 from stageline.pipeline.config.values import parse_device, parse_named_shape, parse_tcp_address
 from stageline.pipeline.core.backends import Precision
-from stageline.pipeline.core.hub import is_url
 from stageline.pipeline.core.plan import Device, Host
-from stageline.pipeline.graph.datafile import model_files
-from stageline.pipeline.partition.layouts import Goal
-from stageline.pipeline.partition.network import Ends
-from stageline.pipeline.planner.cutting import show_bytes
-from stageline.pipeline.tools.candidates import DeviceSlot, Layouts, find_layouts
+from stageline.pipeline.partition.prediction import Goal
+from stageline.pipeline.tools.candidates import find_layouts
+from stageline.pipeline.tools.pools import DeviceSlot, default_devices
 from stageline.pipeline.tools.profile import take_profile
-from stageline.pipeline.tools.subject import Sizes, read_subject
-from stageline.pipeline.tools.trial import Candidate, Trial
-from stageline.pipeline.tools.workload import Answers
+from stageline.pipeline.tools.subject import read_subject
+from stageline.pipeline.tools.trial import Trial
 
-_COLUMNS = "Predicted", "Measured", "Memory", "Resident"
 _PROFILE_SECONDS = 2
 
 
 def main(
     source: str,
-    workers: Sequence[DeviceSlot],
-    sizes: Sizes,
+    devices: str | None,
+    memory: str | None,
+    flags: Flags,
     goal: Goal,
     lower: Sequence[Precision],
-    output: Path,
+    output: Path | None,
     html: Path | None,
     as_json: bool,
     force: bool,
 ) -> None:
-    if output.suffix not in (".yaml", ".yml"):
+    file = Path(source) if is_config(source) else None
+    output = output or (file.with_suffix(".planned.yaml") if file else Path("pipeline.yaml"))
+    if output.suffix not in SUFFIXES:
         raise ConfigError(f"cannot write {output}; give -o a .yaml file")
-    hosts = [each.device.site for each in workers if isinstance(each.device.site, Host)]
-    access = [file for host in hosts for file in (host.token_file, host.ca)]
-    read = chain([sizes.sample_file, *access], (each.path for each in model_files(source)))
+    config = read_config(source, flags)
+    slots = _parse_slots(devices, memory, config, flags)
+    read = chain([file, flags.token_file, flags.ca], config_files(config))
     check_outputs([("-o", output), ("--html", html)], read)
     for path, comment in (output, YAML), (html, HTML):
         if path and not force:
@@ -63,17 +61,17 @@ def main(
         write_output(path, stamped(text, comment))
 
     with working("reading the model"):
-        subject = read_subject(source, sizes, len(workers), goal)
-        layouts = find_layouts(subject, workers, goal, lower)
-        candidates = Trial(subject, goal, layouts).run()
+        logging.getLogger("stageline").handlers[-1].addFilter(_Once())
+        subject = read_subject(config if file else settle_inputs(config), len(slots), goal)
+        shortlist = find_layouts(subject, slots, goal, lower)
+        winner, *_ = candidates = Trial(subject, goal).rank(shortlist)
 
-    report = _Findings(candidates, goal, layouts, subject.answers)
+    report = Findings(subject, goal, shortlist, candidates)
     write(output, report.as_yaml(output.parent), YAML)
     if html:
-        config = configure(output)
-        with started(config) as pipeline, working("profiling the winner"):
-            workload = subject.workload(candidates[0].layout.setting.batch)
-            profile = take_profile(pipeline, config, workload, _PROFILE_SECONDS)
+        with started(winner.config) as pipeline, working("profiling the winner"):
+            workload = subject.workload(winner.proposal.batch)
+            profile = take_profile(pipeline, winner.config, workload, _PROFILE_SECONDS)
         write(html, render_page(profile, report.ranking()), HTML)
     if as_json:
         print_json(report.as_json() | {"written": str(output)})
@@ -84,28 +82,34 @@ def main(
             out.print(f"Wrote {html}. Open it in a browser.", soft_wrap=True)
 
 
-def parse_sizes(
-    shapes: Sequence[str], sample_file: Path | None, limits: Mapping[str, int | None]
-) -> Sizes:
+def parse_flags(
+    shapes: Sequence[str],
+    sample_file: Path | None,
+    limits: Mapping[str, int | None],
+    token_file: Path | None,
+    ca: Path | None,
+) -> Flags:
     named = dict(parsed("--shape", each, parse_named_shape) for each in shapes)
-    return Sizes(named, sample_file, {k: v for k, v in limits.items() if v is not None})
+    generate = {key: limit for key, limit in limits.items() if limit is not None}
+    return Flags(named, sample_file, generate, token_file, ca)
 
 
-def parse_workers(
-    devices: str, memory: str | None, token_file: Path | None, ca: Path | None
+def _parse_slots(
+    devices: str | None, memory: str | None, config: Config, flags: Flags
 ) -> list[DeviceSlot]:
+    access = config.workers or flags
+
     def parse(text: str) -> Device:
         device, at, address = text.partition("@")
         if not at:
             return parse_device(device)
-        if not token_file:
+        if not access.token_file:
             raise ValueError("a device at a worker needs --token-file")
-        return replace(
-            parse_device(device), site=Host(str(parse_tcp_address(address)), token_file, ca)
-        )
+        files = access.token_file.absolute(), access.ca and access.ca.absolute()
+        return replace(parse_device(device), site=Host(str(parse_tcp_address(address)), *files))
 
     try:
-        listed = list(map(parse, devices.split(",")))
+        listed = default_devices() if devices is None else list(map(parse, devices.split(",")))
     except ValueError as error:
         raise ConfigError(f"--devices: {str(error).partition(', and put')[0]}") from error
     if memory is None:
@@ -120,127 +124,13 @@ def parse_workers(
         ) from error
 
 
-class _Findings:
-    """The outcome of a trial, as a table, as JSON and as a configuration."""
+class _Once(logging.Filter):
+    """A filter for repeated warnings, of which each layout that starts would give the same."""
 
-    def __init__(
-        self,
-        candidates: Sequence[Candidate],
-        goal: Goal,
-        layouts: Layouts,
-        answers: Answers | None,
-    ) -> None:
-        self._candidates, self._goal = candidates, goal
-        self._bound, self._network = layouts.lower_bound, layouts.network
-        self._winner, self._answers = candidates[0], answers
+    def __init__(self) -> None:
+        self._seen: set[str] = set()
 
-    def as_json(self) -> dict[str, Any]:
-        layouts = [
-            {
-                "layout": _name(candidate),
-                "plain": candidate.layout.is_plain,
-                "config": candidate.keys,
-                "predicted": candidate.layout.seconds,
-                "measured": None if candidate.failure else candidate.seconds,
-                "predicted_memory": round(candidate.layout.memory),
-                "resident_memory": candidate.resident,
-                "failure": candidate.failure or None,
-            }
-            for candidate in self._candidates
-        ]
-        links = [
-            {
-                "from": ends[0] and str(ends[0]),
-                "to": ends[1] and str(ends[1]),
-                "relayed": ends not in self._network.links,
-                "delay": self._network.latency(ends, 0.0),
-                "bytes_per_second": 1 / self._network.period(ends, 1.0),
-            }
-            for ends in permutations(dict.fromkeys(chain(*self._network.links)), 2)
-        ]
-        return {"goal": self._goal, "lower_bound": self._bound, "layouts": layouts, "links": links}
-
-    def ranking(self) -> Ranking:
-        rows, left_out = [], []
-        for candidate in self._candidates:
-            if candidate.failure:
-                left_out.append(f"Left out {_name(candidate)}: {candidate.failure}")
-            else:
-                speeds = map(self._speed, (candidate.layout.seconds, candidate.seconds))
-                memory = map(show_bytes, (candidate.layout.memory, candidate.resident))
-                rows.append([_name(candidate), *speeds, *memory])
-        hops = dict.fromkeys(ends for each in self._candidates for ends in each.layout.hops)
-        links = map(self._link, filter(self._network.route, hops))
-        return Ranking(_COLUMNS, rows, [*links, *left_out, *self._conclusions()])
-
-    def show(self) -> None:
-        columns, (winner, *others), notes = self.ranking()
-        rows = table("Layout", numbers=columns)
-        rows.add_row(*winner, style="bold")
-        for row in others:
-            rows.add_row(*row)
-        out.print(rows)
-        for line in notes:
-            out.print(line)
-
-    def as_yaml(self, folder: Path) -> str:
-        """Paths become relative to `folder`, as the file will be read."""
-        keys = dict(self._winner.keys)
-        for key in {"model", "sample"} & keys.keys():
-            if not is_url(keys[key]):
-                keys[key] = os.path.relpath(keys[key], folder.resolve())
-        if access := keys.get("workers"):
-            keys["workers"] = {k: os.path.relpath(v, folder.resolve()) for k, v in access.items()}
-        stages = keys.pop("stages")
-        text = "".join(f"# {line}\n" for line in self._conclusions()) + _dump(keys) + "stages:\n"
-        for stage_keys, stage in zip(stages, self._winner.layout.stages, strict=True):
-            size = show_bytes(stage.memory)
-            text += f"# {len(stage.nodes)} nodes, about {size} in each worker\n"
-            text += _dump([stage_keys])
-        return text
-
-    def _conclusions(self) -> list[str]:
-        winner = self._winner
-        times = winner.layout.seconds, winner.seconds, self._bound
-        predicted, measured, bound = map(self._speed, times)
-        lines = [
-            f"Best for {self._goal}: {_name(winner)}.",
-            f"Predicted {predicted} and measured {measured}, which is "
-            f"{self._bound / winner.seconds:.0%} as fast as the bound of {bound}.",
-        ]
-        if answers := self._answers:
-            what = f"Tokens a second {answers.fullness}"
-            what = "Times between the tokens of one sequence" if self._goal == "latency" else what
-            lines.append(f"{what}: {answers}. Memory counts a full cache.")
-        if len(winner.layout.stages) == 1:
-            lines.append("Splitting does not pay here, so this is one stage.")
-        return lines
-
-    def _link(self, ends: Ends) -> str:
-        origin, target = (site or "here" for site in ends)
-        delay, rate = self._network.latency(ends, 0.0), 1 / self._network.period(ends, 1.0)
-        how = "" if ends in self._network.links else ", relayed"
-        return f"From {origin} to {target}: {duration(delay)}, {show_bytes(rate)}/s{how}."
-
-    def _speed(self, seconds: float) -> str:
-        return duration(seconds) if self._goal == "latency" else f"{1 / seconds:,.1f}/s"
-
-
-def _name(candidate: Candidate) -> str:
-    """Such as "cuda:0 > 2 x cpu, 4 threads, batch 16"."""
-    stages = [
-        " + ".join(
-            f"{stage.devices.count(each)} x {each}".removeprefix("1 x ")
-            + f"@{each.site}" * bool(each.site)
-            for each in dict.fromkeys(stage.devices)
-        )
-        for stage in candidate.layout.stages
-    ]
-    threads, batch = candidate.layout.setting
-    notes = [f"{threads} threads"] * (threads > 1) + [f"batch {batch}"] * (batch > 1)
-    notes += sorted({each["precision"] for each in candidate.keys["stages"] if "precision" in each})
-    return ", ".join([" > ".join(stages), *notes])
-
-
-def _dump(data: object) -> str:
-    return yaml.safe_dump(data, default_flow_style=None, sort_keys=False, allow_unicode=True)
+    def filter(self, record: logging.LogRecord) -> bool:
+        known = (message := record.getMessage()) in self._seen
+        self._seen.add(message)
+        return record.levelno < logging.WARNING or not known

@@ -51,7 +51,7 @@ class Costs:
         self._nodes = [position[node] for node in row]
         weights = [graph.weights_of([node]) for node in row]
         amounts = [np.ones(len(row)), np.array([sum(each.values()) for each in weights])]
-        amounts += [np.nan_to_num(self._of_row(speed), posinf=0) for speed in speeds]
+        amounts += [np.nan_to_num(self.of_row(speed), posinf=0) for speed in speeds]
         shares = np.sum([each / each.sum() for each in amounts if each.any()], axis=0)
         self.places = Places.find(graph, row, typed, kept).thinned(shares, MAX_PLACES)
 
@@ -73,7 +73,7 @@ class Costs:
 
     def seconds(self, speed: Speed, batch: int = 1, memory: float = math.inf) -> Floats:
         """Infinite for a run that is empty, exceeds `memory`, or that the device cannot run."""
-        times = self._of_row(speed)
+        times = self.of_row(speed)
         total, refused = (
             self._between(each) for each in (np.nan_to_num(times, posinf=0), np.isinf(times))
         )
@@ -85,7 +85,7 @@ class Costs:
         """The weights, what sequences keep, and the most that other tensors take at one time."""
         return np.asarray(self.weights + self._held + self._live * batch)
 
-    def _of_row(self, speed: Speed) -> Floats:
+    def of_row(self, speed: Speed) -> Floats:
         return np.asarray(speed.seconds, float)[self._nodes]
 
     def _between(self, amounts: Floats) -> Floats:

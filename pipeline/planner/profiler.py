@@ -115,9 +115,10 @@ class NodeProfiler:
 
         A chunk that the device refuses is halved until the nodes to blame stand alone.
         """
-        inputs = {
-            n: np.concatenate([a] * batch) if batch > 1 else a for n, a in self._sample.items()
-        }
+        inputs = dict(self._sample)
+        for spec in self._model.inputs if batch > 1 else ():
+            if spec.has_rows(array := inputs[spec.name]):
+                inputs[spec.name] = np.concatenate([array] * batch)
         tracer, pending = Tracer(self._probe, inputs.items()), self._chunks()
         while pending:
             nodes = pending.pop(0)

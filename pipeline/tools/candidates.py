@@ -1,188 +1,124 @@
-"""Measures a model on some devices, and finds the layouts that are worth running for real."""
+"""Finds the layouts of a whole pipeline that are worth running for real."""
 
 import logging
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
 from itertools import permutations
 from typing import NamedTuple
 
 from stageline.common.errors import ConfigError
 from stageline.pipeline.core.backends import Precision
-from stageline.pipeline.core.plan import CPU, Device, Site
-from stageline.pipeline.graph.coupling.finding import Rows
-from stageline.pipeline.graph.model import Model
-from stageline.pipeline.partition.costs import Costs, Speed
-from stageline.pipeline.partition.layouts import (
-    DeviceGroup,
-    Goal,
-    Layout,
-    LayoutSearch,
-    Overheads,
-    Setting,
-)
+from stageline.pipeline.graph.graph import all_reads
+from stageline.pipeline.partition.arrangement import Arranger
 from stageline.pipeline.partition.network import Network
-from stageline.pipeline.planner.coupling import judge_model
-from stageline.pipeline.planner.cutting import least_memory
+from stageline.pipeline.partition.prediction import Goal, Layout, Predictor
 from stageline.pipeline.planner.devices import Machines
 from stageline.pipeline.planner.network import measure_network
-from stageline.pipeline.planner.placing import memory_share, place_alone
-from stageline.pipeline.planner.profiler import NodeProfiler
 from stageline.pipeline.probe.process import ProbeProcess
-from stageline.pipeline.probe.tasks import Arrays
-from stageline.pipeline.stages.stage import DeviceInfo
+from stageline.pipeline.tools.options import ModelPieces, Piece, Terms, function_piece
 from stageline.pipeline.tools.overheads import measure_overheads
+from stageline.pipeline.tools.pools import MAX_WORKERS, DeviceSlot
+from stageline.pipeline.tools.proposal import Proposal
 from stageline.pipeline.tools.subject import Subject
 
-MAX_WORKERS = 16
-BATCHES = (4, 16, 64)
-
-Measure = Callable[[Precision, int, int], Speed]  # one device, by threads and batch size
-
-_LONGEST_BATCH = 0.5  # seconds; a larger batch would cost more latency than it could be worth
-_WORTH_A_LARGER_BATCH = 1.2  # the gain in speed that has to make up for its latency
-_WORTH_A_LOWER_PRECISION = 1.1
+_FAVOURITES = 3
 
 log = logging.getLogger(__name__)
 
 
-class DeviceSlot(NamedTuple):
-    """One entry of the list of devices: room for one worker there."""
+class Shortlist(NamedTuple):
+    """What the cost model recommends, before any layout runs."""
 
-    device: Device
-    memory: int | None = None
-
-
-class Layouts(NamedTuple):
-    """What the cost model predicts, before any layout runs."""
-
-    best_first: list[Layout]
-    plain: list[Layout]
+    proposals: list[Proposal]
+    unbatched: list[Proposal]  # for when batching that `plan` has added is refused
+    plain: list[Proposal]  # these are in both
     lower_bound: float
-    precisions: dict[Device, Precision]
     network: Network
 
 
 def find_layouts(
-    subject: Subject,
-    workers: Sequence[DeviceSlot],
-    goal: Goal,
-    lower: Sequence[Precision],
-) -> Layouts:
+    subject: Subject, slots: Sequence[DeviceSlot], goal: Goal, lower: Sequence[Precision]
+) -> Shortlist:
     """`lower` are the precisions that may be used besides fp32."""
-    if len(workers) > MAX_WORKERS:
-        raise ConfigError(f"{len(workers)} devices are too many to search; give {MAX_WORKERS}")
-    model, sample = subject.model, subject.sample
-    machines, listed = Machines(), [worker.device for worker in workers]
-    alike: dict[tuple[DeviceInfo, float, Site | None], list[Device]] = {}
-    for device, limit in workers:
-        info = machines.info(device)
-        memory = limit or memory_share(device, info, listed)
-        alike.setdefault((info, memory, device.site), []).append(device)
-
-    def measure(device: Device, precision: Precision, threads: int, batch: int) -> Speed:
-        """Threads are searched only for this machine's CPU. Other workers get their default."""
-        placement = place_alone(machines, device, threads if device == CPU else None, precision)
-        return profiler.speed(placement, machines.info(device), batch)
-
+    if len(slots) > MAX_WORKERS:
+        raise ConfigError(f"{len(slots)} devices are too many to search; give {MAX_WORKERS}")
+    machines = Machines()
+    placed = (each for unit in subject.units for stage in unit.stages for each in stage.replicas)
+    devices = [*(slot.device for slot in slots), *(each.device for each in placed)]
+    room = {device: machines.info(device).memory for device in devices}
     overheads = measure_overheads()
-    network = measure_network(permutations([None, *(device.site for device in listed)], 2))
-    threads = {1, *(max(1, overheads.cores // count) for count in range(1, listed.count(CPU) + 1))}
-    may_batch = goal == "throughput" and not subject.cache and _can_batch(model, sample)
-    batches = BATCHES if may_batch else ()
-    groups, precisions = [], dict[Device, Precision]()
-    with ProbeProcess() as probe:
-        profiler = NodeProfiler(probe, model, sample, min(memory for _, memory, _ in alike))
-        for (_, memory, _), devices in alike.items():
-            on_device = partial(measure, devices[0])
-            allowed = [each for each in lower if each in devices[0].backend.precisions]
-            precision = _best_precision(on_device, allowed)
-            speeds = _speeds(on_device, precision, sorted(threads), batches)
-            groups.append(DeviceGroup(tuple(devices), memory, speeds))
-            precisions |= dict.fromkeys(devices, precision)
-        sizes = profiler.sizes()
+    network = measure_network(permutations([None, *dict.fromkeys(d.site for d in room)], 2))
+    terms = Terms(subject.config, slots, lower, machines, Predictor(overheads, network, goal))
+    divisions = [
+        (pieces, Arranger(_sources(subject, pieces), terms.predictor, room))
+        for pieces in _divide(subject, terms)
+    ]
 
-    unbatched = [group.speeds[Setting(1, 1)] for group in groups]
-    costs = Costs(model.graph, model.graph.nodes, model.specs, sizes, unbatched, subject.cache)
+    def rank(options: Callable[[Piece], Sequence[Layout]], among: slice) -> list[Proposal]:
+        found = (
+            Proposal(subject.config, pieces, arranger.sources, layouts, seconds / subject.results)
+            for pieces, arranger in divisions[among]
+            for layouts, seconds in arranger.arrange([*map(options, pieces)])
+        )
+        return sorted(found, key=lambda proposal: proposal.seconds)
+
+    def shortlist(options: Callable[[Piece], Sequence[Layout]]) -> list[Proposal]:
+        """The favourites and the plain ones. The best split and branches may be underrated."""
+        in_line, branched = rank(options, slice(1)), rank(options, slice(1, None))
+        split = [each for each in in_line if each.is_split]
+        best = sorted([*in_line, *branched], key=lambda proposal: proposal.seconds)
+        return [*dict.fromkeys([*best[:_FAVOURITES], *split[:1], *branched[:1], *plain])]
+
     log.info("searching")
-    search = LayoutSearch(costs, groups, overheads, network, goal)
-    best_first, plain = (
-        [replace(layout, seconds=layout.seconds / subject.results) for layout in layouts]
-        for layouts in (search.best_first(), search.plain())
+    plain = [*rank(lambda piece: piece.plain, slice(1)), *rank(_as_written, slice(1))]
+    if not (proposals := shortlist(lambda piece: piece.best_first)):
+        raise ConfigError("the models do not fit in the devices' memory together; add devices")
+    bound = min(
+        arranger.lower_bound([p.best_first for p in pieces], [p.lower_bound for p in pieces])
+        for pieces, arranger in divisions
     )
-    if not best_first:
-        raise _impossible(costs, groups, overheads, network, bool(subject.cache))
-    return Layouts(best_first, plain, search.lower_bound() / subject.results, precisions, network)
+    return Shortlist(proposals, shortlist(_unbatched), plain, bound / subject.results, network)
 
 
-def _can_batch(model: Model, sample: Arrays) -> bool:
-    """Nobody asked for batching here, so only a graph that leaves no doubt gets it."""
-    if not sample or not all(spec.has_rows(sample[spec.name]) for spec in model.inputs):
-        return False
-    found = judge_model(
-        model.path, sample, BATCHES[-1] * max(map(len, sample.values())), model.inputs
-    )
-    if found.rows != Rows.INDEPENDENT:
-        log.warning("planning without batching, since %s", found.reason)
-    return found.rows == Rows.INDEPENDENT
+def _divide(subject: Subject, terms: Terms) -> Iterator[tuple[Piece, ...]]:
+    """The pipeline's pieces as it is written, and then with those of one in branches."""
+    config, pieces, branches = subject.config, list[Piece](), []
+    may_fork = terms.predictor.goal == "latency" and not (config.generate or config.rebalance)
+    with ProbeProcess(config.load_timeout) as probe:
+        for unit in subject.units:
+            if not unit.model:
+                pieces.append(function_piece(unit, terms, probe))
+                continue
+            model = ModelPieces(unit, terms, probe)
+            for piece in model.in_line():
+                forks = model.in_branches(piece) if may_fork else ()
+                branches += [(len(pieces), parts) for parts in forks]
+                pieces.append(piece)
+    yield tuple(pieces)
+    for i, parts in branches:
+        if all(part.best_first for part in parts):
+            yield *pieces[:i], *parts, *pieces[i + 1 :]
 
 
-def _best_precision(measure: Measure, lower: Sequence[Precision]) -> Precision:
-    seconds: dict[Precision, float] = {"fp32": _total(measure("fp32", 1, 1))}
-    for precision in lower:
-        try:
-            speed = measure(precision, 1, 1)
-        except ConfigError as error:  # the processor lacks it, for one
-            log.warning("planning without it: %s", error.__cause__ or error)
-            continue
-        if all(map(math.isfinite, speed.seconds)):
-            seconds.setdefault(precision, _total(speed) * _WORTH_A_LOWER_PRECISION)
-    return min(seconds, key=seconds.__getitem__)
+def _sources(subject: Subject, pieces: Sequence[Piece]) -> tuple[frozenset[int], ...]:
+    """For each piece, those that it has to wait for."""
+    sources = []
+    for i, piece in enumerate(pieces):
+        units = [subject.units[each] for each in piece.unit.sources]
+        writers = {value.producer() for value in all_reads(piece.row)}
+        earlier = enumerate(pieces[:i])
+        sources.append(frozenset(j for j, p in earlier if p.unit in units or writers & {*p.row}))
+    return tuple(sources)
 
 
-def _speeds(
-    measure: Measure, precision: Precision, thread_counts: Sequence[int], batches: Sequence[int]
-) -> dict[Setting, Speed]:
-    """Batches grow for as long as that pays."""
-    speeds = {}
-    for threads in thread_counts:
-        speed = speeds[Setting(threads, 1)] = measure(precision, threads, 1)
-        each = _total(speed)
-        for batch in batches:
-            if each * batch > _LONGEST_BATCH:
-                break
-            try:
-                speed = measure(precision, threads, batch)
-            except ConfigError:  # its first axis is not a batch, or the device is out of memory
-                break
-            if _total(speed) / batch * _WORTH_A_LARGER_BATCH > each:
-                break
-            speeds[Setting(threads, batch)], each = speed, _total(speed) / batch
-    return speeds
+def _as_written(piece: Piece) -> list[Layout]:
+    """The one nearest to what a start would choose, if the devices allow that."""
+    devices = [tuple(each.device for each in stage.replicas) for stage in piece.stages]
+    threads = max(each.threads for stage in piece.stages for each in stage.replicas)
+    same = [e for e in _unbatched(piece) if [stage.devices for stage in e.stages] == devices]
+    return sorted(same, key=lambda each: abs(each.setting.threads - threads))[:1]
 
 
-def _total(speed: Speed) -> float:
-    return sum(filter(math.isfinite, speed.seconds))
-
-
-def _impossible(
-    costs: Costs,
-    groups: Sequence[DeviceGroup],
-    overheads: Overheads,
-    network: Network,
-    has_cache: bool,
-) -> ConfigError:
-    roomy = [replace(group, memory=math.inf) for group in groups]
-    layouts = LayoutSearch(costs, roomy, overheads, network, "throughput").best_first()
-    if not layouts:
-        refusal = next(s.refusal for group in groups for s in group.speeds.values() if s.refusal)
-        return ConfigError(f"these devices cannot run every node; add cpu to them ({refusal})")
-    by_device = {device: group for group in groups for device in group.devices}
-    longest = max(layouts, key=lambda layout: len(layout.stages))
-    speeds = [by_device[stage.devices[0]].speeds[Setting(1, 1)] for stage in longest.stages]
-    enough = least_memory(costs, list(map(costs.seconds, speeds)))
-    less = "lower --max-context or --max-sequences, " * has_cache
-    return ConfigError(
-        f"no layout fits the memory; {less}give each device {enough}, or add devices"
-    )
+def _unbatched(piece: Piece) -> list[Layout]:
+    """With no larger batches than are written."""
+    least = min((layout.setting.batch for layout in piece.best_first), default=1)
+    return [layout for layout in piece.best_first if layout.setting.batch == least]

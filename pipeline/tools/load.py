@@ -2,7 +2,8 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
@@ -26,16 +27,19 @@ def enough_for(workers: int) -> int:
     return 3 * workers + 1
 
 
-def throughput(pipeline: Calls, request: Inputs, seconds: float, batch: int = 1) -> float:
+def throughput(
+    pipeline: Calls, request: Inputs, seconds: float, batch: int = 1, others: Sequence[Inputs] = ()
+) -> float:
     """Requests per second, with the pipeline full: filling and draining it are not counted."""
     workers = count_workers(pipeline)
     window, wave = batch * enough_for(workers), batch * workers
     done: list[float] = []
 
     def requests() -> Iterator[Inputs]:
-        yield from [request] * window  # two whole waves are left to compare, however slow they are
+        turns = cycle([request, *others])
+        yield from islice(turns, window)  # two whole waves are left to compare, however slow
         while len(done) <= wave or done[-1] < done[wave] + seconds:
-            yield request
+            yield next(turns)
 
     for _ in pipeline.stream(requests(), max_in_flight=window):
         done.append(time.monotonic())

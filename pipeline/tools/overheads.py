@@ -11,7 +11,7 @@ import onnx
 
 from stageline.pipeline.core.cache import cached
 from stageline.pipeline.core.cores import cpu_quota, usable_cores
-from stageline.pipeline.partition.layouts import Overheads
+from stageline.pipeline.partition.prediction import Overheads
 from stageline.pipeline.pipeline import Pipeline
 from stageline.pipeline.stages import cpu
 from stageline.pipeline.tools.load import latencies, stage_totals, throughput
@@ -23,8 +23,12 @@ _BATCH = 32
 log = logging.getLogger(__name__)
 
 
+def count_cores() -> int:
+    return max(1, int(min(len(usable_cores()), cpu_quota())))
+
+
 def measure_overheads() -> Overheads:
-    cores = max(1, int(min(len(usable_cores()), cpu_quota())))
+    cores = count_cores()
     return Overheads(*cached(("overheads", cpu.probe(), cores), lambda: _measure(cores)))
 
 

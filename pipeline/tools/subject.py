@@ -1,88 +1,152 @@
-"""What `plan` lays out: a model that takes requests, or a language model that writes answers."""
+"""What `plan` lays out: a configuration's models and functions, and the work to measure them on."""
 
-from collections.abc import Mapping, Sequence
+import logging
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from stageline.common.arrays import Shape
+import numpy as np
+
+from stageline.common.arrays import Array
 from stageline.common.errors import ConfigError
-from stageline.pipeline.config.configure import configure
-from stageline.pipeline.graph.decoder import find_decoder, fitted
+from stageline.pipeline.config.keys import Config, StageConfig
+from stageline.pipeline.core.plan import Part, Plan
+from stageline.pipeline.core.topology import Topology
+from stageline.pipeline.graph.decoder import fitted
 from stageline.pipeline.graph.decoding import for_decoding
 from stageline.pipeline.graph.model import Model, load_model
 from stageline.pipeline.partition.kept import Kept, find_cache
-from stageline.pipeline.partition.layouts import Goal
-from stageline.pipeline.planner.language import describe_decoder
-from stageline.pipeline.planner.sample import Sampler, decoding_step
+from stageline.pipeline.partition.prediction import Goal
+from stageline.pipeline.planner.placing import Placed, place
+from stageline.pipeline.planner.planner import make_reference
+from stageline.pipeline.planner.sample import decoding_step, sample_of
+from stageline.pipeline.probe.process import ProbeProcess
 from stageline.pipeline.probe.tasks import Arrays
-from stageline.pipeline.tools.workload import Answers, Requests, Workload
+from stageline.pipeline.probe.trace import StageTrace, Tracer
+from stageline.pipeline.tools.load import enough_for
+from stageline.pipeline.tools.workload import Answers, Requests, Sequences, Workload
 
 _PROMPT_TOKENS, _ANSWER_TOKENS = 8, 32  # as in `bench`, one to four, but short enough for turns
 
+log = logging.getLogger(__name__)
 
-class Sizes(NamedTuple):
-    """What the user has said of the work to come."""
 
-    shapes: Mapping[str, Shape]
-    sample_file: Path | None
-    generate: Mapping[str, int]  # keys of that section
+@dataclass(frozen=True, eq=False)
+class Unit:
+    """A whole model or a function, with the stages that the configuration gives it."""
+
+    stages: Sequence[Placed]  # as they would be placed without `plan`
+    part: Part
+    model: Model | None  # as it will be cut
+    sample: Arrays  # its inputs, for one run
+    sources: Sequence[int] = ()  # the units whose outputs it reads
+    in_order: bool = False  # requests have to pass it in the order of their admission
+    cache: Sequence[Kept] = ()
+
+    @property
+    def batched(self) -> list[str]:
+        """The inputs that have rows."""
+        specs = {spec.name: spec for spec in self.model.inputs} if self.model else {}
+        inputs = self.sample.items()
+        return [n for n, a in inputs if (specs[n].has_rows(a) if n in specs else a.ndim)]
+
+    @property
+    def rows(self) -> int:
+        """Of one request."""
+        return len(self.sample[self.batched[0]]) if self.batched else 0
 
 
 class Subject(NamedTuple):
-    """A model as it will be cut, and the work on which its layouts are measured."""
+    """A configuration in which `plan` fills in what is open."""
 
-    model: Model
-    sample: Arrays  # for one run
-    keys: Mapping[str, Any]  # that the configurations of all its layouts share
+    config: Config
+    plan: Plan  # with a stage for each unit; its files are gone
+    units: Sequence[Unit]
+    load: Workload
     results: int = 1  # of one run: a request's, or a token for each sequence of a group
-    cache: Sequence[Kept] = ()
-    answers: Answers | None = None
 
     def workload(self, batch: int) -> Workload:
-        return self.answers or Requests(self.sample, batch)
+        return replace(self.load, batch=batch) if isinstance(self.load, Requests) else self.load
 
 
-def read_subject(source: str, sizes: Sizes, workers: int, goal: Goal) -> Subject:
-    """Whoever gives a decoder's inputs means to drive it by hand, like any other model."""
-    model, by_hand = load_model(source), sizes.shapes or sizes.sample_file
-    if sizes.generate and by_hand:
-        raise ConfigError(
-            "--max-context and --max-sequences are for `generate`, which makes the model's inputs "
-            "itself; remove them, or --shape and --sample"
+def read_subject(config: Config, workers: int, goal: Goal) -> Subject:
+    """`workers` is the number of devices that were listed."""
+    if config.cluster:
+        raise ConfigError("`plan` cannot choose devices in a `cluster`, as Ray does; remove that")
+    placed = iter(place(config))
+    lines = [[next(placed) for _ in group] for group in config.groups]
+    with tempfile.TemporaryDirectory() as folder:
+        plan = make_reference(config, Path(folder))
+        if plan.decoder:
+            return _generating(config, plan, lines[0], workers, goal)
+        sample = sample_of(plan, config)
+        steps = [*_trace(plan, [*sample.values()])]
+    topology, in_order = Topology.of(plan), set[int]()
+    for i, (stage, step) in enumerate(zip(plan.stages, steps, strict=True)):
+        if stage.part.function and not all(map(_same, step.first.values(), step.outputs.values())):
+            log.warning(
+                "stage %r answers the same inputs differently, so it may remember requests; "
+                "planning without replicas and batches up to there",
+                stage.name,
+            )
+            in_order |= {i, *topology.ancestors[i]}
+    units = [
+        Unit(line, stage.part, _load(config, line, stage.part), step.inputs, own, i in in_order)
+        for i, (line, stage, step, own) in enumerate(
+            zip(lines, plan.stages, steps, topology.sources, strict=True)
         )
-    if sizes.generate or (not by_hand and _is_decoder(model)):
-        return _generating(model, sizes.generate, workers, goal)
-    sample = Sampler(sizes.shapes, sizes.sample_file).whole(model.inputs)
-    if sizes.sample_file:
-        return Subject(model, sample, {"model": source, "sample": str(sizes.sample_file)})
-    shapes = {name: list(array.shape) for name, array in sample.items()}
-    return Subject(model, sample, {"model": source, "shapes": shapes})
+    ]
+    request = {spec.name: sample[spec.name] for spec in plan.given}
+    if config.state:
+        callers = min(config.state.max_sequences, enough_for(max(workers, len(config.line))))
+        return Subject(config, plan, units, Sequences(request, sequences=callers))
+    return Subject(config, plan, units, Requests(request))
 
 
-def _is_decoder(model: Model) -> bool:
-    try:
-        find_decoder(model)
-    except ConfigError:
-        return False
-    return True
+def _trace(plan: Plan, inputs: Sequence[Array]) -> Iterator[StageTrace]:
+    """A model whose outputs no stage reads is not run, since it may not fit in one process."""
+    read = {tensor for stage in plan.stages for tensor in stage.reads}
+    with ProbeProcess() as probe:
+        tracer = Tracer(probe, enumerate(inputs))
+        for stage in plan.stages:
+            if stage.part.function or not read.isdisjoint(stage.writes):
+                yield tracer.run_stage(stage, stage.replicas[0])
+            else:
+                feeds = zip(stage.part.inputs, stage.reads, strict=True)
+                yield StageTrace({name: tracer.tensors[tensor] for name, tensor in feeds}, {}, {})
 
 
-def _generating(model: Model, limits: Mapping[str, int], workers: int, goal: Goal) -> Subject:
-    keys = {"model": model.source, "generate": dict(limits)}
-    generate = configure(keys | {"devices": ["cpu"]}).generate
-    assert generate
-    decoder, _ = describe_decoder(find_decoder(model), model.source, generate)
-    model = for_decoding(model, decoder)
-    decoder, context = fitted(decoder, model), generate.context(decoder)
-    at_once = {"max_sequences": generate.max_sequences if goal == "throughput" else 1}
-    measured = {"generate": {**limits, **at_once}, "devices": ["cpu"] * workers}
-    step = decoding_step(decoder, configure(keys | measured))
+def _same(a: Array, b: Array) -> bool:
+    return np.array_equal(a, b, equal_nan=a.dtype.kind == "f")
+
+
+def _load(config: Config, line: Sequence[Placed], part: Part) -> Model | None:
+    source = line[0].config.model or config.model or ""
+    return None if part.function else load_model(source, ops=part.ops)
+
+
+def _generating(
+    config: Config, plan: Plan, line: Sequence[Placed], workers: int, goal: Goal
+) -> Subject:
+    generate, part = config.generate, plan.stages[0].part
+    assert generate and plan.decoder and config.model
+    model = for_decoding(load_model(config.model, ops=part.ops), plan.decoder)
+    decoder = fitted(plan.decoder, model)
+    context = generate.context(decoder)
+    at_once = generate.max_sequences if goal == "throughput" else 1
+    measured = {
+        "generate": generate.model_copy(update={"max_sequences": at_once}),
+        "stages": [StageConfig()] * max(workers, sum(stage.workers for stage in config.line)),
+    }
+    step = decoding_step(decoder, config.model_copy(update=measured))
+    cache = find_cache(model.graph, decoder, context * generate.max_sequences)
     prompt = max(1, min(_PROMPT_TOKENS, context // 4))
     return Subject(
-        model,
-        step,
-        keys,
-        len(step[decoder.cache[0].past]),
-        find_cache(model.graph, decoder, context * generate.max_sequences),
+        config,
+        plan,
+        [Unit(line, part, model, step, cache=cache)],
         Answers(generate.max_sequences, prompt, min(_ANSWER_TOKENS, context - prompt)),
+        len(step[decoder.cache[0].past]),
     )

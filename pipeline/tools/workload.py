@@ -33,6 +33,7 @@ class Requests:
 
     request: Mapping[str, Array]
     batch: int = 1  # how many of them the pipeline joins
+    others: Sequence[Mapping[str, Array]] = ()  # that take turns with it in a full pipeline
 
     unit: ClassVar = "requests"
 
@@ -50,7 +51,7 @@ class Requests:
         pipeline.infer(self.request)
 
     def run_full(self, pipeline: Calls, seconds: float) -> Measured:
-        return Measured(throughput(pipeline, self.request, seconds, self.batch), {})
+        return Measured(throughput(pipeline, self.request, seconds, self.batch, self.others), {})
 
     def latencies(self, pipeline: Calls, seconds: float) -> list[float]:
         return latencies(pipeline, self.request, seconds)

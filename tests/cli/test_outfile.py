@@ -13,6 +13,7 @@ from safetensors.numpy import save_file
 from stageline.cli import build, plan, profile, run
 from stageline.cli.load import LoadFlags
 from stageline.cli.outfile import check_outputs
+from stageline.cli.planfile import Flags
 from stageline.cli.stamp import HTML, YAML, check_unedited, stamped
 from stageline.cli.target import Endpoint
 from stageline.pipeline import ConfigError
@@ -45,25 +46,16 @@ def run_into(folder, where="p.yaml", token_file=None):
     return run.main(Endpoint(where, token_file, None, None, None), [Path("x.npy")], folder, False)
 
 
-def plan_into(output, html=None, force=False, sample=None):
-    workers = plan.parse_workers("cpu", None, None, None)
-    plan.main(
-        "m.onnx",
-        workers,
-        plan.parse_sizes([], sample, {}),
-        "latency",
-        [],
-        output,
-        html,
-        False,
-        force,
-    )
+def plan_into(output, html=None, force=False, sample=None, source="m.onnx"):
+    flags = Flags(sample_file=sample)
+    plan.main(source, "cpu", None, flags, "latency", [], output, html, False, force)
 
 
 COMMANDS = {
     "x.npz": lambda path: run_into(path.parent),
     "trace.json": lambda path: profile.main(Path("p.yaml"), 0.01, LoadFlags(), path, None, False),
     "page.html": lambda path: profile.main(Path("p.yaml"), 0.01, LoadFlags(), None, path, False),
+    "new.yaml": lambda path: plan_into(path, force=True, source="p.yaml"),
     "a.stageline": lambda path: build.main(Path("p.yaml"), path, True, False),
     "b.safetensors": lambda _: build.main(Path("p.yaml"), Path("b.stageline"), False, False),
 }

@@ -8,8 +8,9 @@ import pytest
 from stageline.pipeline.core.plan import Cluster, Device, Host
 from stageline.pipeline.graph.model import load_model
 from stageline.pipeline.partition.costs import Costs, Speed
-from stageline.pipeline.partition.layouts import DeviceGroup, LayoutSearch, Overheads, Setting
+from stageline.pipeline.partition.layouts import DeviceGroup, Freedom, LayoutSearch
 from stageline.pipeline.partition.network import LinkSpeed, Network
+from stageline.pipeline.partition.prediction import Overheads, Predictor, Setting
 from tests.support.models import floats
 
 CPU, GPU, OTHER_GPU = Device("cpu"), Device("cuda"), Device("cuda", 1)
@@ -26,13 +27,14 @@ def search(model):
     weights = {f"w{i}": floats(40, 40) for i in range(4)}
     loaded = load_model(str(model(f"g (float[N,40] x0) => (x4) {{ {body} }}", **weights)))
 
-    def searching(*groups, goal="throughput", size=0, links=(), decoding=False):
+    def searching(*groups, goal="throughput", size=0, links=(), decoding=False, stages=()):
         """`size` is of every tensor, or of each."""
         values = [*loaded.graph.inputs, *(node.outputs[0] for node in loaded.graph.nodes)]
         sizes = dict(zip(values, np.broadcast_to(size, 5), strict=True))
         costs = Costs(loaded.graph, loaded.graph.nodes, loaded.specs, sizes, [])
         costs.decoding = decoding
-        return LayoutSearch(costs, groups, OVERHEADS, Network(dict(links)), goal)
+        stages = stages or [Freedom(dict(enumerate(groups)))]
+        return LayoutSearch(costs, stages, Predictor(OVERHEADS, Network(dict(links)), goal))
 
     return searching
 
@@ -180,3 +182,13 @@ def test_among_sixteen_hosts_it_finds_those_that_are_well_linked(search):
     for goal in "throughput", "latency":
         found = search(*on(*HOSTS, layers=1), links=links, size=1, goal=goal)
         assert found.best_first()[0].hops == way
+
+
+def test_written_stages_keep_their_number_their_devices_and_their_replicas(search):
+    cpus, gpu = group(CPU, CPU, CPU), group(GPU, seconds=(0.01,) * 4)
+    free, on_cpu = Freedom({0: cpus, 1: gpu}, divisible=False), Freedom({0: cpus}, 1, 2, False)
+    assert best(search(stages=[free])) == [("cuda:0", 4)]
+    assert best(search(stages=[on_cpu, free])) == [("cpu", "cpu", 1), ("cuda:0", 3)]
+    for layout in search(stages=[free] * 3).best_first():
+        devices = [device for stage in layout.stages for device in stage.devices]
+        assert len(layout.stages) == 3 and devices.count(GPU) <= 1 and devices.count(CPU) <= 3
