@@ -1,13 +1,11 @@
-"""Where things go in the page's pictures."""
+"""Where things go in the page's timeline."""
 
 import math
 import statistics
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stageline.pipeline.tools.profile import Profile
 from stageline.pipeline.tools.timeline import Slice
-from stageline.pipeline.tools.traffic import Traffic
 
 _RUNS_ACROSS = 12  # of one of the bottleneck's workers
 _MAX_BARS = 2000
@@ -43,15 +41,3 @@ def choose_window(profile: Profile) -> TimeWindow:
     runs = statistics.fmean(len(t.slices) for t in profile.tracks if t.stage == profile.slowest)
     share = min(1, _RUNS_ACROSS / max(1, runs), _MAX_BARS / len(profile.slices))
     return TimeWindow(total * (1 - share) / 2, total * share)
-
-
-def stack_detours(traffic: Sequence[Traffic]) -> list[tuple[Traffic, int]]:
-    """The links that skip stages, each with a lane in which it meets no other, counted from 1."""
-    detours = [link for link in traffic if link.target > link.source + 1]
-    placed: list[tuple[Traffic, int]] = []
-    for link in sorted(detours, key=lambda link: link.target - link.source):
-        met = (
-            n for other, n in placed if other.source < link.target and link.source < other.target
-        )
-        placed.append((link, max(met, default=0) + 1))
-    return placed

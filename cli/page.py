@@ -6,7 +6,8 @@ from typing import NamedTuple
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from stageline.cli.bench import percentiles, title
-from stageline.cli.drawing import choose_window, stack_detours
+from stageline.cli.diagram import Diagram
+from stageline.cli.drawing import choose_window
 from stageline.cli.terminal import duration
 from stageline.pipeline.planner.cutting import show_bytes
 from stageline.pipeline.tools.advice import advise
@@ -30,11 +31,14 @@ def render_page(profile: Profile, ranking: Ranking | None = None) -> str:
         lstrip_blocks=True,
     )
     templates.filters.update(duration=duration, bytes=show_bytes, percent="{:.0%}".format)
+    traffic, count = {(e.source, e.target): e for e in profile.traffic}, len(profile.stages)
+    tokens = [(-1, 0), (count - 1, count)] if profile.plan.decoder else []
     return templates.get_template("page.html").render(
         profile=profile,
         ranking=ranking,
         waits={title(key): ranks for key, ranks in percentiles(profile.times).items()},
         advice=advise(profile),
         window=choose_window(profile),
-        detours=stack_detours(profile.traffic),
+        diagram=Diagram(profile.topology.sources, [*traffic, *tokens]),
+        traffic=traffic,
     )

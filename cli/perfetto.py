@@ -1,7 +1,7 @@
 """A profile's timeline in the Trace Event Format, which Perfetto opens."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from stageline.pipeline.tools.profile import Profile
@@ -19,17 +19,32 @@ def render_trace(profile: Profile) -> str:
 
 def _events(profile: Profile) -> Iterator[Event]:
     yield {"ph": "M", "name": "process_name", "args": {"name": profile.plan.name}}
-    flows: dict[int, list[Event]] = {}
+    batches: dict[int, dict[int, Event]] = {}  # each one's runs, by stage
     for thread, track in enumerate(profile.tracks, _PROCESS + 1):
         about = {"ph": "M", "tid": thread}
         yield about | {"name": "thread_name", "args": {"name": f"{track.name} ({track.where})"}}
         yield about | {"name": "thread_sort_index", "args": {"sort_index": thread}}
         for each in track.slices:
             yield (event := _slice(each) | {"tid": thread})
-            flows.setdefault(each.batch, []).append(event)
-    for batch, slices in flows.items():
+            batches.setdefault(each.batch, {})[each.stage] = event
+    ways = _ways(profile.topology.after)
+    flows = (
+        [runs[each] for each in way if each in runs] for runs in batches.values() for way in ways
+    )
+    for number, slices in enumerate(flows, 1):
         if len(slices) > 1:
-            yield from _flow(batch, sorted(slices, key=lambda event: event["ts"]))
+            yield from _flow(number, slices)
+
+
+def _ways(after: Sequence[Sequence[int]]) -> list[list[int]]:
+    """Lines of stages that between them take each step once. A flow cannot fork."""
+    ways: list[list[int]] = []
+    for stage, following in enumerate(after):
+        for each in following:
+            if not (way := next((way for way in ways if way[-1] == stage), None)):
+                ways.append(way := [stage])
+            way.append(each)
+    return ways
 
 
 def _slice(each: Slice) -> Event:
@@ -41,9 +56,9 @@ def _slice(each: Slice) -> Event:
     return {"ph": "X", "name": each.title, "ts": start, "dur": end - start, "args": args}
 
 
-def _flow(batch: int, slices: list[Event]) -> Iterator[Event]:
+def _flow(number: int, slices: list[Event]) -> Iterator[Event]:
     """A step belongs to the slice around its time, so it goes in the middle."""
     phases = "s" + "t" * (len(slices) - 2) + "f"
     for phase, event in zip(phases, slices, strict=True):
         where = {"tid": event["tid"], "ts": event["ts"] + event["dur"] / 2, "bp": "e"}
-        yield {"ph": phase, "name": "request", "cat": "request", "id": batch + 1} | where
+        yield {"ph": phase, "name": "request", "cat": "request", "id": number} | where

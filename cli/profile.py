@@ -13,10 +13,12 @@ from stageline.cli.target import kind_of, started
 from stageline.cli.terminal import duration, out, print_json, table, working
 from stageline.pipeline.config.configure import configure
 from stageline.pipeline.config.sources import config_files
+from stageline.pipeline.partition.schedule import starts
 from stageline.pipeline.tools.load import bottleneck
 from stageline.pipeline.tools.profile import Profile, take_profile
 
 _SHOWN = 8  # nodes of each stage
+_CELLS = 32  # across a request's way
 
 
 def main(
@@ -41,18 +43,39 @@ def main(
         write_output(html, render_page(profile))
 
     if as_json:
-        stages = profile.stages
+        stages = [own | {"after": _after(profile, i)} for i, own in enumerate(profile.stages)]
         report = workload.describe() | {"throughput": profile.rate} | percentiles(profile.times)
         report |= {"bottleneck": bottleneck(stages), "stages": stages}
         print_json(report | {"nodes": list(map(asdict, profile.nodes))})
         return
-    _show_nodes(profile)
+    if profile.nodes:
+        _show_nodes(profile)
     show_speeds(workload, profile.rate, profile.times)
     show_stages(profile.stages)
+    if profile.has_branches:
+        _show_branches(profile)
     if trace:
         out.print(f"Wrote {trace}. Open it at https://ui.perfetto.dev", soft_wrap=True)
     if html:
         out.print(f"Wrote {html}. Open it in a browser.", soft_wrap=True)
+
+
+def _after(profile: Profile, stage: int) -> list[str]:
+    return [profile.plan.stages[each].name for each in profile.follows(stage)]
+
+
+def _show_branches(profile: Profile) -> None:
+    """Each stage's mean run as a bar, which begins where those that it needs have ended."""
+    seconds = [stage["compute"] + stage["copy"] for stage in profile.stages]
+    total = max(map(sum, zip(starts(profile.topology.sources, seconds), seconds, strict=True)))
+    cells = [max(1, round(_CELLS * each / total)) for each in seconds]
+    mark, rows = "#" if out.options.ascii_only else "▇", table("Stage", "After", "Side by side")
+    rows.columns[-1].no_wrap = True
+    for i, start in enumerate(starts(profile.topology.sources, cells)):
+        after = ", ".join(_after(profile, i)) or "inputs"
+        rows.add_row(profile.stages[i]["name"], after, " " * int(start) + mark * cells[i])
+    out.print(rows)
+    out.print(f"The longest way takes {duration(total)} of the stages' {duration(sum(seconds))}.")
 
 
 def _show_nodes(profile: Profile) -> None:

@@ -67,16 +67,21 @@ def _oversubscribed(profile: Profile) -> Iterator[Advice]:
 
 
 def _uneven(profile: Profile) -> Iterator[Advice]:
-    """Resting costs nothing in a Python stage, which holds neither a device nor cores."""
+    """Resting costs nothing in a Python stage, which holds neither a device nor cores.
+
+    Where a model's branches fork or join, more work would only keep them from running side by side.
+    """
     slow, stages = profile.slowest, profile.plan.stages
     resting = [
         i
         for i, stage in enumerate(stages)
         if not stage.part.function and profile.busy(i) < _IDLE * profile.busy(slow)
+        if not (_is_cut(profile, i) and _is_junction(profile, i))
     ]
     if not resting:
         return
     sharing = [i for i in resting if _is_cut(profile, i) and _is_cut(profile, slow)]
+    sharing = [i for i in sharing if profile.in_line(i, slow)]
     idle = min(sharing or resting, key=profile.busy)
     finding = (
         f"Stage {stages[slow].name!r} holds the others up: it is busy {profile.busy(slow):.0%} of "
@@ -165,6 +170,10 @@ def _eager(profile: Profile, stage: int) -> Iterator[Advice]:
 
 def _is_cut(profile: Profile, stage: int) -> bool:
     return not profile.config.bundle and profile.config.line[stage].is_cut
+
+
+def _is_junction(profile: Profile, stage: int) -> bool:
+    return len(profile.follows(stage)) > 1 or len(profile.topology.after[stage]) > 1
 
 
 def _busy_threads(profile: Profile) -> float:

@@ -9,6 +9,7 @@ from functools import cached_property
 from stageline.pipeline.config.keys import Config
 from stageline.pipeline.core.cores import cpu_quota, usable_cores
 from stageline.pipeline.core.plan import Device, Plan
+from stageline.pipeline.core.topology import Topology
 from stageline.pipeline.graph.graph import display_name
 from stageline.pipeline.graph.model import load_model
 from stageline.pipeline.pipeline import Pipeline
@@ -70,6 +71,22 @@ class Profile:
     @property
     def slowest(self) -> int:
         return [stage.name for stage in self.plan.stages].index(bottleneck(self.stages))
+
+    @cached_property
+    def topology(self) -> Topology:
+        return Topology.of(self.plan)
+
+    def in_line(self, a: int, b: int) -> bool:
+        """Whether one of two stages waits for the other. If not, they run side by side."""
+        return min(a, b) in self.topology.ancestors[max(a, b)]
+
+    @property
+    def has_branches(self) -> bool:
+        return not all(self.in_line(i, i + 1) for i in range(len(self.stages) - 1))
+
+    def follows(self, stage: int) -> list[int]:
+        """The stages that it waits for with none in between."""
+        return [i for i, after in enumerate(self.topology.after) if stage in after]
 
     @cached_property
     def tracks(self) -> list[Track]:

@@ -2,19 +2,20 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 from collections import defaultdict
 from dataclasses import replace
 from html.parser import HTMLParser
-from itertools import pairwise
+from itertools import combinations, pairwise
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 
-from stageline.cli.drawing import stack_detours
+from stageline.cli.diagram import Diagram
 from stageline.cli.page import render_page
 from stageline.pipeline.config.configure import configure
 from stageline.pipeline.core.plan import Device, Host, Part, Placement, Plan, StagePlan
@@ -23,7 +24,6 @@ from stageline.pipeline.tools import timeline
 from stageline.pipeline.tools.advice import advise
 from stageline.pipeline.tools.profile import NodeTime, Profile
 from stageline.pipeline.tools.timeline import Slice, lay_out, recorded_runs
-from stageline.pipeline.tools.traffic import Traffic
 from stageline.pipeline.worker.protocol import Report
 from tests.conftest import missing
 from tests.support import serving
@@ -169,9 +169,45 @@ def test_a_run_dated_before_the_end_of_the_last_one_begins_there():
 
 
 def test_links_that_pass_the_same_stage_get_different_lanes():
-    traffic = [Traffic(*ends, []) for ends in ((-1, 0), (-1, 3), (-1, 1), (1, 3), (0, 2))]
-    lanes = {(link.source, link.target): lane for link, lane in stack_detours(traffic)}
-    assert lanes == {(-1, 1): 1, (1, 3): 1, (0, 2): 2, (-1, 3): 3}
+    arrows = Diagram([[], [0], [0, 1]], [(-1, 0), (-1, 3), (-1, 1), (1, 3), (0, 2)]).arrows
+    lanes = {link: arrow.label.top for link, arrow in arrows.items() if arrow.is_detour}
+    assert len(lanes) == 4 and lanes[-1, 1] == lanes[1, 3] < lanes[0, 2] < lanes[-1, 3]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_boxes_do_not_overlap_and_each_arrow_leads_right_to_its_own(seed):
+    random = np.random.default_rng(seed)
+    sources = [np.flatnonzero(random.random(i) < 0.3).tolist() for i in range(8)]
+    links = [(each, i) for i, own in enumerate(sources) for each in own or [-1]] + [(3, 8), (7, 8)]
+    diagram = Diagram(sources, links)
+    for a, b in combinations(diagram.boxes.values(), 2):
+        assert a.left != b.left or abs(a.top - b.top) > a.height
+    assert all(0 <= box.top <= diagram.height - box.height for box in diagram.boxes.values())
+    for (source, target), arrow in diagram.arrows.items():
+        box, (x, y) = diagram.boxes[target], arrow.tip
+        assert diagram.boxes[source].right < x == box.left and box.top < y < box.top + box.height
+
+
+def test_profile_draws_branches_side_by_side(stageline, model, tmp_path):
+    body = "s = Neg(x) a = MatMul(s, w) b = MatMul(s, v) y = Add(a, b)"
+    path = model(f"g (float[64,512] x) => (y) {{ {body} }}", w=floats(512, 512), v=floats(512, 512))
+    stages = [{"name": name, "until": name} for name in "sab"] + [{"name": "y"}]
+    config = write_config(tmp_path, {"model": str(path), "stages": stages})
+    page, trace = tmp_path / "page.html", tmp_path / "trace.json"
+    done = stageline("profile", config, "--seconds", 0.1, "--html", page, "--trace", trace)
+    lines = [line for line in done.stdout.splitlines() if "▇" in line]
+    s, a, b, y = ((line.index("▇"), line.rindex("▇") + 1) for line in lines)
+    assert s[1] == a[0] == b[0] and max(a[1], b[1]) == y[0] and "a, b" in lines[-1]
+    boxes = re.findall(r'class="stage[^>]*left: ([\d.]+)%; top: ([\d.]+)px', page.read_text())
+    s, a, b, y = np.array(boxes, float)
+    assert s[0] < a[0] == b[0] < y[0] and a[1] < s[1] == y[1] < b[1]
+    assert "Move the cut" not in page.read_text()
+    flows = defaultdict(list)
+    for step in events(tmp_path, "stf"):
+        flows[step["id"]].append("saby"[step["tid"] - 2])
+    assert {edge for flow in flows.values() for edge in pairwise(flow)} == {
+        *zip("ssab", "abyy", strict=True)
+    }
 
 
 def made_up(*stages, front=0.1, cores=8, nodes=(1, 1)):
@@ -181,7 +217,7 @@ def made_up(*stages, front=0.1, cores=8, nodes=(1, 1)):
         busy, copy, mode = stage.get("busy", 1), stage.get("copy", 0), stage.get("mode", "replay")
         placement = replace(Placement(Device("cpu"), []), **stage.get("placement", {}))
         part = Part("", [], [], function=stage.get("function", ""))
-        plans.append(StagePlan(name, part, [placement], [], []))
+        plans.append(StagePlan(name, part, [placement], [i], [i + 1]))
         about = {"name": name, "device": str(placement.device), "device_name": "", "nodes": 9}
         described.append(about | {"cpu_nodes": stage.get("cpu_nodes", 0), "replay": "bound"})
         times.append(
