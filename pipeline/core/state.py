@@ -12,6 +12,8 @@ from stageline.common.arrays import Array
 # a constant 1 (`num_logits_to_keep`, `use_cache_branch`).
 Role = Literal["tokens", "mask", "positions", "one"]
 
+IDLE = -1  # the place of a row that only fills a batch up. It has no past, and keeps nothing.
+
 
 @dataclass(frozen=True)
 class StateTensor:

@@ -21,12 +21,15 @@ _SHORT, _LONG = 3, 20  # tokens; far apart, so that wrong padding outweighs any 
 _STEPS = 2  # the second shows where the first one's keys went
 _ROOM = 3  # times the rounding, as a token's kernels differ between a prompt and a step
 _FINE = 0.01  # the most rounding that cannot hide wrong positions
+_WIDE_BUCKET = 256  # tokens, where attention goes only as far as each row's own length
 
 log = logging.getLogger(__name__)
 
 
 def prove(decoder: Decoder, wanted: Shaping, places: int, run: RunStep) -> Shaping:
     """As much of `wanted` as is right. Raises ConfigError if nothing is."""
+    if wanted.bucket > 1 and all(each.in_place for each in decoder.cache):
+        wanted = wanted._replace(bucket=_WIDE_BUCKET)
     random = np.random.default_rng(0)
     lengths = [min(length, wanted.context) for length in (_LONG, _SHORT)][:places]
     prompts = [random.integers(decoder.vocabulary, size=each).tolist() for each in lengths]

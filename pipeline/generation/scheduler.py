@@ -56,12 +56,20 @@ class Shaping(NamedTuple):
     context: int
     chunk: int = CHUNK
     batched: bool = True
-    bucket: int = 1  # widths are multiples of this, so that a GPU captures few shapes
+    # If over 1, a width is this times a power of two, and a chunk is a power of two. So a GPU
+    # captures few shapes.
+    bucket: int = 1
+
+    def count(self, left: int) -> int:
+        """How many of a prompt's tokens that are left go into its next step."""
+        count = min(self.chunk, left)
+        return 1 << count.bit_length() - 1 if self.bucket > 1 else count
 
     def step(self, rows: list[Row], tokens: list[list[int]], first: int = 0) -> Step:
-        needed = max(row.past for row in rows) + len(tokens[0])
-        width = min(math.ceil(needed / self.bucket) * self.bucket, self.context)
-        return Step(Action.RUN, rows, tokens, width, first)
+        width = max(row.past for row in rows) + len(tokens[0])
+        if self.bucket > 1:
+            width = self.bucket << ((width - 1) // self.bucket).bit_length()
+        return Step(Action.RUN, rows, tokens, min(width, self.context), first)
 
 
 @dataclass(eq=False, slots=True)
@@ -250,7 +258,7 @@ class StepScheduler:
         chunk = self._shaping.chunk
         while lane.prefilling:
             sequence = lane.prefilling[0]
-            count = min(chunk, len(sequence.tokens) - sequence.cached)
+            count = self._shaping.count(len(sequence.tokens) - sequence.cached)
             if lane.chunked + count > chunk * self._grouping.groups:
                 return
             lane.chunked += count

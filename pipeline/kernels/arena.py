@@ -18,7 +18,7 @@ def place(
     """`inputs` are written before the first launch, and `outputs` are read after the last."""
     steps = [inputs, *(launch.arguments for launch in launches), outputs]
     uses = [
-        [each.buffer for each in step if isinstance(each, Tensor) and not each.is_constant]
+        [each.buffer for each in step if isinstance(each, Tensor) and each.buffer.is_in_arena]
         for step in steps
     ]
     last_use = {buffer: step for step, buffers in enumerate(uses) for buffer in buffers}

@@ -7,18 +7,22 @@ from dataclasses import replace
 import numpy as np
 
 from stageline.common.arrays import Array, DType
+from stageline.pipeline.kernels.packed import Packed
 from stageline.pipeline.kernels.steps import (
     Argument,
     Formula,
     Map,
     Operand,
+    PackedProduct,
     Producer,
     Product,
     Reduce,
+    Routine,
     Step,
     Window,
     reads,
     repeat,
+    writes,
 )
 from stageline.pipeline.kernels.tensor import FLOAT, HALF, INT, Buffer, Tensor
 
@@ -30,8 +34,10 @@ COPY = Formula(("x",), "x")
 class Builder:
     """The steps of a program so far, and the methods that add one."""
 
-    def __init__(self, half: bool = False) -> None:
-        """With `half`, the factors of products are stored as float16."""
+    def __init__(self, half: bool = False, serial: bool = False) -> None:
+        """See `Target` for both."""
+        self.serial = serial
+        self.cache_rows: Tensor | None = None  # [batch, 1]: where each sequence lies in the cache
         self.node = ""  # the name of the one being lowered
         self.steps: list[Step] = []
         self.fault = Tensor.empty(INT, ())
@@ -94,6 +100,23 @@ class Builder:
         else:
             self.map(COPY.body, out, x=0.0)
 
+    def multiply_packed(self, out: Tensor, a: Tensor, b: Packed) -> None:
+        """See `PackedProduct`. Where `a` ends within a block, zeros follow."""
+        depth, whole = a.shape[1], Tensor.empty(FLOAT, (a.shape[0], b.depth))
+        if a.dtype == FLOAT and a.is_dense and a.size == a.buffer.count == whole.size:
+            whole = a
+        else:
+            self.map(COPY.body, whole.select(1, range(depth)), x=a)
+            self.map(COPY.body, whole.select(1, range(depth, b.depth)), x=0.0)
+        self._add(PackedProduct(self.node, out, whole, b))
+
+    def call(
+        self, outs: Sequence[Tensor], body: str, groups: int, /, **arguments: Argument
+    ) -> None:
+        """See `Routine`."""
+        if groups:
+            self._add(Routine(self.node, outs, body, groups, arguments))
+
     def factor(self, x: Tensor, order: Sequence[int] | None = None) -> Tensor:
         """`x` in the type that products read, and dense in `order` if that is given."""
         dtype = HALF if self._half and x.dtype == FLOAT else x.dtype
@@ -128,10 +151,10 @@ class Builder:
         return {"fault": self.fault, "fault_code": len(self.faults)}
 
     def _add(self, step: Step) -> None:
-        if any(max(x.size, x.buffer.count) > MAX_ELEMENTS for x in [step.out, *reads(step)]):
+        if any(max(x.size, x.buffer.count) > MAX_ELEMENTS for x in [*writes(step), *reads(step)]):
             raise ValueError(f"a tensor has over {MAX_ELEMENTS:,} elements; send less at once")
-        if step.out.size:
-            self._written[step.out.buffer] = len(self.steps)
+        if any(x.size for x in writes(step)):
+            self._written |= {x.buffer: len(self.steps) for x in writes(step)}
             self.steps.append(step)
 
 

@@ -1,7 +1,7 @@
 """What is done to the weights once, when a stage loads."""
 
-from collections.abc import Collection, Iterable, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import cache, partial
 
 import numpy as np
 
@@ -19,21 +19,31 @@ _WIDENING = ir.DataType.FLOAT16, ir.DataType.FLOAT
 def evaluate_constants(graph: Graph, nodes: Iterable[ir.Node]) -> dict[ir.Value, Tensor]:
     """The values of the constants that the nodes read."""
     values = [*filter(graph.is_constant, all_reads(nodes))]
-    tensors = {value: tensor for value in values if (tensor := _stored(value))}
+
+    @cache  # so that a weight is one buffer, however it is reached
+    def stored(value: ir.Value) -> Tensor | None:
+        return _stored(value, stored)
+
+    tensors = {value: tensor for value in values if (tensor := stored(value))}
     if computed := [value for value in values if value not in tensors]:
         tensors |= zip(computed, map(Tensor.constant, _fold(graph, computed)), strict=True)
     return tensors
 
 
-def _stored(value: ir.Value) -> Tensor | None:
-    """A weight. One that is cast from float16 stays in its file until it is uploaded."""
+def _stored(value: ir.Value, stored: Callable[[ir.Value], Tensor | None]) -> Tensor | None:
+    """A weight. One that is reshaped, or cast from float16, stays in its file until the upload."""
     if (tensor := ir.convenience.get_const_tensor(value)) is not None:
         return Tensor.constant(tensor.numpy())
-    cast = value.producer()
-    if cast is None or cast.op_identifier() != ("", "Cast", ""):
+    if (node := value.producer()) is None:
         return None
-    source = reads(cast)[0].const_value
-    if source is None or (source.dtype, cast.attributes.get_int("to")) != _WIDENING:
+    if node.op_identifier() == ("", "Reshape", "") and len(operands := reads(node)) == 2:
+        weight, sizes = map(stored, operands)
+        if weight and sizes and sizes.values().all():  # a 0 stands for one of its own sizes
+            return weight.reshape(np.broadcast_to(0, weight.shape).reshape(sizes.values()).shape)
+    if node.op_identifier() != ("", "Cast", ""):
+        return None
+    source = reads(node)[0].const_value
+    if source is None or (source.dtype, node.attributes.get_int("to")) != _WIDENING:
         return None
     array = source.numpy()
     return Tensor.whole(Buffer(FLOAT, array.size, partial(array.astype, FLOAT)), array.shape)

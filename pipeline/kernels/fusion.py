@@ -15,12 +15,15 @@ from itertools import count
 from stageline.pipeline.kernels.steps import (
     USUAL_AXES,
     Map,
+    PackedProduct,
     Producer,
     Product,
     Reduce,
+    Routine,
     Slide,
     Step,
     reads,
+    writes,
 )
 from stageline.pipeline.kernels.tensor import Buffer, Tensor
 
@@ -35,7 +38,7 @@ class Group:
 
     size: int
     run: int  # within so many neighbours, every tensor has one stride
-    head: Producer | Product | None = None
+    head: Producer | Product | PackedProduct | Routine | None = None
     maps: list[Map] = field(default_factory=list)
     length: int = 0  # the length of the rows that it reduces
     values: list[Tensor] = field(default_factory=list)  # the head's result, then each map's
@@ -53,6 +56,8 @@ class Group:
 
     def admit(self, step: Map) -> bool:
         """Take the step in, if it fits."""
+        if isinstance(self.head, Routine):
+            return False
         length = step.length if isinstance(step, Reduce) else self.length
         if isinstance(step, Reduce):
             if self.head or self.length not in (0, length):
@@ -61,7 +66,9 @@ class Group:
             step = step.repeated(length)
         loads = [x for x in reads(step) if x not in self.values]
         run = math.gcd(self.run, *(x.shape[-1] for x in [step.out, *loads]))
-        row = self.head.out.shape[-1] if isinstance(self.head, Product) else length or 1
+        row = length or 1
+        if isinstance(self.head, Product | PackedProduct):
+            row = self.head.out.shape[-1]
         arguments = self.arguments + _count_arguments(step, loads)
         if self.values and (
             step.out.size != self.size
@@ -102,7 +109,8 @@ def fuse(steps: Iterable[Step], outputs: Iterable[Tensor]) -> list[Group]:
             if x not in group.values:
                 needed.add(x.buffer)
                 awaited.update(writers[x.buffer])
-        writers[step.out.buffer].append(group)
+        for x in writes(step):
+            writers[x.buffer].append(group)
 
     for group in time:
         group.stored = [value for value in group.values if value.buffer in needed]
@@ -111,6 +119,8 @@ def fuse(steps: Iterable[Step], outputs: Iterable[Tensor]) -> list[Group]:
 
 
 def _start(step: Step) -> Group:
+    if isinstance(step, Routine):
+        return Group(size=0, run=0, head=step)
     size = step.out.size
     if isinstance(step, Map):
         group = Group(size, run=size)

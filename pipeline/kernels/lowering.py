@@ -14,10 +14,11 @@ key. So are those of an input that is an earlier stage's arithmetic on shapes.
 from collections.abc import Hashable, Mapping, Sequence
 
 from stageline.common.arrays import Array, DType
-from stageline.pipeline.graph.graph import Graph, all_reads, display_name, label
+from stageline.pipeline.graph.graph import Graph, all_reads, display_name, label, reads, writes
 from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.kernels import arena
 from stageline.pipeline.kernels.builder import Builder
+from stageline.pipeline.kernels.cache import DeviceCache
 from stageline.pipeline.kernels.codegen.emit import emit
 from stageline.pipeline.kernels.constants import fold_batch_norms
 from stageline.pipeline.kernels.fusion import fuse
@@ -39,9 +40,10 @@ class Lowering:
         ends: tuple[Sequence[ir.Value], Sequence[ir.Value]],
         types: Mapping[ir.Value, DType],
         constants: Mapping[ir.Value, Tensor],
+        cache: DeviceCache | None = None,
     ) -> None:
         """`operators` has the nodes in running order, each host node with None."""
-        self._operators, self._types = dict(operators), types
+        self._operators, self._types, self._cache = dict(operators), types, cache
         self._inputs, self._outputs = ends
         self._opset = graph.opset
         self._host = HostEvaluator(graph.model)
@@ -62,19 +64,15 @@ class Lowering:
         )
 
     def lower(self, arrays: Sequence[Array], target: Target) -> Program:
-        builder, tensors = Builder(target.half), dict(self._constants)
+        builder, tensors = Builder(target.half, target.serial), dict(self._constants)
         inputs = [Tensor.empty(array.dtype, array.shape) for array in arrays]
         for value, tensor, array in zip(self._inputs, inputs, arrays, strict=True):
             tensors[value] = Tensor.constant(array.copy()) if value in self._steering else tensor
 
         for node, operator in self._operators.items():
-            builder.node, call = display_name(node), Call(node, self._opset, self._types, tensors)
+            builder.node = display_name(node)
             try:
-                tensors |= (
-                    operator.apply(builder, call)
-                    if operator
-                    else self._host.evaluate(call, tensors)
-                )
+                self._add(builder, node, operator, tensors)
             except (ValueError, IndexError) as error:
                 raise ValueError(f"{label(node)}: {error}") from error
 
@@ -82,6 +80,23 @@ class Lowering:
         outputs += [builder.fault] if builder.faults else []
         launches = emit(fuse(builder.steps, outputs), outputs, target)
         return arena.place(launches, inputs, outputs, builder.faults)
+
+    def _add(
+        self,
+        builder: Builder,
+        node: ir.Node,
+        operator: Operator | None,
+        tensors: dict[ir.Value, Tensor],
+    ) -> None:
+        """A past is read as late as can be, and a present kept as early, so that neither lasts."""
+        cache, call = self._cache, Call(node, self._opset, self._types, tensors)
+        if cache:
+            unread = (value for value in reads(node) if value not in tensors)
+            tensors |= {past: cache.read(builder, past, tensors) for past in unread}
+        tensors |= operator.apply(builder, call) if operator else self._host.evaluate(call, tensors)
+        if cache:
+            for present in (value for value in writes(node) if value in cache.presents):
+                cache.keep(builder, present, tensors)
 
     def _is_view(self, node: ir.Node) -> bool:
         if self._operators[node] or node.op_type not in VIEWS:

@@ -1,20 +1,21 @@
-"""The four kinds of work that operators are made of.
+"""The kinds of work that operators are made of.
 
 Every step has a *domain*: the numbers from 0 to its size. Its tensors are views with that many
 elements, and number i stands for the i-th element of each, in row-major order. So a step knows
 nothing of the graph's shapes, and a reshape between two steps is no obstacle to fusing them.
 
-No element of a buffer is written twice. Steps may therefore run in any order in which each comes
-after the writers of what it reads.
+No element of a buffer is written twice, but by a routine that also reads that buffer. Steps may
+therefore run in any order in which each comes after the writers of what it reads.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
 
+from stageline.pipeline.kernels.packed import Packed
 from stageline.pipeline.kernels.tensor import Tensor
 
 Operand = Tensor | np.generic
@@ -164,7 +165,40 @@ class Product:
         return "matrices"
 
 
-Step = Map | Producer | Product
+@dataclass(frozen=True)
+class PackedProduct:
+    """A product of two matrices: out = a @ b. `a` and `out` fill their buffers."""
+
+    node: str
+    out: Tensor
+    a: Tensor
+    b: Packed
+
+    @property
+    def operands(self) -> list[Tensor]:
+        return [self.a, *self.b.tensors.values()]
+
+
+@dataclass(frozen=True)
+class Routine:
+    """Work with a kernel of its own, which reads and writes where it likes.
+
+    `body` runs in `groups` work-groups of THREADS threads: one on a CPU. Its arguments are as a
+    producer's, and it counts as reading them all.
+    """
+
+    node: str
+    writes: Sequence[Tensor]
+    body: str
+    groups: int
+    arguments: Mapping[str, Argument]
+
+    @property
+    def operands(self) -> list[Argument]:
+        return list(self.arguments.values())
+
+
+Step = Map | Producer | Product | PackedProduct | Routine
 
 
 def repeat(x: Tensor, times: int) -> Tensor:
@@ -173,3 +207,7 @@ def repeat(x: Tensor, times: int) -> Tensor:
 
 def reads(step: Step) -> list[Tensor]:
     return [operand for operand in step.operands if isinstance(operand, Tensor)]
+
+
+def writes(step: Step) -> Sequence[Tensor]:
+    return step.writes if isinstance(step, Routine) else [step.out]

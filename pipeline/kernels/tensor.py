@@ -17,7 +17,7 @@ INT, LONG = np.dtype("int32"), np.dtype("int64")
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """Device memory: a constant if it has `data`, else a part of the arena.
+    """Device memory: a constant if it has `data`, else a part of the arena, unless it `lasts`.
 
     `data` is a function so that a rearranged weight takes host memory only while it is uploaded.
     """
@@ -25,10 +25,15 @@ class Buffer:
     dtype: DType
     count: int
     data: Callable[[], Array] | None = None
+    lasts: bool = False  # from one run to the next, as a decoder's cache does
 
     @property
     def size(self) -> int:
         return self.count * self.dtype.itemsize
+
+    @property
+    def is_in_arena(self) -> bool:
+        return self.data is None and not self.lasts
 
     @cached_property
     def derived(self) -> "WeakValueDictionary[Hashable, Buffer]":

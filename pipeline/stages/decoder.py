@@ -1,25 +1,30 @@
 """A stage of a language model."""
 
 import time
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from stageline.common.arrays import Array
 from stageline.pipeline.core.plan import Part, Placement
-from stageline.pipeline.core.state import DecoderInput
+from stageline.pipeline.core.state import IDLE, DecoderInput
 from stageline.pipeline.stages.captures import Captures
 from stageline.pipeline.stages.cpu import CpuStage, InPlace
 from stageline.pipeline.stages.holder import Holder, Tensors
-from stageline.pipeline.stages.kv_cache import KvCache
+from stageline.pipeline.stages.kv_cache import CacheIndex, KvCache
 from stageline.pipeline.stages.sampling import sample
-from stageline.pipeline.stages.stage import Ran
-from stageline.pipeline.stages.step import FED, LOGITS, NOTHING, TOKENS, Action, Step
+from stageline.pipeline.stages.stage import ArrayOutputs, Ran
+from stageline.pipeline.stages.step import FED, LOGITS, NOTHING, TOKENS, Action, Row, Step
+
+if TYPE_CHECKING:  # it brings ONNX in
+    from stageline.pipeline.stages.segments import SegmentedStage
 
 
 class DecoderStage(Holder):
     """A `Holder` of its layers' cache. It makes the model's own inputs, and the last one samples.
 
-    On a CPU, GroupQueryAttention works in the cache itself. Otherwise the model gets padded copies.
+    A GPU keeps the cache in its own memory. On a CPU, GroupQueryAttention works in the cache
+    itself. Otherwise the model gets padded copies.
     """
 
     def __init__(self, part: Part, placement: Placement) -> None:
@@ -31,7 +36,17 @@ class DecoderStage(Holder):
         read = [each for each in decoder.cache if each.past in holding.inputs]
         self._own = [each for each in read if each.present in holding.outputs]
         self._measured = [each for each in read if each not in self._own]  # only for their shapes
-        self._cache = KvCache(self._own, holding.rows, holding.context)
+        is_gpu = placement.device.backend.is_gpu
+        self._on_device = cast("SegmentedStage", self._stage).cache if is_gpu else None
+        self._cache: CacheIndex
+        if self._on_device:
+            self._cache = CacheIndex(holding.rows, self._on_device.token_bytes)
+        else:
+            self._cache = KvCache(self._own, holding.rows, holding.context)
+        # Between stages, a tensor may have the batch along any axis, or in its values.
+        self._fills_up = (
+            bool(self._on_device) and {*self._inputs} <= {FED} and TOKENS in part.outputs
+        )
         self._bindings: Captures[InPlace] | None = None
         if isinstance(self._stage, CpuStage) and all(each.in_place for each in self._own):
             self._bindings, self.replay = Captures(), "bound"
@@ -43,16 +58,22 @@ class DecoderStage(Holder):
     def _run(self, step: Step, inputs: Tensors) -> tuple[Tensors, Ran]:
         count = len(step.tokens[0])
         step = step.fed(inputs.pop(FED)) if FED in inputs else step
+        longest = max(row.past for row in step.rows) + count
+        if not longest <= step.width <= self._holding.context:
+            raise IndexError(
+                f"a sequence of {longest:,} tokens, padded to {step.width:,}, does not fit "
+                f"the cache of {self._holding.context:,}"
+            )
         self._cache.begin(step.rows)
-        inputs |= {each.name: self._make(each, step) for each in self._made}
-        for each in self._measured:
-            shape = len(step.rows), each.heads, step.width - count, each.head_size
-            inputs[each.past] = np.zeros(shape, each.dtype)
-        run = self._run_on_copies if self._bindings is None else self._run_in_place
-        results, ran = run(step, inputs)
+        batch = _filled_up(step) if self._fills_up else step
+        inputs |= {each.name: self._make(each, batch) for each in self._made}
+        results, ran = (self._run_on_device if self._on_device else self._run_on_host)(
+            batch, inputs
+        )
         self._cache.commit(step.rows, count)
         if TOKENS in self._outputs:
-            logits = results[self._decoder.logits][:, -1].astype(np.float32, copy=False)
+            logits = results[self._decoder.logits][: len(step.rows), -1]
+            logits = logits.astype(np.float32, copy=False)
             rows = zip(logits, step.rows, strict=True)
             results[TOKENS] = np.array([sample(own, r.sampling, r.past + count) for own, r in rows])
             results[LOGITS] = logits if step.action is Action.SHOW else NOTHING
@@ -73,24 +94,56 @@ class DecoderStage(Holder):
         columns = np.arange(step.width)[:: -1 if self._decoder.padding == "left" else 1]
         return np.asarray(columns < pasts + count, wanted.dtype)
 
-    def _run_in_place(self, step: Step, inputs: Tensors) -> tuple[Tensors, Ran]:
+    def _ends(self, step: Step) -> list[int]:
+        """Where each row's past ends, once they are all padded to one length."""
+        width = step.width - len(step.tokens[0])
+        return [width if self._decoder.padding == "left" else row.past for row in step.rows]
+
+    def _run_on_device(self, step: Step, inputs: Tensors) -> tuple[Tensors, Ran]:
+        assert self._on_device
+        count, kept = len(step.tokens[0]), ArrayOutputs()
+        places = [
+            (r.place, r.past, end) for r, end in zip(step.rows, self._ends(step), strict=True)
+        ]
+        given = [inputs[name] for name in self._holding.inputs if name in inputs]
+        ran = self._stage.run([*given, *self._on_device.feeds(places, step.width, count)], kept)
+        presents = {each.present for each in self._own}
+        names = (name for name in self._holding.outputs if name not in presents)
+        return dict(zip(names, kept.arrays, strict=True)), ran
+
+    def _run_on_host(self, step: Step, inputs: Tensors) -> tuple[Tensors, Ran]:
+        assert isinstance(self._cache, KvCache)
+        for each in self._measured:
+            shape = len(step.rows), each.heads, step.width - len(step.tokens[0]), each.head_size
+            inputs[each.past] = np.zeros(shape, each.dtype)
+        run = self._run_on_copies if self._bindings is None else self._run_in_place
+        return run(self._cache, step, inputs)
+
+    def _run_in_place(self, cache: KvCache, step: Step, inputs: Tensors) -> tuple[Tensors, Ran]:
         assert isinstance(self._stage, CpuStage) and self._bindings is not None
         started = time.monotonic()
-        span = self._cache.line_up(step.rows, step.first)
+        span = cache.line_up(step.rows, step.first)
         copy = time.monotonic() - started
         binding = known = self._bindings.get(span)
         if not binding:
             pairs = [(each.past, each.present) for each in self._own]
-            binding = self._stage.bind(dict(zip(pairs, self._cache.views(span), strict=True)))
+            binding = self._stage.bind(dict(zip(pairs, cache.views(span), strict=True)))
             self._bindings.add(span, binding)
         return binding.run(inputs), Ran("replay" if known else "capture", copy)
 
-    def _run_on_copies(self, step: Step, inputs: Tensors) -> tuple[Tensors, Ran]:
+    def _run_on_copies(self, cache: KvCache, step: Step, inputs: Tensors) -> tuple[Tensors, Ran]:
         count, started = len(step.tokens[0]), time.monotonic()
-        width = step.width - count
-        ends = [width if self._decoder.padding == "left" else row.past for row in step.rows]
-        pasts = zip(self._own, self._cache.padded(step.rows, ends, width), strict=True)
+        width, ends = step.width - count, self._ends(step)
+        pasts = zip(self._own, cache.padded(step.rows, ends, width), strict=True)
         copy = time.monotonic() - started
         results, ran = self._run_model(inputs | {each.past: past for each, past in pasts})
-        self._cache.append(step.rows, ends, count, [results[each.present] for each in self._own])
+        cache.append(step.rows, ends, count, [results[each.present] for each in self._own])
         return results, ran._replace(copy_seconds=ran.copy_seconds + copy)
+
+
+def _filled_up(step: Step) -> Step:
+    """With idle rows up to 1, 2, 3, 4, 6, 8, 12, 16 and so on, so that few batches are captured."""
+    unit = max((1 << (len(step.rows) - 1).bit_length()) // 4, 1)
+    idle = -len(step.rows) % unit
+    rows, tokens = [*step.rows, *[Row(IDLE)] * idle], [*step.tokens, *[step.tokens[0]] * idle]
+    return step._replace(rows=rows, tokens=tokens)

@@ -1,7 +1,8 @@
 """The keys and values that one stage of a decoder keeps for its sequences.
 
-Each tensor is one array, [rows, heads, context, head_size], in which a sequence has a row. It is
-address space alone: a page is resident from the first token written to it until its row is freed.
+On the host, each tensor is one array, [rows, heads, context, head_size], in which a sequence has a
+row. It is address space alone: a page is resident from the first token written to it until its row
+is freed. For those on a GPU, see `kernels/cache.py`.
 """
 
 import math
@@ -42,13 +43,11 @@ class _Buffer:
         self.array[longer, :, :few] = spare
 
 
-class KvCache:
-    """The cache of one stage. Sequences are known by their places."""
+class CacheIndex:
+    """What one stage's cache holds, wherever that lies. Sequences are known by their places."""
 
-    def __init__(self, tensors: Sequence[CacheTensor], rows: int, context: int) -> None:
-        self._buffers = [_Buffer(each, rows, context) for each in tensors]
-        self._token_bytes = sum(each.token_bytes for each in tensors)
-        self._rows = list(range(rows))  # by place
+    def __init__(self, rows: int, token_bytes: int) -> None:
+        self._token_bytes = token_bytes
         self._lengths, self.stamps = [0] * rows, [0] * rows
 
     @property
@@ -70,6 +69,18 @@ class KvCache:
 
     def free(self, place: int) -> None:
         self._lengths[place] = self.stamps[place] = 0
+
+
+class KvCache(CacheIndex):
+    """A cache in the host's memory."""
+
+    def __init__(self, tensors: Sequence[CacheTensor], rows: int, context: int) -> None:
+        super().__init__(rows, sum(each.token_bytes for each in tensors))
+        self._buffers = [_Buffer(each, rows, context) for each in tensors]
+        self._rows = list(range(rows))  # by place
+
+    def free(self, place: int) -> None:
+        super().free(place)
         for buffer in self._buffers:
             buffer.clear(self._rows[place])
 

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from stageline.common.arrays import DTYPES, Array
 from stageline.common.errors import ConfigError
 from stageline.pipeline.core.plan import Part, Placement
+from stageline.pipeline.graph.blocked import pack_weights
 from stageline.pipeline.graph.functions import inline_functions
 from stageline.pipeline.graph.graph import (
     Graph,
@@ -22,17 +23,21 @@ from stageline.pipeline.graph.graph import (
     find_operator,
     name_of,
     reads,
+    writes,
 )
 from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.graph.reader import read_model
 from stageline.pipeline.graph.split import cut_out, save
 from stageline.pipeline.graph.types import Specs, infer_all
 from stageline.pipeline.graph.widening import widen
+from stageline.pipeline.kernels.cache import DeviceCache
 from stageline.pipeline.kernels.constants import evaluate_constants
 from stageline.pipeline.kernels.lowering import Lowering
 from stageline.pipeline.kernels.operators import NodeContext
+from stageline.pipeline.kernels.tensor import FLOAT, HALF
 from stageline.pipeline.stages import cpu
 from stageline.pipeline.stages.division import Segment, divide, split_off_bf16
+from stageline.pipeline.stages.fallback import summarize
 from stageline.pipeline.stages.gpu.driver import Driver
 from stageline.pipeline.stages.gpu.gpu import Gpu
 from stageline.pipeline.stages.gpu.segment import GpuSegment
@@ -51,18 +56,24 @@ class _LoadedSegment(NamedTuple):
 
 
 class SegmentedStage:
-    """A `Stage` that runs its segments in turn."""
+    """A `Stage` that runs its segments in turn.
+
+    With a `cache`, it neither takes a decoder's pasts nor returns its presents. The cache's own
+    inputs come last instead.
+    """
 
     def __init__(self, part: Part, placement: Placement, driver: Driver | None) -> None:
         model = read_model(Path(part.path))
         inline_functions(model, part.ops)
+        if driver:
+            pack_weights(model.graph)
         graph = widen(analyse(model, part.shapes, part.ops))
         specs, codes = infer_all(graph)
         types = {value: DTYPES[code] for value, code in codes.items() if code in DTYPES}
         division = divide(graph, types, gpu=driver is not None)
         if placement.strict and division.on_cpu:
             remedy = "move the cut with `until`, put the stage on cpu, or turn `strict` off"
-            raise ConfigError(f"cannot run the {division.on_cpu[0]}; {remedy}")
+            raise ConfigError(f"cannot run the {summarize(division.on_cpu)}; {remedy}")
         segments = division.segments
         if placement.precision == "bf16":
             segments = split_off_bf16(graph, segments, types)
@@ -71,8 +82,13 @@ class SegmentedStage:
         self.on_cpu: Sequence[str] = division.on_cpu
         self.replay = info.replay if placement.capture else "none"
 
-        self._inputs, self._outputs = graph.inputs, [value for _, value in graph.outputs]
         self.gpu = gpu = Gpu(driver, placement) if driver else None
+        self.cache = cache = _keep_on(gpu, graph, part, segments) if gpu else None
+        if cache:
+            given = (value for value in graph.inputs if value not in cache.pasts)
+            results = (each for each in graph.outputs if each[1] not in cache.presents)
+            graph = replace(graph, inputs=(*given, *cache.inputs), outputs=tuple(results))
+        self._inputs, self._outputs = graph.inputs, [value for _, value in graph.outputs]
         outside = (n for s in segments if s.runs_on in ("gpu", "numpy") for n in s.nodes)
         constants = evaluate_constants(graph, outside)
         # A GPU has its own copy. NumPy reads them at every run.
@@ -81,12 +97,16 @@ class SegmentedStage:
         self._steps: list[_LoadedSegment] = []
         for segment in segments:
             inputs, outputs = graph.inputs_of(segment.nodes), graph.outputs_of(segment.nodes)
+            if cache and segment.runs_on == "gpu":
+                inputs = [*(value for value in inputs if value not in cache.pasts), *cache.inputs]
             if len(segments) == 1 and segment.runs_on == "gpu":
                 inputs, outputs = [*self._inputs], self._outputs
             runs: Runnable
             node = next(iter(segment.nodes))
             if gpu and segment.runs_on == "gpu":
-                lowering = Lowering(graph, segment.nodes, (inputs, outputs), types, constants)
+                lowering = Lowering(
+                    graph, segment.nodes, (inputs, outputs), types, constants, cache
+                )
                 runs = GpuSegment(lowering, gpu)
             elif own := find_operator(node, graph.ops):
                 runs, inputs = NumpyNode(NodeContext(node, graph.opset, types), own), reads(node)
@@ -132,6 +152,22 @@ class SegmentedStage:
             if self._last_reads[value] is step and value not in self._outputs:
                 del values[value]
         return ran
+
+
+def _keep_on(gpu: Gpu, graph: Graph, part: Part, segments: Sequence[Segment]) -> DeviceCache | None:
+    """A decoder's cache, unless any node that uses it has to run on the CPU."""
+    if not (part.holding and part.holding.decoder):
+        return None
+    cache = DeviceCache(graph, part.holding, HALF if gpu.placement.precision == "fp16" else FLOAT)
+    for node in (node for each in segments if each.runs_on != "gpu" for node in each.nodes):
+        if cache.pasts.keys() & reads(node) or cache.presents.keys() & writes(node):
+            return None
+    try:
+        gpu.reserve(cache.buffers)
+    except MemoryError as error:
+        remedy = "lower `max_context` or `max_sequences`, or give it fewer layers"
+        raise ConfigError(f"its cache does not fit ({error}); {remedy}") from error
+    return cache
 
 
 def _open(

@@ -5,6 +5,8 @@ weights from a seed, so in fp32 they give the same tokens.
 """
 
 import json
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -14,7 +16,17 @@ from onnx import TensorProto, helper
 
 from examples import smollm
 from stageline.pipeline.core.ort import open_session
+from stageline.pipeline.core.plan import Device, Part, Placement
+from stageline.pipeline.core.state import Holding
+from stageline.pipeline.graph.decoder import find_decoder, fitted
+from stageline.pipeline.graph.decoding import for_decoding
+from stageline.pipeline.graph.model import load_model
+from stageline.pipeline.graph.split import save
+from stageline.pipeline.stages import load_stage
+from stageline.pipeline.stages.stage import ArrayOutputs
+from stageline.pipeline.stages.step import FED, LOGITS, NOTHING, STEP, TOKENS, Action, Step
 from tests.support import models
+from tests.support.backends import on_the_standin
 
 SPECIAL = {"<|pad|>": 256, "<|start|>": 257, "<|end|>": 258}
 PAD, START, END = SPECIAL.values()
@@ -48,6 +60,7 @@ def write_decoder(
     """Writes a Llama with random weights as an exporter would, and returns its model.onnx.
 
     "fused" is like onnxruntime-genai's builder and "plain" like Optimum, with `merged` in one If.
+    "standard" is like the plain one, with ONNX's own Attention and RotaryEmbedding.
     Greedy answers keep to `alphabet`. They have no END, unless `ends` makes it a likely token.
     """
     assert family == "plain" or not merged, "only the plain family can be merged"
@@ -75,7 +88,7 @@ def write_decoder(
         files["genai_config"] = smollm.genai_config(config | tokens)
         (folder / "chat_template.jinja").write_text(TEMPLATE)
     else:
-        model = _plain(weights, config, int4=precision == "int4", merged=merged)
+        model = _plain(weights, config, int4=precision == "int4", merged=merged, family=family)
         files |= {"config": config | tokens, "generation_config": tokens}
         names["chat_template"] = TEMPLATE
     for name, content in files.items():
@@ -128,6 +141,33 @@ def decoder_step(session, ids, mask, pasts=None):
     feeds |= zip(names, pasts, strict=True)
     logits, *presents = session.run(None, {name: feeds[name] for name in inputs})
     return logits, presents
+
+
+class OneStage:
+    """A whole decoder as one stage in this process, which a test hands its steps."""
+
+    def __init__(self, kind, path, rows, context, **settings):
+        model = load_model(str(path))
+        found = find_decoder(model)
+        decoder = fitted(found, model := for_decoding(model, found))
+        decoder = replace(decoder, cache=[replace(x, head_size=HEAD_SIZE) for x in decoder.cache])
+        save(model.graph.model, path := Path(path).with_name("decoding.onnx"))
+        ends = [each.name for each in model.inputs], [each.name for each, _ in model.outputs]
+        holding = Holding(*ends, (), decoder, rows, context)
+        part = Part(str(path), [STEP, FED], [TOKENS, LOGITS], holding=holding)
+        placement = Placement(Device(kind.removesuffix("-standin")), cores=[], **settings)
+        with on_the_standin() if kind == "cuda-standin" else nullcontext():
+            self.stage = load_stage(part, placement)
+        self.ran = []
+
+    def step(self, rows, tokens, width):
+        """The logits."""
+        step, kept = Step(Action.SHOW, rows, tokens, width).encode(), ArrayOutputs()
+        self.ran.append(self.stage.run([step, NOTHING], kept))
+        return kept.arrays[1]
+
+    def close(self):
+        self.stage.close()
 
 
 def write_recurrent(path, *, layers=3, seed=0):
@@ -243,7 +283,7 @@ def _weights(layers, seed, alphabet, ends):
     return weights
 
 
-def _plain(weights, config, *, int4, merged):
+def _plain(weights, config, *, int4, merged, family):
     info, dtype = helper.make_tensor_value_info, weights["norm.weight"].dtype
     inputs, outputs = smollm.signature(config, dtype, HEAD_SIZE)
     inputs.insert(2, info("position_ids", TensorProto.INT64, ["batch_size", "sequence_length"]))
@@ -252,7 +292,7 @@ def _plain(weights, config, *, int4, merged):
             if dimension.dim_param == "total_sequence_length":
                 dimension.dim_param = "past_sequence_length + sequence_length"
 
-    graph = _plain_graph(weights, config, int4=int4, cached=True)
+    graph = _plain_graph(weights, config, int4=int4, cached=True, standard=family == "standard")
     if merged:
         first = _plain_graph(weights, config, int4=int4, cached=False)
         branches = {
@@ -263,11 +303,12 @@ def _plain(weights, config, *, int4, merged):
         graph.nodes, graph.weights = [], graph.weights | first.weights
         graph.add("If", ["use_cache_branch"], *(output.name for output in outputs), **branches)
     proto = helper.make_graph(graph.nodes, "llama", inputs, outputs, graph.initializers())
-    opsets = [helper.make_opsetid("", 18), *[helper.make_opsetid(smollm.MICROSOFT, 1)] * int4]
+    opsets = [helper.make_opsetid("", 23 if family == "standard" else 18)]
+    opsets += [helper.make_opsetid(smollm.MICROSOFT, 1)] * int4
     return helper.make_model(proto, ir_version=9, opset_imports=opsets)
 
 
-def _plain_graph(weights, config, *, int4, cached):
+def _plain_graph(weights, config, *, int4, cached, standard=False):
     graph, dtype = smollm.Graph(), weights["norm.weight"].dtype
     add, number, kind = graph.add, dtype.type, helper.np_dtype_to_tensor_dtype(dtype)
 
@@ -290,6 +331,8 @@ def _plain_graph(weights, config, *, int4, cached):
         return add("Transpose", [x], f"{name}.heads", perm=[0, 2, 1, 3])
 
     def rotate(x, name):
+        if standard:
+            return add("RotaryEmbedding", [x, "cos_cache", "sin_cache", "position_ids"], name)
         low = add("Slice", [x, [0], [HEAD_SIZE // 2], [3]], f"{x}.low")
         high = add("Slice", [x, [HEAD_SIZE // 2], [HEAD_SIZE], [3]], f"{x}.high")
         turned = add("Concat", [add("Neg", [high], f"{x}.negated"), low], f"{x}.turned", axis=3)
@@ -307,11 +350,20 @@ def _plain_graph(weights, config, *, int4, cached):
     def attention(x, layer):
         name = f"layers.{layer}.self_attn"
         q = rotate(heads(x, f"{name}.q_proj", HEADS), f"{name}.q")
+        if standard:
+            k = rotate(heads(x, f"{name}.k_proj", KV_HEADS), f"{name}.k")
+            v, parts = heads(x, f"{name}.v_proj", KV_HEADS), (f"{layer}.key", f"{layer}.value")
+            inputs = [q, k, v, "bias", *(f"past_key_values.{part}" for part in parts)]
+            x = add("Attention", inputs, f"{name}.mixed", *(f"present.{part}" for part in parts))
+            return project(x, name)
         k = remember(rotate(heads(x, f"{name}.k_proj", KV_HEADS), f"{name}.k"), f"{layer}.key")
         v = remember(heads(x, f"{name}.v_proj", KV_HEADS), f"{layer}.value")
         x = add("MatMul", [q, add("Transpose", [k], f"{name}.kt", perm=[0, 1, 3, 2])], f"{name}.qk")
         x = add("Add", [add("Mul", [x, number(HEAD_SIZE**-0.5)], f"{x}.scaled"), "bias"], f"{x}.b")
         x = add("MatMul", [add("Softmax", [x], f"{name}.shares"), v], f"{name}.mixed")
+        return project(x, name)
+
+    def project(x, name):
         x = add("Transpose", [x], f"{name}.tokens", perm=[0, 2, 1, 3])
         return linear(add("Reshape", [x, [0, 0, HIDDEN]], name), f"{name}.o_proj")
 
@@ -336,6 +388,11 @@ def _plain_graph(weights, config, *, int4, cached):
     angles = add("Mul", [add("Unsqueeze", [positions, [1, 3]], "places"), rates], "angles")
     for op in "Cos", "Sin":
         add("Cast", [add(op, [angles], f"{op}.float")], op, to=kind)
+
+    if standard:
+        angles = np.outer(np.arange(config["max_position_embeddings"]), smollm.frequencies(config))
+        graph.weights["cos_cache"] = np.cos(angles).astype(dtype)
+        graph.weights["sin_cache"] = np.sin(angles).astype(dtype)
 
     x = add("Gather", [weights["embed_tokens.weight"], "input_ids"], "embedded")
     for layer in range(config["num_hidden_layers"]):

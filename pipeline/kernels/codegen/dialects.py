@@ -23,7 +23,7 @@ CUDA = r"""
 typedef long long i64;
 typedef unsigned long long u64;
 
-// The few things that kernels use of OpenCL's own: float16 as a way to store, and one vector type.
+// The few things that kernels use of OpenCL's own: float16 as a way to store, and two vector types.
 #define half unsigned short
 #ifdef __CUDA_ARCH__
 INLINE float widen(half h) { float f; asm("cvt.f32.f16 %0, %1;" : "=f"(f) : "h"(h)); return f; }
@@ -31,6 +31,12 @@ INLINE half narrow(float f) { half h; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "
 #endif
 #define vload_half(i, from) widen((from)[i])
 #define vstore_half(x, i, to) ((to)[i] = narrow(x))
+// Unlike OpenCL's, these two need an address that is aligned for all four.
+INLINE float4 vload4(int i, const float* from) { return ((const float4*)from)[i]; }
+INLINE float4 vload_half4(int i, const half* from) {
+    const u64 bits = ((const u64*)from)[i];
+    return {widen(bits), widen(bits >> 16), widen(bits >> 32), widen(bits >> 48)};
+}
 #define LANES _Pragma("unroll") for (int i = 0; i < 16; i++)
 struct float16 { float lane[16]; };
 INLINE float16 spread(float x) { float16 v; LANES v.lane[i] = x; return v; }
@@ -75,6 +81,7 @@ OPENCL_SERIAL = rf"""{_OPENCL}
 #define THREAD 0
 #define VECTORIZE _Pragma("clang loop vectorize(assume_safety) interleave_count(2)")
 
+INLINE float8 multiply_add8(float8 a, float8 b, float8 c) {{ return a * b + c; }}
 INLINE float straight_erf(float x) {{
     const float s = x * x, t = 1.0f / (1.0f + 0.3275911f * fabs(x));
     const float series = 1 + s * (-1.0f / 3 + s * (0.1f + s * (-1.0f / 42 + s * (1.0f / 216))));
@@ -96,6 +103,8 @@ INLINE float straight_tanh(float x) {{
 
 _SHARED = """
 #define UNROLL _Pragma("unroll")
+// The i-th signed number of so many bits in a word.
+#define CODE(word, i, bits) ((int)((word) << (32 - (bits) - (i) * (bits))) >> (32 - (bits)))
 INLINE float round_to_half(float x) {
     unsigned short bits;
     vstore_half(x, 0, (half*)&bits);

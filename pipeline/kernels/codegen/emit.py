@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 
 from stageline.pipeline.kernels.codegen import attention, maps
-from stageline.pipeline.kernels.codegen.products import multiply
+from stageline.pipeline.kernels.codegen.products import multiply, multiply_packed
+from stageline.pipeline.kernels.codegen.source import THREADS, launch
 from stageline.pipeline.kernels.fusion import Group
 from stageline.pipeline.kernels.program import Target, TuningTask, Work
-from stageline.pipeline.kernels.steps import Product
+from stageline.pipeline.kernels.steps import PackedProduct, Product, Routine
 from stageline.pipeline.kernels.tensor import Tensor
 
 
@@ -22,8 +23,13 @@ def emit(groups: Sequence[Group], outputs: Sequence[Tensor], target: Target) -> 
 
 
 def _alone(group: Group, target: Target) -> list[Work]:
-    if isinstance(group.head, Product):
+    if isinstance(head := group.head, Product):
         return multiply(group, target)
+    if isinstance(head, PackedProduct):
+        return multiply_packed(group, target)
+    if isinstance(head, Routine):
+        threads = 1 if target.serial else THREADS
+        return [launch([head.node], head.body, head.groups, threads, head.arguments)]
     return [maps.rows(group, target) if group.length else maps.elements(group, target)]
 
 

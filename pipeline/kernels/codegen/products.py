@@ -1,14 +1,15 @@
-"""The ways to compute a product: our tiles, and the vendor's library."""
+"""The ways to compute a product: our tiles and panels, and the vendor's library."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
 
+from stageline.pipeline.kernels.codegen import panels
 from stageline.pipeline.kernels.codegen.maps import elements
 from stageline.pipeline.kernels.codegen.tiles import GPU_TILES, SERIAL_TILES, Tile, tiled
 from stageline.pipeline.kernels.fusion import Group
 from stageline.pipeline.kernels.program import LibraryCall, Target, TuningTask, Work
-from stageline.pipeline.kernels.steps import Producer, Product
+from stageline.pipeline.kernels.steps import PackedProduct, Producer, Product
 from stageline.pipeline.kernels.tensor import Buffer
 
 
@@ -22,11 +23,32 @@ def multiply(group: Group, target: Target) -> list[Work]:
     candidates: dict[str, Callable[[], list[Work]]] = {
         str(tile): partial(_own, group, tile) for tile in tiles
     }
+    is_plain = outers * inners == 1 and not product.window and product.out.is_dense
+    if is_plain and rows <= panels.MOST_ROWS and not target.serial:
+        candidates |= _in_panels(group)
     if product.library in target.libraries:
         candidates["library"] = partial(_library, group, product, target)
     sizes = (size.bit_length() for size in (outers * inners, rows, columns, depth))
     key = product.library, str(product.a.dtype), product.b.is_constant, _layout(product), *sizes
     return target.choose(TuningTask(key, group.size * depth, group.reads, group.stored, candidates))
+
+
+def multiply_packed(group: Group, target: Target) -> list[Work]:
+    product = group.head
+    assert isinstance(product, PackedProduct)
+    if target.serial:
+        return [panels.serial(group)]
+    b = product.b
+    key = "packed", b.bits, b.block, *(each.bit_length() for each in (*product.out.shape, b.depth))
+    task = TuningTask(key, group.size * b.depth, group.reads, group.stored, _in_panels(group))
+    return target.choose(task)
+
+
+def _in_panels(group: Group) -> dict[str, Callable[[], list[Work]]]:
+    def sliced(count: int) -> list[Work]:
+        return [panels.parallel(group, count)]
+
+    return {f"{count} slices": partial(sliced, count) for count in panels.SLICES}
 
 
 def _layout(product: Product) -> Hashable:

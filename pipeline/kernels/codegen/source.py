@@ -1,7 +1,7 @@
 """Makes kernels and functions out of their bodies.
 
-Sizes and attributes are arguments, never text. So a new shape rarely needs the compiler, and
-nothing that a model says can become source code.
+Sizes and attributes are arguments, but for a few `constants` that no request changes. So a new
+shape rarely needs the compiler, and nothing that a model says but an integer becomes source code.
 """
 
 import hashlib
@@ -49,7 +49,7 @@ def store(dtype: DType, pointer: str, index: str, value: str) -> str:
 
 
 def constants(**values: int) -> str:
-    return f"enum {{ {', '.join(f'{name} = {value}' for name, value in values.items())} }};"
+    return f"enum {{ {', '.join(f'{name} = {value:d}' for name, value in values.items())} }};"
 
 
 @lru_cache(4096)

@@ -8,6 +8,7 @@ from stageline.common.arrays import Array
 from stageline.pipeline.kernels.codegen.body import Body
 from stageline.pipeline.kernels.codegen.source import constants, launch, load, pointer_type
 from stageline.pipeline.kernels.fusion import Group
+from stageline.pipeline.kernels.packed import PANEL
 from stageline.pipeline.kernels.program import Launch
 from stageline.pipeline.kernels.steps import Argument, Product
 from stageline.pipeline.kernels.tensor import HALF, Tensor
@@ -28,8 +29,6 @@ class Tile(NamedTuple):
     def __str__(self) -> str:
         return f"{self.rows}x{self.columns}"
 
-
-PANEL = 16  # the lanes of a float16 vector
 
 # Six rows fill the 16 registers of AVX2, and twelve suit AVX-512.
 SERIAL_TILES = [Tile(rows, PANEL, rows, PANEL) for rows in (6, 4, 12, 1)]

@@ -6,10 +6,10 @@ import numpy as np
 
 from stageline.pipeline.graph.graph import label, may_train
 from stageline.pipeline.kernels.builder import Builder
+from stageline.pipeline.kernels.operators.indexing import take
 from stageline.pipeline.kernels.operators.operator import (
     FLOATS_ONLY,
     Call,
-    Limits,
     along,
     axis_of,
     operator,
@@ -131,15 +131,12 @@ def cast(builder: Builder, call: Call) -> Tensor:
     return builder.map("(i64)x" if wraps else "x", dtype, x=x)
 
 
-_UNBLOCKED: Limits = {"with `block_size`": lambda context: context.attribute("block_size")}
-
-
-@operator("DequantizeLinear", limits=_UNBLOCKED)
+@operator("DequantizeLinear")
 def dequantize(builder: Builder, call: Call) -> Tensor:
-    return builder.map("(float)((i64)x - zero) * scale", FLOAT, **_quantization(call))
+    return builder.map("(float)((i64)x - zero) * scale", FLOAT, **_quantization(builder, call))
 
 
-@operator("QuantizeLinear", limits={**_UNBLOCKED, **FLOATS_ONLY})
+@operator("QuantizeLinear", limits=FLOATS_ONLY)
 def quantize(builder: Builder, call: Call) -> Tensor:
     limits = np.iinfo(call.dtype)
     return builder.map(
@@ -147,18 +144,25 @@ def quantize(builder: Builder, call: Call) -> Tensor:
         call.dtype,
         low=float(limits.min),
         high=float(limits.max),
-        **_quantization(call),
+        **_quantization(builder, call),
     )
 
 
-def _quantization(call: Call) -> dict[str, Operand]:
-    x = call.tensor(0)
+def _quantization(builder: Builder, call: Call) -> dict[str, Operand]:
+    x, block = call.tensor(0), call.attribute("block_size", 0)
 
     def spread(vector: Tensor) -> Tensor:
         if vector.size == 1:
             return vector.reshape(())
         axis = axis_of(call.attribute("axis", 1), x.rank)
-        return along(axis, x.rank, vector, x.shape[axis])
+        if not block:
+            return along(axis, x.rank, vector, x.shape[axis])
+        blocks = -(-x.shape[axis] // block)
+        if vector.shape != (*x.shape[:axis], blocks, *x.shape[axis + 1 :]):
+            raise ValueError(
+                f"{list(vector.shape)} does not fit {list(x.shape)} in blocks of {block}"
+            )
+        return take(builder, vector, axis, np.arange(x.shape[axis]) // block, vector.dtype.type(0))
 
     zero = spread(call.tensor(2)) if call.has(2) else np.int32(0)
     return {"x": x, "scale": spread(call.tensor(1)), "zero": zero}

@@ -94,7 +94,7 @@ class Operator:
         tensors = zip(call.node.outputs, [made] if isinstance(made, Tensor) else made, strict=False)
         return {
             value: x
-            if x.dtype == call.types[value]
+            if x.dtype == call.types[value] or x.buffer.lasts
             else builder.dense(x, x.order, call.types[value])
             for value, x in tensors
             if value.name

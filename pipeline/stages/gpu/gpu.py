@@ -1,5 +1,6 @@
 """What the programs of one worker share on its device: kernels, weights and working memory."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -72,6 +73,11 @@ class Gpu:
             raise LaunchesRefused(errors)
         job = Job(commands, [*map(locate, program.inputs)], [*map(locate, program.outputs)])
         return Loaded(program, Region(arena, 0, program.arena_size), job)
+
+    def reserve(self, buffers: Iterable[Buffer]) -> None:
+        """Allocate ahead what lasts between runs. Raises MemoryError."""
+        for buffer in buffers:
+            self._own_memory(buffer)
 
     def make_room(self) -> None:
         """An arena is freed only once no segment has a program in it."""

@@ -68,7 +68,7 @@ def by_library(stage, each):
 
 def test_a_product_that_the_library_refuses_falls_back_alone(kind, tmp_path, monkeypatch, caplog):
     favour(monkeypatch, "library")
-    each = case("y1 = MatMul(a, w) y2 = MatMul(b, w)", a=(8, 16), b=(9, 16), w=weight(16, 16))
+    each = case("y1 = MatMul(a, w) y2 = MatMul(b, w)", a=(10, 16), b=(9, 16), w=weight(16, 16))
     with closing(Loaded(kind, each.save(tmp_path))) as stage:
         bind = stage.gpu.driver.bind_library
 

@@ -10,6 +10,8 @@
 template <class T> static T max(T a, T b) { return a < b ? b : a; }
 template <class T> static T min(T a, T b) { return b < a ? b : a; }
 
+struct alignas(16) float4 { float x, y, z, w; };
+
 static struct { unsigned x; } blockIdx, threadIdx;
 static jmp_buf scheduler, fibers[256];
 static unsigned fiber_count;

@@ -1,0 +1,3 @@
+from tests.pipeline.kernels import catalogue, decoding
+
+catalogue.CASES += decoding.DECODING
