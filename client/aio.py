@@ -13,13 +13,14 @@ from collections.abc import (
 )
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from itertools import islice
+from itertools import count, islice
 from typing import Any, Literal, Self, overload
 
 from numpy.typing import ArrayLike
 
 from stageline.client.connection import Connection, Rpc
 from stageline.client.generation import RemoteGeneration
+from stageline.client.latest import RemoteLatestStream
 from stageline.client.sequence import ClientSequence
 from stageline.client.servers import Servers
 from stageline.client.steps import Ask, Call, Infer, Pause, Steps, Value
@@ -28,7 +29,7 @@ from stageline.common.arrays import Inputs
 from stageline.common.errors import InputError, StageError
 from stageline.common.generation import Prompt, Question, Token
 from stageline.common.result import Result
-from stageline.common.stream import Answer, check_source
+from stageline.common.stream import Answer, check_source, wanted_of
 from stageline.common.waiting import RUN_TIMEOUT
 from stageline.proto.credentials import File
 from stageline.proto.messages import read_result
@@ -64,8 +65,10 @@ class AsyncClient:
     async def get_output(self, *, timeout: float | None = None) -> Result:
         return await self._do(self._steps.get_output(timeout))
 
-    async def infer(self, inputs: Inputs, *, timeout: float | None = None) -> Result:
-        return await self._do(self._steps.infer(inputs, timeout))
+    async def infer(
+        self, inputs: Inputs, *, timeout: float | None = None, outputs: Iterable[str] | None = None
+    ) -> Result:
+        return await self._do(self._steps.infer(inputs, timeout, outputs))
 
     @overload
     def stream(
@@ -73,19 +76,34 @@ class AsyncClient:
         iterable: Source,
         *,
         max_in_flight: int | None = None,
+        outputs: Iterable[str] | None = None,
+        latest: bool = False,
         return_errors: Literal[False] = False,
     ) -> AsyncGenerator[Result, None]: ...
     @overload
     def stream(
-        self, iterable: Source, *, max_in_flight: int | None = None, return_errors: bool
+        self,
+        iterable: Source,
+        *,
+        max_in_flight: int | None = None,
+        outputs: Iterable[str] | None = None,
+        latest: bool = False,
+        return_errors: bool,
     ) -> AsyncGenerator[Answer, None]: ...
     async def stream(
-        self, iterable: Source, *, max_in_flight: int | None = None, return_errors: bool = False
+        self,
+        iterable: Source,
+        *,
+        max_in_flight: int | None = None,
+        outputs: Iterable[str] | None = None,
+        latest: bool = False,
+        return_errors: bool = False,
     ) -> AsyncGenerator[Answer, None]:
         """For `async for`. An asynchronous source is read in this loop, others in a thread."""
         loop = asyncio.get_running_loop()
         source = _Pulled(iterable, loop) if isinstance(iterable, AsyncIterable) else iterable
-        stream = RemoteStream(self._servers, source, max_in_flight)
+        kind = RemoteLatestStream if latest else RemoteStream
+        stream = kind(self._servers, source, max_in_flight, wanted_of(outputs))
         answers, thread = stream.answers(return_errors), ThreadPoolExecutor(1, "stageline-stream")
         try:
             while (answer := await loop.run_in_executor(thread, next, answers, None)) is not None:
@@ -202,6 +220,7 @@ class AsyncSequence:
     ) -> AsyncGenerator[Answer, None]:
         """For `async for`. An asynchronous source is read in this loop, others in a thread."""
         source = iterable if isinstance(iterable, AsyncIterable) else _threaded(iterable)
+        indices = count()
         async for inputs in source:
             try:
                 answer: Answer = await self.infer(inputs)
@@ -209,6 +228,7 @@ class AsyncSequence:
                 if not return_errors:
                     raise
                 answer = error
+            answer.index = next(indices)
             yield answer
 
     async def close(self) -> None:

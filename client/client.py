@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from stageline.client.generation import RemoteGeneration
 from stageline.client.kept import KeptCalls
+from stageline.client.latest import RemoteLatestStream
 from stageline.client.sequence import ClientSequence
 from stageline.client.servers import Servers
 from stageline.client.steps import Ask, Call, Infer, Pause, Steps, Value
@@ -18,7 +19,7 @@ from stageline.common.calls import Calls
 from stageline.common.generation import Question, Token
 from stageline.common.result import Result
 from stageline.common.sequence import SequenceCalls
-from stageline.common.stream import Stream
+from stageline.common.stream import Stream, Wanted
 from stageline.common.waiting import RUN_TIMEOUT, Wait, uninterrupted
 from stageline.proto.credentials import File
 
@@ -55,8 +56,10 @@ class Client(Calls):
     def get_output(self, *, timeout: float | None = None) -> Result:
         return self._do(self._steps.get_output(timeout))
 
-    def infer(self, inputs: Inputs, *, timeout: float | None = None) -> Result:
-        return self._do(self._steps.infer(inputs, timeout))
+    def infer(
+        self, inputs: Inputs, *, timeout: float | None = None, outputs: Iterable[str] | None = None
+    ) -> Result:
+        return self._do(self._steps.infer(inputs, timeout, outputs))
 
     def sequence(self) -> SequenceCalls:
         opening = partial(self._servers.first_to_accept, ClientSequence)
@@ -80,8 +83,11 @@ class Client(Calls):
         """Free its sequences, inputs and unread results. The server goes on."""
         self._steps.close()
 
-    def _stream(self, source: Iterable[Inputs], max_in_flight: int | None) -> Stream[Inputs, Any]:
-        return RemoteStream(self._servers, source, max_in_flight)
+    def _stream(
+        self, source: Iterable[Inputs], max_in_flight: int | None, wanted: Wanted, latest: bool
+    ) -> Stream[Inputs, Any]:
+        kind = RemoteLatestStream if latest else RemoteStream
+        return kind(self._servers, source, max_in_flight, wanted)
 
     def _generate(self, question: Question, timeout: float | None) -> Generator[Token, None, None]:
         return RemoteGeneration(self._servers, question, timeout).start()

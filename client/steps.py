@@ -7,7 +7,7 @@ call there.
 
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Hashable
+from collections.abc import Callable, Generator, Hashable, Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
@@ -28,7 +28,7 @@ from stageline.common.errors import (
 )
 from stageline.common.result import Result
 from stageline.common.sequence import BUSY
-from stageline.common.stream import Answer, result_of
+from stageline.common.stream import Answer, result_of, wanted_of
 from stageline.common.waiting import Bell, check_timeout
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.messages import read_description, read_result
@@ -108,8 +108,11 @@ class Steps:
         end = time.monotonic() + _finite(timeout)
         return self._in_turn(self._fetchers, self._next_result(timeout, end), timeout, _NO_RESULT)
 
-    def infer(self, inputs: Inputs, timeout: float | None) -> Call[Result]:
-        return self._infer(pb.InferRequest(timeout_seconds=check_timeout(timeout)), inputs)
+    def infer(
+        self, inputs: Inputs, timeout: float | None, outputs: Iterable[str] | None
+    ) -> Call[Result]:
+        head = pb.InferRequest(timeout_seconds=check_timeout(timeout), outputs=wanted_of(outputs))
+        return self._infer(head, inputs)
 
     def infer_in(
         self, sequence: ClientSequence, inputs: Inputs, timeout: float | None

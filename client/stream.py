@@ -12,24 +12,24 @@ from stageline.client.connection import Connection, Rpc, too_large
 from stageline.client.servers import Servers
 from stageline.common.arrays import Inputs, as_arrays
 from stageline.common.errors import PipelineStopped
-from stageline.common.stream import Answer, End, Stream
+from stageline.common.stream import Answer, End, Stream, Wanted
 from stageline.common.waiting import Wait, in_background, uninterrupted
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.layouts import LayoutCache, next_answers
 from stageline.proto.writer import MessageWriter
 
 _WINDOW = 256  # by default the server's flow control sets the pace, and this is seldom reached
-_TAKES_PIECES = pb.StreamRequest(takes_pieces=True).SerializeToString()
 
 
 class RemoteStream(Stream[Inputs, None]):
     """A stream to a server. Responses come in order, so a request needs no record of its own."""
 
     def __init__(
-        self, servers: Servers, source: Iterable[Inputs], max_in_flight: int | None
+        self, servers: Servers, source: Iterable[Inputs], max_in_flight: int | None, wanted: Wanted
     ) -> None:
         super().__init__(source, _WINDOW if max_in_flight is None else max_in_flight)
         self._servers = servers
+        self._opening = pb.StreamRequest(takes_pieces=True, outputs=wanted).SerializeToString()
         # What waits for the wire fits into one message, or is one request with its pieces.
         self._outgoing: queue.SimpleQueue[MessageWriter | bytes | None] = queue.SimpleQueue()
         self._queued = self._sent = 0  # bytes, each counted by one thread
@@ -49,7 +49,7 @@ class RemoteStream(Stream[Inputs, None]):
         return nullcontext()
 
     def _start(self) -> None:
-        self._connection, self._limits = self._servers.first_to_accept(_described)
+        self._connection, self._limits = self._servers.first_to_accept(described)
         self._call = self._connection.stream("Stream", self._messages())
         self._call.add_done_callback(self._on_done)
         if self._sending.abandoned:
@@ -80,7 +80,7 @@ class RemoteStream(Stream[Inputs, None]):
         limits, inputs = self._limits, as_arrays(item).items()
         request = MessageWriter.of_request(inputs, limits.max_shared > 0, limits.takes_pieces)
         if not self._queued:
-            request.prepend(_TAKES_PIECES)
+            request.prepend(self._opening)
         size = request.size + sum(map(len, request.apart))
         if size > limits.max_message:  # the server would end the whole stream
             raise too_large(f"{size:,} bytes, against {limits.max_message:,}")
@@ -108,7 +108,7 @@ class RemoteStream(Stream[Inputs, None]):
         return self._answered.popleft()
 
 
-def _described(connection: Connection) -> tuple[Connection, pb.Description]:
+def described(connection: Connection) -> tuple[Connection, pb.Description]:
     """A server that is draining still describes itself."""
     description: pb.Description = connection.call(Rpc("Describe", pb.DescribeRequest()))
     if description.refusal:

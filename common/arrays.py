@@ -16,11 +16,13 @@ Inputs = Mapping[str, ArrayLike]
 
 MAX_RANK = 32
 
-# Strings are object arrays of `str`.
+# Text and bytes are both object arrays, so only `type_of` tells them apart.
 STRING: DType = np.dtype(object)
+BYTES: DType = np.dtype(bytes)
+STRINGS = STRING, BYTES
 _STRING_OVERHEAD = 50  # the bytes that Python takes for an empty one
 
-# Each type under its number in ONNX, which is also its number on the wire and in a slot.
+# Each type under its number in ONNX.
 DTYPES: dict[int, DType] = {
     1: np.dtype("float32"),
     2: np.dtype("uint8"),
@@ -38,6 +40,24 @@ DTYPES: dict[int, DType] = {
 }
 CODES = {dtype: code for code, dtype in DTYPES.items()}
 
+# Likewise on the wire and in a slot, where there is one more.
+WIRE_DTYPES = DTYPES | {64: BYTES}
+WIRE_CODES = {dtype: code for code, dtype in WIRE_DTYPES.items()}
+
+
+# It stands for an input that a request leaves out, and travels like any other array.
+ABSENT: Array = np.empty((0,) * MAX_RANK, np.uint8)
+
+
+def is_absent(array: Array) -> bool:
+    return array.ndim == MAX_RANK and array.shape == ABSENT.shape
+
+
+def type_of(array: Array) -> DType:
+    """An empty array of objects counts as text, and will do for bytes too."""
+    dtype = array.dtype
+    return BYTES if dtype.hasobject and array.size and isinstance(array.flat[0], bytes) else dtype
+
 
 def type_name(dtype: DType) -> str:
     return "str" if dtype == STRING else dtype.name
@@ -48,7 +68,7 @@ def named_type(name: str) -> DType:
 
 
 def as_array(name: str, value: ArrayLike, role: str = "input") -> Array:
-    """A caller's value as an array of one of `DTYPES`. It may share the caller's memory."""
+    """A caller's value as an array of one of `WIRE_DTYPES`. It may share the caller's memory."""
     try:
         # PyTorch does not let NumPy read a tensor that is part of a gradient's graph.
         array = np.asarray(value.detach() if hasattr(value, "detach") else value)
@@ -56,24 +76,33 @@ def as_array(name: str, value: ArrayLike, role: str = "input") -> Array:
         raise InputError(f"{role} {name!r} is not an array: {error}") from error
     if array.ndim > MAX_RANK:
         raise InputError(f"{role} {name!r} has {array.ndim} dimensions; the limit is {MAX_RANK}")
-    if array.dtype.kind in "OUT":
+    if array.dtype.kind in "OSUT":
         return _as_strings(name, value, array, role)
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
     if array.dtype not in CODES:
-        raise InputError(f"{role} {name!r} is {array.dtype}; give floats, integers, bools or str")
+        raise InputError(
+            f"{role} {name!r} is {array.dtype}; give floats, integers, bools, str or bytes"
+        )
     return array
 
 
 def _as_strings(name: str, value: ArrayLike, array: Array, role: str) -> Array:
     try:
-        # The conversion to NumPy's text of fixed width has dropped the NULs at the strings' ends.
-        if array.dtype.kind == "U" and not isinstance(value, np.ndarray):
-            array = np.asarray(value, np.dtypes.StringDType())
+        # The conversion to NumPy's strings of fixed width has dropped the NULs at their ends.
+        if array.dtype.kind in "SU" and not isinstance(value, np.ndarray):
+            array = np.asarray(
+                value, np.dtypes.StringDType() if array.dtype.kind == "U" else object
+            )
         strings = array.astype(STRING)
-        "".join(strings.flat).encode()
+        if type_of(strings) == STRING:
+            "".join(strings.flat).encode()
+        elif others := [each for each in strings.flat if not isinstance(each, bytes)]:
+            raise TypeError(f"it has {type(others[0]).__name__} among its bytes")
     except (TypeError, UnicodeError) as error:
-        raise InputError(f"{role} {name!r} holds neither numbers nor text: {error}") from error
+        raise InputError(
+            f"{role} {name!r} holds neither numbers nor text nor bytes: {error}"
+        ) from error
     return strings
 
 
@@ -92,19 +121,21 @@ def size_of(arrays: Iterable[Array]) -> int:
 
 
 def pack_strings(array: Array) -> bytes:
-    encoded = [text.encode() for text in array.flat]
+    encoded = array.flat if type_of(array) == BYTES else [text.encode() for text in array.flat]
     return b"".join(len(text).to_bytes(4, "little") + text for text in encoded)
 
 
-def unpack_strings(data: bytes, shape: Shape) -> Array:
+def unpack_strings(data: bytes, dtype: DType, shape: Shape) -> Array:
     """The inverse of `pack_strings`. Raises ValueError unless the bytes fill the shape exactly."""
     count = math.prod(shape)
-    strings: list[str] = []
+    strings: list[bytes] = []
     end = 0
     while end < len(data) and len(strings) < count:
         start = end + 4
         end = start + int.from_bytes(data[end:start], "little")
-        strings.append(data[start:end].decode())
+        strings.append(data[start:end])
     if end != len(data) or len(strings) != count:
         raise ValueError(f"{len(data)} bytes do not hold exactly {count} strings")
-    return np.array(strings, STRING).reshape(shape)
+    return np.array(strings if dtype == BYTES else [*map(bytes.decode, strings)], STRING).reshape(
+        shape
+    )

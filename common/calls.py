@@ -10,7 +10,7 @@ from stageline.common.arrays import Inputs
 from stageline.common.generation import Prompt, Question, Token
 from stageline.common.result import Result
 from stageline.common.sequence import SequenceCalls
-from stageline.common.stream import Answer, Stream
+from stageline.common.stream import Answer, Stream, Wanted, wanted_of
 from stageline.common.waiting import RUN_TIMEOUT
 
 
@@ -34,8 +34,13 @@ class Calls(ABC):
         """
 
     @abstractmethod
-    def infer(self, inputs: Inputs, *, timeout: float | None = None) -> Result:
-        """Run one request. The timeout covers the wait to enter too, and cancels the request."""
+    def infer(
+        self, inputs: Inputs, *, timeout: float | None = None, outputs: Iterable[str] | None = None
+    ) -> Result:
+        """Run one request. The timeout covers the wait to enter too, and cancels the request.
+
+        With `outputs`, it gives only those, from only the stages and inputs that they need.
+        """
 
     @overload
     def stream(
@@ -43,17 +48,27 @@ class Calls(ABC):
         iterable: Iterable[Inputs],
         *,
         max_in_flight: int | None = None,
+        outputs: Iterable[str] | None = None,
+        latest: bool = False,
         return_errors: Literal[False] = False,
     ) -> Generator[Result, None, None]: ...
     @overload
     def stream(
-        self, iterable: Iterable[Inputs], *, max_in_flight: int | None = None, return_errors: bool
+        self,
+        iterable: Iterable[Inputs],
+        *,
+        max_in_flight: int | None = None,
+        outputs: Iterable[str] | None = None,
+        latest: bool = False,
+        return_errors: bool,
     ) -> Generator[Answer, None, None]: ...
     def stream(
         self,
         iterable: Iterable[Inputs],
         *,
         max_in_flight: int | None = None,
+        outputs: Iterable[str] | None = None,
+        latest: bool = False,
         return_errors: bool = False,
     ) -> Generator[Answer, None, None]:
         """Dicts in, results out in order, with the pipeline kept full.
@@ -61,8 +76,13 @@ class Calls(ABC):
         The source is read on a thread of its own, and each item is copied before the next is
         read. A failed request raises and ends the stream, or with `return_errors` is yielded in
         place. Closing the generator cancels its requests.
+
+        With `latest`, the source is never held back, and of its items that have not started only
+        the newest is kept. Each answer has its item's place in the source as `index`.
         """
-        return self._stream(iterable, max_in_flight).answers(return_errors)
+        return self._stream(iterable, max_in_flight, wanted_of(outputs), latest).answers(
+            return_errors
+        )
 
     @abstractmethod
     def sequence(self) -> SequenceCalls:
@@ -109,7 +129,9 @@ class Calls(ABC):
         """Called on leaving a `with` block."""
 
     @abstractmethod
-    def _stream(self, source: Iterable[Inputs], max_in_flight: int | None) -> Stream[Inputs, Any]:
+    def _stream(
+        self, source: Iterable[Inputs], max_in_flight: int | None, wanted: Wanted, latest: bool
+    ) -> Stream[Inputs, Any]:
         pass
 
     @abstractmethod

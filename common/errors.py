@@ -8,6 +8,7 @@ class StagelineError(Exception):
     """The base of every error that Stageline raises, other than a plain `TimeoutError`."""
 
     id = 0  # of the accepted request that this is the answer to, if any
+    index: int | None = None  # in a stream, the place of that request's item in the source
 
 
 class ConfigError(StagelineError, ValueError):

@@ -3,17 +3,18 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import overload
 
-from stageline.common.arrays import Array, type_name
+from stageline.common.arrays import Array, type_name, type_of
 from stageline.common.errors import suggest
 
 
 class Result(Sequence[Array]):
     """The model's outputs, by position or by name. The arrays are the caller's to keep."""
 
-    __slots__ = ("_arrays", "_names", "id")
+    __slots__ = ("_arrays", "_names", "id", "index")
 
     def __init__(self, id: int, names: Iterable[str], arrays: Iterable[Array]) -> None:
         self.id = id
+        self.index: int | None = None  # type: ignore[assignment]  # its place in a stream's source
         self._names = tuple(names)
         self._arrays = tuple(arrays)
 
@@ -42,7 +43,7 @@ class Result(Sequence[Array]):
 
     def __repr__(self) -> str:
         outputs = (
-            f"{name}: {type_name(array.dtype)}{list(array.shape)}"
+            f"{name}: {type_name(type_of(array))}{list(array.shape)}"
             for name, array in zip(self._names, self._arrays, strict=True)
         )
         return f"<Result {self.id}: {', '.join(outputs)}>"

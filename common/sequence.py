@@ -49,11 +49,12 @@ class SequenceCalls(ABC):
     def _answers(
         self, source: Iterator[Inputs], return_errors: bool
     ) -> Generator[Answer, None, None]:
-        for inputs in source:
+        for index, inputs in enumerate(source):
             try:
                 answer: Answer = self.infer(inputs)
             except (InputError, StageError) as error:
                 if not return_errors:
                     raise
                 answer = error
+            answer.index = index
             yield answer

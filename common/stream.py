@@ -16,6 +16,7 @@ from stageline.common.waiting import Wait
 Item = TypeVar("Item")
 Pending = TypeVar("Pending")
 Answer = Result | StagelineError
+Wanted = tuple[str, ...] | None  # outputs by name; None: all of them
 
 _OVERHEAD = 1024  # bytes that count for every answer, so that tiny ones and errors are bounded too
 
@@ -28,6 +29,15 @@ def result_of(answer: Answer) -> Result:
     if isinstance(answer, Result):
         return answer
     raise answer
+
+
+def wanted_of(outputs: Iterable[str] | None) -> Wanted:
+    if outputs is None:
+        return None
+    wanted = tuple(outputs) if isinstance(outputs, Iterable) else (outputs,)
+    if not wanted or not all(isinstance(each, str) for each in wanted):
+        raise InputError(f"`outputs` takes a list of one or more names, not {outputs!r:.60}")
+    return (outputs,) if isinstance(outputs, str) else tuple(dict.fromkeys(wanted))
 
 
 def check_source(source: Iterable[Item]) -> Iterable[Item]:
@@ -104,6 +114,13 @@ class Stream(ABC, Generic[Item, Pending]):
     def _has_room(self) -> bool:
         return self._taken - self._done < self._window
 
+    def _on_finished(self) -> None:
+        """The caller is done with an answer."""
+        self._reading.wake()
+
+    def _flush(self) -> None:
+        """Return once all that the source has given is owed, or dropped."""
+
     def _answers(self, return_errors: bool) -> Iterator[Answer]:
         while True:
             if not self._can_go_on():
@@ -111,15 +128,18 @@ class Stream(ABC, Generic[Item, Pending]):
             if isinstance(owed := self._owed.popleft(), End):
                 break
             answer = owed if isinstance(owed, InputError) else self._collect(owed)
+            if answer.index is None:
+                answer.index = self._done
             if isinstance(answer, PipelineStopped if return_errors else StagelineError):
                 raise answer
             yield answer
             self._done += 1
-            self._reading.wake()
+            self._on_finished()
         if owed.error:
             raise owed.error
 
     def _read(self) -> None:
+        end = End()
         try:
             for item in self._source:
                 try:
@@ -131,6 +151,6 @@ class Stream(ABC, Generic[Item, Pending]):
                 if not self._reading.until(self._has_room):
                     return
         except BaseException as error:  # raised again in the caller's thread, in its turn
-            self._owe(End(error))
-        else:
-            self._owe(End())
+            end = End(error)
+        self._flush()
+        self._owe(end)

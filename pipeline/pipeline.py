@@ -14,15 +14,16 @@ from stageline.common.errors import PipelineStopped
 from stageline.common.generation import Question, Token
 from stageline.common.result import Result
 from stageline.common.sequence import SequenceCalls
-from stageline.common.stream import Stream
+from stageline.common.stream import Stream, Wanted, wanted_of
 from stageline.common.waiting import RUN_TIMEOUT, Wait, uninterrupted
 from stageline.pipeline.config.configure import Source, configure, reread
 from stageline.pipeline.config.keys import Config
 from stageline.pipeline.probe.trace import inspect
 from stageline.pipeline.runtime.answers import generate
-from stageline.pipeline.runtime.calls import EngineStream, infer
+from stageline.pipeline.runtime.calls import EngineStream, Order, infer
 from stageline.pipeline.runtime.engine import Engine
 from stageline.pipeline.runtime.holding import first_state
+from stageline.pipeline.runtime.latest import LatestStream
 from stageline.pipeline.runtime.metrics import as_text
 from stageline.pipeline.runtime.rebalancer import Rebalancer
 from stageline.pipeline.runtime.sequence import LocalSequence
@@ -65,9 +66,11 @@ class Pipeline(Calls):
         self._check_owner()
         return self._session.get_output(Wait(timeout))
 
-    def infer(self, inputs: Inputs, *, timeout: float | None = None) -> Result:
+    def infer(
+        self, inputs: Inputs, *, timeout: float | None = None, outputs: Iterable[str] | None = None
+    ) -> Result:
         self._check_owner()
-        return infer(self._engine, inputs, Wait(timeout))
+        return infer(self._engine, inputs, Wait(timeout), wanted=wanted_of(outputs))
 
     def sequence(self) -> SequenceCalls:
         self._check_owner()
@@ -135,17 +138,20 @@ class Pipeline(Calls):
             config = configure(source) if source is not None else reread(self._engine.config)
             self._switcher.reload(config)
 
-    def _stream(self, source: Iterable[Inputs], max_in_flight: int | None) -> Stream[Inputs, Any]:
+    def _stream(
+        self, source: Iterable[Inputs], max_in_flight: int | None, wanted: Wanted, latest: bool
+    ) -> Stream[Inputs, Any]:
         self._check_owner()
-        return EngineStream(self._engine, source, self._as_given, max_in_flight)
+        kind = LatestStream if latest else EngineStream
+        return kind(self._engine, source, partial(self._order, wanted), max_in_flight)
 
     def _generate(self, question: Question, timeout: float | None) -> Generator[Token, None, None]:
         self._check_owner()
         return generate(self._engine, question, Wait(timeout), owner=self)
 
-    def _as_given(self, inputs: Inputs) -> Inputs:
+    def _order(self, wanted: Wanted, inputs: Inputs) -> Order:
         """A method, so that an open stream keeps the pipeline from being collected."""
-        return inputs
+        return inputs, wanted
 
     def _check_owner(self) -> None:
         if os.getpid() != self._owner:

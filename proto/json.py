@@ -1,5 +1,6 @@
 """JSON, and tensors in it. Nothing is rounded, wrapped or guessed, but a float to its type."""
 
+import base64
 import json
 import math
 from collections.abc import Iterator, Mapping
@@ -8,17 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from stageline.common.arrays import MAX_RANK, Array, DType, type_name
+from stageline.common.arrays import BYTES, MAX_RANK, STRING, Array, DType, type_name
 from stageline.common.errors import InputError
 
 MAX_JSON = 32 << 20  # bytes of a request; the parser holds up all other threads while it runs
 MAX_VALUES = 1 << 24  # in a reply's tensor
 
-_NOT_FINITE = "NaN", "Infinity", "-Infinity"
+NOT_FINITE = "NaN", "Infinity", "-Infinity"
 _TYPES: dict[str, set[type]] = {"f": {int, float}, "i": {int}, "u": {int}, "b": {bool}, "O": {str}}
 _AT_ONCE = 1 << 14  # values that are written while other threads wait
 
-_dump = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+_dump = json.JSONEncoder(
+    separators=(",", ":"), allow_nan=False, default=lambda data: base64.b64encode(data).decode()
+).encode
 
 
 class _Bare(str):
@@ -50,6 +53,8 @@ def field(document: Mapping[str, Any], key: str, kind: type, default: Any = ...)
 
 def read_array(value: object, dtype: DType) -> Array:
     """From nested lists. Raises ValueError or OverflowError."""
+    if dtype == BYTES:
+        return from_base64(read_array(value, STRING))
     shape: list[int] = []
     items: list[Any] = [value]
     while (types := set(map(type, items))) == {list}:
@@ -63,7 +68,7 @@ def read_array(value: object, dtype: DType) -> Array:
         items = [*chain.from_iterable(items)]
     if list in types:
         raise ValueError("it is ragged: lists and values lie side by side")
-    words = _NOT_FINITE if dtype.kind == "f" else ()
+    words = NOT_FINITE if dtype.kind == "f" else ()
     if not types <= (allowed := _TYPES[dtype.kind]):
         for item in items:
             if type(item) not in allowed and item not in words:
@@ -74,6 +79,15 @@ def read_array(value: object, dtype: DType) -> Array:
         if items[i] not in words:
             raise OverflowError(f"a value does not fit in {dtype}")
     return array.reshape(shape)
+
+
+def from_base64(text: Array) -> Array:
+    """Lines may be wrapped, as the `base64` command does it. Raises ValueError."""
+    try:
+        data = [base64.b64decode("".join(each.split()), validate=True) for each in text.flat]
+    except ValueError as error:
+        raise ValueError(f"it takes bytes, which JSON carries as base64: {error}") from error
+    return np.array(data, STRING).reshape(text.shape)
 
 
 def write(document: object) -> bytes:
@@ -127,7 +141,7 @@ def _write_array(array: Array) -> str:
     if array.dtype.kind == "f" and not np.isfinite(array).all():
         spelt = array.astype(object)
         masks = np.isnan(array), np.isposinf(array), np.isneginf(array)
-        for word, mask in zip(_NOT_FINITE, masks, strict=True):
+        for word, mask in zip(NOT_FINITE, masks, strict=True):
             spelt[mask] = word
         array = spelt
     return _dump(array.tolist())

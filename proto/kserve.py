@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool
 
-from stageline.common.arrays import DTYPES, STRING, Array, DType, pack_strings
+from stageline.common.arrays import BYTES, STRINGS, WIRE_DTYPES, Array, DType, pack_strings
 from stageline.common.errors import InputError, suggest
 from stageline.common.result import Result
 from stageline.proto.messages import check_sendable, check_shape, decode
@@ -28,10 +28,10 @@ _POOL.Add(FILE)
 SERVICE = _POOL.FindServiceByName("inference.GRPCInferenceService")
 
 DATATYPES: dict[DType, str] = {
-    dtype: "BYTES" if dtype == STRING else dtype.name.upper().replace("FLOAT", "FP")
-    for dtype in DTYPES.values()
+    dtype: "BYTES" if dtype in STRINGS else dtype.name.upper().replace("FLOAT", "FP")
+    for dtype in WIRE_DTYPES.values()
 }
-_DTYPES = {name: dtype for dtype, name in DATATYPES.items()}
+_DTYPES = {name: dtype for dtype, name in DATATYPES.items()} | {"BYTES": BYTES}
 _SHARED_FIELDS = {"INT8": "int", "INT16": "int", "INT32": "int"}
 _SHARED_FIELDS |= {"UINT8": "uint", "UINT16": "uint", "UINT32": "uint"}
 
@@ -113,7 +113,7 @@ def write_outputs(response: Message, result: Result, wanted: Sequence[str]) -> N
     check_sendable(result.id, (arrays := select(result, wanted)).values())
     for name, array in arrays.items():
         response.outputs.add(name=name, datatype=DATATYPES[array.dtype], shape=array.shape)
-        data = pack_strings(array) if array.dtype == STRING else array.tobytes()
+        data = pack_strings(array) if array.dtype.hasobject else array.tobytes()
         response.raw_output_contents.append(data)
 
 
@@ -131,8 +131,7 @@ def _read_input(tensor: Message, raw: bytes | None) -> Array:
     values = given[0][1] if given else ()
     if len(values) != math.prod(shape):
         raise ValueError(f"shape {list(shape)} takes {math.prod(shape)} values, not {len(values)}")
-    elements = map(bytes.decode, values) if dtype == STRING else values
-    return np.fromiter(elements, dtype, len(values)).reshape(shape)
+    return np.fromiter(values, object if dtype == BYTES else dtype, len(values)).reshape(shape)
 
 
 def refuse_extensions(parameters: Iterable[str]) -> None:

@@ -67,7 +67,7 @@ def next_answers(messages: Iterator[bytes], layout: LayoutCache) -> list[Answer]
     if views := layout.views(data := next(messages)):
         return [_result_in(views, layout)]
     message = pb.StreamResponse.FromString(data)
-    answers = [_read_answer(each, messages) for each in message.shared[:] or [message]]
+    answers = [read_answer(each, messages) for each in message.shared[:] or [message]]
     first, *more = answers
     if isinstance(first, Result) and not more:
         write = partial(MessageWriter.of_response, first, bool(message.shared))
@@ -80,7 +80,9 @@ def _result_in(views: list[Array], layout: LayoutCache) -> Result:
     return Result(id, layout.names, map(np.ndarray.copy, views[1:]))
 
 
-def _read_answer(response: pb.StreamResponse, following: Iterator[bytes]) -> Answer:
+def read_answer(
+    response: pb.StreamResponse | pb.LatestResponse, following: Iterable[bytes] = ()
+) -> Answer:
     if response.HasField("result"):
         return read_result(response.result, following)
     error = read_error(response.error)

@@ -9,10 +9,10 @@ import numpy as np
 from google.protobuf.message import DecodeError, Message
 
 from stageline.common.arrays import (
-    CODES,
-    DTYPES,
     MAX_RANK,
-    STRING,
+    STRINGS,
+    WIRE_CODES,
+    WIRE_DTYPES,
     Array,
     DType,
     Shape,
@@ -56,7 +56,7 @@ def read_tensors(tensors: Sequence[pb.Tensor], gathered: Iterable[Array] = ()) -
         if tensor.name in arrays:
             raise InputError(f"tensor {tensor.name!r} is given twice")
         try:
-            if (dtype := DTYPES.get(tensor.dtype)) is None:
+            if (dtype := WIRE_DTYPES.get(tensor.dtype)) is None:
                 raise ValueError(f"{tensor.dtype} is not a type; see DataType in pipeline.proto")
             data = next(gathered, b"") if tensor.piecewise_bytes else tensor.data
             arrays[tensor.name] = decode(dtype, check_shape(dtype, tensor.shape), data)
@@ -71,15 +71,15 @@ def check_shape(dtype: DType, sizes: Sequence[int]) -> Shape:
     shape = list(sizes[:])
     if min(shape, default=0) < 0:
         raise ValueError(f"shape {shape} has a negative size")
-    limit = MAX_STRINGS if dtype == STRING else MAX_EXTENT
+    limit = MAX_STRINGS if dtype in STRINGS else MAX_EXTENT
     if math.prod(filter(None, shape)) > limit:
         raise ValueError(f"shape {shape} is too large; the limit is {limit:,} elements")
     return tuple(shape)
 
 
 def decode(dtype: DType, shape: Shape, data: bytes | Array) -> Array:
-    if dtype == STRING:
-        return unpack_strings(bytes(data), shape)
+    if dtype in STRINGS:
+        return unpack_strings(bytes(data), dtype, shape)
     if len(data) != (needed := math.prod(shape) * dtype.itemsize):
         raise ValueError(f"{dtype}{list(shape)} takes {needed} bytes, but {len(data)} were sent")
     if dtype.kind == "b" and np.frombuffer(data, np.uint8).max(initial=0) > 1:
@@ -98,7 +98,7 @@ def read_result(message: pb.Result, following: Iterable[bytes] = ()) -> Result:
     names, arrays = [], []
     for tensor in message.outputs[:]:  # protobuf's own containers are slow to iterate over
         names.append(tensor.name)
-        dtype, shape = DTYPES[tensor.dtype], tuple(tensor.shape[:])
+        dtype, shape = WIRE_DTYPES[tensor.dtype], tuple(tensor.shape[:])
         if size := tensor.piecewise_bytes:
             arrays.append(decode(dtype, shape, gather(size, iter(following))))
         else:
@@ -137,16 +137,18 @@ def _as_dict(message: Message) -> dict[str, Any]:
 def _write_spec(spec: Mapping[str, Any]) -> pb.TensorSpec:
     return pb.TensorSpec(
         name=spec["name"],
-        dtype=pb.DataType.Name(CODES[named_type(spec["dtype"])]),
+        dtype=pb.DataType.Name(WIRE_CODES[named_type(spec["dtype"])]),
         shape=(
             pb.Dimension(size=size) if isinstance(size, int) else pb.Dimension(name=size)
             for size in spec["shape"] or ()
         ),
         any_rank=spec["shape"] is None,
+        optional=spec.get("optional", False),
     )
 
 
 def _read_spec(spec: pb.TensorSpec) -> dict[str, Any]:
     shape = [size.size if size.HasField("size") else size.name or None for size in spec.shape]
-    dtype = type_name(DTYPES[spec.dtype])
-    return {"name": spec.name, "dtype": dtype, "shape": None if spec.any_rank else shape}
+    dtype = type_name(WIRE_DTYPES[spec.dtype])
+    described = {"name": spec.name, "dtype": dtype, "shape": None if spec.any_rank else shape}
+    return described | ({"optional": True} if spec.optional else {})

@@ -23,6 +23,7 @@ class DataType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     FLOAT64: _ClassVar[DataType]
     UINT32: _ClassVar[DataType]
     UINT64: _ClassVar[DataType]
+    BYTES: _ClassVar[DataType]
 DATA_TYPE_UNSPECIFIED: DataType
 FLOAT32: DataType
 UINT8: DataType
@@ -37,6 +38,7 @@ FLOAT16: DataType
 FLOAT64: DataType
 UINT32: DataType
 UINT64: DataType
+BYTES: DataType
 
 class Tensor(_message.Message):
     __slots__ = ("name", "dtype", "shape", "data", "piecewise_bytes")
@@ -169,18 +171,20 @@ class StopResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class InferRequest(_message.Message):
-    __slots__ = ("inputs", "timeout_seconds", "sequence", "follows", "piece")
+    __slots__ = ("inputs", "timeout_seconds", "sequence", "follows", "outputs", "piece")
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     FOLLOWS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     PIECE_FIELD_NUMBER: _ClassVar[int]
     inputs: _containers.RepeatedCompositeFieldContainer[Tensor]
     timeout_seconds: float
     sequence: str
     follows: int
+    outputs: _containers.RepeatedScalarFieldContainer[str]
     piece: bytes
-    def __init__(self, inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., timeout_seconds: _Optional[float] = ..., sequence: _Optional[str] = ..., follows: _Optional[int] = ..., piece: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., timeout_seconds: _Optional[float] = ..., sequence: _Optional[str] = ..., follows: _Optional[int] = ..., outputs: _Optional[_Iterable[str]] = ..., piece: _Optional[bytes] = ...) -> None: ...
 
 class OpenSequenceRequest(_message.Message):
     __slots__ = ()
@@ -253,16 +257,18 @@ class Token(_message.Message):
     def __init__(self, id: _Optional[int] = ..., text: _Optional[str] = ..., finish_reason: _Optional[str] = ...) -> None: ...
 
 class StreamRequest(_message.Message):
-    __slots__ = ("inputs", "shared", "takes_pieces", "piece")
+    __slots__ = ("inputs", "shared", "takes_pieces", "outputs", "piece")
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     SHARED_FIELD_NUMBER: _ClassVar[int]
     TAKES_PIECES_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     PIECE_FIELD_NUMBER: _ClassVar[int]
     inputs: _containers.RepeatedCompositeFieldContainer[Tensor]
     shared: _containers.RepeatedCompositeFieldContainer[Inputs]
     takes_pieces: bool
+    outputs: _containers.RepeatedScalarFieldContainer[str]
     piece: bytes
-    def __init__(self, inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., shared: _Optional[_Iterable[_Union[Inputs, _Mapping]]] = ..., takes_pieces: bool = ..., piece: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., shared: _Optional[_Iterable[_Union[Inputs, _Mapping]]] = ..., takes_pieces: bool = ..., outputs: _Optional[_Iterable[str]] = ..., piece: _Optional[bytes] = ...) -> None: ...
 
 class Inputs(_message.Message):
     __slots__ = ("inputs",)
@@ -281,6 +287,28 @@ class StreamResponse(_message.Message):
     shared: _containers.RepeatedCompositeFieldContainer[StreamResponse]
     piece: bytes
     def __init__(self, result: _Optional[_Union[Result, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., shared: _Optional[_Iterable[_Union[StreamResponse, _Mapping]]] = ..., piece: _Optional[bytes] = ...) -> None: ...
+
+class LatestRequest(_message.Message):
+    __slots__ = ("inputs", "outputs", "index", "max_in_flight")
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    MAX_IN_FLIGHT_FIELD_NUMBER: _ClassVar[int]
+    inputs: _containers.RepeatedCompositeFieldContainer[Tensor]
+    outputs: _containers.RepeatedScalarFieldContainer[str]
+    index: int
+    max_in_flight: int
+    def __init__(self, inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., outputs: _Optional[_Iterable[str]] = ..., index: _Optional[int] = ..., max_in_flight: _Optional[int] = ...) -> None: ...
+
+class LatestResponse(_message.Message):
+    __slots__ = ("result", "error", "index")
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    result: Result
+    error: Error
+    index: int
+    def __init__(self, result: _Optional[_Union[Result, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., index: _Optional[int] = ...) -> None: ...
 
 class ReloadRequest(_message.Message):
     __slots__ = ()
@@ -343,16 +371,18 @@ class LanguageModel(_message.Message):
     def __init__(self, max_context: _Optional[int] = ..., max_sequences: _Optional[int] = ..., vocabulary: _Optional[int] = ..., chat: bool = ...) -> None: ...
 
 class TensorSpec(_message.Message):
-    __slots__ = ("name", "dtype", "shape", "any_rank")
+    __slots__ = ("name", "dtype", "shape", "any_rank", "optional")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     ANY_RANK_FIELD_NUMBER: _ClassVar[int]
+    OPTIONAL_FIELD_NUMBER: _ClassVar[int]
     name: str
     dtype: DataType
     shape: _containers.RepeatedCompositeFieldContainer[Dimension]
     any_rank: bool
-    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[DataType, str]] = ..., shape: _Optional[_Iterable[_Union[Dimension, _Mapping]]] = ..., any_rank: bool = ...) -> None: ...
+    optional: bool
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[DataType, str]] = ..., shape: _Optional[_Iterable[_Union[Dimension, _Mapping]]] = ..., any_rank: bool = ..., optional: bool = ...) -> None: ...
 
 class Dimension(_message.Message):
     __slots__ = ("size", "name")

@@ -30,7 +30,7 @@ class PipelineStub(object):
 
     There are two ways to use it:
 
-    * Infer, InferEach and Stream carry whole requests and need no session.
+    * Infer, InferEach, Stream and StreamLatest carry whole requests and need no session.
     * SetInput, Run and GetOutput share a session, which has its own inputs and its own order of
     results. A session belongs to no connection, so it survives a reconnect. It expires after
     10 minutes without a call.
@@ -94,6 +94,11 @@ class PipelineStub(object):
                 request_serializer=stageline_dot_proto_dot_pipeline__pb2.StreamRequest.SerializeToString,
                 response_deserializer=stageline_dot_proto_dot_pipeline__pb2.StreamResponse.FromString,
                 _registered_method=True)
+        self.StreamLatest = channel.stream_stream(
+                '/stageline.v1.Pipeline/StreamLatest',
+                request_serializer=stageline_dot_proto_dot_pipeline__pb2.LatestRequest.SerializeToString,
+                response_deserializer=stageline_dot_proto_dot_pipeline__pb2.LatestResponse.FromString,
+                _registered_method=True)
         self.OpenSequence = channel.unary_unary(
                 '/stageline.v1.Pipeline/OpenSequence',
                 request_serializer=stageline_dot_proto_dot_pipeline__pb2.OpenSequenceRequest.SerializeToString,
@@ -126,7 +131,7 @@ class PipelineServicer(object):
 
     There are two ways to use it:
 
-    * Infer, InferEach and Stream carry whole requests and need no session.
+    * Infer, InferEach, Stream and StreamLatest carry whole requests and need no session.
     * SetInput, Run and GetOutput share a session, which has its own inputs and its own order of
     results. A session belongs to no connection, so it survives a reconnect. It expires after
     10 minutes without a call.
@@ -199,6 +204,14 @@ class PipelineServicer(object):
         """Answers each request once, in order. A request that fails is answered with an Error, and the
         stream goes on. Send without waiting for answers to keep every stage busy. When the pipeline
         stops, the stream delivers what it owes and ends with UNAVAILABLE.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def StreamLatest(self, request_iterator, context):
+        """For a live source, such as a camera: of the requests that have not started, only the newest is
+        kept. Those that run are answered in order. Close the sending side to get the last answers.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -281,6 +294,11 @@ def add_PipelineServicer_to_server(servicer, server):
                     request_deserializer=stageline_dot_proto_dot_pipeline__pb2.StreamRequest.FromString,
                     response_serializer=stageline_dot_proto_dot_pipeline__pb2.StreamResponse.SerializeToString,
             ),
+            'StreamLatest': grpc.stream_stream_rpc_method_handler(
+                    servicer.StreamLatest,
+                    request_deserializer=stageline_dot_proto_dot_pipeline__pb2.LatestRequest.FromString,
+                    response_serializer=stageline_dot_proto_dot_pipeline__pb2.LatestResponse.SerializeToString,
+            ),
             'OpenSequence': grpc.unary_unary_rpc_method_handler(
                     servicer.OpenSequence,
                     request_deserializer=stageline_dot_proto_dot_pipeline__pb2.OpenSequenceRequest.FromString,
@@ -319,7 +337,7 @@ class Pipeline(object):
 
     There are two ways to use it:
 
-    * Infer, InferEach and Stream carry whole requests and need no session.
+    * Infer, InferEach, Stream and StreamLatest carry whole requests and need no session.
     * SetInput, Run and GetOutput share a session, which has its own inputs and its own order of
     results. A session belongs to no connection, so it survives a reconnect. It expires after
     10 minutes without a call.
@@ -521,6 +539,33 @@ class Pipeline(object):
             '/stageline.v1.Pipeline/Stream',
             stageline_dot_proto_dot_pipeline__pb2.StreamRequest.SerializeToString,
             stageline_dot_proto_dot_pipeline__pb2.StreamResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StreamLatest(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/stageline.v1.Pipeline/StreamLatest',
+            stageline_dot_proto_dot_pipeline__pb2.LatestRequest.SerializeToString,
+            stageline_dot_proto_dot_pipeline__pb2.LatestResponse.FromString,
             options,
             channel_credentials,
             insecure,

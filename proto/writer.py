@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import Message
 
-from stageline.common.arrays import CODES, Array, DType, Shape, pack_strings
+from stageline.common.arrays import WIRE_CODES, Array, DType, Shape, pack_strings, type_of
 from stageline.common.errors import StagelineError
 from stageline.common.result import Result
 from stageline.common.stream import Answer, result_of
@@ -83,7 +83,7 @@ class MessageWriter:
             data: Any = pack_strings(array) if is_text else np.asarray(array, order="C")
             size = len(data) if is_text else array.nbytes
             is_apart = in_pieces and size > PIECE_BYTES
-            head = _tensor_head(field, name, array.dtype, array.shape, size, is_apart)
+            head = _tensor_head(field, name, type_of(array), array.shape, size, is_apart)
             self.parts.append(head)
             self.size += len(head)
             if is_apart:
@@ -112,7 +112,7 @@ def numbered(arrays: Iterable[Array]) -> list[tuple[str, Array]]:
 def _tensor_head(
     field: int, name: str, dtype: DType, shape: Shape, size: int, is_apart: bool
 ) -> bytes:
-    code: Any = CODES[dtype]
+    code: Any = WIRE_CODES[dtype]
     tensor = pb.Tensor(name=name, dtype=code, shape=shape, piecewise_bytes=size if is_apart else 0)
     head = tensor.SerializeToString()
     if is_apart:

@@ -43,7 +43,7 @@ class Requests(Iterator[Any]):
         self._data, self._handler, self._method = data, handler, method
         self._limits, self._context, self._wait = limits, context, wait_for(context)
         self._own = Budget(sys.maxsize, limits.buffered)
-        self._size = 0  # of the last message
+        self.size = 0  # of the last message
 
     def __next__(self) -> Any:
         if (data := self.next_bytes()) is None:
@@ -65,7 +65,7 @@ class Requests(Iterator[Any]):
         """The data that follows the last message in pieces. With it, that counts as one message."""
         if not (sizes := [each.piecewise_bytes for each in tensors if each.piecewise_bytes]):
             return []
-        if (size := self._size + sum(sizes)) > max_message:  # as gRPC refuses a whole one
+        if (size := self.size + sum(sizes)) > max_message:  # as gRPC refuses a whole one
             details = f"{size:,} bytes in pieces, against {max_message:,}"
             self._context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, details)
         self.release()  # so that a slow sender holds up nobody
@@ -81,7 +81,7 @@ class Requests(Iterator[Any]):
         self._own.close()
 
     def _hold(self, size: int) -> None:
-        self._size, own = size, self._own
+        self.size, own = size, self._own
         if not (needed := weight(size)) or own.take(needed):
             return
         if not (self.waits_for_room and self._wait.until(lambda: own.take(needed), own.freed)):

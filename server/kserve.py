@@ -8,9 +8,9 @@ from typing import Any
 import grpc
 from google.protobuf.message_factory import GetMessageClass
 
-from stageline.common.arrays import Inputs
 from stageline.common.errors import InputError, NotFound, StagelineError
 from stageline.common.stream import result_of
+from stageline.pipeline.runtime.calls import Order
 from stageline.proto.kserve import (
     SERVICE,
     Message,
@@ -87,7 +87,7 @@ class KServeService:
             wanted, parameters = read_wanted(request), read_parameters(request)
             inputs = models.checked(plan_for(served, parameters), read_inputs(request), wanted)
         wait = wait_for_result(context, None)
-        result = models.run(served, inputs, parameters, wait)
+        result = models.run(served, inputs, wanted, parameters, wait)
         response = _RESPONSES["ModelInfer"](
             model_name=request.model_name, model_version=models.VERSION, id=request.id
         )
@@ -113,14 +113,14 @@ class KServeService:
     ) -> Iterator[Message]:
         name, asked = served.engine.plan.name, deque[tuple[str, list[str]]]()
 
-        def unpack(request: Message) -> Inputs:
+        def unpack(request: Message) -> Order:
             wanted: list[str] = []
             asked.append((request.id, wanted))  # first, since it gets an answer in any case
             if self._entry_of(request).name != name:
                 raise InputError(f"this stream is for {name!r}; open another for each model")
             wanted += read_wanted(request)
             plan = plan_for(served, read_parameters(request))
-            return models.checked(plan, read_inputs(request), wanted)
+            return models.checked(plan, read_inputs(request), wanted), tuple(wanted) or None
 
         for answer in SequenceStream(served, requests, messages, unpack).serve(context):
             id, wanted = asked.popleft()

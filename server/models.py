@@ -1,17 +1,20 @@
 """What KServe's protocol says of a server's pipelines, and does with them, over gRPC or HTTP."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
-from stageline.common.arrays import Array, Inputs
+import numpy as np
+
+from stageline.common.arrays import BYTES, STRING, Array, Inputs, type_of
 from stageline.common.errors import InputError, NotFound
 from stageline.common.result import Result
 from stageline.common.waiting import Wait
 from stageline.pipeline.core.plan import Plan, TensorSpec
 from stageline.pipeline.runtime.calls import infer
 from stageline.pipeline.stages.stage import PHASES
-from stageline.proto.kserve import DATATYPES, SCALAR, Parameters, check_wanted
+from stageline.proto.json import from_base64
+from stageline.proto.kserve import DATATYPES, SCALAR, Parameters, check_wanted, reading
 from stageline.server.repository import Entry, Repository
 from stageline.server.served import Served
 from stageline.server.triton import infer_in_sequence, plan_for
@@ -64,6 +67,7 @@ def config(served: Served) -> Document:
         types = (f"TYPE_{DATATYPES[x.dtype]}".replace("BYTES", "STRING") for x in specs)
         document[key] = [
             {"name": x.name, "data_type": kind, "dims": _dims(x, plan)}
+            | ({"optional": True} if x.optional and key == "input" else {})
             for x, kind in zip(specs, types, strict=True)
         ]
     if state:
@@ -79,27 +83,39 @@ def statistics(repository: Repository, name: str, version: str) -> Document:
 
 
 def checked(plan: Plan, arrays: Mapping[str, Array], wanted: Collection[str]) -> Inputs:
-    """A request's inputs, with scalars as the model has them."""
+    """A request's inputs, with scalars, text and bytes as the model has them."""
     if plan.decoder:
         raise InputError(
             f"{plan.name!r} generates text, which is not served over KServe; use OpenAI's API, "
             "`Client.generate`, or the Generate call of stageline.v1.Pipeline"
         )
     check_wanted(wanted, [spec.name for spec in plan.returned])
-    scalars = {spec.name for spec in plan.given if spec.shape == ()}
-    return {
-        name: array.reshape(()) if array.shape == SCALAR and name in scalars else array
-        for name, array in arrays.items()
+    given = {
+        spec.name: _fitted(spec, arrays[spec.name]) for spec in plan.given if spec.name in arrays
     }
+    return {**arrays, **given}
 
 
-def run(served: Served, inputs: Inputs, parameters: Parameters, wait: Wait) -> Result:
+def run(
+    served: Served, inputs: Inputs, wanted: Sequence[str], parameters: Parameters, wait: Wait
+) -> Result:
+    """In a sequence every stage runs, whichever outputs are `wanted`."""
     timeout = parameters.get("timeout")
     if type(timeout) is int and timeout > 0:
         wait.shorten(min(timeout, 2**63) / 1e6)
     if plan_for(served, parameters).state:
         return infer_in_sequence(served, parameters, inputs, wait)
-    return infer(served.engine, inputs, wait)
+    return infer(served.engine, inputs, wait, wanted=tuple(wanted) or None)
+
+
+def _fitted(spec: TensorSpec, array: Array) -> Array:
+    """KServe has one type for text and bytes. In JSON that comes as text, and else as bytes."""
+    with reading(spec.name):
+        if (spec.dtype, type_of(array)) == (STRING, BYTES):
+            array = np.array([each.decode() for each in array.flat], STRING).reshape(array.shape)
+        elif (spec.dtype, type_of(array)) == (BYTES, STRING):
+            array = from_base64(array)
+    return array.reshape(()) if array.shape == SCALAR and spec.shape == () else array
 
 
 def _state(entry: Entry) -> Document:

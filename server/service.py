@@ -22,6 +22,7 @@ from stageline.proto.status import PIPELINE_KEY
 from stageline.proto.writer import MAX_SHARED, MessageWriter
 from stageline.server.gate import Context, Requests, until_sent, wait_for, wait_for_result
 from stageline.server.kept import KeptCall
+from stageline.server.latest import LatestCall
 from stageline.server.repository import Repository
 from stageline.server.served import Served
 from stageline.server.stream import NativeStream
@@ -103,6 +104,9 @@ class PipelineService(pipeline_pb2_grpc.PipelineServicer):
     def Stream(self, requests: Requests, context: Context) -> Iterator[bytes]:
         return NativeStream(self._served(context), requests, self._max_message).responses(context)
 
+    def StreamLatest(self, requests: Requests, context: Context) -> Iterator[bytes]:
+        return LatestCall(self._served(context), requests).responses(context)
+
     def Stop(self, request: pb.StopRequest, context: Context) -> pb.StopResponse:
         served = self._served(context)
         self._repository.check_allowed("Stop")
@@ -138,7 +142,7 @@ def _infer(served: Served, request: pb.InferRequest, inputs: Inputs, wait: Wait)
         served.engine.refusals.count()
         raise SequenceExpired(_UNKNOWN)
     follows = request.follows if request.HasField("follows") else None
-    return infer(served.engine, inputs, wait, sequence, follows)
+    return infer(served.engine, inputs, wait, sequence, follows, tuple(request.outputs) or None)
 
 
 def _timeout(request: Timed, default: float | None = None) -> float | None:

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from stageline.common.arrays import Array, Inputs
+from stageline.common.arrays import Array
 from stageline.common.errors import InputError
 from stageline.common.result import Result
-from stageline.common.stream import Answer, answer_size
-from stageline.pipeline.runtime.calls import EngineStream
+from stageline.common.stream import Answer, Wanted, answer_size
+from stageline.pipeline.runtime.calls import EngineStream, Order
 from stageline.pipeline.runtime.request import Request
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.layouts import LayoutCache
@@ -28,7 +28,7 @@ class ServedStream(EngineStream[Any]):
         served: Served,
         messages: Requests,
         items: Iterator[Any],
-        unpack: Callable[[Any], Inputs],
+        unpack: Callable[[Any], Order],
     ) -> None:
         super().__init__(served.engine, items, unpack)
         self._served, self._requests, self._unsent = served, messages, served.unsent.share()
@@ -70,9 +70,10 @@ class NativeStream(ServedStream):
     """The Stream RPC, in which requests that wait together may share a message, and answers too."""
 
     def __init__(self, served: Served, messages: Requests, max_message: int) -> None:
-        super().__init__(served, messages, self._items(messages), self._read_inputs)
+        super().__init__(served, messages, self._items(messages), self._read_order)
         self._max_message = max_message
         self._shares = self._in_pieces = False  # what the client takes
+        self._wanted: Wanted = None
         self._gathered: list[Array] = []  # for the item being read
         self._is_lone = False  # whether the message of the item being read has no other
         self._layout = LayoutCache()
@@ -112,18 +113,19 @@ class NativeStream(ServedStream):
             raise InputError(f"requests can share a message of {MAX_SHARED:,} bytes at most")
         self._shares |= bool(shared)
         self._in_pieces |= message.takes_pieces
+        self._wanted = tuple(message.outputs) or self._wanted
         items = deque(shared or [message])
         self._is_lone = len(items) == 1
         if self._is_lone:
             self._gathered = self._requests.gather(items[0].inputs, self._max_message)
         return items
 
-    def _read_inputs(self, item: Any) -> Inputs:
+    def _read_order(self, item: Any) -> Order:
         if isinstance(item, dict):
-            return item
+            return item, self._wanted
         gathered, self._gathered = self._gathered, []
         inputs = read_tensors(item.inputs, gathered)
         if self._is_lone:
             write = partial(MessageWriter.of_request, inputs.items(), isinstance(item, pb.Inputs))
             self._layout.store(write, inputs, inputs.values())
-        return inputs
+        return inputs, self._wanted

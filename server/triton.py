@@ -39,7 +39,7 @@ class SequenceStream(ServedStream):
         if not plan_for(self._served, parameters := read_parameters(item)).state:
             return super()._enter(item)
         with self._engine.refusals:
-            inputs = self._unpack(item)
+            inputs, _ = self._unpack(item)
             while True:
                 earlier = self._unanswered.copy()
                 try:

@@ -104,7 +104,7 @@ def test_a_request_that_waits_through_a_reload_is_checked_for_the_new_version(st
     with ThreadPoolExecutor(8) as threads:
         with paused(pids(pipeline)[0]):
             answers = [threads.submit(pipeline.infer, request_for(i)) for i in range(5)]
-            eventually(lambda: len(engine._waiting) == 3)
+            eventually(lambda: len([*engine._waiting]) == 3)
             threads.submit(pipeline.reload, version(tmp_path, 1))
             eventually(lambda: sum(each.done() for each in answers) == 3)
         found = [each.result()["y"].item() - 1000 * i for i, each in enumerate(answers)]

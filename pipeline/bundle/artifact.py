@@ -10,7 +10,7 @@ from typing import Annotated, Self
 import numpy as np
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator
 
-from stageline.common.arrays import DTYPES, DType, named_type, type_name
+from stageline.common.arrays import WIRE_DTYPES, DType, named_type, type_name
 from stageline.pipeline.core.plan import Part, UserOperator
 from stageline.pipeline.core.state import Holding
 
@@ -25,7 +25,7 @@ def check_relative(name: str) -> str:
 
 def _parse_type(given: object) -> DType:
     name = type_name(given) if isinstance(given, np.dtype) else str(given)
-    if name not in map(type_name, DTYPES.values()):
+    if name not in map(type_name, WIRE_DTYPES.values()):
         raise ValueError(f"{name!r} is not a type")
     return named_type(name)
 
@@ -73,6 +73,7 @@ class PartRecord(Record):
     types: tuple[TypeName, ...]
     ops: list[OperatorRecord]
     holding: Holding | None = None
+    params: str = "{}"
 
     @property
     def has_python(self) -> bool:

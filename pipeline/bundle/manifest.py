@@ -1,15 +1,16 @@
 """A bundle's manifest: a configuration, and its Plan less the devices and cores of any machine."""
 
+import base64
 import io
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 from pydantic import Field, ValidationError
 
 from stageline.pipeline.bundle.archive import Archive, opened
 from stageline.pipeline.bundle.artifact import PartRecord, Record, TypeName
+from stageline.pipeline.core.arrayfile import load_arrays
 from stageline.pipeline.core.plan import Dimension, Plan, StagePlan, TensorSpec
 from stageline.pipeline.core.state import Decoder, StateTensor, TextFormat
 
@@ -22,6 +23,17 @@ class TensorRecord(Record):
     name: str
     dtype: TypeName
     shape: list[Dimension] | None
+    optional: bool = False
+    default: str = ""  # in base64
+
+    @classmethod
+    def of(cls, spec: TensorSpec) -> Self:
+        return cls(**spec.describe(), default=base64.b64encode(spec.default).decode())
+
+    @property
+    def spec(self) -> TensorSpec:
+        spec = TensorSpec.from_description(self.model_dump())
+        return replace(spec, default=base64.b64decode(self.default))
 
 
 class StageRecord(Record):
@@ -69,7 +81,7 @@ def read_config(path: Path) -> dict[str, Any]:
         manifest = Manifest.read(archive)
         keys = dict(manifest.config)
         if SAMPLE in archive.names:
-            keys["sample"] = dict(np.load(io.BytesIO(archive.read(SAMPLE)), allow_pickle=False))
+            keys["sample"] = load_arrays(io.BytesIO(archive.read(SAMPLE)))
     if not manifest.has_weights:
         keys["weights"] = str(weights_beside(path.absolute()))
     return keys
@@ -84,15 +96,11 @@ def unpack(path: Path, folder: Path) -> Plan:
     for i, stage in enumerate(manifest.stages):
         part = replace(stage.part.within(folder / f"stages/{i}"), cache=str(folder / KERNELS))
         stages.append(StagePlan(stage.name, part, [], stage.reads, stage.writes))
-    inputs, outputs = (
-        tuple(TensorSpec.from_description(each.model_dump()) for each in tensors)
-        for tensors in (manifest.inputs, manifest.outputs)
-    )
     text = manifest.text and replace(manifest.text, tokenizer=str(folder / TOKENIZER))
     return Plan(
         path.stem,
-        inputs,
-        outputs,
+        tuple(each.spec for each in manifest.inputs),
+        tuple(each.spec for each in manifest.outputs),
         tuple(manifest.results),
         tuple(stages),
         manifest.state,

@@ -67,7 +67,7 @@ def _over_bundle(bundled: dict[str, Any], given: dict[str, Any], where: Locate) 
         changes = without_empty(changes)
         if (name := changes.get("name", names[i] if i < len(names) else "")) not in names:
             raise ConfigError(f"{here}: the bundle has no such stage; {suggest(str(name), names)}")
-        if settled := changes.keys() & {"until", "model", "python", "inputs"}:
+        if settled := changes.keys() & {"until", "model", "python", "params", "inputs"}:
             raise ConfigError(f"{here}.{min(settled)}: {_SETTLED}")
         stages[names.index(name)].update(changes)
     return keys

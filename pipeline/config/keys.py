@@ -41,6 +41,7 @@ _NOT_WITH_GENERATE = {
     "shapes": "makes the model's inputs itself",
     "sample": "makes the model's inputs itself",
 }
+_NOT_IN_A_DECODER = "python", "model", "inputs", "batching"
 
 
 def refuse(problem: str, *place: str | int) -> PydanticCustomError:
@@ -83,7 +84,7 @@ class Function(NamedTuple):
 def _function(value: object, info: ValidationInfo) -> Function:
     file, _, name = str(value).rpartition(":")
     if not file.endswith(".py") or not name.strip().isidentifier():
-        raise ValueError(f"{value!r} is not FILE.py:FUNCTION, such as steps.py:tokenize")
+        raise ValueError(f"{value!r} is not FILE.py:NAME, such as steps.py:tokenize")
     return Function(_path(file, info), name.strip())
 
 
@@ -133,6 +134,19 @@ class Section(BaseModel):
         return without_empty(given)
 
 
+class BatchingConfig(Section):
+    """The rules for joining requests into batches."""
+
+    max_size: Annotated[int, BeforeValidator(_not_bool), Field(ge=1, le=65_536)] = 16
+    """Rows in one batch."""
+    max_wait: Duration = 0.0
+    """How long a request may wait for others to join it."""
+    tolerance: Annotated[float, BeforeValidator(_not_bool), Field(gt=0, le=1)] | None = None
+    """Accept rows that change each other's results by this share of an output's size."""
+    pad: dict[Name, Annotated[float, PlainValidator(values.parse_fill)]] = {}
+    """Inputs that may be padded at their ends, and with what. Unequal lengths then join."""
+
+
 class StageConfig(Section):
     """One stage."""
 
@@ -165,9 +179,13 @@ class StageConfig(Section):
     model: Model | None = None
     """An ONNX file of its own, or hf://OWNER/REPOSITORY[@REVISION]/FILE."""
     python: Annotated[Function, PlainValidator(_function)] | None = None
-    """FILE.py:FUNCTION, which takes arrays by keyword and returns a dict of them."""
+    """FILE.py:NAME of a function or class, which takes arrays by keyword and returns a dict."""
+    params: dict[Name, Annotated[Any, PlainValidator(values.parse_plain)]] = {}
+    """Keyword arguments for the `python` class when it is made, or for each call of a function."""
     inputs: dict[Name, Name] = {}
     """What feeds each input: STAGE.OUTPUT, or an input of the pipeline."""
+    batching: BatchingConfig | None = None
+    """Join the rows of the requests that wait for this stage. Off unless given."""
 
     @property
     def workers(self) -> int:
@@ -182,6 +200,8 @@ class StageConfig(Section):
     def _consistent(self) -> Self:
         if self.model and self.python:
             raise refuse("a stage is a `model` or a `python` function, not both", "python")
+        if self.params and not self.python:
+            raise refuse("only a `python` stage takes these; remove them", "params")
         if self.until and not self.is_cut:
             raise refuse("only cuts a top-level `model`; remove it", "until")
         spread = self.replicas if isinstance(self.replicas, list) else []
@@ -195,17 +215,6 @@ class StageConfig(Section):
             kinds = (kind for kind, each in BACKENDS.items() if self.precision in each.precisions)
             raise refuse(f"{self.precision} needs {values.either(kinds)}; remove this", "precision")
         return self
-
-
-class BatchingConfig(Section):
-    """The rules for joining requests into batches."""
-
-    max_size: Annotated[int, BeforeValidator(_not_bool), Field(ge=1, le=65_536)] = 16
-    """Rows in one batch."""
-    max_wait: Duration = 0.0
-    """How long a request may wait for others to join it."""
-    tolerance: Annotated[float, BeforeValidator(_not_bool), Field(gt=0, le=1)] | None = None
-    """Accept rows that change each other's results by this share of an output's size."""
 
 
 class StateConfig(Section):
@@ -430,6 +439,12 @@ class Config(Section):
         runs = groupby(self.line, key=lambda stage: stage.is_cut or stage.name)
         return [list(stages) for _, stages in runs]
 
+    @property
+    def stage_batching(self) -> dict[str, BatchingConfig]:
+        """By the stage's name. A sequence's state lies in the stages, so only those can join it."""
+        shared = self.batching if self.state else None
+        return {each.name: keys for each in self.line if (keys := each.batching or shared)}
+
     def keeps(self, name: str) -> bool:
         """Whether an input of the pipeline is state."""
         return bool(self.state and self.state.pattern_for(name))
@@ -471,18 +486,20 @@ class Config(Section):
             for key, reason in _NOT_WITH_GENERATE.items():
                 if getattr(self, key):
                     raise refuse(f"`generate` {reason}; remove this", key)
-            for (i, stage), key in product(enumerate(self.stages), ("python", "model", "inputs")):
+            for (i, stage), key in product(enumerate(self.stages), _NOT_IN_A_DECODER):
                 if getattr(stage, key):
-                    problem = "`generate` runs the top-level `model` alone; remove this"
-                    raise refuse(problem, "stages", i, key)
-        if self.state and self.batching:
-            raise refuse("requests that have `state` cannot be joined; remove this", "batching")
+                    reason = _NOT_WITH_GENERATE.get(key, "runs the top-level `model` alone")
+                    raise refuse(f"`generate` {reason}; remove this", "stages", i, key)
+        if self.state and any(each.pad for each in self.stage_batching.values()):
+            raise refuse("`batching.pad` would change the `state`; remove one of them", "state")
 
     def _out_of_reach(self, stage: StageConfig) -> str | None:
         if stage.host and not self.workers:
             return "a `host` needs its token; add `workers: {token_file: FILE}`"
         if stage.host or not self.cluster:
             return "`resources` is for the stages of a `cluster`" if stage.resources else None
+        if stage.name in self.stage_batching:
+            return "a stage on Ray cannot have `batching` of its own, nor any with `state`"
         names_gpu = any(each.index and each.backend.ray_gpus for each in stage.device)
         if stage.cores or isinstance(stage.replicas, list) or names_gpu:
             return "Ray picks the cores and GPUs; give `threads`, `cuda` and a count of `replicas`"

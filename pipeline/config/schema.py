@@ -37,6 +37,8 @@ _PARSED: dict[Callable[..., Any], JsonSchemaValue] = {
     values.parse_cores: _or_list(_text("0-3", numbers=True)),
     values.parse_replicas: {"type": ["integer", "array"], "minimum": 1, "items": _DEVICE},
     values.parse_ray_address: _text("auto"),
+    values.parse_plain: {},
+    values.parse_fill: {"type": ["number", "boolean", "string"]},
     config.parse_sample: {"type": ["string", "object"]},
 }
 

@@ -4,10 +4,13 @@ Each parser takes text as it was typed, or the matching Python value, and raises
 """
 
 import ipaddress
+import math
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
+from stageline.pipeline.config.yamlfile import Unquoted
 from stageline.pipeline.core.backends import BACKENDS
 from stageline.pipeline.core.plan import Device
 
@@ -49,6 +52,41 @@ def parse_device(value: object) -> Device:
         )
     kind, _, index = text.partition(":")
     return Device(kind, int(index or 0))
+
+
+def parse_fill(value: object) -> float:
+    """What an input is padded with. A whole number stays exact."""
+    text = {"true": "1", "false": "0"}.get(_text(value), _text(value).replace(".inf", "inf"))
+    with suppress(ValueError):
+        if not math.isnan(number := float(text)):
+            return int(text) if text.lstrip("+-").isdecimal() else number
+    raise ValueError(f"{value!r} is not a number to pad with")
+
+
+def parse_plain(value: object) -> object:
+    """A value for users' code. What had no quotes is a number or a bool if it looks like one."""
+    if isinstance(value, dict):
+        return {str(key): parse_plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(parse_plain, value))
+    if isinstance(value, Unquoted):
+        return _unquoted(str(value))
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError(f"{value!r} is not a finite number; pass it as text")
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    raise ValueError(
+        f"expected text, numbers, bools, or lists and dicts of them, not {value!r:.60}"
+    )
+
+
+def _unquoted(text: str) -> object:
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    if re.fullmatch(r"[-+]?(0|[1-9]\d{0,30})", text):
+        return int(text)
+    is_float = re.fullmatch(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d{1,2})?", text)
+    return float(text) if is_float else text
 
 
 def parse_named_shape(value: str) -> tuple[str, tuple[int, ...]]:

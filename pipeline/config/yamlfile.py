@@ -1,9 +1,10 @@
-"""Reads YAML into dicts, lists and text, and remembers the line that each value stood on.
+"""Reads YAML into dicts, lists, text and bytes, and remembers the line that each value stood on.
 
 Scalars stay exactly as typed, and the configuration decides what each one means. YAML's own
 guesses would turn a stage named `no` into False and a tensor named `1.10` into 1.1.
 """
 
+import base64
 import re
 from pathlib import Path
 
@@ -84,7 +85,15 @@ class YamlFile:
             return [self._convert(item, (*place, i)) for i, item in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):
             return self._convert_mapping(node, place)
+        if node.tag.endswith(":binary"):
+            return self._convert_binary(node)
         return node.value if getattr(node, "style", None) else Unquoted(node.value)
+
+    def _convert_binary(self, node: yaml.Node) -> bytes:
+        try:
+            return base64.b64decode("".join(node.value.split()), validate=True)
+        except ValueError as error:
+            raise self._error(node, f"`!!binary` takes base64: {error}") from error
 
     def _convert_mapping(self, node: yaml.MappingNode, place: Place) -> dict[str, object]:
         mapping: dict[str, object] = {}

@@ -1,12 +1,15 @@
 """The Plan: everything that the runtime knows about a pipeline, as frozen data."""
 
+import io
 import math
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from stageline.common.arrays import Array, DType, named_type, type_name
+import numpy as np
+
+from stageline.common.arrays import ABSENT, Array, DType, named_type, type_name, type_of
 from stageline.pipeline.core.backends import BACKENDS, Backend, Precision
 from stageline.pipeline.core.state import Decoder, Holding, StateTensor, TextFormat
 
@@ -21,6 +24,13 @@ class TensorSpec:
     name: str
     dtype: DType
     shape: tuple[Dimension, ...] | None  # None: any rank
+    optional: bool = False  # a request may leave this input out
+    default: bytes = field(default=b"", repr=False)  # what a model then gets, as a .npy file
+
+    @property
+    def fallback(self) -> Array:
+        """The value of an optional input that is left out. A function has its own default."""
+        return np.load(io.BytesIO(self.default), allow_pickle=False) if self.default else ABSENT
 
     def __str__(self) -> str:
         if self.shape is None:
@@ -43,17 +53,19 @@ class TensorSpec:
 
     def describe(self) -> dict[str, Any]:
         shape = None if self.shape is None else list(self.shape)
-        return {"name": self.name, "dtype": type_name(self.dtype), "shape": shape}
+        described = {"name": self.name, "dtype": type_name(self.dtype), "shape": shape}
+        return described | ({"optional": True} if self.optional else {})
 
     @classmethod
     def like(cls, name: str, array: Array) -> Self:
         """Any tensor of the array's type and rank."""
-        return cls(name, array.dtype, (None,) * array.ndim)
+        return cls(name, type_of(array), (None,) * array.ndim)
 
     @classmethod
     def from_description(cls, described: dict[str, Any]) -> Self:
         shape = None if described["shape"] is None else tuple(described["shape"])
-        return cls(described["name"], named_type(described["dtype"]), shape)
+        dtype = named_type(described["dtype"])
+        return cls(described["name"], dtype, shape, described.get("optional", False))
 
 
 @dataclass(frozen=True)
@@ -115,7 +127,7 @@ class UserOperator:
 
 @dataclass(frozen=True)
 class Part:
-    """A stage's computation: an ONNX file, or a function in a Python file."""
+    """A stage's computation: an ONNX file, or a function or class in a Python file."""
 
     path: str
     inputs: list[str]
@@ -123,6 +135,7 @@ class Part:
     nodes: int = 0
     shapes: tuple[str, ...] = ()  # the inputs that follow from the request's shapes alone
     function: str = ""
+    params: str = "{}"  # the function's or class's keyword arguments, as JSON
     script: bytes = field(default=b"", repr=False)  # the function's file, as it was when planned
     types: tuple[DType, ...] = ()  # the types of a function's outputs
     ops: tuple[UserOperator, ...] = ()  # the operators that its nodes use

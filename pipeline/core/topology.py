@@ -1,6 +1,6 @@
 """The graph of a Plan's stages, and the machines that they are on. It names no file or address."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -23,6 +23,7 @@ class Node:
     replicas: int = 1
     machine: int = FRONT
     on_ray: bool = False  # the front carries its tensors, so they count as being on that machine
+    batch: int = 0  # with `batching`: the requests among which each worker may choose
 
     @property
     def remote(self) -> bool:
@@ -44,7 +45,8 @@ class Topology:
     ring: bool = False
 
     @classmethod
-    def of(cls, plan: Plan) -> Self:
+    def of(cls, plan: Plan, batches: Mapping[str, int] | None = None) -> Self:
+        """`batches` has each `Node.batch`, by the stage's name."""
         machines: dict[object, int] = {host: i for i, host in enumerate(plan.hosts, 1)}
         nodes = tuple(
             Node(
@@ -53,6 +55,7 @@ class Topology:
                 len(stage.replicas),
                 machines[stage.site] if isinstance(stage.site, Host) else FRONT,
                 isinstance(stage.site, Cluster),
+                (batches or {}).get(stage.name, 0),
             )
             for stage in plan.stages
         )
@@ -120,8 +123,18 @@ class Topology:
 
     @cached_property
     def in_order(self) -> list[bool]:
-        """Whether requests reach it in the order of their admission. Replicas overtake."""
-        return [all(self.nodes[each].replicas == 1 for each in own) for own in self.ancestors]
+        """Whether requests reach it in the order of their admission.
+
+        Replicas overtake each other, and a batch may leave an older request for the next.
+        """
+        keeps_order = [node.replicas == 1 and not node.batch for node in self.nodes]
+        return [all(keeps_order[each] for each in own) for own in self.ancestors]
+
+    def needed_for(self, tensors: Iterable[int]) -> set[int]:
+        """The stages that it takes to make them."""
+        wanted = set(tensors)
+        makers = [i for i, node in enumerate(self.nodes) if wanted.intersection(node.writes)]
+        return set(makers).union(*(self.ancestors[each] for each in makers))
 
     @cached_property
     def keeps(self) -> list[list[int]]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from stageline.common.errors import ConfigError
 from stageline.pipeline.core.hub import fetch, fetch_beside
 from stageline.pipeline.core.plan import TensorSpec, UserOperator
+from stageline.pipeline.graph.defaults import take_defaults
 from stageline.pipeline.graph.functions import inline_functions
 from stageline.pipeline.graph.graph import Graph, all_writes, analyse, name_of, spec_of
 from stageline.pipeline.graph.ir import ir
@@ -43,10 +44,12 @@ def load_model(
     shapes: Container[str] = (),
     ops: Collection[UserOperator] = (),
     fetched: Path | None = None,
+    settable: Container[str] = (),
 ) -> Model:
     """For a stage's file, `shapes` names the inputs that are arithmetic on shapes.
 
-    `fetched` is the source's file, if that and its data are here already.
+    `fetched` is the source's file, if that and its data are here already. Inputs with defaults
+    that are `settable` become optional ones.
     """
     path = fetched or fetch(source)
     model = read_model(path) if fetched else read_model(path, partial(fetch_beside, source))
@@ -54,8 +57,13 @@ def load_model(
     with about(source):
         if ops:
             inline_functions(model, ops)
+        defaults = take_defaults(model, settable)
         graph = analyse(model, shapes, ops)
         inputs = [_plain("input", name_of(value), spec_of(value)) for value in graph.inputs]
+        inputs = [
+            replace(s, optional=s.name in defaults, default=defaults.get(s.name, b""))
+            for s in inputs
+        ]
         digest, specs = infer(graph, all_writes(graph.nodes))
         outputs = []
         for (name, value), told in zip(graph.outputs, declared, strict=True):

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import onnx
 from google.protobuf.message import DecodeError, Message
 
 from stageline.common.errors import ConfigError
+from stageline.pipeline.graph.defaults import take_defaults
 from stageline.pipeline.graph.external import locate
 from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.graph.split import save
@@ -38,16 +39,18 @@ def data_files(path: Path) -> list[str]:
     return _locations(_parse(path), path)
 
 
-def runnable(path: Path, folder: Path) -> Path:
+def runnable(path: Path, folder: Path, settable: Collection[str] = ()) -> Path:
     """A file in which ONNX Runtime finds the model as we read it: `path`, or a copy in `folder`.
 
-    It takes a copy to drop a ZipMap, and for links to data, which some of its versions refuse.
+    It takes a copy to drop a ZipMap or the defaults of `settable` inputs, and for links to data,
+    which some of its versions refuse.
     """
     proto = load_lean(path)
     linked = any((path.parent / file).is_symlink() for file in _locations(proto, path))
-    if not linked and not unzip(proto.graph):
+    if not (linked or settable or unzip(proto.graph)):
         return path
-    save(read_model(path), copy := Path(tempfile.mkdtemp(dir=folder), path.name))
+    take_defaults(model := read_model(path), settable)
+    save(model, copy := Path(tempfile.mkdtemp(dir=folder), path.name))
     return copy
 
 

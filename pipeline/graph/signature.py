@@ -7,7 +7,17 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from stageline.common.arrays import Array, Inputs, as_arrays, type_name
+from stageline.common.arrays import (
+    ABSENT,
+    BYTES,
+    STRING,
+    Array,
+    Inputs,
+    as_arrays,
+    is_absent,
+    type_name,
+    type_of,
+)
 from stageline.common.errors import InputError, suggest
 from stageline.pipeline.core.plan import StagePlan, TensorSpec
 
@@ -21,6 +31,9 @@ class Signature:
     def __init__(self, specs: Iterable[TensorSpec], stages: Sequence[StagePlan] = ()) -> None:
         """The models of the `stages` tell which inputs have to agree with each other."""
         self._specs, self._stages = {spec.name: spec for spec in specs}, stages
+        self._defaults = {
+            name: spec.fallback for name, spec in self._specs.items() if spec.optional
+        }
         named = defaultdict(list)
         for i, spec in enumerate(self._specs.values()):
             for axis, size in enumerate(spec.shape or ()):
@@ -32,7 +45,7 @@ class Signature:
         if name not in self._specs:
             raise InputError(
                 f"the pipeline takes no input {name!r}; {suggest(name, self._specs)} "
-                "(an input with a default is a weight, which `weights` or `load_params` sets)"
+                "(an input with a default is a weight, unless the `sample` names it)"
             )
         return self._specs[name]
 
@@ -43,17 +56,17 @@ class Signature:
     def known(self, inputs: Inputs) -> Inputs:
         return {name: array for name, array in inputs.items() if name in self._specs}
 
-    def check_all(self, inputs: Inputs) -> list[Array]:
-        return self.order(self.check(inputs))
-
-    def order(self, checked: dict[str, Array]) -> list[Array]:
-        """All of the inputs, in the model's order."""
+    def check_all(self, inputs: Inputs, unused: Collection[str] = ()) -> list[Array]:
+        """All inputs, in the model's order. The `unused` ones need no value, and get none."""
+        checked = self._defaults | self.check(inputs)
+        if unused:
+            checked |= dict.fromkeys(unused, ABSENT)
         if missing := self.missing(checked):
             wanted = ", ".join(f"{spec.name!r} ({spec})" for spec in missing)
             raise InputError(f"the request has no value for input {wanted}")
         arrays = [checked[name] for name in self._specs]
         for i, axis, j, other_axis in self._namesakes:
-            if arrays[i].shape[axis] != arrays[j].shape[other_axis]:
+            if arrays[i].shape[axis] != arrays[j].shape[other_axis] and _both(arrays, i, j):
                 self._refuse_contradictions(arrays)
                 break
         return arrays
@@ -65,7 +78,7 @@ class Signature:
         specs = list(self._specs.values())
         for broadcasts, (i, axis), (j, other_axis), op_type in self._ties:
             sizes = {arrays[i].shape[axis], arrays[j].shape[other_axis]}
-            if len(sizes) == 1:
+            if len(sizes) == 1 or not _both(arrays, i, j):
                 continue
             if broadcasts and 1 in sizes:
                 return  # the later ties assume that these are equal
@@ -89,13 +102,19 @@ class Signature:
             return []
 
 
+def _both(arrays: Sequence[Array], i: int, j: int) -> bool:
+    return not (is_absent(arrays[i]) or is_absent(arrays[j]))
+
+
 def conform(spec: TensorSpec, array: Array, role: str = "input") -> Array:
     if not spec.fits(array.shape):
         raise InputError(f"{role} {spec.name!r} must be {spec}, but has shape {list(array.shape)}")
-    if array.dtype == spec.dtype:
+    if (dtype := type_of(array)) == spec.dtype:
+        return array
+    if (dtype, spec.dtype, array.size) == (STRING, BYTES, 0):
         return array
 
-    kinds = {array.dtype.kind, spec.dtype.kind}
+    kinds = {dtype.kind, spec.dtype.kind}
     if kinds == {"f"}:
         with np.errstate(over="ignore"):
             cast = array.astype(spec.dtype)
@@ -106,7 +125,7 @@ def conform(spec: TensorSpec, array: Array, role: str = "input") -> Array:
         safe = not array.size or limits.min <= int(array.min()) <= int(array.max()) <= limits.max
     else:
         raise InputError(
-            f"{role} {spec.name!r} must be {spec}, but is {type_name(array.dtype)}; "
+            f"{role} {spec.name!r} must be {spec}, but is {type_name(dtype)}; "
             "convert it yourself if that is what you mean"
         )
     if not safe:

@@ -18,6 +18,7 @@ from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.probe.trace import trace
 
 Counts = tuple[int, int]
+Axes = Mapping[str, int | None]  # of tensors' rows, where that is not 0; None: it has no rows
 
 
 def judge_model(
@@ -26,19 +27,28 @@ def judge_model(
     """Only the types and shapes of the sample's rows matter."""
     counts = _counts(max_rows)
     walk, findings = Walk(path, counts), []
-    for each in _telling(sample, specs):
-        inputs = {name: _batched(array, counts) for name, array in each.items()}
-        findings.append(_conclude(walk.outputs(inputs).items(), counts))
+    for each in _telling(sample, specs, {}):
+        inputs = {name: _batched(array, 0, counts) for name, array in each.items()}
+        findings.append(_conclude(walk.outputs(inputs).items(), {}, counts))
     return worst(findings)
 
 
-def judge_plan(plan: Plan, sample: Mapping[str, Array], max_rows: int) -> Finding:
-    counts = _counts(max_rows)
-    return worst(_judge_stages(plan, each, counts) for each in _telling(sample, plan.inputs))
+def judge_plan(
+    plan: Plan,
+    sample: Mapping[str, Array],
+    max_rows: int,
+    inputs: Axes | None = None,
+    outputs: Axes | None = None,
+) -> Finding:
+    counts, inputs = _counts(max_rows), inputs or {}
+    return worst(
+        _conclude(_results(plan, each, inputs, counts), outputs or {}, counts)
+        for each in _telling(sample, plan.inputs, inputs)
+    )
 
 
 def _telling(
-    sample: Mapping[str, Array], specs: Sequence[TensorSpec]
+    sample: Mapping[str, Array], specs: Sequence[TensorSpec], axes: Axes
 ) -> Iterator[Mapping[str, Array]]:
     """The sample, and one without its varying sizes of 0 and 1, at which mixing may not show."""
     yield sample
@@ -47,14 +57,19 @@ def _telling(
         array = sample[spec.name]
         sizes = zip(array.shape, spec.shape or [None] * array.ndim, strict=True)
         shape = [own if isinstance(told, int) else max(2, own) for own, told in sizes]
-        larger[spec.name] = np.resize(array, [*array.shape[:1], *shape[1:]])
+        if (rows := axes.get(spec.name, 0)) is not None:
+            shape[rows : rows + 1] = array.shape[rows : rows + 1]
+            larger[spec.name] = np.resize(array, shape)
     if any(larger[name].shape != array.shape for name, array in sample.items()):
         yield larger
 
 
-def _judge_stages(plan: Plan, sample: Mapping[str, Array], counts: Counts) -> Finding:
-    slot = {i: _batched(sample[spec.name], counts) for i, spec in enumerate(plan.inputs)}
-    returned = _returned_by_functions(plan, sample, counts)
+def _results(
+    plan: Plan, sample: Mapping[str, Array], axes: Axes, counts: Counts
+) -> list[tuple[str, BatchTensor]]:
+    given = [(sample[spec.name], axes.get(spec.name, 0)) for spec in plan.inputs]
+    slot = {i: _batched(*each, counts) for i, each in enumerate(given)}
+    returned = _returned_by_functions(plan, given, counts)
     for stage in plan.stages:
         part, inputs = stage.part, [slot[tensor] for tensor in stage.reads]
         if part.function:
@@ -68,7 +83,7 @@ def _judge_stages(plan: Plan, sample: Mapping[str, Array], counts: Counts) -> Fi
             outputs = walk.outputs(dict(zip(part.inputs, inputs, strict=True)))
             slot.update(zip(stage.writes, map(outputs.__getitem__, part.outputs), strict=True))
     results = zip(plan.outputs, plan.results, strict=True)
-    return _conclude(((spec.name, slot[tensor]) for spec, tensor in results), counts)
+    return [(spec.name, slot[tensor]) for spec, tensor in results]
 
 
 def _counts(max_rows: int) -> Counts:
@@ -76,22 +91,27 @@ def _counts(max_rows: int) -> Counts:
     return 2, max(3, max_rows) | 1
 
 
-def _batched(array: Array, counts: Counts) -> BatchTensor:
-    small, large = (Known(ir.DataType(CODES[array.dtype]), (n, *array.shape[1:])) for n in counts)
+def _batched(array: Array, axis: int | None, counts: Counts) -> BatchTensor:
+    """An input without rows is the same for the whole batch, like a weight of unknown values."""
+    dtype, shape = ir.DataType(CODES[array.dtype]), array.shape
+    if axis is None:
+        return BatchTensor(Known(dtype, shape), Known(dtype, shape))
+    small, large = (Known(dtype, (*shape[:axis], n, *shape[axis + 1 :])) for n in counts)
     return BatchTensor(small, large, from_request=True)
 
 
-def _conclude(outputs: Iterable[tuple[str, BatchTensor]], counts: Counts) -> Finding:
+def _conclude(outputs: Iterable[tuple[str, BatchTensor]], axes: Axes, counts: Counts) -> Finding:
     findings = []
     for name, tensor in outputs:
         findings.append(tensor.finding)
-        if [(each.shape or ())[:1] for each in (tensor.small, tensor.large)] != [*zip(counts)]:
+        shapes = ((each.shape or ())[axes.get(name) :] for each in (tensor.small, tensor.large))
+        if [shape[:1] for shape in shapes] != [*zip(counts)]:
             findings.append(Finding(Rows.IN_DOUBT, f"output {name!r} does not start with the rows"))
     return worst(findings)
 
 
 def _returned_by_functions(
-    plan: Plan, sample: Mapping[str, Array], counts: Counts
+    plan: Plan, given: Sequence[tuple[Array, int | None]], counts: Counts
 ) -> dict[int, tuple[Known, Known]]:
     """The shapes that Python stages hand to later models, from runs of two and three rows."""
     is_function = [bool(stage.part.function) for stage in plan.stages]
@@ -101,7 +121,7 @@ def _returned_by_functions(
     stages = tuple(replace(stage, replicas=[any_cpu()]) for stage in plan.stages[: wanted[-1] + 1])
     runs = []
     for rows in 2, 3:
-        inputs = [np.repeat(sample[spec.name][:1], rows, axis=0) for spec in plan.inputs]
+        inputs = [a if axis is None else a.take([0] * rows, axis) for a, axis in given]
         try:
             steps = trace(replace(plan, stages=stages), inputs)
         except StageError:  # it may need what only its own machine has

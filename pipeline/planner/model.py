@@ -27,9 +27,12 @@ Outputs = list[tuple[TensorSpec, str]]  # each with the name of the tensor behin
 class LazyModel:
     """A model's files. Cutting it uses its graph up, so that has to be the last question."""
 
-    def __init__(self, source: str, ops: tuple[UserOperator, ...] = ()) -> None:
+    def __init__(
+        self, source: str, ops: tuple[UserOperator, ...] = (), settable: tuple[str, ...] = ()
+    ) -> None:
+        """Of its inputs that have defaults, only the `settable` ones count as inputs."""
         self.source, self._ops, self._files = source, ops, model_files(source)
-        self._path = self._files[0].path
+        self._path, self._settable = self._files[0].path, settable
         self.inputs, self.outputs = self.remember(
             "ends", lambda: (self._model.inputs, self._model.outputs)
         )
@@ -40,7 +43,9 @@ class LazyModel:
 
     def remember(self, key: object, make: Callable[[], Value], folder: Path | None = None) -> Value:
         """`key` has to hold all that the answer depends on, but for the model."""
-        return remember((key, self._path.name, self._ops), make, self._files, folder)
+        return remember(
+            (key, self._path.name, self._ops, self._settable), make, self._files, folder
+        )
 
     def decoder(self) -> Decoder:
         def find() -> Decoder:
@@ -56,7 +61,7 @@ class LazyModel:
         from stageline.pipeline.graph.split import used_operators
 
         return Part(
-            str(runnable(self._path, folder)),
+            str(runnable(self._path, folder, [spec.name for spec in self.inputs if spec.default])),
             [spec.name for spec in self.inputs],
             list(dict.fromkeys(spec.name for spec, _ in self.outputs)),
             ops=used_operators(self._model.graph, self._model.graph.nodes),
@@ -111,7 +116,7 @@ class LazyModel:
     def _model(self) -> "Model":
         from stageline.pipeline.graph.model import load_model
 
-        return load_model(self.source, ops=self._ops, fetched=self._path)
+        return load_model(self.source, ops=self._ops, fetched=self._path, settable=self._settable)
 
 
 def _is_live(line: Sequence[Placed]) -> bool:

@@ -4,15 +4,16 @@ Every start places the stages, calls Python stages, reads a tokenizer's files an
 so it sees any change to those. What takes ONNX is remembered, each step by all that goes into it.
 """
 
+import json
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 
-from stageline.common.arrays import Shape
+from stageline.common.arrays import Shape, type_of
 from stageline.common.errors import ConfigError, InputError
 from stageline.pipeline.bundle.artifact import with_imports
 from stageline.pipeline.bundle.manifest import unpack
@@ -68,9 +69,17 @@ def _plan(config: Config, line: Sequence[Placed], folder: Path) -> Plan:
         for stage, own in zip(plan.stages, line, strict=True)
     )
     plan = replace(plan, name=config.name or plan.name, stages=tuple(stages))
+    plan = replace(plan, outputs=tuple(_as_promised(plan)))
     others = [SourceFile(path) for path in (config.weights, *config.scripts) if path]
     plan = _with_remembered_weights(plan, config, folder / "weights")
     return replace(plan, origin=(*plan.origin, *(file.stamp for file in others)))
+
+
+def _as_promised(plan: Plan) -> Iterator[TensorSpec]:
+    """Its outputs. A function need not keep to the ranks that it gave for the sample."""
+    free = {tensor for stage in plan.stages if stage.part.function for tensor in stage.writes}
+    for spec, tensor in zip(plan.outputs, plan.results, strict=True):
+        yield replace(spec, shape=None) if tensor in free else spec
 
 
 def make_reference(config: Config, folder: Path) -> Plan:
@@ -154,8 +163,8 @@ class _Builder:
         plan = self._wiring.plan(config.pipeline_name, names, results)
         return replace(plan, origin=tuple(model.stamps for model in self._models))
 
-    def _open(self, source: str) -> LazyModel:
-        self._models.append(LazyModel(source, self._ops))
+    def _open(self, source: str, settable: Iterable[str] = ()) -> LazyModel:
+        self._models.append(LazyModel(source, self._ops, tuple(sorted(settable))))
         return self._models[-1]
 
     @cached_property
@@ -167,7 +176,8 @@ class _Builder:
             raise ConfigError(f"`ops`: {error}") from error
 
     def _add_model(self, stages: Sequence[StageConfig]) -> list[Offer]:
-        model = self._open(stages[0].model or self._config.model or "")
+        settable = {*self._sampler.names, *stages[0].inputs}
+        model = self._open(stages[0].model or self._config.model or "", settable)
         feed = self._wiring.connect(stages[0], model.inputs)
         self._state.start_model(stages, feed, model, self._sample_at, partial(self._try, model))
         if self._whole:
@@ -209,9 +219,10 @@ class _Builder:
     def _add_function(self, stage: StageConfig) -> list[Offer]:
         """A function says nothing of its tensors, so it is called once to find out."""
         assert stage.python
-        path, name = str(stage.python.path), stage.python.name
+        path, name = stage.python
+        part = Part(str(path), [], [], function=name, params=json.dumps(stage.params))
         try:
-            needs = self._probe.call(python.parameters, path, name)
+            needs = self._probe.call(python.parameters, part)
         except ConfigError as error:
             raise ConfigError(f"stage {stage.name!r}: {error}") from error
         inputs = [
@@ -221,18 +232,18 @@ class _Builder:
         for each in inputs:
             offer = self._wiring.find(stage, each, inputs)
             spec = offer.spec if offer else self._sampler.spec(stage.inputs.get(each, each))
-            specs.append(replace(spec, name=each))
+            optional = not (needs[each] or self._config.keeps(stage.inputs.get(each, each)))
+            specs.append(TensorSpec(each, spec.dtype, spec.shape, optional))
         feed = self._wiring.connect(stage, specs)
         self._state.start_function(feed, self._sampler)
         sample = self._sample_at(feed)
         try:
-            results = self._probe.call(python.call, path, name, sample)
+            results = self._probe.call(python.call, part, sample)
         except ConfigError as error:
             raise ConfigError(f"stage {stage.name!r} fails on the sample: {error}") from error
         self._tracer.tensors |= {Source(len(self._wiring.parts), n): a for n, a in results.items()}
-        types = tuple(array.dtype for array in results.values())
-        script = stage.python.path.read_bytes()
-        part = Part(path, inputs, list(results), function=name, script=script, types=types)
+        types, script = tuple(map(type_of, results.values())), path.read_bytes()
+        part = replace(part, inputs=inputs, outputs=list(results), script=script, types=types)
         outputs = [(TensorSpec.like(each, array), each) for each, array in results.items()]
         return self._add([stage], [part], feed, outputs)
 
@@ -242,7 +253,7 @@ class _Builder:
             bool(found)
             or name in stage.inputs
             or self._config.keeps(name)
-            or self._sampler.has(name)
+            or name in self._sampler.names
         )
 
     def _sample_at(

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
-from stageline.common.arrays import STRING, Array, Shape, as_array
+from stageline.common.arrays import BYTES, STRING, STRINGS, Array, Shape, as_array
 from stageline.common.errors import ConfigError, InputError, suggest
 from stageline.pipeline.config.keys import Config
 from stageline.pipeline.config.yamlfile import Unquoted
@@ -22,7 +22,7 @@ from stageline.pipeline.graph.signature import Signature
 GUESSED_SIZE = 32  # for a varying dimension other than the first, which is taken for a batch of 1
 ADVICE = "give typical sizes with `shapes`, or real inputs with `sample`"
 
-_ELEMENTS: dict[str, type] = {"f": float, "i": int, "u": int, "b": bool, "O": str}
+_ELEMENTS: dict[str, type] = {"f": float, "i": int, "u": int, "b": bool, "O": str, "S": bytes}
 _MAX_ROWS = 8  # of a decoding step
 # A measured step copies its past, which a cache that is written in place never does.
 _PAST = 16
@@ -89,13 +89,14 @@ class Sampler:
         shapes = {name: shape for name, shape in self._shapes.items() if name in names}
         return _fill(specs, shapes, {n: v for n, v in self._read(names).items() if n in names})
 
-    def has(self, name: str) -> bool:
-        """Whether the sample has a value under that very name."""
-        return name in self._read(["arr_0"])
+    @property
+    def names(self) -> list[str]:
+        """Those that the sample has values under."""
+        return list(self._read(["arr_0"]))
 
     def spec(self, name: str) -> TensorSpec:
         """For an input of which only the sample tells. State is float32 if only `shapes` does."""
-        if self._is_state(name) and not self.has(name):
+        if self._is_state(name) and name not in self.names:
             if name not in self._shapes:
                 raise ConfigError(
                     f"state: a function does not declare {name!r}; give its first shape under "
@@ -113,7 +114,7 @@ class Sampler:
         with _about("sample"):
             if not isinstance(value, np.ndarray):
                 cells = np.array(value, object)
-                array = as_array(name, np.reshape([*map(_guess_cell, cells.flat)], cells.shape))
+                array = as_array(name, [*map(_guess_cell, cells.flat)]).reshape(cells.shape)
                 value = array.astype(np.float32) if array.dtype.kind == "f" else array
             return as_array(name, value)
 
@@ -150,7 +151,7 @@ def _about(key: str) -> Iterator[None]:
         raise ConfigError(f"{key}: {error}") from error
 
 
-def _guess_cell(cell: object) -> object:
+def _guess_cell(cell: object) -> Any:
     if isinstance(cell, Unquoted):
         with suppress(ValueError):
             return json.loads(cell)
@@ -162,14 +163,16 @@ def _typed(spec: TensorSpec, value: Any) -> Array:
     if isinstance(value, np.ndarray):
         return value
     cells = np.array(value, object)
+    if any(isinstance(cell, bytes) != (spec.dtype == BYTES) for cell in cells.flat):
+        raise InputError(f"input {spec.name!r} must be {spec}; bytes are written as `!!binary`")
     element = TypeAdapter[Any](_ELEMENTS[spec.dtype.kind])
     try:
         typed = [element.validate_python(cell) for cell in cells.flat]
     except ValidationError as error:
         found = error.errors()[0]["input"]
         raise InputError(f"input {spec.name!r} must be {spec}, but holds {found!r}") from error
-    is_numbers = typed and spec.dtype != STRING  # the signature checks that those fit their type
-    return np.array(typed, None if is_numbers else spec.dtype).reshape(cells.shape)
+    numbers = None if typed else spec.dtype  # the signature checks that they fit their type
+    return np.array(typed, STRING if spec.dtype in STRINGS else numbers).reshape(cells.shape)
 
 
 def _named_sizes(signature: Signature, shapes: Mapping[str, Shape]) -> dict[str, int]:

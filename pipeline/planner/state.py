@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from stageline.common.arrays import STRING, Array, Shape
+from stageline.common.arrays import STRINGS, Array, Shape
 from stageline.common.errors import ConfigError, suggest
 from stageline.pipeline.config.keys import Config, StageConfig
 from stageline.pipeline.core.plan import TensorSpec
@@ -133,8 +133,10 @@ class StateFinder:
         """The state in it that no earlier stage reads."""
         names = dict.fromkeys(source.name for source in feed.values() if self._wire(source))
         specs = [self._wiring.inputs[name] for name in names if name not in self._tensors]
-        if text := [spec.name for spec in specs if spec.dtype == STRING]:
-            raise ConfigError(f"{_KEY}: {text[0]!r} holds text, but state has to be numbers")
+        if text := [spec.name for spec in specs if spec.dtype in STRINGS]:
+            raise ConfigError(
+                f"{_KEY}: {text[0]!r} holds text or bytes, but state has to be numbers"
+            )
         if specs and not self.given:
             raise ConfigError(
                 f"{_KEY}: every input is state, so requests would have nothing to give; leave "

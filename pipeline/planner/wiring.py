@@ -32,6 +32,11 @@ class _Guess(NamedTuple):
     source: Source
 
 
+def _fallback(spec: TensorSpec) -> object:
+    """An input may be left out only if all of its readers do the same then."""
+    return spec.optional, spec.default
+
+
 class Wiring:
     """The connections so far. For each model or function, call `connect` and then `add`."""
 
@@ -72,13 +77,15 @@ class Wiring:
                 raise ConfigError(
                     f"stage {stage.name!r} has no input {name!r}; {suggest(name, names)}"
                 )
-        feed = {}
+        feed, needed = {}, [spec.name for spec in specs if not spec.default]
         for spec in specs:
-            offer = self.find(stage, spec.name, names)
+            offer = self.find(stage, spec.name, needed)
             if offer is None:
                 name = stage.inputs.get(spec.name, spec.name)
                 self.inputs[name] = replace(spec, name=name)
                 offer = Offer(self.inputs[name], Source(None, name))
+            if offer.source.stage is None and _fallback(offer.spec) != _fallback(spec):
+                self.inputs[offer.spec.name] = replace(offer.spec, optional=False, default=b"")
             if offer.spec.dtype != spec.dtype or not spec.fits(offer.spec.shape):
                 raise ConfigError(
                     f"stage {stage.name!r}: input {spec.name!r} must be {spec}, but would get "

@@ -14,6 +14,7 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
+from stageline.pipeline.core.plan import Part
 from stageline.pipeline.probe.tasks import Arrays
 from stageline.pipeline.stages import python
 
@@ -32,7 +33,7 @@ def go_offline(empty: Path) -> None:
     sys.addaudithook(_refuse_connections)
 
 
-def calls_a_service(path: str, name: str, feeds: Arrays) -> bool:
+def calls_a_service(part: Part, feeds: Arrays) -> bool:
     """Whether a function that fails offline needs the network for every call, and not to start.
 
     Call this after `go_offline`. The function gets the network for one call. If it then does
@@ -40,9 +41,9 @@ def calls_a_service(path: str, name: str, feeds: Arrays) -> bool:
     """
     global _online
     try:
-        python.parameters(path, name)  # which imports its file
+        python.prepare(part)
         _online = True
-        python.call(path, name, deepcopy(feeds))
+        python.call(part, deepcopy(feeds))
     except Exception:
         return False
     _online = False
@@ -52,7 +53,7 @@ def calls_a_service(path: str, name: str, feeds: Arrays) -> bool:
             with suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)
     with suppress(Exception):
-        python.call(path, name, feeds)
+        python.call(part, feeds)
         return False
     return True
 

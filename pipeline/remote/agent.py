@@ -56,7 +56,7 @@ class Agent:
         self._incoming: dict[int, Connection] = {}  # by machine
         self._outgoing: dict[int, Connection] = {}  # to other hosts
         self._workers: dict[Worker, WorkerProcess] = {}
-        self._legs = [Leg(0, slot, 0, 0, 0, b"") for slot in range(share.slots)]  # the latest
+        self._legs = [Leg(0, slot, 0, 0, 0, 0, b"") for slot in range(share.slots)]  # the latest
         self._withdrawn: dict[int, int] = {}  # attempts, by slot
         self._begun = [dict[int, int]() for _ in range(share.slots)]  # attempts, by source
         self._writing = defaultdict[tuple[int, int], threading.Lock](threading.Lock)
@@ -97,6 +97,7 @@ class Agent:
                     earlier.kill("another has taken its place")
                 self._workers[init.stage, init.replica] = worker
             stack.callback(self._forget, init, worker)
+            worker.on_log = partial(self._tell_front, init)
             spawned(worker)
             if self.ended.is_set():  # `close` may have missed it
                 worker.dismiss()
@@ -206,7 +207,7 @@ class Agent:
                 self._incoming[FRONT].send(encode(Done(*worker, answer.encode())))
             else:
                 ticket = self._machine.ticket.pack(
-                    leg.serial, leg.slot, Task.RUN, PARENT, leg.route
+                    leg.serial, leg.slot, leg.task, PARENT, leg.route
                 )
                 self._machine.post(worker, [ticket])
 
@@ -251,6 +252,10 @@ class Agent:
             failed = report._replace(error=f"its outputs cannot be sent: {error}")
             frame = encode(Done(stage, init.replica, failed.encode()))
         front.send(frame)
+
+    def _tell_front(self, init: WorkerInit, line: Report) -> None:
+        if front := self._incoming.get(FRONT):
+            front.send(encode(Done(init.stage, init.replica, line.encode())))
 
     def _is_live(self, data: Data) -> bool:
         """A withdrawn request frees its slot at once, so slots do not bound what a link holds."""

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from stageline.common.arrays import STRING, Array, unpack_strings
+from stageline.common.arrays import STRINGS, Array, unpack_strings
 from stageline.pipeline.remote.frames import (
     DATA,
     GOODBYE,
@@ -110,13 +110,13 @@ class Connection:
     def read(self) -> list[Array]:
         tensors = self._unread
         arrays = [
-            np.empty(nbytes, np.uint8) if dtype == STRING else np.empty(shape, dtype)
+            np.empty(nbytes, np.uint8) if dtype in STRINGS else np.empty(shape, dtype)
             for dtype, shape, nbytes in tensors
         ]
         self.read_into(arrays)
         try:
             return [
-                unpack_strings(array.tobytes(), shape) if dtype == STRING else array
+                unpack_strings(array.tobytes(), dtype, shape) if dtype in STRINGS else array
                 for array, (dtype, shape, _) in zip(arrays, tensors, strict=True)
             ]
         except ValueError as error:

@@ -14,14 +14,15 @@ from typing import Any, NamedTuple
 from zlib import crc32
 
 from stageline.common.arrays import (
-    CODES,
-    DTYPES,
     MAX_RANK,
-    STRING,
+    STRINGS,
+    WIRE_CODES,
+    WIRE_DTYPES,
     Array,
     DType,
     Shape,
     pack_strings,
+    type_of,
 )
 
 MAX_HEADER = 1 << 20
@@ -38,7 +39,6 @@ _CHECKED_PREFIX = struct.Struct("<5I")
 _RESIDUE = crc32(bytes(4))  # the CRC of any bytes that end in their own
 _LAYOUTS = [struct.Struct(f"<BBQ{rank}Q") for rank in range(MAX_RANK + 1)]  # rank, type, bytes
 _MAX_LAYOUTS = MAX_TENSORS * _LAYOUTS[MAX_RANK].size
-_STRING = CODES[STRING]
 
 
 class Frame(NamedTuple):
@@ -76,8 +76,8 @@ def encode(frames: Iterable[Frame], kind: int = DATA) -> tuple[list[Buffer], int
         layouts, total = [], 0
         data: list[Buffer] = []
         for tensor in tensors:
-            code, rank = CODES[tensor.dtype], tensor.ndim
-            if code == _STRING:
+            code, rank = WIRE_CODES[type_of(tensor)], tensor.ndim
+            if tensor.dtype.hasobject:
                 data.append(packed := pack_strings(tensor))
                 nbytes = len(packed)
             else:
@@ -115,7 +115,7 @@ def _decode_layouts(data: bytes) -> tuple[Stored, ...]:
         try:
             layout = _LAYOUTS[data[at]]
             _, code, nbytes, *shape = layout.unpack_from(data, at)
-            tensors.append(Stored(DTYPES[code], tuple(shape), nbytes))
+            tensors.append(Stored(WIRE_DTYPES[code], tuple(shape), nbytes))
         except (LookupError, struct.error):
             raise ValueError("a frame has a tensor of no known rank or type") from None
         at += layout.size
@@ -123,7 +123,7 @@ def _decode_layouts(data: bytes) -> tuple[Stored, ...]:
         raise _too_large(0, len(tensors), total)
     for dtype, sizes, nbytes in tensors:
         count = math.prod(sizes)
-        fits = nbytes >= 4 * count if dtype == STRING else nbytes == count * dtype.itemsize
+        fits = nbytes >= 4 * count if dtype in STRINGS else nbytes == count * dtype.itemsize
         if not fits or math.prod(filter(None, sizes)) > MAX_BYTES:  # NumPy refuses even empty ones
             raise ValueError(f"a frame has {nbytes:,} bytes for a tensor of shape {sizes}")
     return tuple(tensors)

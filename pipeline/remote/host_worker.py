@@ -43,7 +43,8 @@ class HostWorker(WorkerHandle):
         self._outputs = []
 
     def reported(self, report: Report, outputs: list[Array]) -> None:
-        self._outputs = outputs
+        if report.outcome != "log":
+            self._outputs = outputs
         with suppress(OSError):  # nobody listens any more
             self._outbox.sendall(report.encode())
 

@@ -11,7 +11,7 @@ from stageline.pipeline.core.plan import Device, Placement
 from stageline.pipeline.core.topology import Topology
 from stageline.pipeline.worker.protocol import MAX_SLOTS
 
-PROTOCOL = 4
+PROTOCOL = 5
 _MAX_TENSORS = 100_000
 OTHER_VERSION = "has another version; install the same on both"
 

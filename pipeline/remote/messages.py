@@ -92,7 +92,7 @@ Message = Data | Leg | Withdraw | Try | Idle | Done | Gone | Ping
 # A byte for the kind, then the numbers, and then the last field, which is bytes.
 _NUMBERS: dict[Any, str] = {
     Data: "QHbB",
-    Leg: "QHQQQ",
+    Leg: "QHQQQB",
     Withdraw: "H",
     Try: "BBB",
     Idle: "Q",

@@ -13,7 +13,7 @@ from typing import TypeVar
 from stageline.common.arrays import Inputs
 from stageline.common.errors import InputError, PipelineStopped, StagelineError
 from stageline.common.result import Result
-from stageline.common.stream import Answer, End, Stream
+from stageline.common.stream import Answer, End, Stream, Wanted
 from stageline.common.waiting import Wait
 from stageline.pipeline.runtime.engine import Engine
 from stageline.pipeline.runtime.request import Request
@@ -23,6 +23,7 @@ from stageline.pipeline.runtime.version import Outdated, Version
 Item = TypeVar("Item")
 Value = TypeVar("Value")
 Event = Callable[[Request], None]
+Order = tuple[Inputs, Wanted]  # what a caller gives, and what it asks for
 Reader = Callable[[Version], Inputs]
 
 
@@ -76,24 +77,25 @@ def infer(
     wait: Wait,
     sequence: StateSequence | None = None,
     follows: int | None = None,
+    wanted: Wanted = None,
 ) -> Result:
     """For `follows`, see `Request`."""
-    return infer_from(engine, lambda _: inputs, wait, sequence, follows)
+    attempt = partial(_infer, engine, lambda _: inputs, wait, sequence, follows, wanted)
+    return again_if_outdated(attempt)
 
 
-def infer_from(
-    engine: Engine,
-    read: Reader,
-    wait: Wait,
-    sequence: StateSequence | None = None,
-    follows: int | None = None,
-) -> Result:
+def infer_from(engine: Engine, read: Reader, wait: Wait) -> Result:
     """For inputs that have no types of their own, and are read anew for each version."""
-    return again_if_outdated(partial(_infer, engine, read, wait, sequence, follows))
+    return again_if_outdated(partial(_infer, engine, read, wait, None, None, None))
 
 
 def _infer(
-    engine: Engine, read: Reader, wait: Wait, sequence: StateSequence | None, follows: int | None
+    engine: Engine,
+    read: Reader,
+    wait: Wait,
+    sequence: StateSequence | None,
+    follows: int | None,
+    wanted: Wanted,
 ) -> Result:
     def wake(_: Request) -> None:
         wait.wake()
@@ -103,9 +105,9 @@ def _infer(
 
     with engine.refusals:
         version = sequence.version if sequence else engine.version
-        checked = version.signature.check_all(read(version))
+        checked = version.check(read(version), wanted)
         request = Request(checked, on_answer=wake, on_refusal=wake, deadline=wait.deadline)
-        request.sequence, request.follows = sequence, follows
+        request.sequence, request.follows, request.wanted = sequence, follows, wanted
         try:
             engine.submit(request, version)
             in_time = wait.until(is_over)
@@ -130,7 +132,7 @@ def infer_each(engine: Engine, each_inputs: Iterable[Inputs], wait: Wait) -> lis
     try:
         for inputs in each_inputs:
             with engine.refusals:
-                requests.append(_accepted(engine, inputs, wait, lambda _: wait.wake()))
+                requests.append(_accepted(engine, (inputs, None), wait, lambda _: wait.wake()))
         for request in requests:
             if not wait.until(partial(_is_answered, request)):
                 raise TimeoutError(f"request {request.id} had no result in time, and is cancelled")
@@ -147,11 +149,11 @@ def _is_answered(request: Request) -> bool:
 
 
 def _accepted(
-    engine: Engine, inputs: Inputs, wait: Wait, on_answer: Event, on_accept: Event = lambda _: None
+    engine: Engine, order: Order, wait: Wait, on_answer: Event, on_accept: Event = lambda _: None
 ) -> Request:
     def attempt() -> Request:
         version = engine.version
-        request = Request(version.signature.check_all(inputs), on_answer, on_accept)
+        request = Request(version.check(*order), on_answer, on_accept, wanted=order[1])
         enter(engine, request, version, wait)
         return request
 
@@ -166,14 +168,14 @@ def _unlinked(error: StagelineError) -> StagelineError:
 class EngineStream(Stream[Item, Request]):
     """A stream of requests to an engine.
 
-    `unpack` turns an item into inputs. Its InputError is that item's answer.
+    `unpack` turns an item into an `Order`. Its InputError is that item's answer.
     """
 
     def __init__(
         self,
         engine: Engine,
         source: Iterable[Item],
-        unpack: Callable[[Item], Inputs],
+        unpack: Callable[[Item], Order],
         max_in_flight: int | None = None,
     ) -> None:
         # By default: enough to fill the pipeline while as many results wait for the caller.
@@ -200,8 +202,8 @@ class EngineStream(Stream[Item, Request]):
 
     def _submit(self, item: Item) -> None:
         with self._engine.refusals:
-            inputs, events = self._unpack(item), (self._on_answer, self._on_accept)
-            request = _accepted(self._engine, inputs, self._entering, *events)
+            order, events = self._unpack(item), (self._on_answer, self._on_accept)
+            request = _accepted(self._engine, order, self._entering, *events)
         if self._entering.abandoned:
             self._engine.cancel(request)
 

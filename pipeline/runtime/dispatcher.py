@@ -26,6 +26,7 @@ Jobs = queue.SimpleQueue[Action | None]
 
 _SMALL = 1 << 20  # bytes that take less time to copy than handing them to another thread does
 _COPIERS = 3
+_MAX_NOTES = 10_000  # lines that wait for a log that is stuck; further ones are dropped
 
 
 class RuntimeThread(threading.Thread):
@@ -146,8 +147,9 @@ class Dispatcher:
             self._copies.put(lambda: self.call(_attempt(job, then, otherwise)))
 
     def log(self, write: Action) -> None:
-        """Have a thread do it that nothing waits for, since a log can block."""
-        self._notes.put(write)
+        """Have a thread do it that nothing waits for, since a log can block. Needs no lock."""
+        if self._notes.qsize() < _MAX_NOTES:
+            self._notes.put(write)
 
     def _read_mail(self) -> None:
         while self._mail:

@@ -13,12 +13,17 @@ from typing import Any
 
 from prometheus_client import Metric
 
-from stageline.common.errors import ConfigError, InputError, PipelineStopped, Unavailable
+from stageline.common.errors import (
+    ConfigError,
+    InputError,
+    PipelineFull,
+    PipelineStopped,
+    Unavailable,
+)
 from stageline.common.waiting import Bell, Wait, check_timeout
 from stageline.pipeline.config.keys import Config
 from stageline.pipeline.core.plan import Plan, Site
-from stageline.pipeline.runtime.admission import AdmissionQueue
-from stageline.pipeline.runtime.batcher import check_size
+from stageline.pipeline.runtime.admission import AdmissionQueue, Feed
 from stageline.pipeline.runtime.description import describe
 from stageline.pipeline.runtime.dispatcher import Dispatcher, RuntimeThread
 from stageline.pipeline.runtime.failures import FailureLog
@@ -37,6 +42,7 @@ from stageline.pipeline.runtime.version import Outdated, Version
 from stageline.pipeline.worker.protocol import Ready
 
 _HAS_STATE = "this pipeline keeps `state`, so a request needs a sequence; call sequence().infer()"
+_LATE = "the pipeline was too busy to finish the request in time, and has not accepted it"
 _PARKED = "parked: the workers start again with the next request"
 
 log = logging.getLogger(__name__)
@@ -125,17 +131,26 @@ class Engine:
 
         `version` is the one that it was made for. After a reload, it is refused as `Outdated`.
         """
-        config, request.version = version.config, version
-        if batching := config.batching:
-            check_size(request.inputs, batching.max_size)
+        self.vet(request, version)
+        if version.warm_up.batching or request.sequence:
+            request.inputs = [array.copy() for array in request.inputs]
+        self._dispatcher.call_or_post(partial(self._enqueue, request))
+
+    def vet(self, request: Request, version: Version) -> None:
+        """Make it one for that version. Raises InputError if that takes none such."""
+        config, request.version, request.on_run = version.config, version, self.on_run
+        if batching := version.warm_up.batching:
+            batching.measure(request.inputs)
         elif config.state and not request.sequence:
             raise InputError(_HAS_STATE)
+        elif config.state and request.wanted:
+            raise InputError("a request in a sequence runs every stage; leave `outputs` out")
         elif config.generate and not isinstance(request, Generation):
             raise InputError(GENERATES)
-        if batching or request.sequence:
-            request.inputs = [array.copy() for array in request.inputs]
-        request.on_run = self.on_run
-        self._dispatcher.call_or_post(partial(self._enqueue, request))
+
+    def offer(self, feed: Feed) -> None:
+        """Have the feed's newest request taken, once that can start. Offer again on any change."""
+        self._dispatcher.call_or_post(partial(self._waiting.offer, feed))
 
     def withdraw(self, request: Request) -> None:
         """Have it refused, if it is still waiting for room."""
@@ -233,13 +248,17 @@ class Engine:
             request.sequence.keeper.admit(request)
         elif self._is_outdated(request):
             self._tracker.refuse(request, Outdated())
-        elif current and not self._waiting and current.intake.has_room:
-            self._admit(current, request, time.monotonic())
+        elif current and self._waiting.lets_pass(request, current.intake, now := time.monotonic()):
+            self._admit(current, request, now)
         else:
-            self._waiting[request] = None
+            self._waiting.add(request)
 
     def _is_outdated(self, request: Request) -> bool:
-        return not request.version or request.version.config is not self.config
+        """With other cuts, the outputs that it wants may need inputs that it has left behind."""
+        if (version := request.version) is self.version:
+            return False
+        is_partial = request.wanted is not None and not request.accepted
+        return is_partial or not version or version.config is not self.config
 
     def _has_evacuated(self) -> bool:
         """Whether accepted requests wait. Their callers cannot make them again for a reload."""
@@ -247,8 +266,8 @@ class Engine:
 
     def _withdraw(self, request: Request) -> None:
         if request in self._waiting:
-            del self._waiting[request]
-            self._tracker.refuse(request)
+            was_late = self._waiting.remove(request) and not self.refusal
+            self._tracker.refuse(request, PipelineFull(_LATE) if was_late else None)
             if request.accepted:
                 self.changed.ring()
 
@@ -261,6 +280,7 @@ class Engine:
         self._tracker.refusal = self.refusal or reason
         for request in [each for each in self._waiting if not each.accepted]:
             self._withdraw(request)
+        self._waiting.close()
         self.refusing.ring()
 
     def _fail(self, failure: str, timeout: float) -> None:
@@ -283,9 +303,9 @@ class Engine:
         self._loaded = self.version, ready
         self._tracker.limit = "generate.max_sequences" if self.plan.decoder else "queue.depth"
         for request in [each for each in self._waiting if self._is_outdated(each)]:
-            del self._waiting[request]
+            self._waiting.remove(request)
             self._tracker.refuse(request, Outdated("the pipeline has been reloaded"))
-        batching = self.config.batching
+        batching = self.version.warm_up.batching
         self.capacity = len(router.slots) * (batching.max_size if batching else 1)
         self.touch()
         self.changed.ring()
@@ -302,11 +322,19 @@ class Engine:
             return 0 if self._is_empty() else due
         intake = current.intake
         soonest = intake.advance(now, draining)
-        while self._waiting and intake.has_room:
-            while self._waiting and intake.has_room:
-                self._admit(current, self._waiting.take(now), now)
+        while self._waiting and self._admit_waiting(current, now):
             soonest = intake.advance(now, draining)
+        if draining:
+            current.supervisor.hurry()
         return min(due, soonest)
+
+    def _admit_waiting(self, current: Instance, now: float) -> bool:
+        """Returns whether there was any that could enter."""
+        admitted, intake = False, current.intake
+        while intake.has_room and (request := self._waiting.take(intake, current.version, now)):
+            self._admit(current, request, now)
+            admitted = True
+        return admitted
 
     def _admit(self, current: Instance, request: Request, now: float) -> None:
         request.admitted, request.version = now, current.version

@@ -148,6 +148,7 @@ class Rollout:
         if router in self._evacuating:  # each time, since some may still be on their way in
             self._take_back(old.intake.evacuate())
         due = old.intake.advance(now, hurry=True)
+        supervisor.hurry()
         if not old.busy and supervisor.state is not State.STOPPING:
             supervisor.stop()
         if supervisor.state is State.ENDED and not router.copying:

@@ -31,7 +31,8 @@ BOUNDS = [
     for decade in range(-5, 2)
     for step in (1, 1.4, 1.8, 2.5, 3.3, 4.5, 6, 8)
 ][:-1]
-STATUSES = ("ok", "error", "rejected", "cancelled")
+STATUSES = ("ok", "error", "rejected", "cancelled", "dropped")
+ROWS = [float(2**power) for power in range(17)]
 
 
 class Gauges(NamedTuple):
@@ -45,22 +46,22 @@ class Gauges(NamedTuple):
 
 
 class Histogram:
-    """Counts of durations, by the first of `BOUNDS` that they do not exceed."""
+    """Counts of values, by the first of the bounds that they do not exceed."""
 
-    def __init__(self) -> None:
-        self._counts = [0] * (len(BOUNDS) + 1)
+    def __init__(self, bounds: list[float] = BOUNDS) -> None:
+        self._bounds, self._counts = bounds, [0] * (len(bounds) + 1)
         self.sum = 0.0
 
     @property
     def count(self) -> int:
         return sum(self._counts)
 
-    def observe(self, seconds: float) -> None:
-        self._counts[bisect_left(BOUNDS, seconds)] += 1
-        self.sum += seconds
+    def observe(self, value: float) -> None:
+        self._counts[bisect_left(self._bounds, value)] += 1
+        self.sum += value
 
     def add_to(self, family: HistogramMetricFamily, *labels: str) -> HistogramMetricFamily:
-        bounds = [*map(str, BOUNDS), "+Inf"]
+        bounds = [*map(str, self._bounds), "+Inf"]
         buckets = zip(bounds, accumulate(self._counts.copy()), strict=True)
         family.add_metric(labels, list(buckets), self.sum)
         return family
@@ -73,6 +74,8 @@ class StageMetrics:
         self.phases = defaultdict[str, list[Histogram]](lambda: [Histogram() for _ in PHASES])
         self.runs: dict[str, int] = dict.fromkeys(MODES, 0)
         self.restarts = 0
+        self.rows = Histogram(ROWS)
+        self.shared = 0.0  # of its phases' seconds, those that a batch has counted more than once
 
     def count_restart(self) -> None:
         self.restarts += 1
@@ -190,7 +193,11 @@ class Metrics:
         workers = GaugeMetricFamily(
             "stageline_workers_ready", "Workers that have loaded their stage.", labels=["stage"]
         )
+        rows = HistogramMetricFamily(
+            "stageline_batch_rows", "Rows in each batch that a stage has run.", labels=["stage"]
+        )
         for name, stage in zip(self._names, self.stages, strict=True):
+            stage.rows.add_to(rows, name)
             for device, histograms in stage.phases.copy().items():
                 for phase, histogram in zip(PHASES, histograms, strict=True):
                     histogram.add_to(seconds, name, device, phase)
@@ -199,7 +206,7 @@ class Metrics:
                 runs.add_metric([name, mode], count)
             restarts.add_metric([name], stage.restarts)
             workers.add_metric([name], gauges.workers[name])
-        return [seconds, depth, runs, restarts, workers]
+        return [seconds, depth, runs, restarts, workers, rows]
 
 
 class _Joined(Collector):

@@ -177,7 +177,7 @@ def _totals(version: Version) -> dict[str, _Totals]:
     for stage, counts in zip(version.plan.stages, version.metrics.stages, strict=True):
         _, computing, copying = zip(*counts.phases.copy().values(), strict=True)
         seconds = sum(each.sum for each in computing + (() if stage.site else copying))
-        totals[stage.name] = _Totals(sum(each.count for each in computing), seconds)
+        totals[stage.name] = _Totals(sum(each.count for each in computing), seconds - counts.shared)
     return totals
 
 

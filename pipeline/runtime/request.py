@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from stageline.common.arrays import Array
 from stageline.common.errors import StagelineError
-from stageline.common.stream import Answer
+from stageline.common.stream import Answer, Wanted
 from stageline.pipeline.worker.protocol import Report
 
 if TYPE_CHECKING:
@@ -58,6 +58,8 @@ class Request:
     on_refusal: Callable[["Request"], None] = _nothing
     on_run: Callable[[Run], None] | None = None  # likewise, for each batch that it is first in
     deadline: float = math.inf  # for its result
+    wanted: Wanted = None
+    index: int = 0  # its place in a stream's source
     tag: int = 0  # the caller's own number for it
     sequence: "state.StateSequence | None" = None
     # The id of the sequence's last result that the caller has got, or 0 for none. Any later one
@@ -78,4 +80,4 @@ class Request:
     spent: dict[int, Spent] = field(default_factory=dict)  # by stage
     killed: dict[int, float] = field(default_factory=dict)  # by stage: when a worker died on it
     pieces: int = 1  # that it is cut into
-    outputs: dict[int, list[Array]] = field(default_factory=dict)  # of those that are done
+    outputs: dict[int, Sequence[Array]] = field(default_factory=dict)  # of those that are done

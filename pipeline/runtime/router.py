@@ -6,28 +6,32 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from stageline.common.arrays import Array
+from stageline.common.arrays import Array, is_absent
 from stageline.common.errors import InputError, PipelineStopped, StageError, StagelineError
 from stageline.common.result import Result
 from stageline.pipeline.config.keys import Config
+from stageline.pipeline.core.batcher import Batcher, Piece
+from stageline.pipeline.core.batching import Batching
 from stageline.pipeline.core.plan import Plan
 from stageline.pipeline.core.topology import FEEDBACK, FRONT, Topology
 from stageline.pipeline.remote.mesh import Mesh
-from stageline.pipeline.runtime.batch import Batch, Piece, join_outputs
-from stageline.pipeline.runtime.batcher import Batcher
+from stageline.pipeline.runtime.batch import SlotBatch
 from stageline.pipeline.runtime.crash import explain_crash
 from stageline.pipeline.runtime.dispatcher import Dispatcher
 from stageline.pipeline.runtime.failures import FailureLog
+from stageline.pipeline.runtime.forecast import Forecast
 from stageline.pipeline.runtime.metrics import Metrics
 from stageline.pipeline.runtime.request import Request
-from stageline.pipeline.runtime.scheduler import Scheduler, depths
+from stageline.pipeline.runtime.scheduler import Scheduler, slots_for
+from stageline.pipeline.runtime.selection import selector
 from stageline.pipeline.runtime.tracker import RequestTracker
 from stageline.pipeline.stages.step import StateLost
-from stageline.pipeline.worker.protocol import MAX_SLOTS, PASSED, Report
+from stageline.pipeline.worker.protocol import PASSED, Joined, Report
 
 _TOO_LARGE = "the request is too large: {}"
 _UNDELIVERED = "its result cannot be delivered: {}"
 _TRIM_SECONDS = 2.0
+_MOST_AT_HAND = 128  # requests in the worker of a stage with `batching`; each has a slot
 _STRING_BYTES = 1000  # that can be copied in the time that packing one string takes
 
 
@@ -54,9 +58,12 @@ class Router:
         config, self._dispatcher, self._tracker, self._metrics, self._failures = services
         self.failure = ""  # why a stage cannot come back
         self.held = [[0] * count for count in plan.replica_counts]  # bytes of state, by replica
-        self.topology = topology = Topology.of(plan)
-        # A slot for each place in a line.
-        count = min(sum(depths(topology, config.queue.depth)) + len(plan.placements), MAX_SLOTS)
+        at_hand = {
+            name: min(max(2, config.queue.depth) * keys.max_size, _MOST_AT_HAND)
+            for name, keys in config.stage_batching.items()
+        }
+        self.topology = topology = Topology.of(plan, at_hand)
+        count = slots_for(topology, config.queue.depth)
         self.mesh = Mesh(
             topology,
             plan.hosts,
@@ -67,15 +74,13 @@ class Router:
         depth = count if topology.ring else config.queue.depth  # all hosts need its legs early
         pool = "depth" not in config.queue.model_fields_set
         self.scheduler = Scheduler(topology, depth, count, self.mesh.serials, pool)
-        self._batcher = config.batching and Batcher(
-            config.batching.max_size, config.batching.max_wait, config.queue.depth
-        )
-        self._crash_dir = config.crash_dir
+        self._batcher: Batcher[Request] | None = None
+        self._forecast, self._select = Forecast(topology), selector(plan)
+        self._crash_dir, self._depth = config.crash_dir, config.queue.depth
         self._inputs = range(len(plan.inputs))
-        self._names = tuple(spec.name for spec in plan.outputs)
         # For each worker, by stage and replica: when its last run ended.
         self._free_since: dict[tuple[int, int], float] = {}
-        self._batches: dict[int, Batch] = {}  # by slot, for those in the scheduler's lines
+        self._batches: dict[int, SlotBatch] = {}  # by slot, for those in the scheduler's lines
         self._errors = self._tracker.errors
         self._next_trim = 0.0
 
@@ -86,7 +91,7 @@ class Router:
     @property
     def busy(self) -> bool:
         """Whether a request still wants something of it."""
-        pooled = self._batcher and self._batcher.pieces
+        pooled = self._batcher and self._batcher.rows
         return bool(self.copying or pooled or any(each.requests for each in self._batches.values()))
 
     @property
@@ -94,11 +99,41 @@ class Router:
         """Whether any slot is being filled or read in this process."""
         return len(self.scheduler.free) + len(self._batches) < len(self.slots)
 
+    @property
+    def hungry(self) -> bool:
+        """Whether a new request would start at once, or be in the next batch that does."""
+        batcher, scheduler = self._batcher, self.scheduler
+        if batcher and batcher.rows >= batcher.rules.max_size:
+            return False
+        return scheduler.hungry or scheduler.idle  # parked workers start only for a request
+
+    def is_in_time(self, request: Request, now: float, again: bool = False) -> bool:
+        """Whether it could have its result by its deadline.
+
+        An idle pipeline tries whatever is new, since only runs can correct a forecast.
+        """
+        if request.deadline == math.inf or not (again or self.busy):
+            return True
+        skipped, batcher = self._select(request.wanted).skipped, self._batcher
+        left = max(0, request.deadline - now)
+        if self.hungry:
+            return self._forecast.at_best(skipped) <= left
+        more = batcher.rows // batcher.rules.max_size if batcher else 0
+        ahead = [self.scheduler.ahead(stage) + more for stage in range(len(self.held))]
+        return self._forecast.behind(ahead, skipped) <= left
+
+    def batch_by(self, rules: Batching | None) -> None:
+        """Before it admits any request."""
+        self._batcher = Batcher(rules, self._depth) if rules else None
+
     def admit(self, request: Request) -> None:
         if not self._batcher:
-            self._fill(Batch([Piece(request, 0, request.inputs, killed=request.killed)]))
+            self._fill(SlotBatch([Piece(request, request.inputs, killed=request.killed)]))
         elif self._tracker.accept(request):
-            self._batcher.add(request)
+            try:
+                self._batcher.add(request, request.wanted)
+            except InputError as error:
+                self._tracker.answer(request, error, "rejected")
 
     def advance(self, now: float, hurry: bool) -> float:
         """Start all that can start. Returns when there will be more to do, if nothing happens."""
@@ -119,20 +154,22 @@ class Router:
         self.scheduler.join(stage, replica)
 
     def on_reports(self, stage: int, replica: int, reports: Sequence[Report]) -> None:
-        runs, remote = self._metrics.stages[stage].runs, self.topology.nodes[stage].remote
+        remote = self.topology.nodes[stage].remote
         for report in reports:
             slot, outcome, ran = report.slot, report.outcome, report.outcome in PASSED
             seconds = report.compute + report.copy
             if not self.scheduler.finish(stage, replica, slot, report.serial, ran, seconds):
                 continue
             batch = self._batches[slot]
+            late = 0.0
             if remote:
-                report = self._by_our_clock(stage, replica, batch, report)
+                report, theirs = self._by_our_clock(stage, replica, batch, report), report
+                late = report.started - theirs.started
             self._free_since[stage, replica] = report.started + report.compute + report.copy
-            if outcome != "done":
-                batch.charge(stage, replica, report)
-            if outcome in runs:
-                runs[outcome] += 1
+            if outcome == "joined":
+                self._count_joined(stage, replica, batch, report, late)
+            elif outcome != "done":
+                self._count(stage, replica, batch, report)
             if ran:
                 self.held[stage][replica] = report.held
             if outcome == "lost":
@@ -189,16 +226,39 @@ class Router:
         """Once the workers are gone, and it is not `copying`."""
         self.mesh.close()
 
-    def _launch_batches(self, batcher: Batcher, now: float, hurry: bool) -> float:
+    def _count(self, stage: int, replica: int, batch: SlotBatch, report: Report) -> None:
+        batch.charge(stage, replica, report)
+        batch.announce(stage, replica, report)
+        if report.outcome in (counts := self._metrics.stages[stage]).runs:
+            counts.runs[report.outcome] += 1
+            self._forecast.observe(stage, seconds := report.compute + report.copy, seconds)
+            if batch.rules:
+                counts.rows.observe(sum(piece.extent.rows for piece in batch.pieces))
+
+    def _count_joined(
+        self, stage: int, replica: int, batch: SlotBatch, report: Report, late: float
+    ) -> None:
+        """Our clock is `late` seconds ahead of the worker's."""
+        batch.charge(stage, replica, report)
+        counts, busy = self._metrics.stages[stage], 0.0
+        for mode, started, compute, copy, rows in Joined.read(report):
+            batch.announce(stage, replica, Report(0, mode, started + late, compute, copy))
+            counts.runs[mode] += 1
+            counts.rows.observe(rows)
+            busy += compute
+        counts.shared += report.compute - busy
+        self._forecast.observe(stage, report.compute + report.copy, busy)
+
+    def _launch_batches(self, batcher: Batcher[Request], now: float, hurry: bool) -> float:
         while self.scheduler.has_room:
             hungry = self.scheduler.hungry
             if not (batch := batcher.take(hungry, math.inf if hurry else now)):
                 return batcher.deadline if hungry else math.inf
-            self._fill(batch)
+            self._fill(SlotBatch(batch.pieces, batch.rules, batch.extent))
             self._send_tickets()
         return math.inf
 
-    def _fill(self, batch: Batch) -> None:
+    def _fill(self, batch: SlotBatch) -> None:
         slot = self.scheduler.claim()
         assert slot is not None
         self._dispatcher.copy(
@@ -208,7 +268,7 @@ class Router:
             lambda error: self._turn_away(slot, batch, InputError(_TOO_LARGE.format(error))),
         )
 
-    def _launch(self, slot: int, batch: Batch) -> None:
+    def _launch(self, slot: int, batch: SlotBatch) -> None:
         first = batch.pieces[0]
         if self.failure:
             self._turn_away(slot, batch, PipelineStopped(self.failure))
@@ -217,9 +277,11 @@ class Router:
                 first.inputs = first.request.inputs = ()  # the caller's arrays are its own again
             self._batches[slot] = batch
             self.slots[slot].withdrawn = False
-            self.scheduler.submit(slot, first.request.lane, self._take_leader(first.request))
+            request, skipped = first.request, self._select(first.request.wanted).skipped
+            self.scheduler.submit(slot, request.lane, self._take_leader(request), skipped)
             if self._batcher and not batch.requests:
                 self._withdraw(slot)
+            if self.scheduler.landed:
                 self._settle()
         else:
             self.scheduler.unclaim(slot)
@@ -229,7 +291,7 @@ class Router:
         slots = (slot for slot, batch in self._batches.items() if batch.pieces[0].request is leader)
         return next(slots, None) if leader else None
 
-    def _turn_away(self, slot: int, batch: Batch, error: StagelineError) -> None:
+    def _turn_away(self, slot: int, batch: SlotBatch, error: StagelineError) -> None:
         self.scheduler.unclaim(slot)
         if self._batcher:
             self._retry_or_fail(0, batch, _failed(str(error)))
@@ -243,7 +305,7 @@ class Router:
             for leg in legs:
                 self._batches[leg.slot].granted[leg.serial] = now
 
-    def _by_our_clock(self, stage: int, replica: int, batch: Batch, report: Report) -> Report:
+    def _by_our_clock(self, stage: int, replica: int, batch: SlotBatch, report: Report) -> Report:
         """The part of the way there and back that no other request hid counts as copying."""
         ready = batch.ready_since(report.serial, self.topology.sources[stage])
         now, began = time.monotonic(), max(ready, self._free_since[stage, replica])
@@ -315,8 +377,8 @@ class Router:
                 if FEEDBACK in self.topology.awaits[worker[0]]:
                     self._free_since[worker] = now
 
-    def _fail_for(self, slot: int, batch: Batch, stage: int, report: Report) -> None:
-        if report.outcome != "dead" or len(batch.pieces) > 1:
+    def _fail_for(self, slot: int, batch: SlotBatch, stage: int, report: Report) -> None:
+        if report.outcome != "dead" or not batch.is_plain:
             self._fail(slot, stage, batch, report)
         elif self.topology.sequences:  # its inputs alone reproduce nothing
             again = _failed(f"{report.error}, for the second time on this step")
@@ -324,16 +386,21 @@ class Router:
         else:
             self._fail_after_crashes(slot, stage, batch, report)
 
-    def _deliver(self, slot: int, stage: int, batch: Batch) -> None:
-        memory, results = self.slots[slot], self.plan.results
+    def _deliver(self, slot: int, stage: int, batch: SlotBatch) -> None:
+        memory, (_, numbers, results, *_) = self.slots[slot], self._select(batch.requests[0].wanted)
+
+        def copy_out() -> list[list[Array]]:
+            dealt = batch.deal(list(map(memory.read, results)), numbers)
+            return [[array.copy() for array in own] for own in dealt]
+
         self._dispatcher.copy(
             memory.bytes_of(results),
-            lambda: batch.deal(list(map(memory.read, results))),
+            copy_out,
             partial(self._collect, slot, stage, batch),
             lambda error: self._fail(slot, stage, batch, _failed(_UNDELIVERED.format(error))),
         )
 
-    def _collect(self, slot: int, stage: int, batch: Batch, dealt: list[list[Array]]) -> None:
+    def _collect(self, slot: int, stage: int, batch: SlotBatch, dealt: list[list[Array]]) -> None:
         self.scheduler.release(slot)
         for piece, outputs in zip(batch.pieces, dealt, strict=True):
             if (request := piece.request).pieces == 1:
@@ -341,36 +408,39 @@ class Router:
                 continue
             request.outputs[piece.index] = outputs
             if len(request.outputs) == request.pieces:
-                self._join_pieces(request, stage)
+                self._join_pieces(request, stage, batch)
 
-    def _join_pieces(self, request: Request, stage: int) -> None:
+    def _join_pieces(self, request: Request, stage: int, last: SlotBatch) -> None:
         self._dispatcher.copy(
             sum(array.nbytes for array in request.outputs[0]) * request.pieces,
-            lambda: join_outputs(request),
+            partial(last.rejoin, request, self._select(request.wanted).numbers),
             partial(self._answer, request),
             lambda error: self._fail_request(request, stage, _failed(str(error))),
         )
 
     def _answer(self, request: Request, outputs: list[Array]) -> None:
-        self._tracker.answer(request, Result(request.id, self._names, outputs), "ok")
+        names = self._select(request.wanted).names
+        self._tracker.answer(request, Result(request.id, names, outputs), "ok")
 
-    def _fail_after_crashes(self, slot: int, stage: int, batch: Batch, death: Report) -> None:
+    def _fail_after_crashes(self, slot: int, stage: int, batch: SlotBatch, death: Report) -> None:
         def explain() -> Report:
             inputs = {
-                each.name: self.slots[slot].read(i) for i, each in enumerate(self.plan.inputs)
+                each.name: array
+                for i, each in enumerate(self.plan.inputs)
+                if not is_absent(array := self.slots[slot].read(i))
             }
             return _failed(explain_crash(death.error, inputs, self._crash_dir))
 
         fail = partial(self._fail, slot, stage, batch)
         self._dispatcher.copy(math.inf, explain, fail, lambda _: fail(death))
 
-    def _fail(self, slot: int, stage: int, batch: Batch, report: Report) -> None:
+    def _fail(self, slot: int, stage: int, batch: SlotBatch, report: Report) -> None:
         self.scheduler.release(slot)
         self._retry_or_fail(stage, batch, report)
 
-    def _retry_or_fail(self, stage: int, batch: Batch, report: Report) -> None:
+    def _retry_or_fail(self, stage: int, batch: SlotBatch, report: Report) -> None:
         """A batch of several runs again piece by piece, so that a bad request fails alone."""
-        if self._batcher and len(batch.pieces) > 1:
+        if self._batcher and not batch.is_plain:
             if not self.failure:
                 self._batcher.retry(batch.pieces)
                 return

@@ -1,54 +1,38 @@
-"""Checks that a pipeline's rows are independent, without which batching would mix up requests.
+"""Checks that rows are independent, without which batching would mix up requests.
 
 The graph is read first, since a run misses coupling that its values do not set off. The run then
 covers what the graph cannot show, such as Python stages.
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
-from stageline.common.arrays import STRING, Array
-from stageline.common.errors import ConfigError, InputError, StageError
-from stageline.common.result import Result
-from stageline.pipeline.config.keys import Config
-from stageline.pipeline.core.difference import (
-    TOLERANCE,
-    difference,
-    is_comparable,
-    tolerance_for,
-    widened,
-)
+from stageline.common.arrays import BYTES, STRING, Array, type_of
+from stageline.common.errors import InputError, StageError
+from stageline.pipeline.config.keys import BatchingConfig
+from stageline.pipeline.core.difference import difference, is_comparable, tolerance_for
 from stageline.pipeline.core.fingerprint import SourceFile
 from stageline.pipeline.core.memo import remember
-from stageline.pipeline.core.plan import Plan, TensorSpec
 from stageline.pipeline.graph.coupling.finding import Finding, Rows
+from stageline.pipeline.runtime.subject import Row, Subject, dependent, unchecked
 
-Row = dict[str, Array]
-
-_REPEATS, _NOISE_MARGIN = 4, 5
+_REPEATS, NOISE_MARGIN = 4, 5
 _FAR, _PAST_THRESHOLDS = 1e2, 1e6  # how many times larger than the sample an outlier's floats are
 _REMEDY = "remove `batching`, or accept small effects with `batching.tolerance`"
 
 
-def check_rows(
-    plan: Plan, infer: Callable[[Row], Result], sample: Mapping[str, Array], config: Config
-) -> None:
+def check_rows(subject: Subject, keys: BatchingConfig, tolerance: float) -> None:
     """Raise ConfigError unless each row's result is the same whatever shares its batch."""
-    assert config.batching
-    accepted = config.batching.tolerance
-    given = _sample_rows(plan.inputs, sample)
-    found = _read_graph(plan, sample, config.batching.max_size)
+    plan, given, run, accepted = subject.plan, subject.rows, subject.run_rows, keys.tolerance
+    sample, found = given[0], _read_graph(subject, keys.max_size)
     if found.rows == Rows.COUPLED and not accepted:
-        raise _dependent(f"{found.reason}, so a row changes with the other rows", _REMEDY)
+        raise dependent(f"{found.reason}, so a row changes with the other rows", _REMEDY)
 
-    def run(*rows: Row) -> Result:
-        return infer({name: np.concatenate([row[name] for row in rows]) for name in sample})
-
-    def valid(rows: Iterable[Row]) -> list[tuple[Row, Result]]:
+    def valid(rows: Iterable[Row]) -> list[tuple[Row, Row]]:
         ran = []
         for row in rows:
             with suppress(InputError, StageError):  # the model has rules that we cannot know
@@ -62,11 +46,11 @@ def check_rows(
             len(outliers[:1]),
         )
         if all(np.array_equal(row[name], rows[0][name]) for row in rows for name in sample):
-            raise _unchecked("that takes two rows that differ")
+            raise unchecked("that takes two rows that differ")
         try:
             together = [run(*rows) for _ in range(_REPEATS)]
         except (InputError, StageError) as error:
-            raise _dependent(f"rows that run alone fail together ({error})") from error
+            raise dependent(f"rows that run alone fail together ({error})") from error
         for spec in plan.outputs:
             alone = [result[spec.name] for _, result in typical]
             _check_shapes(spec.name, alone, together[0][spec.name], len(rows))
@@ -86,9 +70,8 @@ def check_rows(
     try:
         typical = [(row, run(row)) for row in given]
     except (InputError, StageError) as error:
-        raise _unchecked(f"a row of the sample fails ({error})") from error
-    typical += valid(_variants(given[0]))
-    tolerance = max(widened(TOLERANCE, plan.placements), accepted or 0)
+        raise unchecked(f"a row of the sample fails ({error})") from error
+    typical += valid(variants(given[0]))
     if accepted:  # for typical rows, since an outlier makes any effect as large as one likes
         check_beside([])
         return
@@ -96,54 +79,37 @@ def check_rows(
         check_beside([row for row, _ in valid(_outliers(given[0], times))])
     if found.rows == Rows.IN_DOUBT and len(typical) > 1:
         if empty := [name for name, array in sample.items() if not array.size]:
-            raise _unchecked(f"input {empty[0]!r} of the sample is empty")
+            raise unchecked(f"input {empty[0]!r} of the sample is empty")
         for row in _odd_indices(given[0]):
             check_between(row)
 
 
-def _read_graph(plan: Plan, sample: Mapping[str, Array], max_rows: int) -> Finding:
+def _read_graph(subject: Subject, max_rows: int) -> Finding:
+    plan, sample, axes = subject.plan, subject.sample, (subject.inputs, subject.outputs)
+
     def judge() -> tuple[int, str]:
         from stageline.pipeline.planner.coupling import judge_plan  # it brings ONNX in
 
-        found = judge_plan(plan, sample, max_rows)
+        found = judge_plan(plan, sample, max_rows, *axes)
         return found.rows.value, found.reason
 
     if any(stage.part.function for stage in plan.stages):  # their code may change unseen
         rows, reason = judge()
     else:
         stages = [(s.reads, s.writes, replace(s.part, path="", cache="")) for s in plan.stages]
-        key = "rows", replace(plan, stages=()), stages, sample, max_rows
+        key = "rows", replace(plan, stages=()), stages, sample, max_rows, axes
         files = [SourceFile(file) for stage in plan.stages for file in stage.part.files]
         rows, reason = remember(key, judge, files)
     return Finding(Rows(rows), reason)
 
 
-def _dependent(reason: str, remedy: str = "remove `batching`") -> ConfigError:
-    return ConfigError(f"`batching` needs rows that are independent, but {reason}; {remedy}")
-
-
-def _unchecked(reason: str) -> ConfigError:
-    return ConfigError(
-        f"cannot check that rows are independent, as `batching` needs: {reason}; "
-        "give a `sample` with real rows"
-    )
-
-
-def _sample_rows(specs: Sequence[TensorSpec], sample: Mapping[str, Array]) -> list[Row]:
-    for spec in specs:
-        if not spec.has_rows(sample[spec.name]):
-            raise _dependent(f"input {spec.name!r} is {spec}, with no first axis that can vary")
-    counts = {len(array) for array in sample.values()}
-    if len(counts) != 1 or 0 in counts:
-        raise _unchecked("the sample's inputs do not all have one number of rows")
-    return [{n: a[i : i + 1] for n, a in sample.items()} for i in range(min(*counts, 3))]
-
-
-def _variants(row: Row) -> list[Row]:
+def variants(row: Row) -> list[Row]:
     """Rows that differ from this one, and are likely to be valid where it is."""
     random = np.random.default_rng(0)
 
     def vary(array: Array, step: int) -> Array:
+        if type_of(array) == BYTES:  # these have a format, which any change would break
+            return array
         if array.dtype == STRING:
             return np.asarray(array + " and so on" * abs(step), STRING)
         if array.dtype.kind == "f":
@@ -196,7 +162,7 @@ def _odd_indices(row: Row) -> list[Row]:
 def _check_shapes(name: str, alone: Sequence[Array], batch: Array, rows: int) -> None:
     for single in alone:
         if single.shape != (1, *batch.shape[1:]) or batch.shape[:1] != (rows,):
-            raise _dependent(
+            raise dependent(
                 f"output {name!r} is {list(single.shape)} for one row, and "
                 f"{list(batch.shape)} for {rows}"
             )
@@ -207,15 +173,15 @@ def _compare(name: str, alone: Array, runs: Sequence[Array], tolerance: float, g
     joined, *again = runs
     noise = max(difference(each, joined) for each in again)  # of a model that is random
     error, allowed = difference(joined, alone), tolerance_for(joined, tolerance)
-    if error > allowed + _NOISE_MARGIN * noise:
+    if error > allowed + NOISE_MARGIN * noise:
         changes = f"a row of output {name!r} changes with the other rows in its batch"
         if math.isinf(error):
-            raise _dependent(changes)
-        raise _dependent(f"{changes}, by {error:.2g} where {allowed:g} is allowed", _REMEDY)
+            raise dependent(changes)
+        raise dependent(f"{changes}, by {error:.2g} where {allowed:g} is allowed", _REMEDY)
     if graph == Rows.INDEPENDENT and (is_comparable(alone) or not alone.size):
         return
     # Now only the run speaks for the rows, so NaN must not hide any part of them.
     if not is_comparable(alone) or (alone.dtype.kind == "f" and np.isnan(alone).all(axis=0).any()):
-        raise _unchecked(f"output {name!r} lacks finite values to compare")
+        raise unchecked(f"output {name!r} lacks finite values to compare")
     if math.isinf(noise):
-        raise _dependent(f"output {name!r} is too random to tell")
+        raise dependent(f"output {name!r} is too random to tell")

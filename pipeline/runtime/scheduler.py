@@ -17,12 +17,12 @@ keeps its turn in that, and goes to the replica that has its state while that on
 
 from bisect import insort
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from operator import attrgetter
 
 from stageline.pipeline.core.topology import FRONT, Topology
-from stageline.pipeline.worker.protocol import Leg
+from stageline.pipeline.worker.protocol import MAX_SLOTS, Leg, Task
 
 # A worker holds the ticket it is running and the next, so that it never waits for us. One on
 # another machine also has the one before, which is on its way back. More would only keep a
@@ -44,11 +44,13 @@ class _Flight:
     age: int
     lane: int | None
     leader: "_Flight | None"  # in a ring: the request whose result it waits for
+    skipped: int  # no output that it wants needs these, and they count as done
     attempt: int = 0  # the serial of the first leg since it last started over
     done: int = 0
     granted: int = 0  # and not answered yet
     halted: bool = False  # it gets no more legs, and lands once no worker has it
     cancelled: bool = False
+    task: int = Task.RUN
 
 
 @dataclass(eq=False, slots=True)
@@ -90,10 +92,18 @@ class _Line:
         return [each for each in unled if not self.needs & ~each.done]
 
 
+def slots_for(topology: Topology, depth: int) -> int:
+    """One for each place in a line. What a batch adds to several lines counts once."""
+    nodes = topology.nodes
+    plain = replace(topology, nodes=tuple(replace(node, batch=0) for node in nodes))
+    workers = sum(node.replicas * (1 + node.batch) for node in nodes)
+    return min(sum(depths(plain, depth)) + workers, MAX_SLOTS)
+
+
 def depths(topology: Topology, depth: int) -> list[int]:
     """A line has a place for all that a stage before it can have under way, or that would idle."""
     nodes = topology.nodes
-    under_way = [node.replicas * (_REMOTE_TICKETS if node.remote else 1) for node in nodes]
+    under_way = [n.replicas * max(n.batch, _REMOTE_TICKETS if n.remote else 1) for n in nodes]
     return [
         max(depth, own - node.replicas, *(under_way[each] for each in ancestors))
         for node, own, ancestors in zip(nodes, under_way, topology.ancestors, strict=True)
@@ -155,6 +165,10 @@ class Scheduler:
             line.tickets[replica][each]: each.slot for each in line.ready(line.tickets[replica])
         }
 
+    def ahead(self, stage: int) -> int:
+        """How many requests a new one would find before it."""
+        return len(self._lines[stage].pending) + self._claims
+
     def upstream(self, stage: int) -> list[int]:
         """The requests that still need `stage`."""
         return [flight.slot for flight in self._lines[stage].pending]
@@ -174,14 +188,20 @@ class Scheduler:
         self._claims -= 1
         self.release(slot)
 
-    def submit(self, slot: int, lane: int | None = None, leader: int | None = None) -> None:
+    def submit(
+        self, slot: int, lane: int | None = None, leader: int | None = None, skipped: int = 0
+    ) -> None:
+        """No stage that it runs may need one that is `skipped`."""
         self._claims -= 1
         ahead = None if leader is None else self._flights[leader]
-        self._flights[slot] = flight = _Flight(slot, next(self._serials), lane, ahead)
+        self._flights[slot] = flight = _Flight(slot, next(self._serials), lane, ahead, skipped)
         for line in self._lines:
-            line.pending.append(flight)
-            line.ungranted.append(flight)
-        self._stirred = True
+            if not skipped & line.bit:
+                line.pending.append(flight)
+                line.ungranted.append(flight)
+        flight.done, self._stirred = skipped, True
+        if skipped == self._everything:
+            self._land(flight)
 
     def finish(
         self, stage: int, replica: int, slot: int, serial: int, succeeded: bool, seconds: float
@@ -223,10 +243,10 @@ class Scheduler:
         flight = self._flights[slot]
         if afresh or self._crosses(flight):
             for line in self._lines:
-                if flight.done & line.bit:
+                if flight.done & ~flight.skipped & line.bit:
                     insort(line.pending, flight, key=_age)
                     insort(line.ungranted, flight, key=_age)
-            flight.done = 0
+            flight.done = flight.skipped
         flight.attempt, flight.halted, self._stirred = 0, False, True
 
     def unlink(self, slot: int) -> dict[int, int]:
@@ -254,6 +274,8 @@ class Scheduler:
         line = self._lines[stage]
         for flight in (flights := list(line.tickets[replica])):
             self._revoke(line, flight)
+            if self._topology.nodes[stage].batch:
+                flight.task = Task.ALONE  # or nobody could tell which of a batch is to blame
             if flight.halted:
                 self.halt(flight.slot)
         del line.tickets[replica]
@@ -280,7 +302,7 @@ class Scheduler:
         node, ancestors = nodes[stage], topology.ancestors[stage]
         near = (each for each in ancestors if nodes[each].remote == node.remote)
         alike = [] if node.on_ray else [each for each in near if not nodes[each].on_ray]
-        window = _REMOTE_TICKETS if node.remote else _TICKETS
+        window = max(node.batch, _REMOTE_TICKETS if node.remote else _TICKETS)
         if topology.sequences or (node.machine != FRONT and node.replicas == 1):
             window = self._slots  # steps are never cancelled, and a link's delay has to be filled
         needs, in_order = _bits(ancestors), topology.in_order[stage]
@@ -310,14 +332,15 @@ class Scheduler:
         flight.granted |= leg
         flight.attempt, self._stirred = flight.attempt or serial, True
         follows = flight.leader.attempt if flight.leader else 0
-        return Leg(serial, flight.slot, flight.attempt, flight.done, follows, bytes(route))
+        passed = flight.done & ~flight.skipped
+        return Leg(serial, flight.slot, flight.attempt, passed, follows, flight.task, bytes(route))
 
     def _choose(self, line: _Line, flight: _Flight) -> int | None:
         """The replica that is to have it, unless it has to wait."""
         if not line.tickets or (line.ungranted[0] is not flight and not _may_pass(line, flight)):
             return None
         for after in line.after:
-            if not after.has_place(flight):
+            if not (after.has_place(flight) or flight.skipped & after.bit):
                 return None
         if flight.lane is not None:
             if (replica := flight.lane % line.replicas) not in line.tickets:
@@ -361,7 +384,7 @@ class Scheduler:
 
     def _crosses(self, flight: _Flight, machine: int | None = None) -> bool:
         """Whether it is between two stages on hosts: any two, or with one of them on `machine`."""
-        nodes, begun = self._topology.nodes, flight.done | flight.granted
+        nodes, begun = self._topology.nodes, flight.done & ~flight.skipped | flight.granted
         return any(
             begun & both and flight.done & both != both
             for stage, sources in enumerate(self._topology.sources)

@@ -43,6 +43,8 @@ class Sequencer(ABC):
     know nothing of it. It is never cancelled, so the steps of a lane reach each worker in order.
     """
 
+    hungry = True
+
     def __init__(self, router: Router, services: Services) -> None:
         self.post = services.dispatcher.post  # for callers' threads
         self._router, self._tracker, self._metrics = router, services.tracker, services.metrics
@@ -71,6 +73,9 @@ class Sequencer(ABC):
     @abstractmethod
     def evacuate(self) -> list[Request]:
         """Give up those requests that another instance can take over."""
+
+    def is_in_time(self, request: Request, now: float, again: bool = False) -> bool:
+        return True  # its work is no one pass through the stages, and has no forecast
 
     def expire(self, deadline: float, reason: str) -> None:
         if deadline < self._deadline:

@@ -38,7 +38,7 @@ class State(Enum):
 
 
 class Supervisor:
-    """The workers of one instance. `start` and `stop` need the lock, and do not wait."""
+    """The workers of one instance. `start`, `hurry` and `stop` need the lock, and do not wait."""
 
     def __init__(
         self,
@@ -60,6 +60,7 @@ class Supervisor:
         self._services, self._warm_up = services, warm_up
         self._prepare, self._changed = prepare, changed
         self._stopping = threading.Event()
+        router.batch_by(warm_up.batching)  # which is known, if it is to start with no trial
 
     @property
     def sound(self) -> bool:
@@ -80,6 +81,12 @@ class Supervisor:
             for worker in [replica.worker for replica in self._replicas]:
                 if worker:
                     worker.dismiss()
+
+    def hurry(self) -> None:
+        """No more requests are coming, so no stage is to wait for them."""
+        for stage, rules in self._warm_up.stage_batching.items():
+            for replica in self.stages[stage]:
+                replica.hurry(rules)
 
     def _main(self, on_trial: bool) -> None:
         wait_your_turn()  # the workers inherit it
@@ -115,7 +122,10 @@ class Supervisor:
             if (ready := max(own, key=lambda each: each.cpu_nodes)).cpu_nodes:
                 log.warning(_ON_CPU, replica.plan, ready.cpu_nodes, ready.why_cpu)
         self._warm_up.run(self._router.plan, self.stages)
+        self._services.dispatcher.call(partial(self._router.batch_by, self._warm_up.batching))
         for replica in self._replicas:
+            if problem := self._brief(replica):
+                raise problem.exception(replica.plan)
             replica.attach()
 
     def _keep(self, replica: Replica) -> None:
@@ -148,6 +158,8 @@ class Supervisor:
             if doubted and sample is not None and not loaded.error:
                 report = replica.try_out(sample).next_report(timeout)
                 worker.has_run = False
+            if not report.error and (problem := self._brief(replica)):
+                report = problem
         except _SHORTAGES as error:
             report = Report(0, "unavailable", error=f"its worker cannot be started: {error}")
         if report.error:
@@ -160,6 +172,13 @@ class Supervisor:
         replica.policy.loaded()
         self._changed()
         return None
+
+    def _brief(self, replica: Replica) -> Report | None:
+        """Give a new worker its stage's rules for batches. Returns what went wrong, if anything."""
+        if not (rules := self._warm_up.stage_batching.get(replica.stage)):
+            return None
+        report = replica.batch_by(rules).next_report(self._services.config.load_timeout)
+        return report if report.error else None
 
     def _spawn(self, replica: Replica) -> WorkerHandle:
         self._prepare()

@@ -1,11 +1,14 @@
 """A version of a pipeline: what requests are checked against, and then run by."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
+from stageline.common.arrays import Array, Inputs
 from stageline.common.errors import StagelineError
+from stageline.common.stream import Wanted
 from stageline.pipeline.config.keys import Config
 from stageline.pipeline.core.plan import Plan
 from stageline.pipeline.generation.tokenizer import Tokenizer
@@ -13,6 +16,7 @@ from stageline.pipeline.graph.signature import Signature
 from stageline.pipeline.planner.placing import Placed
 from stageline.pipeline.runtime.holding import signature_of
 from stageline.pipeline.runtime.metrics import Metrics
+from stageline.pipeline.runtime.selection import Selection, selector
 from stageline.pipeline.runtime.warmup import WarmUp
 
 
@@ -52,6 +56,15 @@ class Version:
         warm_up = WarmUp(plan, config, must_pass=bool(before and before.warm_up.has_passed))
         metrics = before.metrics.continued(plan) if before else Metrics(plan)
         return cls(plan, config, line, folder, signature_of(plan), tokenizer, warm_up, metrics)
+
+    @cached_property
+    def select(self) -> Callable[[Wanted], Selection]:
+        return selector(self.plan)
+
+    def check(self, inputs: Inputs, wanted: Wanted = None) -> list[Array]:
+        """A request's inputs, in the Plan's order and types. Raises InputError."""
+        unused = () if wanted is None else self.select(wanted).unused
+        return self.signature.check_all(inputs, unused)
 
     def with_weights(self, plan: Plan, names: Iterable[str] = ()) -> Self:
         replaced = self.replaced.union(names)

@@ -1,23 +1,23 @@
 """The first runs of new workers, which compile their kernels and show that they can serve."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from stageline.common.arrays import Array
 from stageline.common.errors import ConfigError, InputError, StageError
 from stageline.common.result import Result
 from stageline.pipeline.config.keys import Config, GenerateConfig
+from stageline.pipeline.core.batching import Batching
 from stageline.pipeline.core.difference import TOLERANCE, widened
-from stageline.pipeline.core.plan import Plan
+from stageline.pipeline.core.plan import Plan, StagePlan
 from stageline.pipeline.core.state import Decoder
 from stageline.pipeline.generation.proof import prove
 from stageline.pipeline.generation.scheduler import Shaping
-from stageline.pipeline.graph.signature import Signature
 from stageline.pipeline.planner.sample import ADVICE, Sampler
 from stageline.pipeline.runtime.holding import first_state
 from stageline.pipeline.runtime.replica import Replica
-from stageline.pipeline.runtime.rows import check_rows
+from stageline.pipeline.runtime.rules import RuleFinder
 from stageline.pipeline.stages.step import LOGITS, NOTHING, Action, Row, Step
 from stageline.pipeline.worker.handle import one_report_each
 from stageline.pipeline.worker.protocol import Report
@@ -41,7 +41,9 @@ class WarmUp:
         self.has_passed, self._must_pass = False, must_pass or config.shapes or config.sample
         self.inputs: dict[int, list[Array]] = {}  # by stage, for those that have run them
         self.shaping = Shaping(0)  # for a decoder, once it has run
-        self._config, self._decoder = config, plan.decoder
+        self.batching: Batching | None = None  # likewise: the pipeline's rules, and the stages'
+        self.stage_batching: dict[int, Batching] = {}
+        self._config, self._decoder, self._state = config, plan.decoder, plan.state
         self._sample = Sampler.of(config).whole(plan.given)
         self._tensors = given = [*self._sample.values()]
         if plan.state:
@@ -64,16 +66,21 @@ class WarmUp:
             if self._must_pass or len(passed) < len(self.inputs):
                 raise ConfigError(problem) from error
             log.warning("%s", problem)  # the inputs were only our guess
-        if config.batching:
-            first, signature = [replicas[:1] for replicas in stages], Signature(plan.inputs)
-
-            def infer(given: Mapping[str, Array]) -> Result:
-                return self._infer(plan, first, {}, signature.check_all(given))
-
-            check_rows(plan, infer, self._sample, config)
+        if config.batching or config.stage_batching:
+            self._find_rules(plan, [replicas[:1] for replicas in stages], passed)
         if self._decoder and config.generate:
             self.shaping = self._prove(plan, stages, self._decoder, config.generate)
         self.inputs = passed
+
+    def _find_rules(self, plan: Plan, stages: Stages, passed: dict[int, list[Array]]) -> None:
+        def run_stage(i: int, inputs: Sequence[Array]) -> list[Array]:
+            return self._run_stage(plan.stages[i], stages[i], inputs)
+
+        finder = RuleFinder(plan, self._state, passed, run_stage)
+        whole = finder.for_pipeline(
+            self._config, self._tensors, lambda given: self._infer(plan, stages, {}, given)
+        )
+        self.batching, self.stage_batching = whole, finder.for_stages(self._config)
 
     def _prove(
         self, plan: Plan, stages: Stages, decoder: Decoder, settings: GenerateConfig
@@ -95,15 +102,20 @@ class WarmUp:
         tensors = dict(enumerate(given))
         for i, (stage, replicas) in enumerate(zip(plan.stages, stages, strict=True)):
             inputs = [tensors[each] for each in stage.reads]
-            workers = [replica.try_out(inputs) for replica in replicas]
-            reports = [each for _, each in one_report_each(workers, self._config.load_timeout)]
-            if failures := [each for each in reports if each.error]:
-                raise _error(str(stage), failures, everywhere=len(failures) == len(reports))
-            tensors |= zip(stage.writes, workers[0].outputs(), strict=True)
+            tensors |= zip(stage.writes, self._run_stage(stage, replicas, inputs), strict=True)
             passed[i] = inputs
         return Result(
             0, tuple(each.name for each in plan.outputs), [tensors[t] for t in plan.results]
         )
+
+    def _run_stage(
+        self, stage: StagePlan, replicas: Sequence[Replica], inputs: Sequence[Array]
+    ) -> list[Array]:
+        workers = [replica.try_out(inputs) for replica in replicas]
+        reports = [each for _, each in one_report_each(workers, self._config.load_timeout)]
+        if failures := [each for each in reports if each.error]:
+            raise _error(str(stage), failures, everywhere=len(failures) == len(reports))
+        return workers[0].outputs()
 
 
 def _error(stage: str, failures: Sequence[Report], everywhere: bool) -> Exception:

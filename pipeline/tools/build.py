@@ -22,6 +22,7 @@ from stageline.pipeline.bundle.manifest import (
     TOKENIZER,
     Manifest,
     StageRecord,
+    TensorRecord,
     weights_beside,
 )
 from stageline.pipeline.config.keys import Config, stages_of
@@ -93,8 +94,8 @@ def _build(config: Config, output: Path, with_weights: bool, work: Path) -> Buil
         {
             "config": keys | {"name": plan.name, "stages": stages_of(config.given)},
             "has_weights": with_weights,
-            "inputs": [spec.describe() for spec in plan.inputs],
-            "outputs": [spec.describe() for spec in plan.outputs],
+            "inputs": [*map(TensorRecord.of, plan.inputs)],
+            "outputs": [*map(TensorRecord.of, plan.outputs)],
             "results": plan.results,
             "stages": stages,
             "state": plan.state,
@@ -165,12 +166,12 @@ def _check_offline(plan: Plan, config: Config, steps: Sequence[StageTrace], fold
 
     for i, stage in enumerate(_gathered(plan, folder).stages):
         part = stage.part
-        call = (part.path, part.function, steps[i].inputs) if part.function and steps else None
+        call = (part, steps[i].inputs) if part.function and steps else None
         try:
             if call:
                 offline(python.call, *call)
             elif part.function:
-                offline(python.parameters, part.path, part.function)
+                offline(python.prepare, part)
             elif part.ops:
                 offline(tasks.list_operators, [op.path for op in part.ops])
         except ConfigError as error:

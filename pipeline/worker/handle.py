@@ -1,6 +1,7 @@
 """One life of one worker, as its parent sees it: its reports, and its end."""
 
 import ctypes
+import logging
 import math
 import select
 import socket
@@ -8,7 +9,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from stageline.common.arrays import Array
@@ -20,6 +21,8 @@ KILL_TIMEOUT = 30.0  # a process that is stuck in a driver can outlast SIGKILL
 _EXIT_GRACE = 2.0  # how long an idle worker gets to exit by itself
 _READ = 1 << 16
 
+log = logging.getLogger("stageline.stage")  # for users' own lines
+
 
 class WorkerHandle(ABC):
     """The parent's end of a worker. One thread at a time receives. Any may kill."""
@@ -29,7 +32,9 @@ class WorkerHandle(ABC):
         self.born = time.monotonic()
         self.latest: Report | None = None
         self.has_run = False  # it has come through a run, whatever the outcome
+        self.is_drained = True  # the last `receive` found nothing, not even a line of the log
         self.silent = threading.Event()  # nothing more will come from it
+        self.on_log: Callable[[Report], object] = lambda line: log.log(line.held, "%s", line.detail)
         self._killed_for = ""
         self._ending = Report(0, "dead", error="its worker cannot be killed")
         self._buffer = ctypes.create_string_buffer(_READ)
@@ -63,11 +68,17 @@ class WorkerHandle(ABC):
 
     def receive(self) -> list[Report]:
         """The reports that have come."""
-        if (data := receive_at_once(self.reports, self._buffer)) is None:
+        data = receive_at_once(self.reports, self._buffer)
+        self.is_drained = not data
+        if data is None:
             return []
         if not data:
             self.silent.set()
         reports, self._unread = read_reports(self._unread + data)
+        if lines := [each for each in reports if each.outcome == "log"]:
+            reports = [each for each in reports if each.outcome != "log"]
+            for line in lines:
+                self.on_log(line)
         if reports:
             self.latest = reports[-1]
             self.has_run = self.has_run or any(r.serial and r.outcome != "done" for r in reports)

@@ -5,6 +5,7 @@ from collections import deque
 from functools import lru_cache
 from select import POLLIN, poll
 
+from stageline.common.waiting import LONGEST_WAIT
 from stageline.pipeline.worker.protocol import (
     MAX_SLOTS,
     OWN,
@@ -35,6 +36,13 @@ class Inbox:
         while not self._due:
             self._read()
         return self._due.popleft()
+
+    def take_all(self, timeout: float) -> list[Ticket]:
+        """Those that are due, after waiting up to so many seconds for any to come."""
+        if self._poll.poll(0 if self._due else 1000 * max(0, min(timeout, LONGEST_WAIT))):
+            self._read()
+        due, self._due = self._due, deque()
+        return list(due)
 
     def peek(self) -> Ticket | None:
         """What `take` will return, if that is known without waiting."""

@@ -50,9 +50,9 @@ class Machine:
     def start(self, legs: Iterable[Leg]) -> None:
         """Send the tickets that no worker will hand on."""
         tickets: dict[tuple[int, int], list[bytes]] = {}
-        for serial, slot, *_, route in legs:
+        for serial, slot, *_, task, route in legs:
             for worker in self.heads(route):
-                ticket = self.ticket.pack(serial, slot, Task.RUN, PARENT, route)
+                ticket = self.ticket.pack(serial, slot, task, PARENT, route)
                 tickets.setdefault(worker, []).append(ticket)
         for worker, own in tickets.items():
             self.post(worker, own)

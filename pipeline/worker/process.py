@@ -52,7 +52,7 @@ class WorkerProcess(WorkerHandle):
             self._resources = ours.pop_all()
 
     def try_out(self, inputs: Sequence[Array], task: Task = Task.RUN) -> None:
-        tensors = dict(zip(self._node.reads, inputs, strict=True))
+        tensors = dict(zip(self._node.reads, inputs, strict=task != Task.BATCH))
         self._own.write(list(tensors), list(tensors.values()), keep=())
         self._trying = True
         self._machine.ask(self._init, task)
@@ -79,9 +79,9 @@ class WorkerProcess(WorkerHandle):
         self.dismiss()
         self.finish()
         # It reports a run before it hands the ticket on, and may have died in between.
-        serial, slot, _, _, route = self._last_ticket()
+        serial, slot, task, _, route = self._last_ticket()
         if self.latest and self.latest.serial == serial and self.latest.outcome in PASSED:
-            again = self._machine.ticket.pack(serial, slot, Task.RUN, self._init.stage, route)
+            again = self._machine.ticket.pack(serial, slot, task, self._init.stage, route)
             for stage in self._init.topology.hands_to[self._init.stage]:
                 if route[stage]:
                     self._machine.post((stage, route[stage] - 1), [again])

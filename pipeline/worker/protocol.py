@@ -5,6 +5,8 @@ worker: Report 0     once it has loaded its stage, with `Ready`, or has failed t
 anyone: Ticket n     "run your stage on this slot"
 worker: Report n     to the parent, and then, if the run went well, Ticket n to the next workers
 
+At any time, a Python stage's worker may also report a line of its log, with the level in `held`.
+
 A ticket has the route of one leg: the workers that the scheduler has chosen for some stages of a
 request. A worker reports before it hands on, so after its death its parent knows which tickets
 are still travelling. Tickets have one size and a report tells its own, so either side takes all
@@ -39,6 +41,8 @@ class Task(IntEnum):
     RUN = 0
     TIME = 1  # the stage's kernels, one by one
     EXIT = 2
+    ALONE = 3  # run, but in no stage's batch: a worker has died with this request at hand
+    BATCH = 4  # from now on, join requests by the rules that stand in place of the first input
 
 
 Failure = Literal[
@@ -50,10 +54,11 @@ Failure = Literal[
     "unavailable",  # the worker lacks memory, files or its link, which may pass
     "dead",
 ]
-Outcome = Mode | Literal["freed", "done"] | Failure  # a run that succeeds tells its mode
+# A run that succeeds tells its mode. A stage with `batching` tells of its runs apart, as `Joined`.
+Outcome = Mode | Literal["joined", "freed", "done", "log"] | Failure
 
-PASSED: tuple[Outcome, ...] = (*MODES, "freed")  # with these, the request goes on
-_OUTCOMES: tuple[Outcome, ...] = (*PASSED, "done", *get_args(Failure))
+PASSED: tuple[Outcome, ...] = (*MODES, "joined", "freed")  # with these, the request goes on
+_OUTCOMES: tuple[Outcome, ...] = (*PASSED, "done", "log", *get_args(Failure))
 
 
 class WorkerInit(NamedTuple):
@@ -88,6 +93,7 @@ class Leg(NamedTuple):
     attempt: int  # the serial of the request's first leg, since it last started over
     done: int  # the stages that it has passed, as bits
     follows: int  # in a ring: the attempt whose result it still waits for, or 0
+    task: int
     route: bytes
 
 
@@ -148,6 +154,20 @@ def read_reports(data: bytes) -> tuple[list[Report], bytes]:
         reports.append(Report(serial, outcome, started, compute, copy, error, detail, held, slot))
         at = end
     return reports, data[at:]
+
+
+class Joined(NamedTuple):
+    """One run of a batch. The next report after it has it in its `detail`."""
+
+    mode: Mode
+    started: float
+    compute: float
+    copy: float
+    rows: int
+
+    @classmethod
+    def read(cls, report: Report) -> list[Self]:
+        return [cls(*each) for each in json.loads(report.detail)] if report.detail else []
 
 
 class Ready(NamedTuple):

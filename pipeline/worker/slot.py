@@ -25,14 +25,15 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from stageline.common.arrays import (
-    CODES,
-    DTYPES,
     MAX_RANK,
-    STRING,
+    STRINGS,
+    WIRE_CODES,
+    WIRE_DTYPES,
     Array,
     DType,
     Shape,
     pack_strings,
+    type_of,
     unpack_strings,
 )
 from stageline.pipeline.stages.stage import TensorLayout
@@ -102,9 +103,9 @@ class Slot:
         region, offset, size, code, rank = _ENTRY.unpack_from(entry)
         shape = _SHAPES[rank].unpack_from(entry, _ENTRY.size)
         memory = self._regions[region].reach(offset + size)
-        if DTYPES[code] is STRING:
-            return unpack_strings(memory[offset : offset + size], shape)
-        view: Array = np.ndarray(shape, DTYPES[code], memory, offset)
+        if (dtype := WIRE_DTYPES[code]) in STRINGS:
+            return unpack_strings(memory[offset : offset + size], dtype, shape)
+        view: Array = np.ndarray(shape, dtype, memory, offset)
         self._views[tensor] = entry, view
         return view
 
@@ -132,11 +133,11 @@ class Slot:
         region: int = 0,
     ) -> list[Array]:
         """Likewise, given each one's bytes too. The view of strings is of their packed bytes."""
-        layouts = [(_BYTE, (size,)) if d.hasobject else (d, shape) for d, shape, size in stored]
+        layouts = [(_BYTE, (size,)) if d.kind in "OS" else (d, shape) for d, shape, size in stored]
         views = self.reserve(tensors, layouts, keep, region)
         for tensor, (dtype, shape, _) in zip(tensors, stored, strict=True):
-            if dtype.hasobject:
-                where, entry = self._describe(tensor, self._extent(tensor), (STRING, shape))
+            if dtype.kind in "OS":
+                where, entry = self._describe(tensor, self._extent(tensor), (dtype, shape))
                 self._head[where] = entry
         return views
 
@@ -147,7 +148,7 @@ class Slot:
             np.frombuffer(pack_strings(array), _BYTE) if array.dtype.hasobject else array
             for array in arrays
         ]
-        stored = [(a.dtype, a.shape, c.nbytes) for a, c in zip(arrays, contents, strict=True)]
+        stored = [(type_of(a), a.shape, c.nbytes) for a, c in zip(arrays, contents, strict=True)]
         views = self.reserve_packed(tensors, stored, keep, region)
         for view, content in zip(views, contents, strict=True):
             view[...] = content
@@ -205,7 +206,7 @@ class Slot:
         dtype, shape = layout
         if (rank := len(shape)) > MAX_RANK:
             raise ValueError(f"a tensor has {rank} dimensions; the limit is {MAX_RANK}")
-        entry = _ENTRY.pack(*extent, CODES[dtype], rank) + _SHAPES[rank].pack(*shape)
+        entry = _ENTRY.pack(*extent, WIRE_CODES[dtype], rank) + _SHAPES[rank].pack(*shape)
         return slice(self._at(tensor), self._at(tensor) + len(entry)), entry
 
 

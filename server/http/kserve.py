@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stageline.common.arrays import STRING, Array, pack_strings
+from stageline.common.arrays import BYTES, STRING, Array, pack_strings
 from stageline.common.errors import InputError, PipelineStopped
 from stageline.proto import json
 from stageline.proto.json import field
@@ -42,7 +42,7 @@ def _infer(call: Call) -> Reply:
         wanted = _read_wanted(request, all_binary)
         arrays = _read_inputs(request, np.frombuffer(call.body, np.uint8)[split:])
         inputs = models.checked(plan_for(served, parameters), arrays, wanted)
-    outputs = select(models.run(served, inputs, parameters, call.wait), [*wanted])
+    outputs = select(models.run(served, inputs, [*wanted], parameters, call.wait), [*wanted])
     head = {"model_name": call.name, "model_version": models.VERSION} | ({"id": id} if id else {})
     return _write_outputs(head, outputs, [wanted.get(name, all_binary) for name in outputs])
 
@@ -81,7 +81,7 @@ def _read_input(tensor: Document, binary: Array) -> tuple[Array, Array]:
         raise ValueError("`shape` must be a list of integers")
     shape = check_shape(dtype, sizes)
     if (size := field(parameters, "binary_data_size", int, None)) is None:
-        array = json.read_array(field(tensor, "data", list), dtype)
+        array = json.read_array(field(tensor, "data", list), STRING if dtype == BYTES else dtype)
         if array.shape not in (shape, (math.prod(shape),)):
             raise ValueError(f"its `shape` is {sizes}, but its `data` has {list(array.shape)}")
         return array.reshape(shape), binary
@@ -164,7 +164,7 @@ _REQUEST = {
         "inputs": _list_of(
             ["shape", "datatype"],
             shape={"type": "array", "items": {"type": "integer"}},
-            datatype={"enum": [*DATATYPES.values()]},
+            datatype={"enum": sorted({*DATATYPES.values()})},
             data={"type": "array"},
         ),
         "outputs": _list_of([]),

@@ -4,12 +4,14 @@ from collections.abc import Iterable, Sequence
 from importlib.metadata import version
 from urllib.parse import quote
 
+from stageline.common.arrays import BYTES
 from stageline.pipeline.core.plan import Plan, TensorSpec
+from stageline.proto.json import NOT_FINITE
 from stageline.server.http.routes import JSON, Route
 from stageline.server.models import Document
 
-_NUMBER = {"anyOf": [{"type": "number"}, {"enum": ["NaN", "Infinity", "-Infinity"]}]}
-_OTHERS = {"i": "integer", "u": "integer", "b": "boolean", "O": "string"}
+_NUMBER = {"anyOf": [{"type": "number"}, {"enum": NOT_FINITE}]}
+_OTHERS = {"i": "integer", "u": "integer", "b": "boolean", "O": "string", "S": "string"}
 _TIMEOUT = {
     "name": "timeout",
     "in": "query",
@@ -63,13 +65,15 @@ def _responses(schema: Document) -> Document:
 
 def _tensors(specs: Sequence[TensorSpec]) -> Document:
     properties = {spec.name: _tensor(spec) | {"description": str(spec)} for spec in specs}
-    return {"type": "object", "required": [*properties], "properties": properties}
+    required = [spec.name for spec in specs if not spec.optional]
+    return {"type": "object", "required": required, "properties": properties}
 
 
 def _tensor(spec: TensorSpec) -> Document:
     if spec.shape is None:
         return {}
     schema: Document = _NUMBER if spec.dtype.kind == "f" else {"type": _OTHERS[spec.dtype.kind]}
+    schema = schema | ({"contentEncoding": "base64"} if spec.dtype == BYTES else {})
     for size in reversed(spec.shape):
         schema = {"type": "array", "items": schema}
         schema |= {"minItems": size, "maxItems": size} if isinstance(size, int) else {}

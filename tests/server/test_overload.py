@@ -128,6 +128,7 @@ def test_connections_are_limited(serve, tmp_path):
     assert all(client.describe() for client in clients[:3])
     with pytest.raises(PipelineStopped, match="cannot reach"):
         clients[3].describe()
+    clients[3].close()  # or it would try again, and might take the place that comes free
     clients[0].close()
     assert serving(server.address)
 

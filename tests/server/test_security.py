@@ -37,7 +37,7 @@ def test_every_call_but_health_needs_the_token(serve, files, tmp_path):
     assert serving(server.address)
     services = pb.DESCRIPTOR.services_by_name, reflection_pb2.DESCRIPTOR.services_by_name
     methods = [method for own in services for each in own.values() for method in each.methods]
-    assert len(methods) == 13
+    assert len(methods) == 14
     with grpc.insecure_channel(server.address) as channel:
         for method in methods:
             call = channel.stream_stream(f"/{method.containing_service.full_name}/{method.name}")

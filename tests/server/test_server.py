@@ -47,7 +47,7 @@ def test_a_plain_grpc_client_finds_the_service_and_gets_the_stated_codes(strict_
         found = ProtoReflectionDescriptorDatabase(channel).FindFileContainingSymbol(
             "stageline.v1.Pipeline"
         )
-        methods = "SetInput Run GetOutput Stop Infer InferEach Stream"
+        methods = "SetInput Run GetOutput Stop Infer InferEach Stream StreamLatest"
         methods += " OpenSequence CloseSequences Generate Reload Describe"
         assert [method.name for method in found.service[0].method] == methods.split()
 

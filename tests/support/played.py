@@ -22,8 +22,8 @@ from stageline.pipeline.remote.link import Broken
 from stageline.pipeline.remote.load import JoinRequest
 from stageline.pipeline.remote.messages import Gone, encode
 from stageline.pipeline.runtime.supervisor import State
-from stageline.pipeline.worker.main import Worker
 from stageline.pipeline.worker.protocol import Descriptors, Report, WorkerInit
+from stageline.pipeline.worker.worker import Worker
 
 
 @st.composite
@@ -105,20 +105,20 @@ class PlayedWorker:
         with closing(machine.create_slot()) as own:
             slots = [each.fd for each in (*machine.slots, own)]
             fds = Descriptors(slots, machine.inboxes[self.place][0], onward, -1)
-            self._loop = Worker(init, fds, stage)
+            self._loop = Worker(init, fds, stage, self)
 
     @property
     def ticket(self):
         return self.running and self._loop._inbox.peek()
 
     def work(self):
-        self._loop.serve_one(self)
+        self._loop.serve_one()
 
     def die(self, in_a_run):
         death, self.running = Report(0, "dead", error="it died"), False
         if in_a_run:
-            serial, slot, task, *_ = self._loop._inbox.take()
-            self._loop._do(serial, slot, task)
+            serial, slot, *_ = ticket = self._loop._inbox.take()
+            self._loop._do(ticket)
             writes = self.init.topology.nodes[self.init.stage].writes
             self._loop._outputs(slot).write([np.full(7, -1) for _ in writes])  # half-way through
             death = death._replace(serial=serial)
@@ -128,11 +128,11 @@ class PlayedWorker:
         else:
             self.ended(death)
 
-    def sendall(self, data):
+    def send(self, report):
         if self.agent:
-            self.agent._pass_on(self.init, None, Report.decode(data))
+            self.agent._pass_on(self.init, None, report)
         else:
-            self.reports.append(Report.decode(data))
+            self.reports.append(report)
 
     def reported(self, report, outputs):
         self.reports.append(report)
@@ -144,7 +144,8 @@ class PlayedWorker:
 class PlayedSupervisor:
     """The workers and hosts of one instance. `events` are all that can happen without a fault."""
 
-    def __init__(self, load, router, services, *_):
+    def __init__(self, load, router, services, warm_up=None, *_):
+        router.batch_by(warm_up and warm_up.batching)
         self.router, self.state, self.error = router, State.PARKED, None
         self.stages = [[SimpleNamespace(ready=None)] for _ in router.plan.stages]
         self.workers, self.dead, self.lost = [], [], set()
@@ -155,6 +156,9 @@ class PlayedSupervisor:
         self.state = State.LOADING if on_trial else State.RUNNING
         counts = enumerate(self.router.plan.replica_counts)
         self.dead = [(i, replica) for i, count in counts for replica in range(count)]
+
+    def hurry(self):
+        pass
 
     def stop(self):
         self.state = State.ENDED if self.state in (State.PARKED, State.ENDED) else State.STOPPING

@@ -156,7 +156,7 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" fo
         ("model: m\nstages: [{replicas: 0}]", "neither a count"),
         ("model: m\nstages: [{replicas: 999}]", "over 128 workers"),
         ("model: m\nstages: [{device: cpu, replicas: [cuda]}]", "lists the devices already"),
-        ("stages: [{python: steps}]", "not FILE.py:FUNCTION"),
+        ("stages: [{python: steps}]", "not FILE.py:NAME"),
         ("stages: [{python: s.py:f}]", "needs a `sample`"),
         ("stages: [{python: s.py:f, device: cuda}]", "runs on cpu"),
         ("model: m\nsample: s\nstages: [{}, {python: s.py:f}, {}]", "not within it"),

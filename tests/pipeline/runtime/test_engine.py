@@ -13,13 +13,14 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from stageline.pipeline import ConfigError, PipelineFull, PipelineStopped, Result, StageError
 from stageline.pipeline.config.configure import configure
+from stageline.pipeline.core.batching import Batching
 from stageline.pipeline.core.plan import Device, Host, Part, Placement, Plan, StagePlan, TensorSpec
 from stageline.pipeline.core.topology import FRONT
 from stageline.pipeline.runtime import engine
 from stageline.pipeline.runtime.instance import Handover
 from stageline.pipeline.runtime.request import Request
 from stageline.pipeline.runtime.supervisor import State
-from stageline.pipeline.runtime.version import Version
+from stageline.pipeline.runtime.version import Outdated, Version
 from stageline.pipeline.stages.stage import Ran
 from tests.support.played import PlayedDispatcher, PlayedSupervisor, topologies
 
@@ -43,11 +44,11 @@ def add(inputs, step):
     return inputs[0] // ROW * ROW + sum(each % ROW for each in inputs) + step
 
 
-def expected(topology, x, step):
+def expected(topology, x, step, wanted):
     tensors = [x]
     for node in topology.nodes:
         tensors.append(add([tensors[each] for each in node.reads], step))
-    return [tensors[each].tolist() for each in topology.results]
+    return [tensors[each].tolist() for each in map(int, wanted or topology.results)]
 
 
 class AnyOrderOfEvents(RuleBasedStateMachine):
@@ -68,7 +69,8 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
         config = configure({"model": "m.onnx", "queue": {"depth": depth}} | keys)
         self.topology, self.plan = topology, partial(summing, topology=topology)
         self.supervisors, self.steps, self.failing = [], 0, False
-        with patch("stageline.pipeline.runtime.version.WarmUp"):
+        warm_up = Mock(batching=Batching(batch, 0, [0], [0] * 5) if batch else None)
+        with patch("stageline.pipeline.runtime.version.WarmUp", return_value=warm_up):
             self.engine = engine.Engine(Version.of(self.plan(1), config, [], Mock()), Mock())
         self.dispatcher = self.engine._dispatcher
         self.switch(beside=True)
@@ -120,15 +122,22 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
         for request in requests:
             self.excuses[request].add(error)
 
-    @rule(sizes=st.lists(st.integers(1, 4), min_size=1, max_size=4), patient=st.booleans())
-    def submit(self, sizes, patient):
+    @rule(
+        sizes=st.lists(st.integers(1, 4), min_size=1, max_size=4),
+        patient=st.booleans(),
+        only=st.none() | st.integers(0, 4),
+    )
+    def submit(self, sizes, patient, only=None):
         def count(request):
             self.answers.update([request])
 
         for rows in sizes:
             x = REQUEST * len(self.inputs) + ROW * np.arange(rows)
             request = Request([x], on_answer=count, on_refusal=count)
+            if only is not None:
+                request.wanted = (str(self.topology.results[only % len(self.topology.results)]),)
             self.inputs[request], self.excuses[request] = x, set()
+            self.excuse([request] if request.wanted else [], Outdated)
             self.least_step[request] = int(self.engine.plan.stages[0].part.path)
             self.engine.submit(request, self.engine.version)
             if not patient:
@@ -244,7 +253,9 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
             if isinstance(request.answer, Result):
                 steps, x = range(self.least_step[request], self.steps + 1), self.inputs[request]
                 answer = [request.answer[i].tolist() for i in range(len(request.answer))]
-                assert answer in [expected(self.topology, x, step) for step in steps]
+                assert answer in [
+                    expected(self.topology, x, step, request.wanted) for step in steps
+                ]
             elif not (isinstance(request.refusal, PipelineStopped) and self.engine.refusal):
                 assert type(request.refusal or request.answer) in self.excuses[request]
             assert getattr(request.answer, "id", request.id) == request.id

@@ -17,6 +17,7 @@ class Played:
 
     turn: int
     lane: int | None
+    needed: set
     done: set = field(default_factory=set)
     tickets: dict = field(default_factory=dict)  # by stage: the replica and the serial
     cancelled: bool = False
@@ -29,14 +30,17 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
     @initialize(
         topology=topologies((1, 1, 2, 3), [FRONT], 6) | topologies((1, 1, 2), most=6),
         on_ray=st.integers(0, 12),
+        batches=st.integers(0, 12),
         lanes=st.sampled_from([0, 0, 3]),
         depth=st.integers(1, 3),
         slots=st.integers(1, 16),
         pool=st.sampled_from([False, False, True]),
     )
-    def begin(self, topology, on_ray, lanes, depth, slots, pool):
+    def begin(self, topology, on_ray, batches, lanes, depth, slots, pool):
         self.nodes = [
-            replace(node, on_ray=i == on_ray and not node.remote)
+            replace(
+                node, on_ray=i == on_ray and not node.remote, batch=4 * (i == batches != on_ray)
+            )
             for i, node in enumerate(topology.nodes)
         ]
         self.topology = replace(topology, nodes=tuple(self.nodes), sequences=bool(lanes))
@@ -60,7 +64,7 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
         while self.scheduler.landed:
             slot, complete = self.scheduler.landed.pop(0)
             request = self.requests[slot]
-            assert complete == (len(request.done) == len(self.nodes))
+            assert complete == (request.done == request.needed)
             assert not request.tickets, "no worker has a request that has landed"
             if complete or request.cancelled:
                 self.scheduler.take_out(slot)
@@ -75,7 +79,7 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
             route = {stage: each - 1 for stage, each in enumerate(leg.route) if each}
             for stage, replica in route.items():
                 assert stage not in {*request.done, *request.tickets}, "each stage runs it once"
-                assert self.topology.ancestors[stage] <= {*request.done, *route}
+                assert self.topology.ancestors[stage] <= {*request.done, *route} <= request.needed
                 assert (stage, replica) not in self.dead
                 request.tickets[stage] = replica, leg.serial
                 self.check_turn(request, stage, replica)
@@ -115,14 +119,19 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
             if stage in request.tickets and self.nodes[stage].machine != FRONT:
                 self.finish(slot, stage, succeeded=False)
 
-    @rule(times=st.integers(1, 5))
-    def submit(self, times):
+    @rule(times=st.integers(1, 5), wanted=st.none() | st.sets(st.integers(0, 6), max_size=2))
+    def submit(self, times, wanted=None):
+        every = set(range(len(self.nodes)))
+        needed = every if wanted is None or self.lanes else self.topology.needed_for(wanted)
+        skipped = sum(1 << each for each in every - needed)
         for _ in range(times):
             if (slot := self.scheduler.claim()) is not None:
                 assert slot not in self.requests, "a slot has one owner"
                 turn = next(self.turns)
-                self.requests[slot] = Played(turn, turn % self.lanes if self.lanes else None)
-                self.scheduler.submit(slot, self.requests[slot].lane)
+                self.requests[slot] = Played(
+                    turn, turn % self.lanes if self.lanes else None, needed
+                )
+                self.scheduler.submit(slot, self.requests[slot].lane, skipped=skipped)
                 self.advance()
 
     @precondition(lambda self: self.runnable())

@@ -1,0 +1,134 @@
+"""`stream(latest=True)`, over the StreamLatest RPC."""
+
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import grpc
+
+from stageline.client.connection import too_large
+from stageline.client.servers import Servers
+from stageline.client.stream import described
+from stageline.common.arrays import Inputs, as_arrays
+from stageline.common.errors import InputError
+from stageline.common.stream import Answer, End, Stream, Wanted
+from stageline.common.waiting import Wait, in_background, uninterrupted
+from stageline.proto import pipeline_pb2 as pb
+from stageline.proto.layouts import read_answer
+from stageline.proto.writer import MessageWriter
+
+_ON_THE_WAY = 4  # items that may have left and not yet arrived
+
+
+class _Newest(NamedTuple):
+    """An item that has not been sent."""
+
+    number: int
+    message: bytes
+    error: InputError | None = None  # then an empty request holds its place among the answers
+
+
+class RemoteLatestStream(Stream[Inputs, Answer]):
+    """A stream that drops items at both ends: here for a slow link or caller, and on the server.
+
+    source --reader--> newest --gRPC's thread--> server --receiver--> owed --> answers
+    """
+
+    def __init__(
+        self, servers: Servers, source: Iterable[Inputs], max_in_flight: int | None, wanted: Wanted
+    ) -> None:
+        super().__init__(source, 1 if max_in_flight is None else max_in_flight)
+        self._servers, self._wanted, self._max_in_flight = servers, wanted, max_in_flight
+        self._newest: deque[_Newest] = deque(maxlen=1)
+        self._on_the_way: deque[int] = deque()
+        self._errors: deque[_Newest] = deque()
+        self._sending, self._ending = Wait(), Wait()
+        self._has_read_all = self._has_received_all = False
+        self._call: Any = None
+
+    def abandon(self) -> None:
+        self._sending.abandon()
+        self._ending.abandon()
+        self._owe(End())
+        if self._call:
+            in_background(self._call.cancel)  # the collector may have come from within gRPC
+
+    def _open(self) -> AbstractContextManager[None]:
+        uninterrupted(self._start)  # or Ctrl-C could leave a call that nothing refers to
+        return nullcontext()
+
+    def _start(self) -> None:
+        self._connection, self._limits = self._servers.first_to_accept(described)
+        self._call = self._connection.stream("StreamLatest", self._messages())
+        threading.Thread(target=self._receive, name="stageline-stream", daemon=True).start()
+        if self._sending.abandoned:
+            self._call.cancel()
+
+    def _has_room(self) -> bool:
+        return True
+
+    def _submit(self, item: Inputs) -> None:
+        rest = pb.LatestRequest(
+            outputs=self._wanted, index=self._taken, max_in_flight=self._max_in_flight
+        )
+        try:
+            writer, limit = MessageWriter.of(rest, "inputs", as_arrays(item).items()), self._limits
+            if writer.size > limit.max_message:  # the server would end the whole stream
+                raise too_large(f"{writer.size:,} bytes, against {limit.max_message:,}")
+            self._newest.append(_Newest(self._taken, writer.join()))
+        except InputError as error:
+            self._newest.append(_Newest(self._taken, rest.SerializeToString(), error))
+        self._sending.wake()
+
+    def _flush(self) -> None:
+        self._has_read_all = True
+        self._sending.wake()
+        self._ending.until(lambda: self._has_received_all)
+
+    def _messages(self) -> Iterator[bytes]:
+        def may_go_on() -> bool:
+            has_read_all = self._has_read_all  # first: if so, `_newest` gets no more
+            if not self._newest:
+                return has_read_all
+            return len(self._on_the_way) < _ON_THE_WAY and not self._owed
+
+        while self._sending.until(may_go_on) and self._newest:
+            newest = self._newest.pop()
+            self._on_the_way.append(newest.number)
+            self._errors += [newest] * bool(newest.error)
+            yield newest.message
+
+    def _receive(self) -> None:
+        try:
+            for response in map(pb.LatestResponse.FromString, self._call):
+                if response.WhichOneof("answer"):
+                    self._owe(self._answer_in(response))
+                while self._on_the_way and self._on_the_way[0] <= response.index:
+                    self._on_the_way.popleft()
+                self._sending.wake()
+        except grpc.RpcError as failure:
+            self._owe(End(self._connection.error_of(failure)))
+        except Exception as error:  # such as a lack of memory
+            self._owe(End(error))
+        self._has_received_all = True
+        self._ending.wake()
+
+    def _answer_in(self, response: pb.LatestResponse) -> Answer:
+        answer = read_answer(response)
+        while self._errors and self._errors[0].number <= response.index:
+            if (own := self._errors.popleft()).number == response.index:
+                answer = own.error or answer
+        answer.index = response.index
+        return answer
+
+    def _is_due(self, pending: Answer) -> bool:
+        return True
+
+    def _collect(self, pending: Answer) -> Answer:
+        self._sending.wake()
+        return pending
+
+    def _on_finished(self) -> None:
+        self._sending.wake()
