@@ -16,7 +16,8 @@ pytestmark = pytest.mark.usefixtures("shared_cache")
 @pytest.fixture
 def run(tmp_path):
     """In a copy of the folder, since examples write their models beside themselves."""
-    shutil.copytree(Path(__file__).parents[1] / "examples", tmp_path / "examples")
+    built = shutil.ignore_patterns("*.onnx", "smollm2-135m")
+    shutil.copytree(Path(__file__).parents[1] / "examples", tmp_path / "examples", ignore=built)
 
     def lines(name):
         command, wide = [sys.executable, tmp_path / "examples" / name], {"COLUMNS": "200"}
@@ -59,3 +60,18 @@ def test_the_chain_finds_each_topic(hub, run):
 
 def test_the_custom_operator_computes_its_formula(run):
     assert run("custom.py")[0].endswith(": -0.036 -0.119 0.000 0.881 1.964")
+
+
+def test_the_search_ranks_the_answer_above_what_only_shares_its_words(hub, run):
+    hub("hf://cross-encoder/ms-marco-MiniLM-L6-v2/config.json")
+    best = run("search.py")[1::4]
+    for line, word in zip(best, ["inhabitants", "Celsius", "8,849", "dancing"], strict=True):
+        assert word in line
+
+
+def test_the_video_ends_with_boxes_around_the_admiral_and_her_tie(hub, run, tmp_path):
+    hub("hf://facebook/detr-resnet-50/config.json")
+    *frames, _ = run("video.py")
+    assert len(frames) < 60 and frames[-1].startswith("frame  59")
+    assert "person (military uniform)" in frames[-1] and "tie (" in frames[-1]
+    assert (tmp_path / "examples" / "boxes.png").stat().st_size
