@@ -1,6 +1,7 @@
 """A lone request through two equal CPU stages that both read the input, against the two in a line.
 
-A third stage adds their results. Both models have the same nodes and weights.
+A third stage adds their results. Both models have the same nodes and weights. With --plan, it is
+what `stageline plan --goal latency` finds for the branches, against one stage with all threads.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import onnx
 
 from benchmarks.load import Load, calling
 from benchmarks.plain import right_answer
+from benchmarks.planner import plan
 from benchmarks.rounds import interleave, ratio, use_two_cores
 from benchmarks.workloads import Workload, parse
 from stageline.pipeline import Pipeline
@@ -53,15 +55,28 @@ def compare(rows: int, rounds: int, seconds: float) -> None:
     print(f"so {ratio(*times.values())} the time (target: 0.6x or less)")
 
 
+def compare_plan(rows: int, rounds: int, seconds: float) -> None:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        workload, contenders = two_parts("branches", rows, Path(folder)), {}
+        winner, _ = plan(workload, Path(folder), "--goal", "latency")
+        for name, config in ("plan", winner["config"]), ("threads", {"model": workload.path}):
+            pipeline = stack.enter_context(Pipeline.from_config(config))
+            load = Load(calling(pipeline, workload.request), right_answer(workload))
+            contenders[name] = partial(load.latency, seconds)
+        times = interleave(contenders, rounds)
+    print(f"{rows} rows: {winner['layout']} takes {ratio(*times.values())} the time of one stage")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--seconds", type=float, default=1, help="for each contender in a round")
     parser.add_argument("--rows", type=int, nargs="+", default=[1024, 32], help="in a request")
+    parser.add_argument("--plan", action="store_true")
     options = parser.parse_args()
     use_two_cores()
     for rows in options.rows:
-        compare(rows, options.rounds, options.seconds)
+        (compare_plan if options.plan else compare)(rows, options.rounds, options.seconds)
 
 
 if __name__ == "__main__":

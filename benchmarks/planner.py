@@ -37,11 +37,11 @@ HAND_CUTS = {
 }
 
 
-def plan(workload: Workload, folder: Path) -> tuple[dict, float]:
+def plan(workload: Workload, folder: Path, *flags: str) -> tuple[dict, float]:
     """The winner, and the seconds that the command took with nothing cached."""
     np.savez(folder / "sample.npz", **workload.request)
     command = [sys.executable, "-m", "stageline.cli", "plan", workload.path, "--devices", "cpu,cpu"]
-    command += ["--sample", folder / "sample.npz", "-o", folder / "plan.yaml", "--json"]
+    command += ["--sample", folder / "sample.npz", "-o", folder / "plan.yaml", "--json", *flags]
     started = time.monotonic()
     with tempfile.TemporaryDirectory() as cache:
         report = subprocess.check_output(command, env=os.environ | {"XDG_CACHE_HOME": cache})

@@ -13,7 +13,8 @@ from stageline.pipeline.partition.prediction import Goal, Layout, StageLayout
 from stageline.pipeline.partition.schedule import depths
 from stageline.pipeline.planner.cutting import show_bytes
 from stageline.pipeline.tools.candidates import Shortlist
-from stageline.pipeline.tools.options import Piece
+from stageline.pipeline.tools.padding import Padding
+from stageline.pipeline.tools.pieces import Piece
 from stageline.pipeline.tools.pools import is_divisible
 from stageline.pipeline.tools.proposal import Proposal
 from stageline.pipeline.tools.subject import Subject
@@ -32,10 +33,12 @@ class Findings:
         goal: Goal,
         shortlist: Shortlist,
         candidates: Sequence[Candidate],
+        padding: Padding | None,
     ) -> None:
         self._subject, self._goal, self._plain = subject, goal, shortlist.plain
         self._bound, self._network = shortlist.lower_bound, shortlist.network
         self._candidates, self._winner = candidates, candidates[0]
+        self._padding = padding
 
     def as_json(self) -> dict[str, Any]:
         layouts = [
@@ -62,7 +65,9 @@ class Findings:
             for ends in permutations(dict.fromkeys(chain(*self._network.links)), 2)
         ]
         report = {"goal": self._goal, "lower_bound": self._bound, "layouts": layouts}
-        return report | {"links": links}
+        pad = self._padding
+        tried = pad and {"on": pad.pays, "gain": pad.gain or None, "failure": pad.failure or None}
+        return report | {"links": links, "pad": tried}
 
     def ranking(self) -> Ranking:
         rows, left_out = [], []
@@ -74,6 +79,8 @@ class Findings:
                 speeds = map(self._speed, (proposal.seconds, candidate.seconds))
                 memory = map(show_bytes, (proposal.memory, candidate.resident))
                 rows.append([_name(proposal), *speeds, *memory])
+        if self._padding and self._padding.failure:
+            left_out.append(f"Left out `pad`: {self._padding.failure}")
         layouts = (layout for each in self._candidates for layout in each.proposal.layouts)
         hops = dict.fromkeys(ends for layout in layouts for ends in layout.hops)
         links = map(self._link, filter(self._network.route, hops))
@@ -116,6 +123,11 @@ class Findings:
         may_split = any(is_divisible(unit.stages) for unit in self._subject.units)
         if may_split and not winner.proposal.is_split:
             lines.append("Splitting does not pay here, so the model is one stage.")
+        if (pad := self._padding) and not pad.failure:
+            verdict = "is on" if pad.pays else "stays off"
+            lines.append(
+                f"`pad` {verdict}: it gives {pad.gain:.2f}x on requests of unlike lengths."
+            )
         return lines
 
     def _link(self, ends: Ends) -> str:

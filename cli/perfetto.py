@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from itertools import count, groupby, product
 from typing import Any
 
 from stageline.pipeline.tools.profile import Profile
@@ -27,13 +28,12 @@ def _events(profile: Profile) -> Iterator[Event]:
         for each in track.slices:
             yield (event := _slice(each) | {"tid": thread})
             batches.setdefault(each.batch, {})[each.stage] = event
-    ways = _ways(profile.topology.after)
-    flows = (
-        [runs[each] for each in way if each in runs] for runs in batches.values() for way in ways
-    )
-    for number, slices in enumerate(flows, 1):
-        if len(slices) > 1:
-            yield from _flow(number, slices)
+    numbers = count(1)
+    for runs, way in product(batches.values(), _ways(profile.topology.after)):
+        # A stage's own batch is known by one request only, and the others' arrows break off there.
+        for has_run, stages in groupby(way, key=runs.__contains__):
+            if has_run and len(slices := [runs[each] for each in stages]) > 1:
+                yield from _flow(next(numbers), slices)
 
 
 def _ways(after: Sequence[Sequence[int]]) -> list[list[int]]:

@@ -23,6 +23,7 @@ from stageline.pipeline.core.backends import Precision
 from stageline.pipeline.core.plan import Device, Host
 from stageline.pipeline.partition.prediction import Goal
 from stageline.pipeline.tools.candidates import find_layouts
+from stageline.pipeline.tools.padding import try_padding
 from stageline.pipeline.tools.pools import DeviceSlot, default_devices
 from stageline.pipeline.tools.profile import take_profile
 from stageline.pipeline.tools.subject import read_subject
@@ -65,8 +66,11 @@ def main(
         subject = read_subject(config if file else settle_inputs(config), len(slots), goal)
         shortlist = find_layouts(subject, slots, goal, lower)
         winner, *_ = candidates = Trial(subject, goal).rank(shortlist)
+        padding = try_padding(subject, winner) if goal == "throughput" else None
+        if padding and padding.pays:
+            winner.keys = padding.keys
 
-    report = Findings(subject, goal, shortlist, candidates)
+    report = Findings(subject, goal, shortlist, candidates, padding)
     write(output, report.as_yaml(output.parent), YAML)
     if html:
         with started(winner.config) as pipeline, working("profiling the winner"):

@@ -8,7 +8,7 @@ from stageline.pipeline.core.plan import Device
 from stageline.pipeline.partition.prediction import Layout, Predictor
 from stageline.pipeline.partition.schedule import starts
 
-_BEAM = 8
+_LEADERS, _BEAM = 16, 8  # options of the slowest piece, and ways to go on from each
 _WORTH = 0.01  # the gain for which a further worker, threads or batching is taken
 
 _Chosen = Mapping[int, Layout]  # by piece
@@ -31,18 +31,19 @@ class Arranger(NamedTuple):
     def arrange(self, options: Sequence[Sequence[Layout]]) -> list[Arrangement]:
         """One for each option of the slowest piece, with what suits that best for the others.
 
-        So no two of them differ only in what hardly matters.
+        So no two of them differ only in what hardly matters. Options come best first.
         """
         if not all(options):
             return []
         first, *others = sorted(
             range(len(options)), key=lambda i: -min(each.seconds for each in options[i])
         )
-        found = []
-        for layout in options[first]:
-            beam = [*filter(self._fits, [{first: layout}])]
+        shifts, found = self.predictor.shifts, []
+        every = {i: [each for own in options[i] for each in shifts(own)] for i in others}
+        for layout in options[first][: _LEADERS if others else None]:
+            beam = [*filter(self._fits, ({first: each} for each in shifts(layout)))]
             for i in others:
-                grown = (chosen | {i: each} for chosen in beam for each in options[i])
+                grown = (chosen | {i: each} for chosen in beam for each in every[i])
                 beam = sorted(filter(self._fits, grown), key=self._score)[:_BEAM]
             for best in beam[:1]:
                 layouts = tuple(best[i] for i in range(len(options)))
@@ -54,9 +55,10 @@ class Arranger(NamedTuple):
         if self.predictor.goal == "latency":
             return max(map(sum, zip(starts(self.sources, own), own, strict=True)))
         # Others' work adds to the slowest piece's only where they cannot go elsewhere.
+        every = ([each for own in row for each in self.predictor.shifts(own)] for row in options)
         least = [
             {key: min(each.loads.get(key, 0) for each in layouts) for key in layouts[0].loads}
-            for layouts in options
+            for layouts in every
         ]
         return max(*own, self.predictor.period(least)) if len(own) > 1 else own[0]
 

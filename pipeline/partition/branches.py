@@ -4,7 +4,9 @@ A set of a row's nodes is an integer here, with a bit for each node.
 """
 
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from functools import reduce
 from itertools import compress
+from operator import or_
 
 import numpy as np
 from numpy.typing import NDArray
@@ -68,7 +70,7 @@ class _Forks:
     def _sides(self, joined: Iterable[ir.Value]) -> tuple[int, int]:
         """What it takes to compute these tensors, shared out about evenly."""
         needs = {self._needs[value] for value in self._crossable(joined)}
-        if len(needs) < 2:
+        if reduce(or_, needs, 0) in needs:  # one of them waits for the others, as at a shortcut
             return 0, 0
         a = b = 0
         for each in sorted(needs, key=self._time, reverse=True):

@@ -205,6 +205,7 @@ class LayoutSearch:
                 range(*at[list(run)]),
                 float(memory[run]),
                 group.precision,
+                tuple(dict.fromkeys(group.devices)) if count < len(group.devices) else (),
             )
             for (pool, group, count, copies), run in zip(line, pairwise(cuts.bounds), strict=True)
         ]

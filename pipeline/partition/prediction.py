@@ -1,8 +1,9 @@
 """A layout of one model or function, and the speed that the cost model predicts for it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
@@ -43,6 +44,12 @@ class StageLayout:
     nodes: range = range(0)
     memory: float = 0  # that each replica needs
     precision: Precision = "fp32"
+    alike: tuple[Device, ...] = field(default=(), compare=False)  # its own, and others as good
+
+    def shifted(self, steps: int) -> "StageLayout":
+        """On devices that come so much later among the alike."""
+        later = {e: self.alike[(i + steps) % len(self.alike)] for i, e in enumerate(self.alike)}
+        return replace(self, devices=tuple(later.get(each, each) for each in self.devices))
 
 
 @dataclass(frozen=True)
@@ -59,7 +66,7 @@ class Layout:
     def workers(self) -> int:
         return sum(len(stage.devices) for stage in self.stages)
 
-    @property
+    @cached_property
     def memory(self) -> Counter[Device]:
         needs = Counter[Device]()
         for stage in self.stages:
@@ -103,6 +110,15 @@ class Predictor(NamedTuple):
             seconds = max(steps / setting.batch, slowest / setting.batch, self.period([loads]))
         return Layout(tuple(stages), setting, seconds, hops, loads)
 
+    def shifts(self, layout: Layout) -> Iterator[Layout]:
+        """The layout, and the same on other devices that are alike, which may have less to do."""
+        yield layout
+        others = {key: load for key, load in layout.loads.items() if not isinstance(key, Device)}
+        for steps in range(1, max(len(stage.alike) for stage in layout.stages)):
+            stages = tuple(stage.shifted(steps) for stage in layout.stages)
+            loads = {key: load / layout.setting.batch for key, load in self._on_devices(stages)}
+            yield replace(layout, stages=stages, loads=others | loads)
+
     def period(self, loads: Iterable[Loads]) -> float:
         """The seconds between results that the busiest of the shared things allows."""
         request = self.overheads.request
@@ -119,10 +135,9 @@ class Predictor(NamedTuple):
         loads = defaultdict[object, float](float, {_FRONT: front})
         loads[_CORES] = front / self.overheads.cores
         for stage in stages:
-            seconds = stage.seconds + self.around_a_run
-            loads[_CORES] += seconds * stage.cores / self.overheads.cores
-            for device in (each for each in stage.devices if each != CPU):
-                loads[device] += seconds / len(stage.devices)
+            busy = (stage.seconds + self.around_a_run) * stage.cores
+            loads[_CORES] += busy / self.overheads.cores
+        loads.update(self._on_devices(stages))
         links = self.network.links
         fastest = min((links[leg].seconds_per_byte for leg in links if None in leg), default=0)
         for ends, size in traffic:
@@ -131,3 +146,10 @@ class Predictor(NamedTuple):
                 if None in leg:
                     loads["port", leg.index(None)] += size * fastest
         return loads
+
+    def _on_devices(self, stages: Sequence[StageLayout]) -> Iterable[tuple[object, float]]:
+        loads = defaultdict[object, float](float)
+        for stage in stages:
+            for device in (each for each in stage.devices if each != CPU):
+                loads[device] += (stage.seconds + self.around_a_run) / len(stage.devices)
+        return loads.items()

@@ -14,8 +14,8 @@ from stageline.pipeline.partition.prediction import Goal, Layout, Predictor
 from stageline.pipeline.planner.devices import Machines
 from stageline.pipeline.planner.network import measure_network
 from stageline.pipeline.probe.process import ProbeProcess
-from stageline.pipeline.tools.options import ModelPieces, Piece, Terms, function_piece
 from stageline.pipeline.tools.overheads import measure_overheads
+from stageline.pipeline.tools.pieces import ModelPieces, Piece, Terms, function_piece
 from stageline.pipeline.tools.pools import MAX_WORKERS, DeviceSlot
 from stageline.pipeline.tools.proposal import Proposal
 from stageline.pipeline.tools.subject import Subject

@@ -15,7 +15,7 @@ from stageline.common.sequence import SequenceCalls
 from stageline.pipeline.stages.stage import PHASES
 
 Stages = list[dict[str, Any]]
-Totals = dict[tuple[str, str], float]  # by stage, and by phase or "count"
+Totals = dict[tuple[str, str], float]  # by stage, and by phase, "count" or "batches"
 
 
 def count_workers(pipeline: Calls) -> int:
@@ -69,17 +69,23 @@ def stage_totals(pipeline: Calls) -> Totals:
                 totals[labels["stage"], labels["phase"]] += value
             elif name == "stageline_stage_seconds_count" and labels["phase"] == "compute":
                 totals[labels["stage"], "count"] += value
+            elif name == "stageline_batch_rows_count":
+                totals[labels["stage"], "batches"] += value
     return totals
 
 
 def stage_report(pipeline: Calls, before: Totals) -> Stages:
     """Each stage's mean seconds since `before`, and its share of the time for each result."""
     grown = {key: total - before[key] for key, total in stage_totals(pipeline).items()}
-    rows = [
+    rows: Stages = [
         {key: stage[key] for key in ("name", "device", "replay")}
         | {"replicas": max(1, len(stage["pids"]))}
         | {phase: grown[stage["name"], phase] / grown[stage["name"], "count"] for phase in PHASES}
         for stage in pipeline.describe()["stages"]
     ]
-    busy = [(row["compute"] + row["copy"]) / row["replicas"] for row in rows]
+    busy = []
+    for row in rows:  # each request of a batch is charged the time of the whole
+        count = grown[row["name"], "count"]
+        joined = max(1, count / (grown.get((row["name"], "batches")) or count))
+        busy.append((row["compute"] + row["copy"]) / row["replicas"] / joined)
     return [row | {"share": own / sum(busy)} for row, own in zip(rows, busy, strict=True)]

@@ -97,12 +97,14 @@ class Profile:
         tracks, elapsed = [], max(each.end for each in self.slices)
         for i, stage in enumerate(self.plan.stages):
             runs = [each for each in self.slices if each.stage == i]
-            requests = len({request for each in runs for request in each.requests})
+            # Ids are counted by their span, since a stage's own batch tells only one of its.
+            ids = [end for each in runs for end in (each.requests[0], each.requests[-1])]
+            requests = max(ids, default=0) - min(ids, default=0) + 1
             for replica, placement in enumerate(stage.replicas):
                 own = [each for each in runs if each.replica == replica]
                 seconds = sum(each.end - each.start for each in own)
                 name = f"{stage.name} #{replica}" if len(stage.replicas) > 1 else stage.name
-                busy = seconds / (elapsed if self.plan.decoder else max(1, requests) / self.rate)
+                busy = seconds / (elapsed if self.plan.decoder else requests / self.rate)
                 tracks.append(Track(i, replica, name, placement.device, own, min(1, busy)))
         return tracks
 
@@ -122,7 +124,7 @@ def take_profile(pipeline: Pipeline, config: Config, workload: Workload, seconds
     sample = sample_of(plan, config) if isinstance(workload, Answers) else {**workload.request}
     sample |= {each.input: each.zeros(sample) for each in plan.state}
     inputs = [sample[spec.name] for spec in plan.inputs]
-    steps = trace(plan, inputs)
+    steps, joining = trace(plan, inputs), config.stage_batching
     return Profile(
         config,
         plan,
@@ -131,7 +133,7 @@ def take_profile(pipeline: Pipeline, config: Config, workload: Workload, seconds
         rate,
         front,
         min(len(usable_cores()), cpu_quota()),
-        lay_out(runs),
+        lay_out(runs, [i for i, each in enumerate(plan.stages) if each.name in joining]),
         find_traffic(plan, inputs, steps),
         sorted(_time_nodes(plan, steps), key=lambda node: -node.seconds),
         times,

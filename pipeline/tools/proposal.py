@@ -12,7 +12,7 @@ from stageline.pipeline.graph.graph import all_reads, name_of, writes
 from stageline.pipeline.partition.branches import Row
 from stageline.pipeline.partition.kept import held_by
 from stageline.pipeline.partition.prediction import Layout, Setting, StageLayout
-from stageline.pipeline.tools.options import Piece
+from stageline.pipeline.tools.pieces import Piece
 from stageline.pipeline.tools.subject import Unit
 
 Keys = dict[str, Any]
@@ -120,7 +120,7 @@ class Proposal:
         return entries
 
     def _added_batching(self, stage: ProposedStage) -> Keys | None:
-        written = self.config.batching
+        written = self.config.batching or any(each.config.batching for each in stage.unit.stages)
         if written or stage.setting.batch == 1:
             return None
         return {"max_size": stage.setting.batch * stage.unit.rows}

@@ -100,7 +100,9 @@ def read_subject(config: Config, workers: int, goal: Goal) -> Subject:
     ]
     request = {spec.name: sample[spec.name] for spec in plan.given}
     if config.state:
-        callers = min(config.state.max_sequences, enough_for(max(workers, len(config.line))))
+        joined = max((each.max_size for each in config.stage_batching.values()), default=1)
+        callers = enough_for(max(workers, len(config.line))) * joined
+        callers = min(config.state.max_sequences, callers)
         return Subject(config, plan, units, Sequences(request, sequences=callers))
     return Subject(config, plan, units, Requests(request))
 
@@ -124,7 +126,7 @@ def _same(a: Array, b: Array) -> bool:
 
 def _load(config: Config, line: Sequence[Placed], part: Part) -> Model | None:
     source = line[0].config.model or config.model or ""
-    return None if part.function else load_model(source, ops=part.ops)
+    return None if part.function else load_model(source, ops=part.ops, settable=part.inputs)
 
 
 def _generating(

@@ -1,7 +1,7 @@
 """What each worker did when, while the pipeline was full."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -24,11 +24,13 @@ class Slice:
     mode: str
     batch: int  # counted from 0, and the same in every stage
     requests: range  # their ids: requests that are all alike are joined in their order
+    with_others: bool = False  # it is a stage's own batch, which may hold more than those
 
     @property
     def title(self) -> str:
         first, last = self.requests[0], self.requests[-1]
-        return f"request {first}" if first == last else f"requests {first}-{last}"
+        own = f"request {first}" if first == last else f"requests {first}-{last}"
+        return f"batch with {own}" if self.with_others else own
 
 
 @contextmanager
@@ -47,11 +49,11 @@ def recorded_runs(engine: Engine) -> Iterator[list[Run]]:
         engine.on_run = None
 
 
-def lay_out(runs: Sequence[Run]) -> list[Slice]:
+def lay_out(runs: Sequence[Run], joining: Container[int] = ()) -> list[Slice]:
     """In the order of `runs`, which is that of their reports. A worker's slices never overlap.
 
     A remote run is dated by the arrival of its reply, so one that follows a late reply would seem
-    to begin before that one ends.
+    to begin before that one ends. The stages in `joining` have batches of their own.
     """
     origin = min(run.report.started for run in runs)
     free_at: dict[tuple[int, int], float] = {}
@@ -63,6 +65,6 @@ def lay_out(runs: Sequence[Run]) -> list[Slice]:
         end = free_at[stage, replica] = max(start, started - origin + compute + copy)
         steps[first, piece, stage] += 1
         batch = batches.setdefault((first, piece, steps[first, piece, stage]), len(batches))
-        requests = range(first, last + 1)
-        slices.append(Slice(stage, replica, start, end, compute, copy, mode, batch, requests))
+        whose = range(first, last + 1), stage in joining
+        slices.append(Slice(stage, replica, start, end, compute, copy, mode, batch, *whose))
     return slices

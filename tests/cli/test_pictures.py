@@ -22,8 +22,9 @@ from stageline.pipeline.core.plan import Device, Host, Part, Placement, Plan, St
 from stageline.pipeline.runtime.request import Run
 from stageline.pipeline.tools import timeline
 from stageline.pipeline.tools.advice import advise
-from stageline.pipeline.tools.profile import NodeTime, Profile
+from stageline.pipeline.tools.profile import NodeTime, Profile, take_profile
 from stageline.pipeline.tools.timeline import Slice, lay_out, recorded_runs
+from stageline.pipeline.tools.workload import Requests
 from stageline.pipeline.worker.protocol import Report
 from tests.conftest import missing
 from tests.support import serving
@@ -208,6 +209,20 @@ def test_profile_draws_branches_side_by_side(stageline, model, tmp_path):
     assert {edge for flow in flows.values() for edge in pairwise(flow)} == {
         *zip("ssab", "abyy", strict=True)
     }
+
+
+def test_a_stages_own_batches_are_not_taken_for_its_requests(start, tmp_path):
+    (tmp_path / "f.py").write_text(
+        "import time\n"
+        "def each(x): return time.sleep(0.004) or {'y': x}\n"
+        "def joined(y): return time.sleep(0.008) or {'z': y}"
+    )
+    batching = {"max_size": 8, "max_wait": "100ms"}
+    stages = [{"python": "f.py:each"}, {"python": "f.py:joined", "batching": batching}]
+    config = configure(write_config(tmp_path, {"sample": {"x": [1.0]}, "stages": stages}))
+    profile = take_profile(start(config.file), config, Requests({"x": floats(1)}, 8), 0.3)
+    assert profile.slowest == 0 and profile.busy(1) < 0.6 * profile.busy(0)
+    assert all(each.title.startswith("batch with") == each.stage for each in profile.slices)
 
 
 def made_up(*stages, front=0.1, cores=8, nodes=(1, 1)):

@@ -12,11 +12,12 @@ from stageline.cli.planfile import Flags, read_config, render
 from stageline.pipeline.config.configure import configure
 from stageline.pipeline.config.sources import config_files
 from stageline.pipeline.config.yamlfile import Unquoted, YamlFile
-from stageline.pipeline.tools import trial
+from stageline.pipeline.tools import padding, trial
 from tests.support.models import assert_same, floats, reference, write
 
 STEPS = """
 import itertools, time
+import numpy as np
 
 calls = itertools.count()
 
@@ -30,6 +31,14 @@ def counting(y):
 
 def double(y):
     return {"z": 2 * y}
+
+class Decode:
+    def __init__(self, width, scale):
+        self.width, self.scale = width, scale
+
+    def __call__(self, blob, bias=0):
+        row = np.resize(np.frombuffer(blob[0], np.uint8), (1, self.width))
+        return {"x": (self.scale * row + bias).astype(np.float32)}
 """
 
 
@@ -79,6 +88,63 @@ def test_it_replicates_a_slow_function_and_cuts_the_model_between_two(plan, star
     assert double == {"name": "stage2", "python": "../app/steps.py:double"}
     (y,) = reference(project / "m.onnx", {"x0": floats(3, 256)})
     assert_same(start("out/best.yaml").infer({"x": floats(3, 256)}), [2 * y, y])
+
+
+def test_between_python_stages_only_the_model_is_batched(plan, project, start):
+    text = "g (float[N,1024] x) => (y) { y = MatMul(x, w) }"
+    write(project / "wide.onnx", text, w=floats(1024, 1024) / 32)
+    report = plan(
+        """
+        sample: {blob: [!!binary /9j/4AA=], bias: 1.5}
+        stages:
+          - {python: steps.py:Decode, params: {width: 1024, scale: 1e-2}}
+          - {model: wide.onnx}
+          - {python: steps.py:double}
+        """
+    )
+    batched = [["batching" in stage for stage in stages] for stages in stages_in(report)]
+    assert {*map(tuple, batched)} == {(False, True, False), (False, False, False)}
+    assert not any(each["failure"] or "batching" in each["config"] for each in report["layouts"])
+    request = {"blob": np.array([b"\x00\xff"], object)}
+    assert_same(*(start(f"app/{each}.yaml").infer(request) for each in ("p.planned", "p")))
+
+
+def test_an_input_with_a_default_that_the_sample_names_is_measured_too(plan, project, start):
+    write(project / "k.onnx", "g (float[N] x, float k) => (y) { y = Mul(x, k) }", k=np.float32(2))
+    plan("{model: k.onnx, sample: {x: [1], k: 3}, batching: {}}")
+    assert start("app/p.planned.yaml").infer({"x": [1.0]})[0] == [2]
+
+
+@pytest.mark.parametrize(
+    ("pooling", "worth", "pads"),
+    [
+        ("ReduceSum(h, a)", 0.01, True),
+        ("ReduceSum(h, a)", 99, False),
+        ("Softmax<axis=1>(h)", 0.01, False),
+    ],
+)
+def test_pad_is_written_if_it_is_safe_and_measures_faster(
+    plan, project, monkeypatch, pooling, worth, pads
+):
+    ends = "g (int64[N,L] ids, int64[N,L] mask) => (y) <int64[1] a = {1}, int64[1] b = {2}>"
+    body = "e = Gather(w, ids) f = Cast<to=1>(mask) m = Unsqueeze(f, b) h = Mul(e, m)"
+    write(project / "e.onnx", f"{ends} {{ {body} y = {pooling} }}", w=floats(20, 6))
+    lengths, infer = set(), trial.Pipeline.stream
+
+    def noting(pipeline, requests, **options):
+        noted = (lengths.add(each["ids"].shape[1]) or each for each in requests)
+        return infer(pipeline, noted, **options)
+
+    monkeypatch.setattr(padding, "_WORTH", worth)
+    monkeypatch.setattr(trial.Pipeline, "stream", noting)
+    stage = "{threads: 1, replicas: 1, batching: {max_size: 8}}"
+    report = plan(f"{{model: e.onnx, shapes: {{ids: [1, 8]}}, stages: [{stage}]}}")
+    (written,) = configure("app/p.planned.yaml").stages
+    assert written.batching.pad == ({"ids": 0, "mask": 0} if pads else {})
+    if pooling.startswith("Softmax"):
+        assert "padding changes output 'y'" in report["pad"]["failure"]
+    else:
+        assert report["pad"]["gain"] > 0 and lengths == {*range(2, 9)}
 
 
 def test_no_layout_changes_a_key_that_is_written(plan):

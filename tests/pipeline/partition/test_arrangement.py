@@ -49,3 +49,15 @@ def test_branches_overlap_unless_they_want_the_same_device_or_cores():
     one_core, both = [((CPU,), 4, 1)], [((CPU,), 3, 2)]
     assert best("latency", SIDE_BY_SIDE, one_core, one_core) == ([0, 0], 4)
     assert best("latency", SIDE_BY_SIDE, both, both) == ([0, 0], 6)
+
+
+@pytest.mark.parametrize("goal", ["throughput", "latency"])
+@pytest.mark.parametrize("fixed", [False, True])
+def test_pieces_spread_over_gpus_that_are_alike(goal, fixed):
+    predictor, gpus = Predictor(Overheads(2, 0, 0, 0, 0), Network(), goal), (GPU, Device("cuda", 1))
+    slow = StageLayout((GPU,), 3, 0, alike=gpus)
+    quick = StageLayout((GPU,), 2, 0, alike=() if fixed else gpus)
+    options = [[predictor.layout([each], Setting(1, 1), [0, 0])] for each in (slow, quick)]
+    (found,) = Arranger((frozenset(),) * 2, predictor, {}).arrange(options)
+    devices = tuple(layout.stages[0].devices[0] for layout in found.layouts)
+    assert (devices, found.seconds) == (gpus[::-1] if fixed else gpus, 3)

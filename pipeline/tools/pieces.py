@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
@@ -34,15 +35,8 @@ from stageline.pipeline.tools.pools import (
     has_fixed_replicas,
     is_divisible,
 )
+from stageline.pipeline.tools.speeds import BATCHES, best_precision, paying_speeds, speed_at
 from stageline.pipeline.tools.subject import Unit
-
-BATCHES = (4, 16, 64)
-
-Measure = Callable[[Precision, int, int], Speed]  # one device, by threads and batch size
-
-_LONGEST_BATCH = 0.5  # seconds; a larger batch would cost more latency than it could be worth
-_WORTH_A_LARGER_BATCH = 1.2  # the gain in speed that has to make up for its latency
-_WORTH_A_LOWER_PRECISION = 1.1
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +52,7 @@ class Terms(NamedTuple):
 
     def written_batch(self, unit: Unit, stage: Placed) -> int:
         """The requests in one run that the configuration asks for. A lone one runs alone."""
-        batching = self.config.batching
+        batching = stage.config.batching or self.config.batching
         if not batching or not unit.rows or self.predictor.goal == "latency":
             return 1
         return max(1, batching.max_size // unit.rows)
@@ -81,18 +75,23 @@ def function_piece(unit: Unit, terms: Terms, probe: ProbeProcess) -> Piece:
     (stage,) = unit.stages
     log.info("measuring stage %r", stage.config.name)
     batch, placement = terms.written_batch(unit, stage), stage.replicas[0]
-    feeds = unit.sample | {n: np.concatenate([unit.sample[n]] * batch) for n in unit.batched}
     try:
-        outputs, timing = probe.run(tasks.time_part, unit.part, placement, feeds)
+        outputs, timing = probe.run(tasks.time_part, unit.part, placement, unit.sample)
     except ConfigError as error:
         raise ConfigError(f"stage {stage.config.name!r} fails when measured: {error}") from error
-    seconds, most = timing.compute + timing.copy, len(stage.replicas)
+    sizes = [batch * sum(a.nbytes for a in each.values()) for each in (unit.sample, outputs)]
+    seconds = batch * (timing.compute + timing.copy)
+    if batch > 1:
+        feeds = unit.sample | {n: np.concatenate([unit.sample[n]] * batch) for n in unit.batched}
+        with suppress(ConfigError):  # not every first axis has to be rows
+            _, timing = probe.run(tasks.time_part, unit.part, placement, feeds)
+            seconds = timing.compute + timing.copy
+    cores, most = timing.cpu / (timing.compute + timing.copy), len(stage.replicas)
     if not (has_fixed_replicas(stage.config) or unit.in_order or terms.predictor.goal == "latency"):
         most = max(1, sum(slot.device == placement.device for slot in terms.slots))
-    sizes = [sum(array.nbytes for array in each.values()) for each in (feeds, outputs)]
     layouts = [
         terms.predictor.layout(
-            [StageLayout((placement.device,) * count, seconds, timing.cpu / seconds)],
+            [StageLayout((placement.device,) * count, seconds, cores)],
             Setting(1, batch),
             sizes,
         )
@@ -199,13 +198,15 @@ class ModelPieces:
         precision = written.precision
         if "precision" not in stage.config.model_fields_set:
             allowed = [each for each in terms.lower if each in device.backend.precisions]
-            precision = _best_precision(measure, allowed)
-        if terms.config.batching:
+            precision = best_precision(measure, allowed)
+        if terms.config.batching or any(each.config.batching for each in self._unit.stages):
             common = max(terms.written_batch(self._unit, each) for each in line)
             own = terms.written_batch(self._unit, stage)
-            speeds = {Setting(n, common): _at(measure, precision, n, own, common) for n in threads}
+            speeds = {
+                Setting(n, common): speed_at(measure, precision, n, own, common) for n in threads
+            }
         else:
-            speeds = _speeds(measure, precision, threads, BATCHES if self._may_batch else ())
+            speeds = paying_speeds(measure, precision, threads, BATCHES if self._may_batch else ())
         memory = stage.config.memory or pool.memory
         return DeviceGroup(pool.devices, memory, speeds, precision, fixed)
 
@@ -214,8 +215,6 @@ class ModelPieces:
         """Nobody asked for batching here, so only a graph that leaves no doubt gets it."""
         unit, model, config = self._unit, self._model, self._terms.config
         if self._terms.predictor.goal == "latency" or config.state or config.generate:
-            return False
-        if len(config.groups) > 1:
             return False
         if unit.in_order or not unit.rows or len(unit.batched) < len(unit.sample):
             return False
@@ -252,49 +251,3 @@ class ModelPieces:
         return ConfigError(
             f"{which}no layout fits the memory; {less}give each device {enough}{more}"
         )
-
-
-def _best_precision(measure: Measure, lower: Sequence[Precision]) -> Precision:
-    seconds: dict[Precision, float] = {"fp32": _total(measure("fp32", 1, 1)) if lower else 0}
-    for precision in lower:
-        try:
-            speed = measure(precision, 1, 1)
-        except ConfigError as error:  # the processor lacks it, for one
-            log.warning("planning without it: %s", error.__cause__ or error)
-            continue
-        if all(map(math.isfinite, speed.seconds)):
-            seconds.setdefault(precision, _total(speed) * _WORTH_A_LOWER_PRECISION)
-    return min(seconds, key=seconds.__getitem__)
-
-
-def _speeds(
-    measure: Measure, precision: Precision, thread_counts: Sequence[int], batches: Sequence[int]
-) -> dict[Setting, Speed]:
-    """Batches grow for as long as that pays."""
-    speeds = {}
-    for threads in thread_counts:
-        speed = speeds[Setting(threads, 1)] = measure(precision, threads, 1)
-        each = _total(speed)
-        for batch in batches:
-            if each * batch > _LONGEST_BATCH:
-                break
-            try:
-                speed = measure(precision, threads, batch)
-            except ConfigError:  # its first axis is not a batch, or the device is out of memory
-                break
-            if _total(speed) / batch * _WORTH_A_LARGER_BATCH > each:
-                break
-            speeds[Setting(threads, batch)], each = speed, _total(speed) / batch
-    return speeds
-
-
-def _at(measure: Measure, precision: Precision, threads: int, batch: int, requests: int) -> Speed:
-    """For so many `requests` in batches of that size, or in the largest that is quick to time."""
-    speed = measure(precision, threads, 1)
-    if (batch := max(1, min(batch, int(_LONGEST_BATCH / max(_total(speed), 1e-9))))) > 1:
-        speed = measure(precision, threads, batch)
-    return replace(speed, seconds=[each * requests / batch for each in speed.seconds])
-
-
-def _total(speed: Speed) -> float:
-    return sum(filter(math.isfinite, speed.seconds))
