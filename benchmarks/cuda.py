@@ -1,6 +1,7 @@
 """One CUDA stage against PyTorch under a CUDA graph, at equal precision.
 
 A request starts and ends in ordinary host memory for each contender, and there is one at a time.
+Then comes the decoder of `cuda_decoder`.
 """
 
 import argparse
@@ -18,7 +19,7 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks import twins
+from benchmarks import cuda_decoder, twins
 from benchmarks.direct import Direct, rate
 from benchmarks.rounds import interleave, ratio
 from stageline.pipeline.core.difference import difference
@@ -29,14 +30,8 @@ Run = Callable[[], np.ndarray]
 def graphed(forward: twins.Forward, request: np.ndarray) -> Run:
     """With its copies through pinned memory."""
     given = torch.from_numpy(request)
-    pinned, x, side = given.pin_memory(), given.cuda(), torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        for _ in range(3):
-            forward(x)
-    torch.cuda.synchronize()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        y = forward(x)
+    pinned, x = given.pin_memory(), given.cuda()
+    graph, y = twins.capture(partial(forward, x))
     result = torch.empty(y.shape, dtype=y.dtype, pin_memory=True)
 
     def run() -> np.ndarray:
@@ -92,6 +87,8 @@ def main() -> None:
                     table.add_row(pair.name, precision, str(batch), *figures)
     finally:
         Console(width=120).print(table)
+    kinds = [kind for kind in cuda_decoder.KINDS if kind in ("int4", *options.precisions)]
+    cuda_decoder.compare(cuda_decoder.LLAMA, kinds)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ fused attention.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import onnx
@@ -16,6 +16,7 @@ import examples.resnet
 from benchmarks.workloads import parse
 
 Forward = Callable[[torch.Tensor], torch.Tensor]
+T = TypeVar("T")
 
 _BLOCKS = 3, 4, 6, 3
 _LAYERS, _HEADS, _WIDTH, _TOKENS, _WORDS = 12, 12, 768, 128, 30522
@@ -28,6 +29,18 @@ class Twins(NamedTuple):
     model: onnx.ModelProto
     forward: Callable[[str, torch.dtype], Forward]  # given the device and the type
     request: Callable[[int], np.ndarray]  # given the batch size
+
+
+def capture(run: Callable[[], T]) -> tuple[torch.cuda.CUDAGraph, T]:
+    """A graph of `run`, and the result that each replay writes again."""
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for _ in range(3):
+            run()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        return graph, run()
 
 
 def _normal(*shape: int, gain: float = 1.0) -> np.ndarray:

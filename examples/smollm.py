@@ -42,8 +42,25 @@ class Graph:
         self.nodes.append(helper.make_node(op, names, [name, *more], name=name, **attributes))
         return name
 
-    def initializers(self) -> list[TensorProto]:
-        return [numpy_helper.from_array(array, name) for name, array in self.weights.items()]
+    def initializers(self, data: Path | None = None) -> list[TensorProto]:
+        """With `data`, the matrices are written to that file, since a model holds only 2 GB."""
+        return [
+            _append(data, name, array)
+            if data and array.ndim > 1
+            else numpy_helper.from_array(array, name)
+            for name, array in self.weights.items()
+        ]
+
+
+def _append(data: Path, name: str, array: np.ndarray) -> TensorProto:
+    kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+    tensor = TensorProto(name=name, data_type=kind, dims=array.shape, data_location="EXTERNAL")
+    with data.open("ab") as file:
+        where = {"location": data.name, "offset": file.tell(), "length": array.nbytes}
+        file.write(np.ascontiguousarray(array))
+    for key, value in where.items():
+        tensor.external_data.add(key=key, value=str(value))
+    return tensor
 
 
 def quantize(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -83,7 +100,9 @@ def signature(config: Config, dtype: np.dtype, size: int | str) -> tuple[list[An
     return inputs, outputs
 
 
-def build(weights: Mapping[str, np.ndarray], config: Config, *, int4: bool) -> onnx.ModelProto:
+def build(
+    weights: Mapping[str, np.ndarray], config: Config, *, int4: bool, data: Path | None = None
+) -> onnx.ModelProto:
     """A Llama whose head is its embedding table. Layers end in `layers.0` and so on."""
     graph = Graph()
     add, table = graph.add, weights["embed_tokens.weight"]
@@ -154,7 +173,7 @@ def build(weights: Mapping[str, np.ndarray], config: Config, *, int4: bool) -> o
     linear(x, "logits", "embed_tokens")
 
     ends = signature(config, table.dtype, "kv_cache_dim")
-    proto = helper.make_graph(graph.nodes, "llama", *ends, graph.initializers())
+    proto = helper.make_graph(graph.nodes, "llama", *ends, graph.initializers(data))
     opsets = [helper.make_opsetid("", 22), helper.make_opsetid(MICROSOFT, 1)]
     return helper.make_model(proto, ir_version=10, opset_imports=opsets)
 
