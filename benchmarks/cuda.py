@@ -1,7 +1,7 @@
 """One CUDA stage against PyTorch under a CUDA graph, at equal precision.
 
 A request starts and ends in ordinary host memory for each contender, and there is one at a time.
-Then comes the decoder of `cuda_decoder`.
+Then comes the decoder of `cuda_decoder`, in 4 bits and in fp16.
 """
 
 import argparse
@@ -87,8 +87,7 @@ def main() -> None:
                     table.add_row(pair.name, precision, str(batch), *figures)
     finally:
         Console(width=120).print(table)
-    kinds = [kind for kind in cuda_decoder.KINDS if kind in ("int4", *options.precisions)]
-    cuda_decoder.compare(cuda_decoder.LLAMA, kinds)
+    cuda_decoder.compare(cuda_decoder.LLAMA, ["int4", "fp16"])
 
 
 if __name__ == "__main__":
