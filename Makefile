@@ -2,12 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL ?= $(BIN)/python -m pip install
+DRIVERS := $(abspath $(VENV))/drivers
 SOURCES := cli client common pipeline proto server
 
 # The tests start a thousand interpreters, each of which would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo chat test check pytest lint bench bench-all docs proto gpu-kit gpu
+.PHONY: demo chat test check pytest lint bench bench-all docs proto drivers install-drivers gpu-kit gpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -63,6 +64,30 @@ proto:
 	"$$work/bin/python" -m grpc_tools.protoc -Istageline/proto=proto \
 		--descriptor_set_out=proto/kserve.desc stageline/proto/kserve.proto && \
 	cp "$$work"/stageline/proto/* proto/
+
+# Every operator on two more OpenCL compilers, and the real cuDNN's plans. None needs a GPU.
+drivers: $(VENV)/.dev install-drivers $(DRIVERS)/cudnn
+	for name in intel rusticl; do OCL_ICD_VENDORS=$$(realpath $(DRIVERS)/$$name.so) \
+		$(BIN)/python -m pytest --timeout 900 tests/pipeline/kernels/on_a_driver.py || exit; done
+	PYTHONPATH=$(DRIVERS)/cudnn LD_LIBRARY_PATH=$(DRIVERS)/cudnn/nvidia/cudnn/lib:$(DRIVERS)/cudnn/nvidia/cu13/lib \
+		$(BIN)/python -m pytest tests/pipeline/kernels/with_real_cudnn.py
+
+# They are not registered with the system, where they would change which device is opencl:0.
+install-drivers: $(DRIVERS)/intel.so $(DRIVERS)/rusticl.so
+
+$(DRIVERS)/intel.so: | $(BIN)/python
+	$(INSTALL) --quiet --prefix $(DRIVERS)/intel intel-opencl-rt intel-cmplr-lib-rt
+	ln -sf intel/lib/libintelocl.so $@
+
+# .ci/run lists the packages that it needs.
+$(DRIVERS)/rusticl.so: | $(BIN)/python
+	mkdir -p $(DRIVERS)/mesa && cd $(DRIVERS)/mesa && apt-get download -qq mesa-opencl-icd && \
+		dpkg-deb --extract mesa-opencl-icd_*.deb . && rm mesa-opencl-icd_*.deb
+	ln -sf $(DRIVERS)/mesa/usr/lib/*/libRusticlOpenCL.so.1 $@
+
+$(DRIVERS)/cudnn: | $(BIN)/python
+	$(INSTALL) --quiet --target $@ 'nvidia-cudnn-cu13>=9.19,<10' nvidia-cudnn-frontend==1.27.0 \
+		'cuda-toolkit[cudart]==13.*'
 
 # For a GPU machine with no network: run `make gpu-kit` first, and copy .gpu-kit with the tree.
 gpu-kit:

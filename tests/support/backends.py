@@ -11,6 +11,8 @@ import onnx
 import pytest
 
 from stageline.pipeline.core.plan import Device, Part, Placement
+from stageline.pipeline.kernels.codegen import dialects
+from stageline.pipeline.kernels.codegen.tiles import GPU_TILES, SERIAL_TILES
 from stageline.pipeline.stages import import_backend
 
 STANDIN = str(Path(__file__).with_name("standin"))
@@ -47,6 +49,21 @@ def standin(name):
     """A module of the stand-in, for a test to put a fault into."""
     with on_the_standin():
         return import_module(name)
+
+
+def treat_opencl_as(kind, monkeypatch):
+    """Has OpenCL stages use the kernels for a "cpu" or a "gpu". Returns their tiles."""
+    from stageline.pipeline.stages.opencl.backend import OpenClDriver
+
+    start, serial = OpenClDriver.__init__, kind == "cpu"
+
+    def as_that_kind(driver, device):
+        start(driver, device)
+        driver.serial = serial
+        driver.prelude = dialects.OPENCL_SERIAL if serial else dialects.OPENCL
+
+    monkeypatch.setattr(OpenClDriver, "__init__", as_that_kind)
+    return SERIAL_TILES if serial else GPU_TILES
 
 
 class Loaded:

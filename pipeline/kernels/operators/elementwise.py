@@ -8,7 +8,7 @@ import numpy as np
 from stageline.pipeline.kernels.builder import Builder
 from stageline.pipeline.kernels.operators.operator import Call, operator
 from stageline.pipeline.kernels.steps import Operand
-from stageline.pipeline.kernels.tensor import Tensor
+from stageline.pipeline.kernels.tensor import INT, LONG, Tensor
 
 _ANGLES = "sin", "cos", "tan", "sinh", "cosh", "tanh"
 _SOFTPLUS = "(x > 0 ? x : 0.0f) + log1p(exp(-fabs(x)))"
@@ -86,3 +86,9 @@ def elementwise(builder: Builder, call: Call) -> Tensor:
         operands[name] = default.dtype.type(call.attribute(name, default))
     formulas = _FOR_INTEGERS if call.dtype.kind in "iu" else FORMULAS
     return builder.map(formulas[op_type], call.dtype, **operands)
+
+
+def to_int64(builder: Builder, x: Tensor) -> Tensor:
+    """Mesa 22 is wrong when it compares a constant with an int32 that was plainly converted."""
+    formula = "(i64)((unsigned)x ^ 0x80000000u) - 0x80000000u" if x.dtype == INT else "x"
+    return builder.map(formula, LONG, x=x)

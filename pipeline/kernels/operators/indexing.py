@@ -12,9 +12,10 @@ from stageline.pipeline.kernels.steps import Argument, Operand
 from stageline.pipeline.kernels.tensor import INT, Tensor
 
 _PROBLEM = "an index is out of bounds for shape {}"
+# A negative index counts from the end. See `to_int64` for why it is not compared with 0.
 CHECK_INDEX = """
-if (index < 0) index += length;
-if (index < 0 || index >= length) { fault[0] = fault_code; valid = 0; }
+index += index >> 63 & length;
+if ((u64)index >= (u64)length) { fault[0] = fault_code; valid = 0; }
 """
 _GATHER = f"""
 i64 index = indices(first / inner % picks);

@@ -8,6 +8,7 @@ import numpy as np
 from stageline.common.arrays import DType
 from stageline.pipeline.kernels.builder import Builder
 from stageline.pipeline.kernels.operators.arithmetic import MAXIMUM, MINIMUM
+from stageline.pipeline.kernels.operators.elementwise import to_int64
 from stageline.pipeline.kernels.operators.operator import FLOATS_ONLY, Call, axis_of, operator
 from stageline.pipeline.kernels.tensor import FLOAT, LONG, Tensor
 
@@ -102,7 +103,7 @@ _INTEGERS: dict[str, Reduction] = {
     "ReduceProd": lambda b, x, axes: b.reduce(_SATURATED_PRODUCT, np.int64(1), x, axes),
     "ReduceSumSquare": lambda b, x, axes: _exact_total(b, _saturated(b, x, x), axes),
     "ReduceL1": lambda b, x, axes: _exact_total(
-        b, _saturated(b, x, b.map("x < 0 ? -1 : 1", LONG, x=x)), axes
+        b, _saturated(b, x, b.map("x < 0 ? (i64)-1 : 1", LONG, x=x)), axes
     ),
 }
 
@@ -116,7 +117,7 @@ def reduction(builder: Builder, call: Call) -> Tensor:
         axes = set(range(x.rank))
     if x.dtype.kind == "f" or call.node.op_type not in _INTEGERS:
         return _drop(call, (_ANY | _FLOATS)[call.node.op_type](builder, x, axes), axes)
-    wide = _INTEGERS[call.node.op_type](builder, builder.map("x", LONG, x=x), axes)
+    wide = _INTEGERS[call.node.op_type](builder, to_int64(builder, x), axes)
     low, high = _range(x)
     out = builder.map("x < low ? low : x > high ? high : x", x.dtype, x=wide, low=low, high=high)
     return _drop(call, out, axes)

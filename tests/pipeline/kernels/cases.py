@@ -6,8 +6,10 @@ import warnings
 from collections import defaultdict
 from contextlib import closing
 from functools import cache
+from itertools import cycle
 from types import ModuleType
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -16,6 +18,7 @@ from onnx.backend.test.case.node import collect_testcases
 from stageline.pipeline.core.ort import open_session
 from stageline.pipeline.core.plan import Device, Part, Placement
 from stageline.pipeline.kernels.codegen.source import C_TYPES
+from stageline.pipeline.kernels.codegen.tiles import tiled
 from stageline.pipeline.kernels.operators import OPERATORS
 from stageline.pipeline.kernels.program import Target
 from stageline.pipeline.stages.segments import SegmentedStage
@@ -172,3 +175,18 @@ def run_together(kind, cases, folder, tolerance=1e-5, runs=2, **settings):
             except AssertionError as error:
                 wrong[each.name] = " ".join(str(error).split())[:300]
     return wrong, on_cpu
+
+
+def run_every_tile(tiles, folder, precision):
+    """A product and a convolution in each of them, on OpenCL."""
+    product = case("p = MatMul(a, b) y = Add(p, c)", a=(13, 5), b=weight(5, 19), c=(19,))
+    conv = case("Conv<pads=[1,1]>(x, w)", x=(1, 2, 7), w=(3, 2, 3))
+    cases, turns = [product] * len(tiles) + [conv] * len(tiles), cycle(tiles)
+    tolerance = 2e-3 if precision == "fp16" else 1e-5
+    with mock.patch(
+        "stageline.pipeline.kernels.codegen.products.tiled",
+        lambda group, _: tiled(group, next(turns)),
+    ):
+        return run_together(
+            "opencl", cases, folder, tolerance, 1, capture=False, precision=precision
+        )

@@ -3,6 +3,7 @@
 import numpy as np
 
 from tests.pipeline.kernels.cases import Weight, case, weight
+from tests.pipeline.kernels.decoding import DECODING
 from tests.pipeline.kernels.layers import (
     ENCODERS,
     QUANTIZED,
@@ -358,7 +359,7 @@ FUSED = [
     (3, attention("s = Neg(raw)  y2 = Identity(raw)")),
 ]
 
-CASES = [*SINGLE, *QUANTIZED, *RECURRENT, *ENCODERS, *(each for _, each in FUSED)]
+CASES = [*SINGLE, *QUANTIZED, *RECURRENT, *ENCODERS, *DECODING, *(each for _, each in FUSED)]
 
 FAR = np.array([[0, 2**33], [-4, 1]])
 BAD_INDICES = [

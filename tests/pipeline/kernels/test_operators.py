@@ -1,6 +1,5 @@
 """Every operator, on each GPU back end."""
 
-from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +13,7 @@ from stageline.pipeline.kernels.operators.elementwise import FORMULAS
 from stageline.pipeline.kernels.program import Target
 from tests.pipeline.kernels import chance
 from tests.pipeline.kernels.cases import case, loads, lower, node_tests, run_together
-from tests.pipeline.kernels.catalogue import BAD_INDICES, CASES, FUSED, INTEGERS
+from tests.pipeline.kernels.catalogue import CASES, FUSED, INTEGERS
 from tests.pipeline.kernels.layers import (
     LONG_SUMS,
     embedding,
@@ -24,7 +23,7 @@ from tests.pipeline.kernels.layers import (
     signed,
     unsigned,
 )
-from tests.support.backends import GPU_KINDS, Loaded
+from tests.support.backends import GPU_KINDS
 
 
 @pytest.mark.timeout(600)  # with nothing cached, PoCL compiles hundreds of kernels
@@ -56,16 +55,6 @@ def test_random_windows_resizes_and_graphs_agree_with_onnx_runtime(kind, tmp_pat
 def test_integer_products_are_exact_at_any_precision(kind, precision, tmp_path):
     tuned = exactly(unsigned(70, 300) | 128, signed(300, 70) | 64, np.uint8(0), signed(70))
     assert run_together(kind, [LONG_SUMS, tuned], tmp_path, precision=precision) == ({}, {})
-
-
-@pytest.mark.parametrize("each", BAD_INDICES, ids=lambda each: each.name)
-@pytest.mark.parametrize("kind", GPU_KINDS)
-def test_a_bad_index_fails_the_request(kind, each, tmp_path, unoptimized):
-    with (
-        closing(Loaded(kind, each.save(tmp_path), strict=True)) as stage,
-        pytest.raises(IndexError, match=r"node 'y1?': .* is out of bounds"),
-    ):
-        stage(each.feeds)
 
 
 def test_every_operator_has_a_case():

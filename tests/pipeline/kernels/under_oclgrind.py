@@ -2,19 +2,17 @@
 
 import re
 from dataclasses import replace
-from itertools import count
 
 import pytest
 
 from stageline.pipeline.kernels import arena
-from stageline.pipeline.kernels.codegen import attention, dialects, maps
-from stageline.pipeline.kernels.codegen.tiles import GPU_TILES, SERIAL_TILES, tiled
+from stageline.pipeline.kernels.codegen import attention, maps
 from stageline.pipeline.kernels.program import first_candidate
 from stageline.pipeline.stages.gpu.tuner import Tuner
-from stageline.pipeline.stages.opencl.backend import OpenClDriver, probe
-from tests.pipeline.kernels.cases import case, run_together, weight
+from stageline.pipeline.stages.opencl.backend import probe
+from tests.pipeline.kernels.cases import case, run_every_tile, run_together
 from tests.pipeline.kernels.catalogue import BAD_INDICES, CASES, FUSED
-from tests.support.backends import Loaded
+from tests.support.backends import Loaded, treat_opencl_as
 
 
 def findings(capfd):
@@ -32,16 +30,7 @@ def a_block_for_each_buffer(monkeypatch):
 
 @pytest.fixture(params=["gpu", "cpu"])
 def tiles(request, monkeypatch):
-    if request.param == "gpu":
-        return GPU_TILES
-    start = OpenClDriver.__init__
-
-    def as_a_cpu(driver, device):
-        start(driver, device)
-        driver.serial, driver.prelude = True, dialects.OPENCL_SERIAL
-
-    monkeypatch.setattr(OpenClDriver, "__init__", as_a_cpu)
-    return SERIAL_TILES
+    return treat_opencl_as(request.param, monkeypatch)
 
 
 def test_the_catalogue(tiles, tmp_path, capfd):
@@ -49,17 +38,8 @@ def test_the_catalogue(tiles, tmp_path, capfd):
     assert findings(capfd) == ""
 
 
-def test_every_tile_in_half_precision(tiles, tmp_path, capfd, monkeypatch):
-    turn = count()
-    monkeypatch.setattr(
-        "stageline.pipeline.kernels.codegen.products.tiled",
-        lambda group, _: tiled(group, tiles[next(turn) % len(tiles)]),
-    )
-    product = case("p = MatMul(a, b) y = Add(p, c)", a=(13, 5), b=weight(5, 19), c=(19,))
-    conv = case("Conv<pads=[1,1]>(x, w)", x=(1, 2, 7), w=(3, 2, 3))
-    cases = [product] * len(tiles) + [conv] * len(tiles)
-    settings = {"runs": 1, "capture": False, "precision": "fp16"}
-    assert run_together("opencl", cases, tmp_path, 2e-3, **settings) == ({}, {})
+def test_every_tile_in_half_precision(tiles, tmp_path, capfd):
+    assert run_every_tile(tiles, tmp_path, "fp16") == ({}, {})
     assert findings(capfd) == ""
 
 

@@ -1,3 +1,0 @@
-from tests.pipeline.kernels import catalogue, decoding
-
-catalogue.CASES += decoding.DECODING
