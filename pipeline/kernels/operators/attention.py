@@ -110,8 +110,9 @@ def multi_head_attention(builder: Builder, call: Call) -> list[Tensor]:
         else:
             raise ValueError(f"a mask of {list(mask.shape)} does not fit scores of {list(shape)}")
     if call.attribute("unidirectional") and count > 1:
-        past, causal = np.int32(total - new[0].shape[2]), "key > past + query ? -INFINITY : x"
-        scores = builder.map(causal, FLOAT, x=scores, key=key, query=query, past=past)
+        causal = "key > past + query && query < last ? -INFINITY : x"  # the last one sees all
+        ends = {"past": np.int32(total - new[0].shape[2]), "last": np.int32(count - 1)}
+        scores = builder.map(causal, FLOAT, x=scores, key=key, query=query, **ends)
     return [
         _join_heads(builder, _multiply(builder, softmax(builder, scores, [3]), values)),
         keys,

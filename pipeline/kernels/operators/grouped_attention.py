@@ -20,18 +20,21 @@ _MAX_SIZE = 1024  # of a head
 _ENOUGH_GROUPS = 2048  # to fill a large GPU
 
 # In a first prompt, rows may be shorter than its S tokens. Otherwise those are each row's last.
+# A layer that shares another's cache `adds` nothing, as its past has those tokens already.
 _LENGTHS = """
 const i64 length = (i64)lengths(b) + 1, before = prompt ? 0 : length - S;
-const int fits = length > 0 && length <= longest && before >= 0 && before <= held;
+const i64 needed = adds ? before : length;
+const int fits = length > 0 && length <= longest && before >= 0 && needed <= held;
 const int past = fits ? (int)before : 0;
 """
 _COPY_PAST = f"""
 const int b = first / size / context / kv_heads, token = first / size % context;
 {_LENGTHS}
-const int from = token < past ? (first / size / context * held + token) * size + first % size : 0;
+const int kept = fits && token < needed;
+const int from = kept ? (first / size / context * held + token) * size + first % size : 0;
 """
 _APPEND = """
-const int all = heads + 2 * kv_heads, head = GROUP % all, token = GROUP / all;
+const int all = heads + adds * 2 * kv_heads, head = GROUP % all, token = GROUP / all;
 const int b = token / S, s = token % S, row = {row};
 {lengths}
 int valid = fits;
@@ -61,7 +64,7 @@ const int b = query / heads / S, s = query / heads % S;
 const int row = {row}, from = (max(row, 0) * kv_heads + head / (heads / kv_heads)) * context * SIZE;
 {lengths}
 const int seen = fits && row >= 0 ? min(past + s + 1, (int)length) : 0;
-const int oldest = window > 0 ? max(seen - window, 0) : 0;
+const int oldest = window < 0 ? 0 : min(max(past + s + 1 - window, 0), seen);
 const int share = (seen - oldest + KEYS * shares - 1) / (KEYS * shares) * KEYS;
 const int begin = oldest + GROUP % shares * share, end = min(begin + share, seen);
 float largest = GROUP % shares ? -INFINITY : {sink}, total = largest == -INFINITY ? 0.0f : 1.0f;
@@ -185,7 +188,7 @@ def group_query_attention(builder: Builder, call: Call) -> list[Tensor]:
         raise ValueError(f"{count:,} tokens do not fit its cache of {context:,}")
 
     shared: dict[str, Argument] = {"lengths": lengths, "prompt": int(count == totals[0])}
-    shared |= {"S": count, "kv_heads": k.shape[1], "size": size}
+    shared |= {"S": count, "adds": int(k.size > 0), "kv_heads": k.shape[1], "size": size}
     shared |= {"held": held, "context": context, "longest": longest}
     if in_place:
         assert builder.cache_rows
@@ -215,7 +218,7 @@ def _split(builder: Builder, call: Call) -> list[Tensor]:
         starts = 0, heads, heads + kv_heads
         q, k, v = (packed.select(1, range(a, a + n)) for a, n in zip(starts, counts, strict=True))
     rows, _, count, size = q.shape
-    if not k.shape == v.shape == (rows, kv_heads, count, size):
+    if k.shape != v.shape or k.shape not in [(rows, kv_heads, n, size) for n in (count, 0)]:
         raise ValueError(f"its keys and values are not {[rows, count, kv_heads * size]}")
     if size % 8 or not 0 < size <= _MAX_SIZE:
         raise ValueError(f"its heads have {size} numbers, not a multiple of 8 up to {_MAX_SIZE}")
@@ -229,7 +232,7 @@ def _lengthen(
     out = Tensor.empty(FLOAT, shape)
     if not past.size:
         return builder.map("x", out, x=0.0)
-    value = "token < past ? x(from + at) : 0.0f"
+    value = "kept ? x(from + at) : 0.0f"
     return builder.produce(out, shape[3], _COPY_PAST, value, x=builder.dense(past), **shared)
 
 
@@ -258,7 +261,11 @@ def _append(
         problem += f", or a position its table of {arguments['known']:,}"
         angles = _ANGLES.format(position=rotary.GIVEN_POSITION if call.has(9) else "past + s")
         if call.has(9):
-            arguments |= rotary.positions(builder, call.tensor(9), rows, count)
+            ids = call.tensor(9)
+            if ids.rank == 2 and ids.shape[1] > count:  # it takes the first ones of them all
+                ids = builder.reshape(ids, [ids.size]).select(0, range(ids.shape[0] * count))
+                ids = ids.reshape((ids.size // count, count))
+            arguments |= rotary.positions(builder, ids, rows, count)
             arguments["counted"] = arguments["counted"] or shared["prompt"]
     text = _APPEND.format(
         row=_row(shared),
@@ -269,7 +276,7 @@ def _append(
         store_value=store(values.dtype, "values", "to + d", "v(from + d)"),
     )
     arguments |= builder.fault_code(f"{label(call.node)}: {problem}")
-    groups = rows * count * (heads + 2 * keys.shape[1])
+    groups = rows * count * (heads + 2 * keys.shape[1] * bool(new[1].size))
     builder.call([queries, keys, values], text, groups, **arguments)
     return queries
 

@@ -1,5 +1,7 @@
 """Rotary position embeddings: each pair of a head's numbers is turned by an angle from a table."""
 
+import math
+
 from stageline.pipeline.graph.graph import label
 from stageline.pipeline.kernels.builder import Builder
 from stageline.pipeline.kernels.operators.operator import Call, operator
@@ -84,7 +86,13 @@ def contributed(builder: Builder, call: Call) -> Tensor:
     heads = call.attribute("num_heads", 0)
     if not call.attribute("rotary_embedding_dim") and x.rank and cosines.size:
         heads = x.shape[-1] // (2 * cosines.shape[-1])
-    return _rotate(builder, call, split_heads(builder, x, heads), cosines, sines, ids)
+    x, pairs = split_heads(builder, x, heads), call.attribute("rotary_embedding_dim", 0) // 2
+    if cosines.shape == sines.shape == (*cosines.shape[:1], x.shape[3] // 2) and pairs:
+        # It takes tables for whole heads too, and reads them as if they had shorter rows.
+        rows = cosines.shape[0], min(pairs, cosines.shape[1])
+        flat = (builder.reshape(table, [table.size]) for table in (cosines, sines))
+        cosines, sines = (each.select(0, range(math.prod(rows))).reshape(rows) for each in flat)
+    return _rotate(builder, call, x, cosines, sines, ids)
 
 
 def _rotate(

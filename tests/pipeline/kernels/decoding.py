@@ -109,14 +109,16 @@ PACKED = [
 APART = {"q": (2, 1, 64), "k": (2, 1, 32), "v": (2, 1, 32)}
 GROUPED = [
     grouped([8, 3], **APART),
-    grouped([5, 2], count=5, held=0),  # prompts, padded on the right
+    grouped([5, 2], count=5, held=0, attributes="local_window_size=2"),  # padded on the right
+    grouped([8, 3], attributes="local_window_size=0", **APART),
+    turning([6], count=2, q=(1, 2, 64), k=(1, 0, 32), v=(1, 0, 32)),  # on another layer's cache
     grouped([150], count=3, held=160, size=72, attributes="scale=0.5, softcap=2.0"),
     grouped([140, 9], held=139, attributes="local_window_size=70, smooth_softmax=1"),
     grouped([70], 2, 68, more=', "", "", "", b, h', b=(1, 4, 2, 70), h=(4,)),
     turning([8, 1]),
     turning([4], count=4, held=9, attributes="rotary_interleaved=1, local_window_size=2"),
     turning([6], count=2, size=32, total=9),
-    turning([8, 3], more=", i", i=np.array([[30], [2]])),
+    turning([8, 3], more=", i", i=np.array([[30, 2], [5, 6]])),
     turning([3, 3], count=3, held=0, more=", i", i=np.array([[5, 6, 7], [0, 1, 2]])),
 ]
 
@@ -124,12 +126,14 @@ ROTARY = [
     rotary(),
     rotary("<interleaved=1>", x=(2, 2, 3, 16), ids=[6]),
     rotary("<num_heads=2, rotary_embedding_dim=6>", pairs=3),
+    rotary("<num_heads=2, rotary_embedding_dim=6>"),
 ]
 
 PASTS = {"pk": (2, 2, 4, 8), "pv": (2, 2, 4, 8), "v": (2, 3, 16), "outputs": "y, y1, y2"}
 MULTI_HEAD = [
     multi_head(", b, m", b=(56,), m=np.int32([3, 1])),
     multi_head(', "", m', ", scale=0.7", m=np.int32(floats(2, 3, 3) > -1)),
+    multi_head("", ", unidirectional=1", k=(2, 5, 16), v=(2, 5, 16)),
     multi_head(", b", k=(2, 2, 5, 8), v=(2, 2, 5, 8), b=(48,)),
     multi_head(
         ', "", m, a, pk, pv',
@@ -154,6 +158,7 @@ PAST_THE_END = [
     *(grouped([8, length], total=8) for length in (0, -5, 9, 2**31 - 1)),
     grouped([2], count=3, total=9),
     grouped([12], total=20),  # its past has only 7
+    grouped([8], q=(1, 1, 64), k=(1, 0, 32), v=(1, 0, 32)),
     grouped([8], more=', "", "", "", b', b=(1, 1, 1, 7)),
     turning([8, 1], known=7),
     *(turning([8], more=", i", i=np.array([[position]])) for position in (200, -1, 2**32)),
