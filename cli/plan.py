@@ -65,7 +65,7 @@ def main(
         logging.getLogger("stageline").handlers[-1].addFilter(_Once())
         subject = read_subject(config if file else settle_inputs(config), len(slots), goal)
         shortlist = find_layouts(subject, slots, goal, lower)
-        winner, *_ = candidates = Trial(subject, goal).rank(shortlist)
+        winner, *_ = candidates = Trial(subject.load, goal).rank(shortlist)
         padding = try_padding(subject, winner) if goal == "throughput" else None
         if padding and padding.pays:
             winner.keys = padding.keys
@@ -74,7 +74,7 @@ def main(
     write(output, report.as_yaml(output.parent), YAML)
     if html:
         with started(winner.config) as pipeline, working("profiling the winner"):
-            workload = subject.workload(winner.proposal.batch)
+            workload = winner.proposal.filling(subject.load)
             profile = take_profile(pipeline, winner.config, workload, _PROFILE_SECONDS)
         write(html, render_page(profile, report.ranking()), HTML)
     if as_json:

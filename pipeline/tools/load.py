@@ -28,10 +28,18 @@ def enough_for(workers: int) -> int:
 
 
 def throughput(
-    pipeline: Calls, request: Inputs, seconds: float, batch: int = 1, others: Sequence[Inputs] = ()
+    pipeline: Calls,
+    request: Inputs,
+    seconds: float,
+    batch: int = 1,
+    others: Sequence[Inputs] = (),
+    workers: int = 0,
 ) -> float:
-    """Requests per second, with the pipeline full: filling and draining it are not counted."""
-    workers = count_workers(pipeline)
+    """Requests per second, with the pipeline full: filling and draining it are not counted.
+
+    It keeps so many `workers` busy, or else all.
+    """
+    workers = workers or count_workers(pipeline)
     window, wave = batch * enough_for(workers), batch * workers
     done: list[float] = []
 

@@ -53,9 +53,8 @@ def try_padding(subject: Subject, winner: Candidate) -> Padding | None:
     log.info("trying `pad`")
     shorter = [_shortened(subject.plan.given, load.request, lengths, each) for each in _SHARES]
     without, padded = (Candidate(winner.proposal, own) for own in (winner.keys, keys))
-    unlike = subject._replace(load=replace(load, others=shorter))
     try:
-        Trial(unlike, "throughput").run([padded, without])
+        Trial(replace(load, others=shorter), "throughput").run([padded, without])
     except StagelineError as error:  # its stages may not take what is cut from the sample
         return Padding(keys, 0, str(error))
     failure = padded.failure or without.failure

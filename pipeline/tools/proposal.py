@@ -1,7 +1,8 @@
 """A layout of a whole pipeline, and the configuration that gives it."""
 
+import math
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count
 from typing import Any, NamedTuple
@@ -14,8 +15,11 @@ from stageline.pipeline.partition.kept import held_by
 from stageline.pipeline.partition.prediction import Layout, Setting, StageLayout
 from stageline.pipeline.tools.pieces import Piece
 from stageline.pipeline.tools.subject import Unit
+from stageline.pipeline.tools.workload import Requests, Workload
 
 Keys = dict[str, Any]
+
+_LIGHT = 0.2  # of the slowest stage's time
 
 
 class ProposedStage(NamedTuple):
@@ -28,8 +32,19 @@ class ProposedStage(NamedTuple):
     setting: Setting
 
     @property
+    def period(self) -> float:
+        """The seconds between its results."""
+        return max(self.layout.seconds, 1e-9) / self.setting.batch / len(self.layout.devices)
+
+    @property
     def cache(self) -> float:
         return held_by(self.unit.cache, set(self.nodes)) * len(self.layout.devices)
+
+    def gathers(self, period: float) -> int:
+        """The requests in its batches, if one comes each `period`."""
+        if self.written.batching and self.written.batching.max_wait:
+            return self.setting.batch
+        return math.ceil(self.setting.batch * (self.period / period))
 
 
 @dataclass(frozen=True)
@@ -61,11 +76,6 @@ class Proposal:
         return len(self.stages) > len(self.config.line)
 
     @property
-    def batch(self) -> int:
-        """The most requests in one run."""
-        return max(layout.setting.batch for layout in self.layouts)
-
-    @property
     def adds_batching(self) -> bool:
         return any(map(self._added_batching, self.stages))
 
@@ -75,7 +85,17 @@ class Proposal:
 
     @property
     def complexity(self) -> tuple[int, int, int]:
-        return len(self.stages), self.batch, sum(layout.workers for layout in self.layouts)
+        batch = max(layout.setting.batch for layout in self.layouts)
+        return len(self.stages), batch, sum(layout.workers for layout in self.layouts)
+
+    def filling(self, load: Workload) -> Workload:
+        """Enough of `load` to keep it busy. Each request for a light stage would only queue."""
+        if not isinstance(load, Requests):
+            return load
+        period = max(stage.period for stage in self.stages)
+        heavy = [stage for stage in self.stages if stage.period >= _LIGHT * period]
+        batch = max(stage.gathers(period) for stage in self.stages)
+        return replace(load, batch=batch, workers=sum(len(s.layout.devices) for s in heavy))
 
     def keys(self) -> Keys:
         """All that is written, and what has been chosen where nothing is."""

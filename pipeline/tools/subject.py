@@ -3,7 +3,7 @@
 import logging
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -66,9 +66,6 @@ class Subject(NamedTuple):
     units: Sequence[Unit]
     load: Workload
     results: int = 1  # of one run: a request's, or a token for each sequence of a group
-
-    def workload(self, batch: int) -> Workload:
-        return replace(self.load, batch=batch) if isinstance(self.load, Requests) else self.load
 
 
 def read_subject(config: Config, workers: int, goal: Goal) -> Subject:

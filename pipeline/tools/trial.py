@@ -16,7 +16,7 @@ from stageline.pipeline.partition.prediction import Goal
 from stageline.pipeline.pipeline import Pipeline
 from stageline.pipeline.tools.candidates import Shortlist
 from stageline.pipeline.tools.proposal import Keys, Proposal
-from stageline.pipeline.tools.subject import Subject
+from stageline.pipeline.tools.workload import Workload
 
 _SECONDS = 0.4  # for each layout in a round
 _MIN_ROUNDS, _MAX_ROUNDS, _MAX_SECONDS = 3, 12, 22
@@ -55,8 +55,8 @@ class Candidate:
 class Trial:
     """A comparison of layouts as running pipelines."""
 
-    def __init__(self, subject: Subject, goal: Goal) -> None:
-        self._subject, self._goal = subject, goal
+    def __init__(self, load: Workload, goal: Goal) -> None:
+        self._load, self._goal = load, goal
 
     def rank(self, shortlist: Shortlist) -> list[Candidate]:
         """The winner comes first. If a batched favourite is refused, unbatched ones step in."""
@@ -107,7 +107,7 @@ class Trial:
                     return
 
     def _time(self, pipeline: Pipeline, proposal: Proposal) -> float:
-        workload = self._subject.workload(proposal.batch)
+        workload = proposal.filling(self._load)
         if self._goal == "latency":
             return statistics.median(workload.latencies(pipeline, _SECONDS))
         return 1 / workload.run_full(pipeline, _SECONDS).rate

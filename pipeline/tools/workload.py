@@ -34,6 +34,7 @@ class Requests:
     request: Mapping[str, Array]
     batch: int = 1  # how many of them the pipeline joins
     others: Sequence[Mapping[str, Array]] = ()  # that take turns with it in a full pipeline
+    workers: int = 0  # that it has to keep busy, if not all
 
     unit: ClassVar = "requests"
 
@@ -51,7 +52,8 @@ class Requests:
         pipeline.infer(self.request)
 
     def run_full(self, pipeline: Calls, seconds: float) -> Measured:
-        return Measured(throughput(pipeline, self.request, seconds, self.batch, self.others), {})
+        rate = throughput(pipeline, self.request, seconds, self.batch, self.others, self.workers)
+        return Measured(rate, {})
 
     def latencies(self, pipeline: Calls, seconds: float) -> list[float]:
         return latencies(pipeline, self.request, seconds)
