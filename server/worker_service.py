@@ -75,8 +75,9 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
     def _host(self, messages: Iterator[pb.ToStage], context: Context, held: ExitStack) -> Replies:
         load = next(messages, pb.ToStage()).load
         stage, agent = LoadRequest.model_validate_json(load.stage), self._agent(load.key)
-        if stage.part.has_python and not self._allow_python:
-            raise ConfigError("its worker runs Python only if it is started with --allow-python")
+        if stage.is_code and not self._allow_python:
+            code = "Python, operator libraries or a provider's options"
+            raise ConfigError(f"its worker takes {code} only if it is started with --allow-python")
         upload = held.enter_context(self._store.receiving(stage.files))
         yield pb.Progress(missing=upload.missing)
         while any(upload.missing.values()):

@@ -76,7 +76,8 @@ class PartRecord(Record):
     params: str = "{}"
 
     @property
-    def has_python(self) -> bool:
+    def has_code(self) -> bool:
+        """Whether it brings Python or a library along."""
         return bool(self.function or self.ops)
 
     def within(self, folder: Path) -> Part:
@@ -108,7 +109,7 @@ def pack(part: Part) -> StageArtifact:
     def add(main: str) -> str:
         path = Path(main)
         folder = folders.setdefault(path.parent, str(len(folders)))
-        own = with_imports(path) if path.suffix == ".py" else part.files
+        own = part.files if main == part.path and not part.function else with_imports(path)
         files.update({f"{folder}/{each.relative_to(path.parent)}": each for each in sorted(own)})
         return f"{folder}/{path.name}"
 

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
+from importlib.util import find_spec
 from itertools import groupby, product
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -88,6 +89,24 @@ def _function(value: object, info: ValidationInfo) -> Function:
     return Function(_path(file, info), name.strip())
 
 
+def named(value: object) -> object:
+    return {"name": value} if isinstance(value, str) else value
+
+
+def _option(value: object) -> object:
+    """Providers agree on 0 and 1, but not on how to spell a bool."""
+    return {"true": "1", "false": "0"}.get(str(value).lower(), value)
+
+
+def _operators(value: object, info: ValidationInfo) -> Path:
+    if str(value).replace("_", "-") != "onnxruntime-extensions":
+        return _path(value, info)
+    package = find_spec("onnxruntime_extensions")
+    if not (package and package.origin):
+        raise ValueError("this is absent; install it with `pip install onnxruntime-extensions`")
+    return next(Path(package.origin).parent.glob("_extensions_pydll*.so"))
+
+
 def _stage_name(name: str) -> str:
     if "." in name:
         raise ValueError(f"{name!r} has a dot, which is kept for `stage.output`; leave it out")
@@ -147,6 +166,15 @@ class BatchingConfig(Section):
     """Inputs that may be padded at their ends, and with what. Unequal lengths then join."""
 
 
+class ProviderConfig(Section):
+    """An execution provider of ONNX Runtime."""
+
+    name: Name
+    """Such as QNNExecutionProvider, TensorrtExecutionProvider or CUDAExecutionProvider."""
+    options: dict[Name, Annotated[str, BeforeValidator(_option)]] = {}
+    """As that provider documents them."""
+
+
 class StageConfig(Section):
     """One stage."""
 
@@ -154,6 +182,8 @@ class StageConfig(Section):
     """Shown in metrics and errors, and used in STAGE.OUTPUT. Default: stage0, stage1, ..."""
     device: Choices = Field(default=[CPU])
     """Where the stage runs. Of a list, the first that is present."""
+    provider: Annotated[ProviderConfig, BeforeValidator(named)] | None = None
+    """Run it through this execution provider of ONNX Runtime, in place of a `device`."""
     until: Annotated[list[Name], BeforeValidator(listed), Field(min_length=1)] = []
     """The tensors or nodes with which the stage ends. Left out: measured."""
     capture: bool = True
@@ -161,7 +191,7 @@ class StageConfig(Section):
     precision: Annotated[Precision, BeforeValidator(lambda v: str(v).lower())] = "fp32"
     """bf16 is for cpu, fp16 for GPUs and tf32 for cuda."""
     strict: bool = False
-    """Refuse a node that the GPU cannot run, instead of running it on the CPU."""
+    """Refuse a node that the GPU or provider cannot run, instead of running it on the CPU."""
     cores: Annotated[tuple[int, ...], PlainValidator(values.parse_cores)] | None = None
     """Core numbers, such as 2-3. A lone number is that core, and not a count."""
     threads: Count | None = None
@@ -209,9 +239,13 @@ class StageConfig(Section):
             raise refuse("`replicas` lists the devices already; remove this", "device")
         if self.python and any(device != CPU for device in [*self.device, *spread]):
             raise refuse("a `python` stage runs on cpu; remove the other devices", "device")
+        if self.provider and (self.python or {*self.device, *spread} != {CPU}):
+            problem = "runs a model, and finds its own device; remove `device` or `python`"
+            raise refuse(problem, "provider")
         if self.python and self.precision != "fp32":
             raise refuse("a `python` stage chooses its own types; remove this", "precision")
-        if not any(self.precision in each.backend.precisions for each in spread or self.device):
+        able = (self.precision in each.backend.precisions for each in spread or self.device)
+        if not (self.provider or any(able)):
             kinds = (kind for kind, each in BACKENDS.items() if self.precision in each.precisions)
             raise refuse(f"{self.precision} needs {values.either(kinds)}; remove this", "precision")
         return self
@@ -361,8 +395,8 @@ class Config(Section):
     """The stages in order, in place of `devices`."""
     outputs: dict[Name, Name] = {}
     """The results by name, each as STAGE.OUTPUT. Default: the last stage's."""
-    ops: Annotated[list[File], BeforeValidator(listed)] = []
-    """Python files that define operators."""
+    ops: Annotated[list[Annotated[Path, PlainValidator(_operators)]], BeforeValidator(listed)] = []
+    """Python files or ONNX Runtime libraries that define operators, or onnxruntime-extensions."""
     weights: File | None = None
     """A safetensors file whose tensors replace the model's weights, by name."""
     workers: WorkersConfig | None = None
@@ -520,6 +554,7 @@ class Config(Section):
 _HOMES: dict[str, type[Section]] = {
     "at the top level": Config,
     "in an entry of `stages`": StageConfig,
+    "under a stage's `provider`": ProviderConfig,
     "under `queue`": QueueConfig,
     "under `batching`": BatchingConfig,
     "under `state`": StateConfig,

@@ -61,6 +61,8 @@ class _Generator(GenerateJsonSchema):
 
     def function_before_schema(self, schema: Any) -> JsonSchemaValue:
         inner = self.generate_inner(schema["schema"])
+        if schema["function"]["function"] is config.named:
+            return {"anyOf": [_text("QNNExecutionProvider"), inner]}
         is_listed = schema["function"]["function"] is config.listed
         return _or_list(inner["items"]) if is_listed else inner
 

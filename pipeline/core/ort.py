@@ -6,7 +6,7 @@ import re
 import statistics
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +17,8 @@ import onnxruntime as onnxruntime  # other modules take it from here
 OrtSession = Any
 
 VERSION: str = onnxruntime.__version__
+
+stage_libraries: Sequence[str] = ()  # in a process that has loaded a stage: those of its operators
 
 _PROFILE_RUNS, _PROFILE_SECONDS = 9, 0.5
 _MAX_MESSAGE = 4000
@@ -29,11 +31,14 @@ def open_session(
     threads: int = 1,
     optimize: bool = True,
     entries: Mapping[str, str] | None = None,
+    libraries: Iterable[str] = (),
+    attach: Callable[[Any], Sequence[object] | None] = lambda _: ["CPUExecutionProvider"],
     **settings: object,
 ) -> OrtSession:
     """A plain session. One that serves requests is opened with `open_guarded` instead.
 
     `entries` go into its configuration, and `settings` are attributes of its `SessionOptions`.
+    `attach` returns its providers, or adds a plug-in to those options.
     """
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
@@ -45,9 +50,11 @@ def open_session(
     # Threads spin between the kernels of one run, and sleep as soon as it ends.
     for key, entry in {"session.force_spinning_stop": "1", **(entries or {})}.items():
         options.add_session_config_entry(key, entry)
+    for library in {*libraries, *stage_libraries}:
+        options.register_custom_ops_library(library)
     # With its fallback on, a failure is printed to stdout and tried again.
     return onnxruntime.InferenceSession(
-        model, options, providers=["CPUExecutionProvider"], enable_fallback=False
+        model, options, providers=attach(options), enable_fallback=False
     )
 
 

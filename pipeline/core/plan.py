@@ -3,6 +3,7 @@
 import io
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -117,12 +118,23 @@ CPU = Device("cpu")  # this machine's processor
 
 @dataclass(frozen=True)
 class UserOperator:
-    """What is known of an operator from `ops` without running the file that defines it."""
+    """What is known of an operator from `ops` without running the file that defines it.
+
+    A library for ONNX Runtime does not list its operators, so it is one entry with no name.
+    """
 
     path: str
     domain: str
     name: str
     returns: DType | None  # None: the type of its first input
+
+    @property
+    def is_library(self) -> bool:
+        return not self.name
+
+
+def libraries_of(ops: Iterable[UserOperator]) -> list[str]:
+    return [each.path for each in ops if each.is_library]
 
 
 @dataclass(frozen=True)
@@ -151,6 +163,14 @@ class Part:
 
 
 @dataclass(frozen=True)
+class Provider:
+    """One of ONNX Runtime's execution providers, with the options that the user gave it."""
+
+    name: str
+    options: tuple[tuple[str, str], ...] = ()
+
+
+@dataclass(frozen=True)
 class Placement:
     """The device, cores and settings with which one worker runs a part."""
 
@@ -160,6 +180,12 @@ class Placement:
     capture: bool = True
     precision: Precision = "fp32"
     strict: bool = False
+    provider: Provider | None = None  # its worker is on a CPU, and drives that one's device
+
+    @property
+    def has_driver(self) -> bool:
+        """Whether it holds a device of its own, which prepares for each shape anew."""
+        return self.device.backend.is_gpu or self.provider is not None
 
 
 @dataclass(frozen=True)
@@ -184,7 +210,8 @@ class StagePlan:
 
     def __str__(self) -> str:
         where = f" at {self.site}" if self.site else ""
-        return f"stage {self.name!r} ({', '.join(self.devices)}{where})"
+        on = [provider.name] if (provider := self.replicas[0].provider) else self.devices
+        return f"stage {self.name!r} ({', '.join(on)}{where})"
 
 
 @dataclass(frozen=True)

@@ -41,4 +41,6 @@ def save_part(graph: Graph, model: ir.Model, path: Path) -> Part:
 
 
 def used_operators(graph: Graph, nodes: Iterable[ir.Node]) -> tuple[UserOperator, ...]:
-    return tuple(dict.fromkeys(filter(None, (find_operator(node, graph.ops) for node in nodes))))
+    """Any library may define any node, so they all count."""
+    found = filter(None, (find_operator(node, graph.ops) for node in nodes))
+    return (*(each for each in graph.ops if each.is_library), *dict.fromkeys(found))

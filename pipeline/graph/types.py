@@ -11,7 +11,7 @@ from contextlib import suppress
 from stageline.common.arrays import CODES, DTYPES
 from stageline.common.errors import ConfigError
 from stageline.pipeline.core.ort import explain, open_session
-from stageline.pipeline.core.plan import TensorSpec, UserOperator
+from stageline.pipeline.core.plan import TensorSpec, UserOperator, libraries_of
 from stageline.pipeline.graph.extract import extract
 from stageline.pipeline.graph.graph import (
     Graph,
@@ -94,7 +94,7 @@ def infer_part(
         model.graph.outputs.append(rank)
     skeleton = ir.to_proto(model).SerializeToString()
     try:
-        session = open_session(skeleton, optimize=False)
+        session = open_session(skeleton, optimize=False, libraries=libraries_of(graph.ops))
     except Exception as error:  # ONNX Runtime's errors share no narrower base
         unknown = "not a registered function" in str(error)
         remedy = "define it in a file under `ops`" if unknown else "export it for an older opset"

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, TypeVar
 from stageline.common.arrays import Array
 from stageline.pipeline.config.keys import Config
 from stageline.pipeline.core.cache import cached
+from stageline.pipeline.core.fingerprint import SourceFile
 from stageline.pipeline.core.memo import remember
-from stageline.pipeline.core.plan import Part, TensorSpec, UserOperator
+from stageline.pipeline.core.plan import Part, TensorSpec, UserOperator, libraries_of
 from stageline.pipeline.core.state import Decoder
 from stageline.pipeline.graph.datafile import model_files
 from stageline.pipeline.planner.placing import Placed
@@ -43,9 +44,8 @@ class LazyModel:
 
     def remember(self, key: object, make: Callable[[], Value], folder: Path | None = None) -> Value:
         """`key` has to hold all that the answer depends on, but for the model."""
-        return remember(
-            (key, self._path.name, self._ops, self._settable), make, self._files, folder
-        )
+        files = [*self._files, *(SourceFile(Path(each)) for each in libraries_of(self._ops))]
+        return remember((key, self._path.name, self._ops, self._settable), make, files, folder)
 
     def decoder(self) -> Decoder:
         def find() -> Decoder:

@@ -19,9 +19,11 @@ from stageline.pipeline.core.plan import (
     Host,
     Placement,
     Plan,
+    Provider,
     Site,
     StagePlan,
 )
+from stageline.pipeline.core.providers import find_plug_in
 from stageline.pipeline.planner.devices import Machines
 from stageline.pipeline.stages import cpu
 from stageline.pipeline.stages.stage import DeviceInfo
@@ -158,7 +160,10 @@ def _share_cores(machines: Machines, line: Sequence[Claim]) -> list[list[Share]]
 def _placed(machines: Machines, claim: Claim, shares: Sequence[Share]) -> Placed:
     stage, devices = claim
     replicas = [_placement(stage, *each) for each in zip(devices, shares, strict=True)]
-    return Placed(stage, replicas, list(map(machines.info, devices)))
+    infos = list(map(machines.info, devices))
+    if provider := replicas[0].provider:  # its measurements are not the CPU's
+        infos = [each._replace(name=f"{provider} on {each.name}") for each in infos]
+    return Placed(stage, replicas, infos)
 
 
 def present_gpus(config: Config) -> list[list[Placement]]:
@@ -211,17 +216,22 @@ def _share(machines: Machines, site: Site | None, demands: Sequence[Demand]) -> 
 
 def _placement(stage: StageConfig, device: Device, share: Share) -> Placement:
     """A lower precision is a permission, which one of several possible devices may not take up."""
-    if (precision := stage.precision) not in device.backend.precisions:
+    precision, keys = stage.precision, stage.provider
+    provider = Provider(keys.name, tuple(keys.options.items())) if keys else None
+    if not provider and precision not in device.backend.precisions:
         log.info("stage %r runs in fp32, since %s has no %s", stage.name, device, precision)
         precision = "fp32"
-    if precision == "bf16" and not device.site:  # another machine says so when it loads the stage
-        try:
+    try:  # another machine says so when it loads the stage
+        if provider and not device.site:
+            find_plug_in(provider)
+        elif precision == "bf16" and not device.site:
             cpu.check_bf16()
-        except ConfigError as error:
-            raise ConfigError(f"stage {stage.name!r}: {error}") from error
-    return Placement(device, share.cores, share.threads, stage.capture, precision, stage.strict)
+    except ConfigError as error:
+        raise ConfigError(f"stage {stage.name!r}: {error}") from error
+    settings = stage.capture, precision, stage.strict, provider
+    return Placement(device, share.cores, share.threads, *settings)
 
 
 def _needs_cores(stage: StageConfig, device: Device) -> bool:
-    """A function is light as a rule, and would only take cores away from the model."""
-    return device.backend.needs_cores and bool(stage.cores or not stage.python)
+    """A function or a provider is light as a rule, and would only take cores from the others."""
+    return device.backend.needs_cores and bool(stage.cores or not (stage.python or stage.provider))

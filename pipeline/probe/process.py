@@ -76,8 +76,9 @@ class ProbeProcess:
                 raise for_the_caller(error) from error
         # A GPU's driver and a function's modules stay in the process that loaded them, so another
         # of either gets a fresh one. Stages that only need ONNX Runtime can run in any.
-        if part.function or placement.device.backend.is_gpu:
-            setup = (part.path, part.function) if part.function else placement.device
+        if part.function or placement.has_driver:
+            driver = placement.device, placement.provider
+            setup = (part.path, part.function) if part.function else driver
             if self._set_up_for not in (None, setup):
                 self._end()
             self._set_up_for = setup

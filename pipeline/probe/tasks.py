@@ -70,8 +70,8 @@ def size_part(
     part: Part, placement: Placement, feeds: Mapping[str, Array]
 ) -> tuple[Arrays, list[tuple[str, float]]]:
     """The outputs, and the bytes that each node writes."""
-    kernels = profile_kernels(part.path, feeds, optimize=False)
     with closing(_load(part, placement)) as stage:
+        kernels = profile_kernels(part.path, feeds, optimize=False)
         return _run_once(stage, part, feeds)[0], [(k.name, k.output_bytes) for k in kernels]
 
 

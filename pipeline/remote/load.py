@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from stageline.pipeline.bundle.artifact import Digest, PartRecord, Record, Relative, StageArtifact
 from stageline.pipeline.config.keys import MAX_STAGES, MAX_WORKERS
 from stageline.pipeline.core.backends import BACKENDS, Precision
-from stageline.pipeline.core.plan import Device, Placement
+from stageline.pipeline.core.plan import Device, Placement, Provider
 from stageline.pipeline.core.topology import Topology
 from stageline.pipeline.worker.protocol import MAX_SLOTS
 
@@ -45,6 +45,7 @@ class LoadRequest(Record):
     capture: bool
     precision: Precision
     strict: bool
+    provider: Provider | None
 
     @classmethod
     def of(cls, artifact: StageArtifact, placement: Placement) -> Self:
@@ -55,9 +56,14 @@ class LoadRequest(Record):
         )
 
     @property
+    def is_code(self) -> bool:
+        """A provider's options count too, as they can name a library to load or a file to write."""
+        return self.part.has_code or bool(self.provider and self.provider.options)
+
+    @property
     def placement(self) -> Placement:
         settings = {key: getattr(self, key) for key in _SETTINGS}
         return Placement(Device(self.kind, self.index), **settings)
 
 
-_SETTINGS = "cores", "threads", "capture", "precision", "strict"
+_SETTINGS = "cores", "threads", "capture", "precision", "strict", "provider"

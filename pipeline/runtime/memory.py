@@ -21,7 +21,7 @@ def fits_beside(plan: Plan, pids: Iterable[int]) -> bool:
 
 def may_be_exclusive(stage: StagePlan) -> bool:
     """Whether only an attempt can tell. Users' code may hold a port, and a GPU may have filled."""
-    on_gpu = any(replica.device.backend.is_gpu for replica in stage.replicas)
+    on_gpu = any(replica.has_driver for replica in stage.replicas)
     return bool(on_gpu or stage.site or stage.part.function or stage.part.ops)
 
 

@@ -46,8 +46,7 @@ def with_padding(
             raise harmed.get(names.index(name)) or _refusal(f"{name!r} has no length that can vary")
     if len(proved) > 1:
         proved = [_Proof(subject, replace(rules, lengths=lengths), tolerance).rules()]
-    on_gpu = any(each.device.backend.is_gpu for each in subject.plan.placements)
-    return replace(proved[0], rounds=on_gpu)
+    return replace(proved[0], rounds=any(each.has_driver for each in subject.plan.placements))
 
 
 class _Proof:

@@ -42,6 +42,12 @@ class Replica:
         self.worker.try_out(inputs)
         return self.worker
 
+    def describe(self) -> WorkerHandle:
+        """Likewise."""
+        assert self.worker
+        self.worker.try_out([], Task.DESCRIBE)
+        return self.worker
+
     def batch_by(self, rules: Batching) -> WorkerHandle:
         """Likewise."""
         assert self.worker

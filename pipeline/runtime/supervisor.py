@@ -117,16 +117,23 @@ class Supervisor:
             if report.error:
                 raise report.exception(replica.plan)
             replica.ready = Ready.read(report)
-        for replica, *others in self.stages:
-            own = (each.ready for each in (replica, *others) if each.ready)
-            if (ready := max(own, key=lambda each: each.cpu_nodes)).cpu_nodes:
-                log.warning(_ON_CPU, replica.plan, ready.cpu_nodes, ready.why_cpu)
         self._warm_up.run(self._router.plan, self.stages)
+        self._warn_of_cpu_nodes()
         self._services.dispatcher.call(partial(self._router.batch_by, self._warm_up.batching))
         for replica in self._replicas:
             if problem := self._brief(replica):
                 raise problem.exception(replica.plan)
             replica.attach()
+
+    def _warn_of_cpu_nodes(self) -> None:
+        for replica in (each for each in self._replicas if each.plan.replicas[0].provider):
+            if (report := replica.describe().next_report(self._services.config.load_timeout)).error:
+                raise report.exception(replica.plan)
+            replica.ready = Ready.read(report)
+        for replica, *others in self.stages:
+            own = (each.ready for each in (replica, *others) if each.ready)
+            if (ready := max(own, key=lambda each: each.cpu_nodes)).cpu_nodes:
+                log.warning(_ON_CPU, replica.plan, ready.cpu_nodes, ready.why_cpu)
 
     def _keep(self, replica: Replica) -> None:
         """One replica's thread: have its worker serve, and start another whenever that is gone."""

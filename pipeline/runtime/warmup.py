@@ -89,7 +89,7 @@ class WarmUp:
             return self._infer(plan, stages, {}, [step.encode(), NOTHING])[LOGITS]
 
         rounding = max(decoder.rounding, widened(TOLERANCE, plan.placements))
-        on_gpu = any(each.device.backend.is_gpu for each in plan.placements)
+        on_gpu = any(each.has_driver for each in plan.placements)
         wanted = Shaping(settings.context(decoder), bucket=_BUCKET if on_gpu else 1)
         try:
             return prove(replace(decoder, rounding=rounding), wanted, settings.max_sequences, run)

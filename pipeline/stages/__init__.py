@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import cast
 
 from stageline.common.errors import ConfigError
-from stageline.pipeline.core import cache
+from stageline.pipeline.core import cache, ort
 from stageline.pipeline.core.backends import BACKENDS
-from stageline.pipeline.core.plan import Part, Placement
+from stageline.pipeline.core.plan import Part, Placement, libraries_of
 from stageline.pipeline.stages.stage import BackendModule, Found, Stage
 
 
@@ -17,6 +17,7 @@ def load_stage(part: Part, placement: Placement) -> Stage:
     if placement.cores:  # before any thread starts, so that all inherit it
         os.sched_setaffinity(0, placement.cores)
     cache.bundled = Path(part.cache) if part.cache else None
+    ort.stage_libraries = libraries_of(part.ops)
     if not part.holding:
         return load_part(part, placement)
     from stageline.pipeline.stages.decoder import DecoderStage
@@ -31,6 +32,10 @@ def load_part(part: Part, placement: Placement) -> Stage:
         from stageline.pipeline.stages.python import PythonStage
 
         return PythonStage(part)
+    if placement.provider:
+        from stageline.pipeline.stages.provider import ProviderStage
+
+        return ProviderStage(part, placement)
     return import_backend(placement.device.kind).load(part, placement)
 
 

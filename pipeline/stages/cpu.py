@@ -56,7 +56,7 @@ def check_bf16() -> None:
 def load(part: Part, placement: Placement) -> Stage:
     if placement.precision == "bf16":
         check_bf16()
-    if part.ops or placement.precision == "bf16":
+    if not all(each.is_library for each in part.ops) or placement.precision == "bf16":
         from stageline.pipeline.stages.segments import SegmentedStage  # it brings ONNX in
 
         return SegmentedStage(part, placement, driver=None)

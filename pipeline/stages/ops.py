@@ -7,6 +7,7 @@ import numpy as np
 
 from stageline.common.arrays import CODES, Array
 from stageline.common.errors import ConfigError
+from stageline.pipeline.core.ort import explain, onnxruntime
 from stageline.pipeline.core.plan import UserOperator
 from stageline.pipeline.graph.graph import label, reads, writes
 from stageline.pipeline.kernels.builder import Builder
@@ -20,7 +21,8 @@ from stageline.pipeline.stages.userfile import import_file, user_code
 
 def list_operators(paths: Sequence[str]) -> tuple[UserOperator, ...]:
     found: dict[tuple[str, str], tuple[Elementwise, UserOperator]] = {}
-    for path in paths:
+    libraries = [_library(path) for path in paths if not path.endswith(".py")]
+    for path in (each for each in paths if each.endswith(".py")):
         if not (definitions := defined_in(vars(import_file(path)))):
             raise ConfigError(f"{path} defines no operator; decorate a function with @elementwise")
         for each in definitions:
@@ -30,7 +32,16 @@ def list_operators(paths: Sequence[str]) -> tuple[UserOperator, ...]:
             first, where = found.setdefault((each.domain, each.name), own)
             if first.function.__code__ != each.function.__code__ or first.kernel != each.kernel:
                 raise ConfigError(f"{each.name} is defined twice, in {where.path} and in {path}")
-    return tuple(operator for _, operator in found.values())
+    return (*libraries, *(operator for _, operator in found.values()))
+
+
+def _library(path: str) -> UserOperator:
+    try:
+        onnxruntime.SessionOptions().register_custom_ops_library(path)
+    except Exception as error:  # ONNX Runtime's errors share no narrower base
+        problem = f"{path} is neither a .py file nor a library of operators: {explain(error)}"
+        raise ConfigError(problem) from error
+    return UserOperator(path, "", "", None)
 
 
 def definition_for(context: NodeContext, operator: UserOperator) -> Elementwise:

@@ -89,7 +89,7 @@ class Stage(Runnable, Protocol):
 
     device_name: str
     replay: str
-    on_cpu: Sequence[str]  # for each node that its GPU cannot run, the reason
+    on_cpu: Sequence[str]  # for each node that its GPU or provider cannot run, the reason
 
 
 class BackendModule(Protocol):

@@ -130,7 +130,7 @@ def _gathered(plan: Plan, folder: Path) -> Plan:
 
     def gather(i: int, stage: StagePlan) -> StagePlan:
         artifact = pack(stage.part)
-        if not artifact.record.has_python:
+        if not artifact.record.has_code:
             return replace(stage, replicas=[any_cpu()])
         for name, path in artifact.files.items():
             (copy := folder / str(i) / name).parent.mkdir(parents=True, exist_ok=True)

@@ -23,7 +23,7 @@ from stageline.pipeline.worker.worker import Worker, failure
 
 
 def _work(init: WorkerInit, fds: Descriptors, reports: Reporter) -> None:
-    if init.part.function:
+    if init.part.function or init.placement.provider:
         logging.basicConfig(format="%(message)s", handlers=[reports], level="INFO", force=True)
     started = time.monotonic()
     try:

@@ -52,7 +52,7 @@ class WorkerProcess(WorkerHandle):
             self._resources = ours.pop_all()
 
     def try_out(self, inputs: Sequence[Array], task: Task = Task.RUN) -> None:
-        tensors = dict(zip(self._node.reads, inputs, strict=task != Task.BATCH))
+        tensors = dict(zip(self._node.reads, inputs, strict=task < Task.BATCH))
         self._own.write(list(tensors), list(tensors.values()), keep=())
         self._trying = True
         self._machine.ask(self._init, task)

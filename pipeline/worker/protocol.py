@@ -23,6 +23,7 @@ from typing import Literal, NamedTuple, Self, get_args
 from stageline.common.errors import ConfigError, Unavailable
 from stageline.pipeline.core.plan import Part, Placement
 from stageline.pipeline.core.topology import Topology
+from stageline.pipeline.stages.fallback import summarize
 from stageline.pipeline.stages.stage import MODES, Mode, Stage
 
 MAX_SLOTS = 256  # each takes one of the 1,024 descriptors that a process usually has
@@ -43,6 +44,7 @@ class Task(IntEnum):
     EXIT = 2
     ALONE = 3  # run, but in no stage's batch: a worker has died with this request at hand
     BATCH = 4  # from now on, join requests by the rules that stand in place of the first input
+    DESCRIBE = 5  # say `Ready` again: a provider may know its nodes only once it has had shapes
 
 
 Failure = Literal[
@@ -181,7 +183,7 @@ class Ready(NamedTuple):
 
     @classmethod
     def of(cls, stage: Stage) -> Self:
-        why_cpu = "; ".join(stage.on_cpu[:3]) + "; and more" * (len(stage.on_cpu) > 3)
+        why_cpu = summarize(stage.on_cpu)
         return cls(stage.device_name, stage.replay, len(stage.on_cpu), why_cpu, os.getpid())
 
     @classmethod

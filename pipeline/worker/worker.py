@@ -18,6 +18,7 @@ from stageline.pipeline.worker.protocol import (
     PASSED,
     Descriptors,
     Failure,
+    Ready,
     Report,
     Task,
     Ticket,
@@ -94,6 +95,8 @@ class Worker:
             if task == Task.TIME:
                 kernels = json.dumps(self._stage.time_nodes(outputs.inputs()))
                 return Report(serial, "done", started, detail=kernels, slot=slot)
+            if task == Task.DESCRIBE:
+                return Report(serial, "done", detail=json.dumps(Ready.of(self._stage)))
             if outputs.slot.withdrawn:
                 return Report(serial, "done", started, slot=slot)
             mode, copy, held = self._stage.run(ahead or outputs.inputs(), outputs, upcoming)

@@ -10,7 +10,8 @@ from stageline.pipeline.core.ort import OrtSession, onnxruntime, open_session
 from stageline.pipeline.graph.guards.hazards import FUSES_INTO_HAZARD, RULES
 
 _MAX_REMEMBERED = 32 << 20  # a stage's file is far smaller, as its weights lie beside it
-_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+IN_ORDER = onnxruntime.ExecutionOrder.PRIORITY_BASED  # equal priorities run as they are listed
 _SAVING = {
     "session.optimized_model_external_initializers_file_name": "optimized.data",
     "session.disable_prepacking": "1",  # the session never runs
@@ -39,11 +40,10 @@ def open_guarded(
 
 
 def _open_in_order(guarded: bytes, source: str | bytes, **settings: Any) -> OrtSession:
-    order = onnxruntime.ExecutionOrder.PRIORITY_BASED  # equal priorities run as they are listed
     entries = {}
     if isinstance(source, str):
-        entries[_WEIGHTS_FOLDER] = str(Path(source).absolute().parent)
-    return open_session(guarded, entries=entries, execution_order=order, **settings)
+        entries[WEIGHTS_FOLDER] = str(Path(source).absolute().parent)
+    return open_session(guarded, entries=entries, execution_order=IN_ORDER, **settings)
 
 
 def _save_optimized(model: str | bytes, path: str, threads: int) -> None:
