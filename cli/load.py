@@ -48,7 +48,8 @@ class LoadFlags(NamedTuple):
             return Sequences(request, sequences=count)
         if not config:
             return Requests(request, _SERVER_BATCH)
-        return Requests(request, config.batching.max_size if config.batching else 1)
+        batchings = filter(None, [config.batching, *config.stage_batching.values()])
+        return Requests(request, max((each.max_size for each in batchings), default=1))
 
     def _lengths(self, context: int) -> tuple[int, int]:
         """What was not given is cut to the context."""

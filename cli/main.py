@@ -370,7 +370,7 @@ def worker(
         str, typer.Option(metavar="SIZE", help="How much is kept of the stages that are uploaded.")
     ] = "20GiB",
     allow_python: Annotated[
-        bool, typer.Option("--allow-python", help="Run uploaded Python stages and operators.")
+        bool, typer.Option("--allow-python", help="Take uploaded code, and providers' options.")
     ] = False,
     log_json: LogJson = False,
 ) -> None:

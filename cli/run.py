@@ -66,7 +66,8 @@ def _prepare_outputs(target: Endpoint, inputs: Sequence[Path], folder: Path) -> 
 
 def _answers(pipeline: Calls, paths: Sequence[Path]) -> Iterator[tuple[Path, Answer]]:
     """With `state`, the files are the requests of one sequence."""
-    names = [spec["name"] for spec in pipeline.describe()["inputs"]]
+    inputs = pipeline.describe()["inputs"]
+    names = [spec["name"] for spec in [s for s in inputs if not s.get("optional")] or inputs]
     sent: list[Path] = []
     unreadable: list[tuple[Path, Answer]] = []
 

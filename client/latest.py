@@ -1,5 +1,6 @@
 """`stream(latest=True)`, over the StreamLatest RPC."""
 
+import sys
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -19,7 +20,8 @@ from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.layouts import read_answer
 from stageline.proto.writer import MessageWriter
 
-_ON_THE_WAY = 4  # items that may have left and not yet arrived
+# Items that may have left and not yet arrived. Large ones would only wait for each other.
+_ON_THE_WAY, _LARGE = 4, 1 << 20
 
 
 class _Newest(NamedTuple):
@@ -39,11 +41,13 @@ class RemoteLatestStream(Stream[Inputs, Answer]):
     def __init__(
         self, servers: Servers, source: Iterable[Inputs], max_in_flight: int | None, wanted: Wanted
     ) -> None:
-        super().__init__(source, 1 if max_in_flight is None else max_in_flight)
-        self._servers, self._wanted, self._max_in_flight = servers, wanted, max_in_flight
+        super().__init__(source, sys.maxsize if max_in_flight is None else max_in_flight)
+        self._servers, self._wanted = servers, wanted
         self._newest: deque[_Newest] = deque(maxlen=1)
         self._on_the_way: deque[int] = deque()
-        self._errors: deque[_Newest] = deque()
+        # Until it or a later one is answered: each item that was sent, and what is wrong with it.
+        self._unanswered: deque[tuple[int, InputError | None]] = deque()
+        self._answered = 0
         self._sending, self._ending = Wait(), Wait()
         self._has_read_all = self._has_received_all = False
         self._call: Any = None
@@ -70,9 +74,7 @@ class RemoteLatestStream(Stream[Inputs, Answer]):
         return True
 
     def _submit(self, item: Inputs) -> None:
-        rest = pb.LatestRequest(
-            outputs=self._wanted, index=self._taken, max_in_flight=self._max_in_flight
-        )
+        rest = pb.LatestRequest(outputs=self._wanted, index=self._taken)
         try:
             writer, limit = MessageWriter.of(rest, "inputs", as_arrays(item).items()), self._limits
             if writer.size > limit.max_message:  # the server would end the whole stream
@@ -92,12 +94,14 @@ class RemoteLatestStream(Stream[Inputs, Answer]):
             has_read_all = self._has_read_all  # first: if so, `_newest` gets no more
             if not self._newest:
                 return has_read_all
-            return len(self._on_the_way) < _ON_THE_WAY and not self._owed
+            most = 1 if len(self._newest[0].message) > _LARGE else _ON_THE_WAY
+            in_flight = len(self._unanswered) + self._answered - self._done
+            return len(self._on_the_way) < most and in_flight < self._window and not self._owed
 
         while self._sending.until(may_go_on) and self._newest:
             newest = self._newest.pop()
             self._on_the_way.append(newest.number)
-            self._errors += [newest] * bool(newest.error)
+            self._unanswered.append((newest.number, newest.error))
             yield newest.message
 
     def _receive(self) -> None:
@@ -117,9 +121,10 @@ class RemoteLatestStream(Stream[Inputs, Answer]):
 
     def _answer_in(self, response: pb.LatestResponse) -> Answer:
         answer = read_answer(response)
-        while self._errors and self._errors[0].number <= response.index:
-            if (own := self._errors.popleft()).number == response.index:
-                answer = own.error or answer
+        self._answered += 1
+        while self._unanswered[0][0] < response.index:
+            self._unanswered.popleft()
+        answer = self._unanswered.popleft()[1] or answer
         answer.index = response.index
         return answer
 

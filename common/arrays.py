@@ -70,14 +70,16 @@ def named_type(name: str) -> DType:
 def as_array(name: str, value: ArrayLike, role: str = "input") -> Array:
     """A caller's value as an array of one of `WIRE_DTYPES`. It may share the caller's memory."""
     try:
-        # PyTorch does not let NumPy read a tensor that is part of a gradient's graph.
-        array = np.asarray(value.detach() if hasattr(value, "detach") else value)
+        if type(array := value) is not np.ndarray:
+            # PyTorch does not let NumPy read a tensor that is part of a gradient's graph.
+            plain = value.detach() if hasattr(value, "detach") else value
+            array = np.asarray(plain, STRING if _begins_with_string(value) else None)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{role} {name!r} is not an array: {error}") from error
     if array.ndim > MAX_RANK:
         raise InputError(f"{role} {name!r} has {array.ndim} dimensions; the limit is {MAX_RANK}")
     if array.dtype.kind in "OSUT":
-        return _as_strings(name, value, array, role)
+        return _as_strings(name, array, role)
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
     if array.dtype not in CODES:
@@ -87,13 +89,17 @@ def as_array(name: str, value: ArrayLike, role: str = "input") -> Array:
     return array
 
 
-def _as_strings(name: str, value: ArrayLike, array: Array, role: str) -> Array:
+def _begins_with_string(value: object) -> bool:
+    """NumPy would give all strings the longest one's width, and drop the NULs at their ends."""
+    for _ in range(MAX_RANK):
+        if not (isinstance(value, list | tuple) and value):
+            break
+        value = value[0]
+    return isinstance(value, str | bytes)
+
+
+def _as_strings(name: str, array: Array, role: str) -> Array:
     try:
-        # The conversion to NumPy's strings of fixed width has dropped the NULs at their ends.
-        if array.dtype.kind in "SU" and not isinstance(value, np.ndarray):
-            array = np.asarray(
-                value, np.dtypes.StringDType() if array.dtype.kind == "U" else object
-            )
         strings = array.astype(STRING)
         if type_of(strings) == STRING:
             "".join(strings.flat).encode()

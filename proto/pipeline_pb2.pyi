@@ -289,16 +289,14 @@ class StreamResponse(_message.Message):
     def __init__(self, result: _Optional[_Union[Result, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., shared: _Optional[_Iterable[_Union[StreamResponse, _Mapping]]] = ..., piece: _Optional[bytes] = ...) -> None: ...
 
 class LatestRequest(_message.Message):
-    __slots__ = ("inputs", "outputs", "index", "max_in_flight")
+    __slots__ = ("inputs", "outputs", "index")
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     INDEX_FIELD_NUMBER: _ClassVar[int]
-    MAX_IN_FLIGHT_FIELD_NUMBER: _ClassVar[int]
     inputs: _containers.RepeatedCompositeFieldContainer[Tensor]
     outputs: _containers.RepeatedScalarFieldContainer[str]
     index: int
-    max_in_flight: int
-    def __init__(self, inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., outputs: _Optional[_Iterable[str]] = ..., index: _Optional[int] = ..., max_in_flight: _Optional[int] = ...) -> None: ...
+    def __init__(self, inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., outputs: _Optional[_Iterable[str]] = ..., index: _Optional[int] = ...) -> None: ...
 
 class LatestResponse(_message.Message):
     __slots__ = ("result", "error", "index")

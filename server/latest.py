@@ -1,6 +1,5 @@
 """The StreamLatest RPC."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
@@ -46,7 +45,6 @@ class LatestCall(ServedStream, LatestStream[Any]):
         self._kept.remove(self._kept.held)
         if not self._kept.take(self._requests.size):
             raise PipelineFull(_FULL)
-        self._window = item.max_in_flight or sys.maxsize
         super()._enter(item)
         self._arrived = item.index
         if not self._owes_notice:

@@ -51,6 +51,7 @@ def check(pipeline):
     request = {"image": DATA, "name": "é"}
     for result in pipeline.infer(request), *pipeline.stream([request] * 2):
         assert [each.tolist() for each in result] == [FLIPPED, "é"]
+    assert pipeline.infer({"image": [], "name": ""})[0].tolist() == []
     for image, problem in (["text"], "must be bytes"), (np.array([b"a", "b"], object), "str among"):
         with pytest.raises(InputError, match=problem):
             pipeline.infer({"image": image, "name": ""})

@@ -131,3 +131,31 @@ def test_what_cannot_finish_in_time_is_not_let_in_but_an_idle_pipeline_tries(sta
     (tmp_path / "pace").write_text("0")
     assert pipeline.infer({"x": [5]}, timeout=0.29)[0] == 10
     assert 3 not in ran(tmp_path)
+
+
+def test_a_request_that_can_start_at_once_is_tried_however_slow_others_were(start, tmp_path):
+    (tmp_path / "f.py").write_text("import time\ndef f(x): time.sleep(float(x)); return {'y': x}")
+    stages = [{"python": f"{tmp_path}/f.py:f", "replicas": 2}]
+    pipeline = start({"stages": stages, "sample": {"x": 0.0}})
+    pipeline.infer({"x": 1.0})
+    pipeline.set_input("x", 5.0)
+    pipeline.run()
+    assert pipeline.infer({"x": 0.0}, timeout=0.9)[0] == 0
+
+
+def test_a_camera_takes_turns_with_one_large_request(start, tmp_path):
+    pipeline = start(tricky_config(tmp_path, pace=0.01, batching={"max_size": 2}))
+    pipeline.set_input("x", np.zeros(10_000, int))
+    pipeline.run()
+    frames = pipeline.stream(({"x": [1]} for _ in endless()), latest=True)
+    assert [each[0] for each in itertools.islice(frames, 3)] == [2] * 3
+    with pytest.raises(TimeoutError):
+        pipeline.get_output(timeout=0)
+
+
+def test_with_one_in_flight_nothing_runs_while_the_caller_has_a_result(connect, tmp_path):
+    pipeline = connect(lookup_config(tmp_path))
+    next(results := pipeline.stream(endless(), latest=True, max_in_flight=1))
+    time.sleep(0.2)
+    assert counted(pipeline, "ok") == 1
+    assert next(results).index > 10

@@ -73,7 +73,7 @@ class PartRecord(Record):
     types: tuple[TypeName, ...]
     ops: list[OperatorRecord]
     holding: Holding | None = None
-    params: str = "{}"
+    params: str = ""
 
     @property
     def has_code(self) -> bool:

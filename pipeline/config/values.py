@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from stageline.pipeline.config.yamlfile import Unquoted
 from stageline.pipeline.core.backends import BACKENDS
@@ -63,21 +64,17 @@ def parse_fill(value: object) -> float:
     raise ValueError(f"{value!r} is not a number to pad with")
 
 
-def parse_plain(value: object) -> object:
+def parse_plain(value: object) -> Any:
     """A value for users' code. What had no quotes is a number or a bool if it looks like one."""
     if isinstance(value, dict):
-        return {str(key): parse_plain(each) for key, each in value.items()}
+        return {parse_plain(key): parse_plain(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
         return list(map(parse_plain, value))
     if isinstance(value, Unquoted):
         return _unquoted(str(value))
-    if isinstance(value, float) and not math.isfinite(value):
-        raise ValueError(f"{value!r} is not a finite number; pass it as text")
-    if value is None or isinstance(value, bool | int | float | str):
+    if value is None or type(value) in (bool, int, float, str):
         return value
-    raise ValueError(
-        f"expected text, numbers, bools, or lists and dicts of them, not {value!r:.60}"
-    )
+    raise ValueError(f"expected text, numbers, bools, or lists and dicts, not {value!r:.60}")
 
 
 def _unquoted(text: str) -> object:
@@ -85,7 +82,9 @@ def _unquoted(text: str) -> object:
         return text.lower() == "true"
     if re.fullmatch(r"[-+]?(0|[1-9]\d{0,30})", text):
         return int(text)
-    is_float = re.fullmatch(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d{1,2})?", text)
+    if re.fullmatch(r"[-+]?(\.inf|Infinity)|\.nan|NaN", text):
+        return float(text.replace(".", ""))
+    is_float = re.fullmatch(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?", text)
     return float(text) if is_float else text
 
 

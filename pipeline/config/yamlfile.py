@@ -104,7 +104,8 @@ class YamlFile:
             if key.value in lines:
                 raise self._error(key, f"{key.value!r} is already given on line {lines[key.value]}")
             lines[key.value] = self._lines[*place, key.value] = key.start_mark.line + 1
-            mapping[key.value] = self._convert(value, (*place, key.value))
+            name = key.value if key.style else Unquoted(key.value)
+            mapping[name] = self._convert(value, (*place, key.value))
         merged = mapping.pop("<<", [])
         for defaults in merged if isinstance(merged, list) else [merged]:
             if not isinstance(defaults, dict):

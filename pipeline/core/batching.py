@@ -5,7 +5,7 @@ The rules are found and proved while a pipeline warms up.
 
 import json
 from collections.abc import Hashable, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -46,9 +46,11 @@ class Batching:
     max_wait: float
     inputs: Sequence[int | None]  # the axis of each one's rows; those without have to be equal
     outputs: Sequence[int]
+    equal: Sequence[int] = ()  # inputs that may have no rows after all, and so have to be too
     lengths: Sequence[Sequence[Axis]] = ()  # what may be padded: each is some axes of one size
     fills: Sequence[float] = ()  # by input
     growths: Sequence[Growth] = ()
+    longest: Sequence[int] = ()  # to which each length has been padded in the proof
     rounds: bool = False  # a GPU captures each shape, so it gets only a few
 
     def measure(self, inputs: Sequence[Array]) -> Extent | None:
@@ -57,20 +59,22 @@ class Batching:
         Raises InputError for too many rows.
         """
         rows = [(i, axis) for i, axis in enumerate(self.inputs) if axis is not None]
-        count, *lengths = sizes = [_one_size(inputs, axes) for axes in (rows, *self.lengths)]
+        count = _one_size(inputs, [each for each in rows if not is_absent(inputs[each[0]])])
+        lengths = [_one_size(inputs, axes) for axes in self.lengths]
         if count > MAX_PIECES * self.max_size:
             raise InputError(
                 f"the request has {count:,} rows, and the limit is {MAX_PIECES:,} batches of "
                 f"{self.max_size:,}; send fewer at once, or raise `batching.max_size`"
             )
-        return Extent(count, tuple(lengths)) if min(sizes) > 0 else None
+        return Extent(count, tuple(lengths)) if count and all(lengths) else None
 
     def kind(self, inputs: Sequence[Array]) -> Hashable:
         """Inputs can share a batch if this is equal."""
-        free = {(i, axis) for axes in self.lengths for i, axis in axes}
+        proved = zip(self.lengths, self.longest, strict=True)
+        free = {(i, k) for axes, most in proved for i, k in axes if inputs[i].shape[k] <= most}
         return tuple(
             (array.shape, tuple(array.flat) if array.dtype.hasobject else array.tobytes())
-            if axis is None or is_absent(array)
+            if axis is None or i in self.equal or is_absent(array)
             else tuple(
                 None if k == axis or (i, k) in free else n for k, n in enumerate(array.shape)
             )
@@ -90,7 +94,8 @@ class Batching:
         lengths = tuple(map(max, zip(*(each.lengths for each in parts), strict=True)))
         if not self.rounds:
             return Extent(rows, lengths)
-        longer = tuple(_rounded(max(each, _SHORTEST)) for each in lengths)
+        limits = zip(lengths, self.longest, strict=True)
+        longer = tuple(max(n, min(_rounded(max(n, _SHORTEST)), most)) for n, most in limits)
         return Extent(max(rows, min(_rounded(rows), self.max_size)), longer)
 
     def join(self, parts: Sequence[Sequence[Array]], whole: Extent) -> list[Array]:
@@ -139,13 +144,12 @@ class Batching:
         return np.concatenate(arrays, axis)
 
     def encode(self) -> Array:
-        return np.frombuffer(json.dumps(astuple(self)).encode(), np.uint8)
+        return np.frombuffer(json.dumps(vars(self)).encode(), np.uint8)
 
     @classmethod
     def decode(cls, tensor: Array) -> Self:
-        size, wait, inputs, outputs, lengths, fills, growths, rounds = json.loads(tensor.tobytes())
-        growths = [Growth(*each) for each in growths]
-        return cls(size, wait, inputs, outputs, lengths, fills, growths, rounds)
+        fields = json.loads(tensor.tobytes())
+        return cls(**fields | {"growths": [Growth(*each) for each in fields["growths"]]})
 
     def _padded(self, input: int, array: Array, lengths: Sequence[int]) -> Array:
         shape = list(array.shape)
@@ -159,10 +163,17 @@ class Batching:
         return padded
 
 
+def is_coarse(array: Array) -> bool:
+    """Whether it is such as a class or a flag, in which a small change by padding need not show."""
+    return array.dtype.kind != "f" or np.array_equal(array, array.round())
+
+
 def _one_size(inputs: Sequence[Array], axes: Sequence[Axis]) -> int:
     """The size of all these axes, or 0. If their inputs are all absent, nothing depends on it."""
-    sizes = {inputs[i].shape[axis : axis + 1] for i, axis in axes if not is_absent(inputs[i])}
-    return sum(sizes.pop()) if len(sizes) == 1 else int(not sizes)
+    if all(is_absent(inputs[i]) for i, _ in axes):
+        return 1
+    sizes = {inputs[i].shape[axis : axis + 1] for i, axis in axes}
+    return sum(sizes.pop()) if len(sizes) == 1 else 0
 
 
 def _part(array: Array, axis: int, start: int, count: int) -> Array:

@@ -147,7 +147,7 @@ class Part:
     nodes: int = 0
     shapes: tuple[str, ...] = ()  # the inputs that follow from the request's shapes alone
     function: str = ""
-    params: str = "{}"  # the function's or class's keyword arguments, as JSON
+    params: str = ""  # any keyword arguments of its function or class, as `plain` JSON
     script: bytes = field(default=b"", repr=False)  # the function's file, as it was when planned
     types: tuple[DType, ...] = ()  # the types of a function's outputs
     ops: tuple[UserOperator, ...] = ()  # the operators that its nodes use

@@ -9,8 +9,8 @@ import numpy as np
 
 from stageline.common.arrays import (
     ABSENT,
-    BYTES,
     STRING,
+    STRINGS,
     Array,
     Inputs,
     as_arrays,
@@ -111,8 +111,8 @@ def conform(spec: TensorSpec, array: Array, role: str = "input") -> Array:
         raise InputError(f"{role} {spec.name!r} must be {spec}, but has shape {list(array.shape)}")
     if (dtype := type_of(array)) == spec.dtype:
         return array
-    if (dtype, spec.dtype, array.size) == (STRING, BYTES, 0):
-        return array
+    if spec.dtype in STRINGS and not array.size:  # an empty list has no type to go by
+        return array.astype(STRING)
 
     kinds = {dtype.kind, spec.dtype.kind}
     if kinds == {"f"}:

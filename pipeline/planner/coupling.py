@@ -54,10 +54,10 @@ def _telling(
     yield sample
     larger = dict(sample)
     for spec in specs:
-        array = sample[spec.name]
-        sizes = zip(array.shape, spec.shape or [None] * array.ndim, strict=True)
-        shape = [own if isinstance(told, int) else max(2, own) for own, told in sizes]
         if (rows := axes.get(spec.name, 0)) is not None:
+            array = sample[spec.name]
+            sizes = zip(array.shape, spec.shape or [None] * array.ndim, strict=True)
+            shape = [own if isinstance(told, int) else max(2, own) for own, told in sizes]
             shape[rows : rows + 1] = array.shape[rows : rows + 1]
             larger[spec.name] = np.resize(array, shape)
     if any(larger[name].shape != array.shape for name, array in sample.items()):

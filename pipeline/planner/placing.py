@@ -160,10 +160,7 @@ def _share_cores(machines: Machines, line: Sequence[Claim]) -> list[list[Share]]
 def _placed(machines: Machines, claim: Claim, shares: Sequence[Share]) -> Placed:
     stage, devices = claim
     replicas = [_placement(stage, *each) for each in zip(devices, shares, strict=True)]
-    infos = list(map(machines.info, devices))
-    if provider := replicas[0].provider:  # its measurements are not the CPU's
-        infos = [each._replace(name=f"{provider} on {each.name}") for each in infos]
-    return Placed(stage, replicas, infos)
+    return Placed(stage, replicas, list(map(machines.info, devices)))
 
 
 def present_gpus(config: Config) -> list[list[Placement]]:

@@ -21,6 +21,7 @@ from stageline.pipeline.config.keys import Config, GenerateConfig, StageConfig
 from stageline.pipeline.core.cores import any_cpu
 from stageline.pipeline.core.fingerprint import SourceFile
 from stageline.pipeline.core.memo import remember
+from stageline.pipeline.core.plain import to_plain
 from stageline.pipeline.core.plan import Part, Plan, TensorSpec, UserOperator
 from stageline.pipeline.core.state import StateTensor
 from stageline.pipeline.planner.language import check_context, describe_decoder
@@ -220,7 +221,13 @@ class _Builder:
         """A function says nothing of its tensors, so it is called once to find out."""
         assert stage.python
         path, name = stage.python
-        part = Part(str(path), [], [], function=name, params=json.dumps(stage.params))
+        part = Part(
+            str(path),
+            [],
+            [],
+            function=name,
+            params=json.dumps(to_plain(stage.params)) if stage.params else "",
+        )
         try:
             needs = self._probe.call(python.parameters, part)
         except ConfigError as error:

@@ -74,13 +74,14 @@ class NodeProfiler:
     def speed(self, placement: Placement, device: DeviceInfo, batch: int = 1) -> Speed:
         """With `batch` copies of the sample joined. Measured once for each kind of device."""
         settings = placement.threads, placement.capture, placement.precision, placement.strict
-        site = placement.device.site
-        key = self._key, placement.device.kind, site and site.address, device, settings, batch
+        site, engine = placement.device.site, repr(placement.provider or placement.device.kind)
+        key = self._key, engine, site and site.address, device, settings, batch
         return Speed(**cached(("nodes", key), lambda: asdict(self.measure_speed(placement, batch))))
 
     def measure_speed(self, placement: Placement, batch: int = 1) -> Speed:
         setting = f"{placement.threads} thread(s), " * placement.device.backend.needs_cores
-        log.info("measuring on %s: %sbatch %d", placement.device, setting, batch)
+        engine = placement.provider.name if placement.provider else placement.device
+        log.info("measuring on %s: %sbatch %d", engine, setting, batch)
         seconds = np.zeros(len(self._graph.nodes))
         timings, moved, refusal = [], 0, ""
         for nodes, size, timing in self._measure(tasks.time_part, placement, batch):

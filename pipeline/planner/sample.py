@@ -1,9 +1,8 @@
 """One typical request, to measure and warm up with."""
 
-import json
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,6 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 from stageline.common.arrays import BYTES, STRING, STRINGS, Array, Shape, as_array
 from stageline.common.errors import ConfigError, InputError, suggest
 from stageline.pipeline.config.keys import Config
+from stageline.pipeline.config.values import parse_plain
 from stageline.pipeline.config.yamlfile import Unquoted
 from stageline.pipeline.core.arrayfile import read_arrays
 from stageline.pipeline.core.plan import Plan, TensorSpec
@@ -114,7 +114,7 @@ class Sampler:
         with _about("sample"):
             if not isinstance(value, np.ndarray):
                 cells = np.array(value, object)
-                array = as_array(name, [*map(_guess_cell, cells.flat)]).reshape(cells.shape)
+                array = as_array(name, _guess_cells(cells)).reshape(cells.shape)
                 value = array.astype(np.float32) if array.dtype.kind == "f" else array
             return as_array(name, value)
 
@@ -151,11 +151,15 @@ def _about(key: str) -> Iterator[None]:
         raise ConfigError(f"{key}: {error}") from error
 
 
-def _guess_cell(cell: object) -> Any:
-    if isinstance(cell, Unquoted):
-        with suppress(ValueError):
-            return json.loads(cell)
-    return cell
+def _guess_cells(cells: Array) -> list[Any]:
+    """Among text, what looks like a number is text too."""
+    guessed = [parse_plain(each) if isinstance(each, Unquoted) else each for each in cells.flat]
+    is_text = any(isinstance(each, str) for each in guessed)
+    return (
+        [each if isinstance(each, bytes) else str(each) for each in cells.flat]
+        if is_text
+        else guessed
+    )
 
 
 def _typed(spec: TensorSpec, value: Any) -> Array:

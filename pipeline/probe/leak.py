@@ -8,6 +8,7 @@ import numpy as np
 
 from stageline.common.arrays import Array
 from stageline.common.errors import StageError
+from stageline.pipeline.core.batching import is_coarse
 from stageline.pipeline.core.cores import any_cpu
 from stageline.pipeline.core.difference import difference, tolerance_for
 from stageline.pipeline.core.plan import Part, Plan
@@ -23,7 +24,7 @@ Operation = tuple[str, list[str], list[str]]  # what to call it, what it reads a
 def find_leak(plan: Plan, plain: Sequence[Array], padded: Sequence[Array], tolerance: float) -> str:
     """For one row, run twice. It goes back from the results, through whatever has changed.
 
-    It also goes through all that is no float, where a change may hide. "" if it finds none.
+    It also goes through whole numbers, where a change may hide. "" if it finds none.
     """
     plan = replace(plan, stages=tuple(replace(s, replicas=[any_cpu()]) for s in plan.stages))
     inner = {i: tensor_names(stage.part) for i, stage in enumerate(plan.stages)}
@@ -54,7 +55,10 @@ def _compare(
         is_random = difference(first[name], array) > 0
         if array.dtype.kind == "f" and array.ndim == others[name].ndim and not is_random:
             error = difference(np.asarray(others[name][tuple(map(slice, array.shape))]), array)
-            (changed if error > tolerance_for(array, tolerance) else same).add(name)
+            if error > tolerance_for(array, tolerance):
+                changed.add(name)
+            elif not is_coarse(array):
+                same.add(name)
     return changed, same
 
 

@@ -8,10 +8,11 @@ A request that could not finish in time steps aside, or it would make the next o
 not refused before its deadline, as the forecast may yet prove wrong.
 """
 
+import math
 import time
 from bisect import insort
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import chain
 from operator import attrgetter
 from typing import Protocol
@@ -38,7 +39,8 @@ class Feed(Protocol):
 class AdmissionQueue:
     """Requests that no instance has, and the feeds that have one to give."""
 
-    def __init__(self) -> None:
+    def __init__(self, accepted: Collection[Request]) -> None:
+        self._accepted = accepted  # and not yet answered
         self._waiting: OrderedDict[Request, None] = OrderedDict()
         self._late: list[Request] = []  # by their deadlines
         self._feeds: dict[Feed, float] = {}  # with the time since when, and in that order
@@ -102,11 +104,14 @@ class AdmissionQueue:
     def _take_from_feeds(self, intake: Intake, version: Version) -> Request | None:
         """An item would only grow old in a queue, so a feed waits until its request can start.
 
-        But requests that came later do not pass a feed that has nothing under way.
+        Other requests may never leave it that chance. Among those, one that has nothing under way
+        takes its turn as they do.
         """
-        hungry, first = intake.hungry, next(iter(self._waiting), None)
+        first = next(iter(self._waiting), None)
+        is_crowded = first or any(each.index is None for each in self._accepted)
+        may_start, arrived = not first and intake.hungry, first.arrived if first else math.inf
         for feed, since in list(self._feeds.items()):
-            if (since <= first.arrived and feed.is_idle) if first else hungry:
+            if may_start or (is_crowded and feed.is_idle and since <= arrived):
                 del self._feeds[feed]
                 if request := feed.take(version):
                     return request

@@ -64,7 +64,7 @@ class Engine:
         self.delays_idle_exit: Callable[[], bool] = lambda: False
         self.on_run: Callable[[Run], None] | None = None  # for each request that is submitted
         self._tracker = RequestTracker(self.metrics)
-        self._waiting = AdmissionQueue()
+        self._waiting = AdmissionQueue(self._tracker.open)
         self._rollout = Rollout(
             self._new_instance, self._promoted, self.changed.ring, self._waiting.put_back
         )

@@ -17,10 +17,10 @@ class Forecast:
         self._own = [deque[float](maxlen=_RUNS) for _ in topology.nodes]
         self._busy = [deque[float](maxlen=_RUNS) for _ in topology.nodes]
 
-    def observe(self, stage: int, own: float, busy: float) -> None:
-        """A request has spent `own` seconds in a worker, and has kept it `busy` for its share."""
-        self._own[stage].append(own)
-        self._busy[stage].append(busy)
+    def observe(self, stage: int, seconds: float, requests: int = 1) -> None:
+        """One run, which so many requests have shared."""
+        self._own[stage].append(seconds)
+        self._busy[stage].append(seconds / requests)
 
     def at_best(self, skipped: int) -> float:
         """With nothing in its way."""

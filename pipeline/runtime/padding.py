@@ -3,6 +3,7 @@
 No reading of a graph could: whether a mask hides the padding depends on values.
 """
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -12,12 +13,14 @@ import numpy as np
 
 from stageline.common.arrays import Array, type_name
 from stageline.common.errors import ConfigError, InputError, StageError, suggest
-from stageline.pipeline.core.batching import Axis, Batching, Extent, Growth
+from stageline.pipeline.core.batching import Axis, Batching, Extent, Growth, is_coarse
 from stageline.pipeline.core.difference import difference, is_comparable, tolerance_for
 from stageline.pipeline.runtime.rows import NOISE_MARGIN, variants
-from stageline.pipeline.runtime.subject import Row, Subject
+from stageline.pipeline.runtime.subject import Row, Subject, Unchecked
 
 _FAILURES = InputError, StageError
+_SCALES = [sign * 10.0**power for power in range(-3, 5) for sign in (1, -1)]
+_FAR = 512, 256, 128, 64, 32, 16  # lengths to pad to as well, of which the first that runs will do
 
 
 class _Probe(NamedTuple):
@@ -49,17 +52,24 @@ def with_padding(
     return replace(proved[0], rounds=any(each.has_driver for each in subject.plan.placements))
 
 
+def check_padding(subject: Subject, rules: Batching, tolerance: float) -> None:
+    """That rules hold for another sample too, unless its requests are never padded."""
+    if rules.lengths and rules.measure(list(subject.sample.values())):
+        _Proof(subject, replace(rules, inputs=[*subject.inputs.values()]), tolerance).rules()
+
+
 class _Proof:
     """The runs for some lengths, which are padded together."""
 
     def __init__(self, subject: Subject, rules: Batching, tolerance: float) -> None:
         self._subject, self._rules, self._tolerance = subject, rules, tolerance
+        self._free = [axis is not None and not _is_mask(n) for n, axis in subject.inputs.items()]
 
     def rules(self) -> Batching:
         """With how the outputs grow. Raises ConfigError."""
         probes = list(self._probes())
         if not probes:
-            raise _refusal("no row of the sample runs by itself, with a mask unlike its padding")
+            raise _unproved("no row of the sample runs by itself, with a mask unlike its padding")
         # The shortest are the most sensitive to padding, and the furthest from a model's limit.
         shortest = min(probes, key=lambda each: each.extent)
         longest = max(probes, key=lambda each: each.extent).extent.lengths
@@ -68,29 +78,45 @@ class _Proof:
         except _FAILURES as error:
             raise self._failure(error) from error
         compared: set[str] = set()
-        for lengths in longest, tuple(2 * each + 3 for each in longest):
-            for probe in probes:
-                if probe.extent.lengths != lengths:
-                    with suppress(*_FAILURES):  # such a batch would run again without padding
-                        compared |= self._compare([probe], Extent(1, lengths))
+        reached = longest
+
+        def pad(some: Sequence[_Probe], lengths: tuple[int, ...]) -> None:
+            nonlocal reached
+            for probe in (each for each in some if each.extent.lengths != lengths):
+                with suppress(*_FAILURES):  # such a batch would run again without padding
+                    compared.update(self._compare([probe], Extent(1, lengths)))
+                    reached = max(reached, lengths)
+
+        pad(probes, longest)
+        pad(probes, tuple(2 * each + 3 for each in longest))
+        for far in _FAR:
+            if far > max(reached) and far ** len(longest) <= _FAR[0] ** 2:
+                with suppress(Unchecked):  # it may cut its input short before that
+                    pad([shortest, *probes[:1], *probes[-2:]], (far,) * len(longest))
         mixed = [shortest, probes[0], probes[-1]]
         with suppress(*_FAILURES):
             compared |= self._compare(mixed, Extent(3, tuple(each + 1 for each in longest)))
         if missing := [name for name in self._subject.outputs if name not in compared]:
-            raise _refusal(f"no padded run gives finite values of output {missing[0]!r} to compare")
+            raise _unproved(
+                f"no padded run gives finite values of output {missing[0]!r} to compare"
+            )
         # An output such as a class can hide a change, so there the values before it count too.
-        if any(array.dtype.kind != "f" for array in shortest.outputs):
+        if any(map(is_coarse, shortest.outputs)):
+            if any(stage.part.function for stage in self._subject.plan.stages):
+                pad(
+                    list(self._scaled(shortest)), reached
+                )  # since nothing in a function can be seen
             longer = Extent(1, tuple(each + 1 for each in longest))
             if node := self._find_leak(shortest, longer):
                 raise _refusal(f"padding changes the result of {node}")
-        return self._rules
+        return replace(self._rules, longest=reached)
 
     def _probes(self) -> Iterator[_Probe]:
         """Rows of full length and of the least that runs, with values on both sides of the fill."""
         rows = self._subject.rows
         masks = {name: array for name, array in rows[0].items() if _is_mask(name)}
         for row in [*rows, *(each | masks for each in variants(rows[0])), *_one_sided(rows[0])]:
-            inputs = self._subject.whole(row)
+            inputs = self._shortened(self._subject.whole(row), sys.maxsize)
             if full := self._probe(inputs):
                 yield full
             lengths = full.extent.lengths if full else ()
@@ -98,6 +124,18 @@ class _Proof:
                 if size < max(lengths) and (short := self._probe(self._shortened(inputs, size))):
                     yield short
                     break
+
+    def _scaled(self, probe: _Probe) -> Iterator[_Probe]:
+        """Of all sizes, so that one of them is near any threshold."""
+        for scale in _SCALES:
+            with np.errstate(over="ignore"):
+                inputs = [
+                    array * array.dtype.type(scale)
+                    if array.dtype.kind == "f" and is_free
+                    else array
+                    for array, is_free in zip(probe.inputs, self._free, strict=True)
+                ]
+            yield from filter(None, [self._probe(inputs)])
 
     def _probe(self, inputs: Sequence[Array]) -> _Probe | None:
         named = zip(self._subject.inputs, inputs, self._rules.fills, strict=True)
@@ -112,6 +150,11 @@ class _Proof:
         short = list(inputs)
         for i, axis in (each for axes in self._rules.lengths for each in axes):
             short[i] = short[i][(slice(None),) * axis + (slice(size),)]
+        # A row's count of its own elements, as speech models take one, has to stay within them.
+        most = min(short[i].shape[axis] for (i, axis), *_ in self._rules.lengths)
+        for i, name in enumerate(self._subject.inputs):
+            if "len" in name.lower() and short[i].ndim == 1 and short[i].dtype.kind in "iu":
+                short[i] = short[i].clip(1, most)
         return short
 
     def _growths(self, probe: _Probe) -> list[Growth]:
@@ -135,7 +178,7 @@ class _Proof:
             try:
                 first, again = (self._rules.deal(output, run[output], parts, whole) for run in runs)
             except ValueError as error:
-                raise _refusal(f"output {name!r} cannot be cut back: {error}") from error
+                raise _unproved(f"output {name!r} cannot be cut back, as {error}") from error
             for probe, padded, repeated in zip(probes, first, again, strict=True):
                 if padded.shape != (plain := probe.outputs[output]).shape:
                     shapes = f"from {list(plain.shape)} to {list(padded.shape)}"
@@ -155,19 +198,24 @@ class _Proof:
         padded = self._rules.join([probe.inputs], whole)
         return find_leak(self._subject.plan, probe.inputs, padded, self._tolerance)
 
-    def _failure(self, error: Exception) -> ConfigError:
+    def _failure(self, error: Exception) -> Unchecked:
         names, (axes, *_) = list(self._subject.inputs), self._rules.lengths
         first, axis = axes[0]
         size, padded = self._subject.sample[names[first]].shape[axis], {i for i, _ in axes}
         for i, (name, array) in enumerate(self._subject.sample.items()):
             if i not in padded and size in array.shape[1:]:
                 problem = f"a padded run fails, and {name!r} is as long as {names[first]!r}"
-                return _refusal(f"{problem} ({error})", "add it to `pad`")
-        return _refusal(f"a padded run fails ({error})")
+                return _unproved(f"{problem} ({error})", "add it to `pad`")
+        return _unproved(f"a padded run fails ({error})")
 
 
-def _refusal(reason: str, remedy: str = "remove `pad`, or pad a mask too") -> ConfigError:
+def _refusal(reason: str) -> ConfigError:
+    remedy = "remove `pad`, or pad a mask too"
     return ConfigError(f"`batching.pad` must not change a result, but {reason}; {remedy}")
+
+
+def _unproved(reason: str, remedy: str = "remove `pad`, or give a real `sample`") -> Unchecked:
+    return Unchecked(f"cannot check that `batching.pad` changes no result: {reason}; {remedy}")
 
 
 def _fills(subject: Subject, pad: Mapping[str, float]) -> list[float]:

@@ -59,7 +59,7 @@ class Request:
     on_run: Callable[[Run], None] | None = None  # likewise, for each batch that it is first in
     deadline: float = math.inf  # for its result
     wanted: Wanted = None
-    index: int = 0  # its place in a stream's source
+    index: int | None = None  # in a stream with `latest`: its place in the source
     tag: int = 0  # the caller's own number for it
     sequence: "state.StateSequence | None" = None
     # The id of the sequence's last result that the caller has got, or 0 for none. Any later one

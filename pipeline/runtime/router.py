@@ -26,7 +26,7 @@ from stageline.pipeline.runtime.scheduler import Scheduler, slots_for
 from stageline.pipeline.runtime.selection import selector
 from stageline.pipeline.runtime.tracker import RequestTracker
 from stageline.pipeline.stages.step import StateLost
-from stageline.pipeline.worker.protocol import PASSED, Joined, Report
+from stageline.pipeline.worker.protocol import OWN, PASSED, Joined, Report
 
 _TOO_LARGE = "the request is too large: {}"
 _UNDELIVERED = "its result cannot be delivered: {}"
@@ -110,14 +110,15 @@ class Router:
     def is_in_time(self, request: Request, now: float, again: bool = False) -> bool:
         """Whether it could have its result by its deadline.
 
-        An idle pipeline tries whatever is new, since only runs can correct a forecast.
+        Whatever is new and can start at once is tried, since only runs can correct a forecast.
+        So is what has waited, if its caller expects it to be quicker than any of late.
         """
-        if request.deadline == math.inf or not (again or self.busy):
+        if request.deadline == math.inf or (not again and (self.hungry or not self.busy)):
             return True
         skipped, batcher = self._select(request.wanted).skipped, self._batcher
         left = max(0, request.deadline - now)
         if self.hungry:
-            return self._forecast.at_best(skipped) <= left
+            return not left < self._forecast.at_best(skipped) <= request.deadline - request.arrived
         more = batcher.rows // batcher.rules.max_size if batcher else 0
         ahead = [self.scheduler.ahead(stage) + more for stage in range(len(self.held))]
         return self._forecast.behind(ahead, skipped) <= left
@@ -159,6 +160,8 @@ class Router:
             slot, outcome, ran = report.slot, report.outcome, report.outcome in PASSED
             seconds = report.compute + report.copy
             if not self.scheduler.finish(stage, replica, slot, report.serial, ran, seconds):
+                if slot == OWN:  # it is at work on batches
+                    self._free_since[stage, replica] = time.monotonic()
                 continue
             batch = self._batches[slot]
             late = 0.0
@@ -231,7 +234,7 @@ class Router:
         batch.announce(stage, replica, report)
         if report.outcome in (counts := self._metrics.stages[stage]).runs:
             counts.runs[report.outcome] += 1
-            self._forecast.observe(stage, seconds := report.compute + report.copy, seconds)
+            self._forecast.observe(stage, report.compute + report.copy)
             if batch.rules:
                 counts.rows.observe(sum(piece.extent.rows for piece in batch.pieces))
 
@@ -241,13 +244,13 @@ class Router:
         """Our clock is `late` seconds ahead of the worker's."""
         batch.charge(stage, replica, report)
         counts, busy = self._metrics.stages[stage], 0.0
-        for mode, started, compute, copy, rows in Joined.read(report):
+        for mode, started, compute, copy, rows, requests in Joined.read(report):
             batch.announce(stage, replica, Report(0, mode, started + late, compute, copy))
             counts.runs[mode] += 1
             counts.rows.observe(rows)
+            self._forecast.observe(stage, compute + copy, requests)
             busy += compute
         counts.shared += report.compute - busy
-        self._forecast.observe(stage, report.compute + report.copy, busy)
 
     def _launch_batches(self, batcher: Batcher[Request], now: float, hurry: bool) -> float:
         while self.scheduler.has_room:

@@ -22,11 +22,16 @@ from stageline.pipeline.runtime.subject import Row, Subject, dependent, unchecke
 
 _REPEATS, NOISE_MARGIN = 4, 5
 _FAR, _PAST_THRESHOLDS = 1e2, 1e6  # how many times larger than the sample an outlier's floats are
+_ODD_TEXTS = {-1: "", 1: "One. Two, three!\n\nFour", 50: "50"}  # by an outlier's step in integers
+_MANY = 256
 _REMEDY = "remove `batching`, or accept small effects with `batching.tolerance`"
 
 
-def check_rows(subject: Subject, keys: BatchingConfig, tolerance: float) -> None:
-    """Raise ConfigError unless each row's result is the same whatever shares its batch."""
+def check_rows(subject: Subject, keys: BatchingConfig, tolerance: float) -> list[str]:
+    """Raise ConfigError unless each row's result is the same whatever shares its batch.
+
+    Returns the inputs of which nothing shows that they have rows, and not one setting for all.
+    """
     plan, given, run, accepted = subject.plan, subject.rows, subject.run_rows, keys.tolerance
     sample, found = given[0], _read_graph(subject, keys.max_size)
     if found.rows == Rows.COUPLED and not accepted:
@@ -38,6 +43,15 @@ def check_rows(subject: Subject, keys: BatchingConfig, tolerance: float) -> None
             with suppress(InputError, StageError):  # the model has rules that we cannot know
                 ran.append((row, run(row)))
         return ran
+
+    def shows_rows(name: str) -> bool:
+        """Whether changing it alone changes a result. Such a row is then checked in batches."""
+        others = [*variants(sample), *_outliers(sample, _FAR)]
+        for row, result in valid(sample | {name: each[name]} for each in others):
+            if any(difference(result[n], typical[0][1][n]) > tolerance for n in result):
+                typical.insert(1, (row, result))
+                return True
+        return False
 
     def check_beside(outliers: Sequence[Row]) -> None:
         """Outliers stand on both sides, only to disturb. Their own outputs are not compared."""
@@ -72,16 +86,26 @@ def check_rows(subject: Subject, keys: BatchingConfig, tolerance: float) -> None
     except (InputError, StageError) as error:
         raise unchecked(f"a row of the sample fails ({error})") from error
     typical += valid(variants(given[0]))
+    in_doubt = found.rows == Rows.IN_DOUBT
+    is_ambiguous = in_doubt and len(given) == 1 and len(sample) > 1
+    unproved = [name for name in sample if not shows_rows(name)] if is_ambiguous else []
     if accepted:  # for typical rows, since an outlier makes any effect as large as one likes
         check_beside([])
-        return
-    for times in (_FAR, _PAST_THRESHOLDS) if found.rows == Rows.IN_DOUBT else (_FAR,):
-        check_beside([row for row, _ in valid(_outliers(given[0], times))])
-    if found.rows == Rows.IN_DOUBT and len(typical) > 1:
+        return unproved
+    for times in (_FAR, _PAST_THRESHOLDS) if in_doubt else (_FAR,):
+        outliers = valid(_outliers(given[0], times))
+        check_beside([row for row, _ in outliers])
+        for _, result in outliers:  # one that makes rows and one that drops some could cancel out
+            _check_count(result, 1)
+    if all(stage.part.function for stage in plan.stages):  # a top-k shows only among many
+        with suppress(InputError, StageError):
+            _check_count(run(*[sample] * (many := min(4 * keys.max_size, _MANY))), many)
+    if in_doubt and len(typical) > 1:
         if empty := [name for name, array in sample.items() if not array.size]:
             raise unchecked(f"input {empty[0]!r} of the sample is empty")
         for row in _odd_indices(given[0]):
             check_between(row)
+    return unproved
 
 
 def _read_graph(subject: Subject, max_rows: int) -> Finding:
@@ -143,9 +167,9 @@ def _outliers(row: Row, times: float) -> list[Row]:
             return np.asarray(random.standard_normal(array.shape) * scale, array.dtype)
         if array.dtype.kind in "iu":
             return np.asarray(array.astype(np.int64) + step, array.dtype)
-        return array
+        return np.full_like(array, _ODD_TEXTS[step]) if type_of(array) == STRING else array
 
-    return [{name: stray(array, step) for name, array in row.items()} for step in (-1, 1, 50)]
+    return [{name: stray(array, step) for name, array in row.items()} for step in _ODD_TEXTS]
 
 
 def _odd_indices(row: Row) -> list[Row]:
@@ -157,6 +181,12 @@ def _odd_indices(row: Row) -> list[Row]:
         if array.dtype.kind in "biu"
         for value in {-1, 0, *lengths}
     ]
+
+
+def _check_count(result: Row, rows: int) -> None:
+    for name, array in result.items():
+        if array.shape[:1] != (rows,):
+            raise dependent(f"output {name!r} is {list(array.shape)} for {rows} row(s)")
 
 
 def _check_shapes(name: str, alone: Sequence[Array], batch: Array, rows: int) -> None:

@@ -11,9 +11,9 @@ from stageline.pipeline.core.batching import Batching
 from stageline.pipeline.core.difference import TOLERANCE, widened
 from stageline.pipeline.core.plan import Plan
 from stageline.pipeline.core.state import StateTensor
-from stageline.pipeline.runtime.padding import with_padding
+from stageline.pipeline.runtime.padding import check_padding, with_padding
 from stageline.pipeline.runtime.rows import check_rows
-from stageline.pipeline.runtime.subject import Run, Subject, alone, unchecked
+from stageline.pipeline.runtime.subject import Run, Subject, Unchecked, alone, unchecked
 from stageline.pipeline.stages.step import Action, Row, Step
 
 _SHOW = Step(Action.SHOW, [Row(0)]).encode()  # a step that brings its state, and returns the new
@@ -81,7 +81,9 @@ class RuleFinder:
         sample = self._samples[i][len(step) :]
         names, tensors = stage.part.inputs + stage.part.outputs, stage.reads + stage.writes
         state = {n: self._state[t] for n, t in zip(names, tensors, strict=True) if t in self._state}
-        return Subject.of(alone(stage, sample, run(sample)), sample, run, state)
+        absent = {i for i, s in enumerate(self._plan.inputs) if s.optional and not s.default}
+        optional = {name for name, tensor in zip(names, tensors, strict=True) if tensor in absent}
+        return Subject.of(alone(stage, sample, run(sample), optional), sample, run, state)
 
 
 def _prove(make: Callable[[], Subject], keys: BatchingConfig) -> Batching:
@@ -90,10 +92,19 @@ def _prove(make: Callable[[], Subject], keys: BatchingConfig) -> Batching:
     except (InputError, StageError) as error:
         raise unchecked(f"the sample fails ({error})") from error
     tolerance = max(widened(TOLERANCE, subject.plan.placements), keys.tolerance or 0)
-    check_rows(subject, keys, tolerance)
+    equal = check_rows(subject, keys, tolerance)
     axes = list(subject.inputs.values()), list(subject.outputs.values())
-    rules = Batching(keys.max_size, keys.max_wait, *axes)
-    return with_padding(subject, rules, keys.pad, tolerance) if keys.pad else rules
+    rules = Batching(keys.max_size, keys.max_wait, *axes, [*map([*subject.inputs].index, equal)])
+    if keys.pad:
+        rules = with_padding(subject, rules, keys.pad, tolerance)
+    for how, other in subject.alternatives():
+        try:
+            with suppress(Unchecked):  # it is no valid value, as a rule
+                check_rows(other, keys, tolerance)
+                check_padding(other, rules, tolerance)
+        except ConfigError as error:
+            raise ConfigError(f"with {how}, {error}") from error
+    return rules
 
 
 def _row_axis(state: StateTensor) -> int | None:

@@ -1,6 +1,6 @@
 """What is to be batched, as the checks at the start see it: a pipeline, or one of its stages."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from stageline.common.arrays import Array
+from stageline.common.arrays import ABSENT, Array, is_absent
 from stageline.common.errors import ConfigError
 from stageline.pipeline.core.fingerprint import SourceFile
 from stageline.pipeline.core.memo import remember
@@ -19,8 +19,12 @@ Row = dict[str, Array]  # the inputs that have rows, each with those along its f
 Run = Callable[[Sequence[Array]], Sequence[Array]]
 
 
+class Unchecked(ConfigError):
+    """The refusal of what has been found neither right nor wrong."""
+
+
 def unchecked(reason: str) -> ConfigError:
-    return ConfigError(
+    return Unchecked(
         f"cannot check that rows are independent, as `batching` needs: {reason}; "
         "give a `sample` with real rows"
     )
@@ -75,6 +79,21 @@ class Subject:
             raise unchecked("the sample brings no rows this far")
         return [{name: array[i : i + 1] for name, array in first.items()} for i in range(count)]
 
+    def alternatives(self) -> Iterator[tuple[str, Self]]:
+        """With each optional input left out, and with other values of each that has no rows.
+
+        Such a value may switch code on that the sample does not reach. Each comes with its name.
+        """
+        with_rows = sum(axis is not None for axis in self.inputs.values())
+        for spec in self.plan.inputs:
+            array, has_rows = self.sample[spec.name], self.inputs[spec.name] is not None
+            others = {} if has_rows else {f"as {v}": np.full_like(array, v) for v in _others(array)}
+            if spec.optional and not spec.default and with_rows > has_rows:
+                others["left out"] = ABSENT
+            for how, value in others.items():
+                sample, inputs = {**self.sample, spec.name: value}, {**self.inputs, spec.name: None}
+                yield f"{spec.name!r} {how}", replace(self, sample=sample, inputs=inputs)
+
     def whole(self, *rows: Row) -> list[Array]:
         """The inputs of a batch."""
         return [
@@ -86,15 +105,24 @@ class Subject:
 
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
         """Raises InputError or StageError."""
-        checked = Signature(self.plan.inputs).check_all(dict(zip(self.inputs, inputs, strict=True)))
-        return self._run(checked)
+        given = {n: a for n, a in zip(self.inputs, inputs, strict=True) if not is_absent(a)}
+        return self._run(Signature(self.plan.inputs).check_all(given))
 
     def run_rows(self, *rows: Row) -> Row:
         results = zip(self.outputs.items(), self.run(self.whole(*rows)), strict=True)
         return {name: np.moveaxis(a, axis, 0) if axis else a for (name, axis), a in results}
 
 
-def alone(stage: StagePlan, inputs: Sequence[Array], outputs: Sequence[Array]) -> Plan:
+def _others(array: Array) -> list[float]:
+    if array.dtype.hasobject or not array.size:
+        return []
+    values = [False, True] if array.dtype.kind == "b" else [0, 1, 2]
+    return [each for each in values if not np.all(array == each)]
+
+
+def alone(
+    stage: StagePlan, inputs: Sequence[Array], outputs: Sequence[Array], optional: Container[str]
+) -> Plan:
     """One stage as a Plan, from its tensors in a run. A stage with `state` is given that too."""
     part = stage.part
     if part.holding:
@@ -104,6 +132,7 @@ def alone(stage: StagePlan, inputs: Sequence[Array], outputs: Sequence[Array]) -
         tuple(declared.get(n, TensorSpec.like(n, a)) for n, a in zip(names, arrays, strict=True))
         for names, arrays in ((part.inputs, inputs), (part.outputs, outputs))
     )
+    given = tuple(replace(spec, optional=spec.name in optional) for spec in given)
     reads, writes = list(range(len(given))), list(range(len(given), len(given) + len(made)))
     own = replace(stage, part=part, reads=reads, writes=writes)
     return Plan(stage.name, given, made, tuple(writes), (own,))

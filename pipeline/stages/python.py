@@ -10,6 +10,7 @@ from typing import Any
 
 from stageline.common.arrays import Array, as_array, is_absent
 from stageline.common.errors import ConfigError, InputError, suggest
+from stageline.pipeline.core.plain import from_plain
 from stageline.pipeline.core.plan import Part, TensorSpec
 from stageline.pipeline.graph.signature import conform
 from stageline.pipeline.stages import cpu
@@ -57,7 +58,7 @@ class PythonStage:
 
 def parameters(part: Part) -> dict[str, bool]:
     """The parameters that are left for inputs, and whether each one needs a value."""
-    target, params = _find(part.path, part.function), json.loads(part.params)
+    target, params = _find(part.path, part.function), _keywords(part.params)
     _check_params(target, params)
     if inspect.isclass(target):
         is_bound = inspect.isfunction(inspect.getattr_static(target, "__call__"))
@@ -100,9 +101,14 @@ def _own_fault() -> Iterator[None]:
 
 @cache
 def _callable(path: str, name: str, params: str) -> Callable[..., Any]:
-    bound = partial(target := _find(path, name), **json.loads(params))
+    bound = partial(target := _find(path, name), **_keywords(params))
     with user_code(path):
         return bound() if inspect.isclass(target) else bound
+
+
+def _keywords(params: str) -> dict[str, Any]:
+    """JSON alone would make text of the keys in {0: cat, 1: dog}."""
+    return dict(from_plain(json.loads(params))) if params else {}
 
 
 def _find(path: str, name: str) -> Any:

@@ -196,7 +196,7 @@ class ModelPieces:
             return self._profiler.speed(placement, terms.machines.info(device), batch)
 
         precision = written.precision
-        if "precision" not in stage.config.model_fields_set:
+        if "precision" not in stage.config.model_fields_set and not written.provider:
             allowed = [each for each in terms.lower if each in device.backend.precisions]
             precision = best_precision(measure, allowed)
         if terms.config.batching or any(each.config.batching for each in self._unit.stages):

@@ -45,7 +45,6 @@ class _Job:
     pieces: int = 1
     outputs: dict[int, Sequence[Array]] = field(default_factory=dict)
     answer: Report | None = None
-    started: float = 0.0
     compute: float = 0.0
 
 
@@ -67,7 +66,10 @@ class BatchingWorker(Worker):
             if ticket[2] == Task.EXIT:
                 return False
             self._accept(ticket)
-        self._timeout = 0 if self._run_next(time.monotonic()) else self._patience()
+        waiting, ran = len(self._jobs), self._run_next(time.monotonic())
+        if ran and len(self._jobs) == waiting:  # or many micro-batches would look like a hang
+            self._reports.send(Report(self._init.birth, "done"))
+        self._timeout = 0 if ran else self._patience()
         return True
 
     def _patience(self) -> float:
@@ -148,7 +150,7 @@ class BatchingWorker(Worker):
     def _run_in_place(self, job: _Job, rows: int) -> None:
         report = self._do(job.ticket)
         if report.outcome in MODES:
-            self._runs.append(Joined(report.outcome, *report[2:5], rows))
+            self._runs.append(Joined(report.outcome, *report[2:5], rows, 1))
             report = report._replace(outcome="joined")
         self._finish(job, report)
 
@@ -159,9 +161,9 @@ class BatchingWorker(Worker):
         compute = time.monotonic() - started - copy
         assert mode != "freed"
         rows = sum(piece.extent.rows for piece in batch.pieces)
-        self._runs.append(Joined(mode, started, compute, copy, rows))
+        self._runs.append(Joined(mode, started, compute, copy, rows, len(batch.pieces)))
         for job in {piece.request for piece in batch.pieces}:
-            job.started, job.compute = job.started or started, job.compute + compute
+            job.compute += compute
         return dealt
 
     def _collect(self, job: _Job, index: int, outputs: Sequence[Array], batch: Batch[_Job]) -> None:
@@ -179,7 +181,7 @@ class BatchingWorker(Worker):
             else:
                 slot.write(outputs)
             copy = time.monotonic() - began
-            report = Report(0, "joined", job.started, job.compute, copy, held=held)
+            report = Report(0, "joined", began - job.compute, job.compute, copy, held=held)
         except Exception as error:
             report = failure(0, error, began)
         self._finish(job, report)

@@ -166,6 +166,7 @@ class Joined(NamedTuple):
     compute: float
     copy: float
     rows: int
+    requests: int
 
     @classmethod
     def read(cls, report: Report) -> list[Self]:

@@ -12,7 +12,7 @@ from stageline.pipeline.core.batching import Batching, Growth
 from stageline.pipeline.runtime.request import Request
 
 ROWS = Batching(max_size=4, max_wait=0, inputs=[0], outputs=[0])
-PADDED = replace(ROWS, lengths=[[(0, 1)]], fills=[0], growths=[Growth(0, 1, 0, [1])])
+PADDED = replace(ROWS, lengths=[[(0, 1)]], fills=[0], growths=[Growth(0, 1, 0, [1])], longest=[512])
 
 
 def request(tag, *shapes):

@@ -8,7 +8,7 @@ from stageline.pipeline.runtime.request import Request
 
 
 def queue_of(deadlines):
-    queue = AdmissionQueue()
+    queue = AdmissionQueue(())
     for tag, deadline in enumerate(deadlines):
         queue.add(Request([], print, deadline=deadline, tag=tag, arrived=0))
     return queue

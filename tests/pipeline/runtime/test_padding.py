@@ -97,11 +97,11 @@ def test_a_python_stage_is_padded_only_along_the_axes_that_bear_it(start, tmp_pa
     assert metric(pipeline.metrics(), "stage_runs_total") == 2
 
 
-def test_a_batch_that_is_cut_short_past_what_was_proved_runs_again_unpadded(start, tmp_path):
+def test_a_stage_that_cuts_its_input_short_is_padded_only_below_that(start, tmp_path):
     (tmp_path / "f.py").write_text("def f(x): return {'y': x[:, :50]}")
     stage = {"python": f"{tmp_path}/f.py:f", "batching": WAITS | {"max_size": 2, "pad": {"x": 0}}}
     pipeline = start({"stages": [stage], "sample": {"x": floats(1, 4)}})
-    asked = [floats(1, 45), floats(1, 60)]
+    asked = [floats(1, length) for length in (20, 30, 45, 60, 45, 60)]
     for x, result in zip(asked, pipeline.stream({"x": x} for x in asked), strict=True):
         assert_same(result, [x[:, :50]])
 
@@ -116,4 +116,4 @@ def test_a_gpu_stage_rounds_lengths_up_unless_that_fails(start, model):
     for length in *range(5, 17), 19:
         x = floats(1, length)
         assert_same(pipeline.infer({"x": x}), [x + floats(20)[:length]])
-    assert metric(pipeline.metrics(), "stage_runs_total", mode="replay") == 11
+    assert metric(pipeline.metrics(), "stage_runs_total", mode="replay") == 12

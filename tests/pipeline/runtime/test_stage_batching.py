@@ -225,3 +225,12 @@ def test_a_sequence_that_closes_while_its_step_waits_leaves_no_state(start, tmp_
         sequence.infer({"x": floats(1, 8)}, timeout=0.1)
     eventually(lambda: pipeline._engine._rollout.current.router.scheduler.idle)
     assert metric(pipeline.metrics(), "state_bytes") == 0
+
+
+def test_requests_that_take_turns_for_longer_than_the_timeout_are_no_hang(start, tmp_path):
+    config = tricky_config(tmp_path, pace=0.03, stage={"batching": {"max_size": 2}})
+    for stage in config["stages"]:
+        stage["timeout"] = 1
+    pipeline = start(config)
+    assert all(each[0].sum() == 24 for each in pipeline.stream([{"x": [1] * 12}] * 8))
+    assert metric(pipeline.metrics(), "worker_restarts_total") == 0

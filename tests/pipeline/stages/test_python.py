@@ -146,13 +146,13 @@ def test_a_class_is_set_up_once_with_its_params_as_they_were_typed(start, tmp_pa
     grown(tmp_path, "Counter")
     (path := tmp_path / "p.yaml").write_text(
         "sample: {x: [1]}\nstages:\n- python: grown.py:Counter\n"
-        "  params: {start: 10, names: [0.5, '0.5', 1e-3, true, no, 010, null, {a: -1}]}"
+        "  params: {start: 10, names: [0.5, '0.5', 1e-3, true, no, 010, null, {0: -1}]}"
     )
     for source in path, build(path, tmp_path / "p.stageline"):
         pipeline = start(source)
         first, second = (pipeline.infer({"x": [1]}) for _ in range(2))
         assert (first["count"], second["count"]) == (12, 13)  # after one warm-up
-        assert " ".join(first["names"]) == "0.5 '0.5' 0.001 True 'no' '010' None {'a': -1}"
+        assert " ".join(first["names"]) == "0.5 '0.5' 0.001 True 'no' '010' None {0: -1}"
 
 
 @pytest.mark.parametrize(
