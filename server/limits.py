@@ -13,6 +13,7 @@ Value = TypeVar("Value")
 
 MAX_CALLS = 512  # of each method, so that none can keep out another
 MAX_IDLE = 256  # calls that their clients keep for a further request
+FLUSH_SECONDS = 1.0  # for the last replies to leave, when a port closes
 SMALL = 16 << 10  # such a message is never refused for its size, so that results can be fetched
 
 

@@ -22,7 +22,7 @@ from stageline.pipeline.config.values import TcpAddress, UnixAddress
 from stageline.proto.credentials import read_authorities, read_identity
 from stageline.server.gate import Gate
 from stageline.server.health import Health
-from stageline.server.limits import MAX_CALLS, Limits
+from stageline.server.limits import FLUSH_SECONDS, MAX_CALLS, Limits
 from stageline.server.metrics import MetricsServer
 
 MAX_CONNECTIONS = 10_000
@@ -31,7 +31,6 @@ MAX_METRICS_CONNECTIONS = 128
 # Threads are started as they are needed. There can be one for every call that the gate lets in,
 # and more, so that health checks and refusals always find one.
 _MAX_THREADS = 32 * MAX_CALLS
-_FLUSH_SECONDS = 1.0  # for the last replies to leave
 
 
 class Port(NamedTuple):
@@ -80,7 +79,7 @@ def grpc_port(
     try:
         yield replace(address, port=port) if isinstance(address, TcpAddress) else address
     finally:
-        server.stop(_FLUSH_SECONDS).wait()
+        server.stop(FLUSH_SECONDS).wait()
 
 
 @contextmanager

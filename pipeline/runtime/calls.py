@@ -26,6 +26,8 @@ Event = Callable[[Request], None]
 Order = tuple[Inputs, Wanted]  # what a caller gives, and what it asks for
 Reader = Callable[[Version], Inputs]
 
+_NO_STATE = "this pipeline has no sequences; name the tensors to keep under `state`"
+
 
 def again_if_outdated(attempt: Callable[[], Value]) -> Value:
     """`attempt` looks the version up itself, so each try is for the present one."""
@@ -58,17 +60,19 @@ def enter(engine: Engine, request: Request, version: Version, wait: Wait) -> Non
 
 def open_sequence(engine: Engine, wait: Wait) -> StateSequence:
     """Raises PipelineFull past `max_sequences`. The caller has to `close` it."""
-    while (version := engine.version).config.state:
+
+    def attempt() -> StateSequence:
+        if not (version := engine.version).config.state:
+            raise InputError(_NO_STATE)
         sequence = StateSequence(version)
         try:
             enter(engine, Request((), lambda _: None, sequence=sequence), version, wait)
             return sequence
-        except Outdated:
-            continue
         except BaseException:
             sequence.close()
             raise
-    raise InputError("this pipeline has no sequences; name the tensors to keep under `state`")
+
+    return again_if_outdated(attempt)
 
 
 def infer(

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from stageline.common.arrays import Array, is_absent
 from stageline.common.errors import InputError, PipelineStopped, StageError, StagelineError
 from stageline.common.result import Result
+from stageline.common.waiting import LONGEST_WAIT
 from stageline.pipeline.config.keys import Config
 from stageline.pipeline.core.batcher import Batcher, Piece
 from stageline.pipeline.core.batching import Batching
@@ -22,11 +23,12 @@ from stageline.pipeline.runtime.failures import FailureLog
 from stageline.pipeline.runtime.forecast import Forecast
 from stageline.pipeline.runtime.metrics import Metrics
 from stageline.pipeline.runtime.request import Request
+from stageline.pipeline.runtime.runs import RunCounter
 from stageline.pipeline.runtime.scheduler import Scheduler, slots_for
 from stageline.pipeline.runtime.selection import selector
 from stageline.pipeline.runtime.tracker import RequestTracker
 from stageline.pipeline.stages.step import StateLost
-from stageline.pipeline.worker.protocol import OWN, PASSED, Joined, Report
+from stageline.pipeline.worker.protocol import OWN, PASSED, Report
 
 _TOO_LARGE = "the request is too large: {}"
 _UNDELIVERED = "its result cannot be delivered: {}"
@@ -55,7 +57,7 @@ class Router:
 
     def __init__(self, plan: Plan, services: Services) -> None:
         self.plan = plan
-        config, self._dispatcher, self._tracker, self._metrics, self._failures = services
+        config, self._dispatcher, self._tracker, metrics, self._failures = services
         self.failure = ""  # why a stage cannot come back
         self.held = [[0] * count for count in plan.replica_counts]  # bytes of state, by replica
         at_hand = {
@@ -76,6 +78,7 @@ class Router:
         self.scheduler = Scheduler(topology, depth, count, self.mesh.serials, pool)
         self._batcher: Batcher[Request] | None = None
         self._forecast, self._select = Forecast(topology), selector(plan)
+        self._runs = RunCounter(metrics, self._forecast)
         self._crash_dir, self._depth = config.crash_dir, config.queue.depth
         self._inputs = range(len(plan.inputs))
         # For each worker, by stage and replica: when its last run ended.
@@ -113,10 +116,10 @@ class Router:
         Whatever is new and can start at once is tried, since only runs can correct a forecast.
         So is what has waited, if its caller expects it to be quicker than any of late.
         """
-        if request.deadline == math.inf or (not again and (self.hungry or not self.busy)):
+        left = max(0, request.deadline - now)
+        if left > LONGEST_WAIT or (not again and (not self.busy or self.hungry)):
             return True
         skipped, batcher = self._select(request.wanted).skipped, self._batcher
-        left = max(0, request.deadline - now)
         if self.hungry:
             return not left < self._forecast.at_best(skipped) <= request.deadline - request.arrived
         more = batcher.rows // batcher.rules.max_size if batcher else 0
@@ -164,15 +167,10 @@ class Router:
                     self._free_since[stage, replica] = time.monotonic()
                 continue
             batch = self._batches[slot]
-            late = 0.0
-            if remote:
-                report, theirs = self._by_our_clock(stage, replica, batch, report), report
-                late = report.started - theirs.started
-            self._free_since[stage, replica] = report.started + report.compute + report.copy
-            if outcome == "joined":
-                self._count_joined(stage, replica, batch, report, late)
-            elif outcome != "done":
-                self._count(stage, replica, batch, report)
+            ours = self._by_our_clock(stage, replica, batch, report) if remote else report
+            self._free_since[stage, replica] = ours.started + ours.compute + ours.copy
+            if outcome != "done":
+                self._runs.count(stage, replica, batch, ours, report)
             if ran:
                 self.held[stage][replica] = report.held
             if outcome == "lost":
@@ -228,29 +226,6 @@ class Router:
     def close(self) -> None:
         """Once the workers are gone, and it is not `copying`."""
         self.mesh.close()
-
-    def _count(self, stage: int, replica: int, batch: SlotBatch, report: Report) -> None:
-        batch.charge(stage, replica, report)
-        batch.announce(stage, replica, report)
-        if report.outcome in (counts := self._metrics.stages[stage]).runs:
-            counts.runs[report.outcome] += 1
-            self._forecast.observe(stage, report.compute + report.copy)
-            if batch.rules:
-                counts.rows.observe(sum(piece.extent.rows for piece in batch.pieces))
-
-    def _count_joined(
-        self, stage: int, replica: int, batch: SlotBatch, report: Report, late: float
-    ) -> None:
-        """Our clock is `late` seconds ahead of the worker's."""
-        batch.charge(stage, replica, report)
-        counts, busy = self._metrics.stages[stage], 0.0
-        for mode, started, compute, copy, rows, requests in Joined.read(report):
-            batch.announce(stage, replica, Report(0, mode, started + late, compute, copy))
-            counts.runs[mode] += 1
-            counts.rows.observe(rows)
-            self._forecast.observe(stage, compute + copy, requests)
-            busy += compute
-        counts.shared += report.compute - busy
 
     def _launch_batches(self, batcher: Batcher[Request], now: float, hurry: bool) -> float:
         while self.scheduler.has_room:

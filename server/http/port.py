@@ -19,7 +19,7 @@ from stageline.pipeline.config.keys import TlsConfig
 from stageline.pipeline.config.values import TcpAddress
 from stageline.server.http import gate, openai
 from stageline.server.http.routes import Reply, plain_failure
-from stageline.server.limits import MAX_CALLS, EvictingSet, Limits
+from stageline.server.limits import FLUSH_SECONDS, MAX_CALLS, EvictingSet, Limits
 from stageline.server.listeners import listening
 from stageline.server.ports import make_room
 from stageline.server.repository import Repository
@@ -27,7 +27,6 @@ from stageline.server.repository import Repository
 MAX_IDLE = 2048  # connections that have no request under way
 KEEP_ALIVE = 620.0  # seconds, which is longer than load balancers keep theirs
 
-_FLUSH_SECONDS = 1.0  # for the last replies to leave
 _SMALL = 64 << 10  # such a reply is cheaper to join than to write in parts
 
 log = logging.getLogger(__name__)
@@ -73,7 +72,7 @@ async def _serve(
     for listener in listeners:
         listener.close()
     server.pre_shutdown()
-    await server.shutdown(_FLUSH_SECONDS)
+    await server.shutdown(FLUSH_SECONDS)
 
 
 class _Server(web.Server):
