@@ -12,7 +12,7 @@ from stageline.pipeline.kernels.tensor import FLOAT, Tensor
 
 PANEL = 16  # the lanes of a float16 vector
 
-_WORD = np.dtype("uint32")
+_BYTE, _WORD = np.dtype("int8"), np.dtype("uint32")
 
 
 @dataclass(frozen=True)
@@ -43,9 +43,7 @@ class Packed:
             return x.derive(_in_panels(how, bits, length), dtype, shape)
 
         if zeros:
-            zeros = derive(
-                zeros, _zeros, FLOAT if zeros.dtype.kind == "f" else np.dtype("i1"), blocks
-            )
+            zeros = derive(zeros, _zeros, FLOAT if zeros.dtype.kind == "f" else _BYTE, blocks)
         codes = derive(codes, _words, _WORD, blocks * block * bits // 32)
         return cls(codes, derive(scales, _scales, FLOAT, blocks), zeros, bits, block)
 

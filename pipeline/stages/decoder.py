@@ -44,9 +44,8 @@ class DecoderStage(Holder):
         else:
             self._cache = KvCache(self._own, holding.rows, holding.context)
         # Between stages, a tensor may have the batch along any axis, or in its values.
-        self._fills_up = (
-            bool(self._on_device) and {*self._inputs} <= {FED} and TOKENS in part.outputs
-        )
+        is_whole = {*self._inputs} <= {FED} and TOKENS in self._outputs
+        self._fills_up = is_whole and bool(self._on_device)
         self._bindings: Captures[InPlace] | None = None
         if isinstance(self._stage, CpuStage) and all(each.in_place for each in self._own):
             self._bindings, self.replay = Captures(), "bound"
@@ -67,9 +66,8 @@ class DecoderStage(Holder):
         self._cache.begin(step.rows)
         batch = _filled_up(step) if self._fills_up else step
         inputs |= {each.name: self._make(each, batch) for each in self._made}
-        results, ran = (self._run_on_device if self._on_device else self._run_on_host)(
-            batch, inputs
-        )
+        run = self._run_on_device if self._on_device else self._run_on_host
+        results, ran = run(batch, inputs)
         self._cache.commit(step.rows, count)
         if TOKENS in self._outputs:
             logits = results[self._decoder.logits][: len(step.rows), -1]
@@ -101,10 +99,8 @@ class DecoderStage(Holder):
 
     def _run_on_device(self, step: Step, inputs: Tensors) -> tuple[Tensors, Ran]:
         assert self._on_device
-        count, kept = len(step.tokens[0]), ArrayOutputs()
-        places = [
-            (r.place, r.past, end) for r, end in zip(step.rows, self._ends(step), strict=True)
-        ]
+        count, ends, kept = len(step.tokens[0]), self._ends(step), ArrayOutputs()
+        places = [(row.place, row.past, end) for row, end in zip(step.rows, ends, strict=True)]
         given = [inputs[name] for name in self._holding.inputs if name in inputs]
         ran = self._stage.run([*given, *self._on_device.feeds(places, step.width, count)], kept)
         presents = {each.present for each in self._own}

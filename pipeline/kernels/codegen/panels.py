@@ -99,16 +99,11 @@ def serial(group: Group) -> Launch:
     """A CPU's vector holds a panel's columns. Its floats need no such kernel: see `tiles`."""
     product, body = group.head, Body(group, group.stored)
     assert isinstance(product, PackedProduct)
-    block, zero = (
-        "const int own = panel * blocks + block; float16 scale = vload16(own, scales);",
-        "",
-    )
+    block = "const int own = panel * blocks + block;\nconst float16 scale = vload16(own, scales);"
+    zero = " - zero" if product.b.zeros else ""
     if zeros := product.b.zeros:
-        pointer, zero = (
-            f"(GLOBAL {'float' if zeros.dtype.kind == 'f' else 'char'}*)zeros",
-            " - zero",
-        )
-        block += f"const float16 zero = convert_float16(vload16(own, {pointer}));"
+        c_type = "float" if zeros.dtype.kind == "f" else "char"  # `vload16` has no `signed char`
+        block += f"\nconst float16 zero = convert_float16(vload16(own, (GLOBAL {c_type}*)zeros));"
     code = f"(convert_float16(as_int16(word << (32 - BITS - j * BITS)) >> (32 - BITS)){zero})"
     rows = 1 if product.out.shape[0] < _SERIAL_PATCH else _SERIAL_ROWS
     text = f"""{_packing(product)}
