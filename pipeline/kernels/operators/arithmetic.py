@@ -6,6 +6,7 @@ import numpy as np
 
 from stageline.pipeline.graph.graph import label, may_train
 from stageline.pipeline.kernels.builder import Builder
+from stageline.pipeline.kernels.operators.elementwise import to_int64
 from stageline.pipeline.kernels.operators.indexing import take
 from stageline.pipeline.kernels.operators.operator import (
     FLOATS_ONLY,
@@ -15,7 +16,7 @@ from stageline.pipeline.kernels.operators.operator import (
     operator,
 )
 from stageline.pipeline.kernels.steps import Operand
-from stageline.pipeline.kernels.tensor import BOOL, FLOAT, HALF, Tensor
+from stageline.pipeline.kernels.tensor import BOOL, FLOAT, HALF, LONG, Tensor
 
 MAXIMUM = "x > y || x != x ? x : y"
 MINIMUM = "x < y || x != x ? x : y"
@@ -124,6 +125,8 @@ def cast(builder: Builder, call: Call) -> Tensor:
     x, dtype = call.tensor(0), call.dtype
     if dtype == x.dtype:
         return x
+    if dtype == LONG:
+        return to_int64(builder, x)
     if dtype == HALF:  # a fused value would otherwise keep its precision
         return builder.map("round_to_half(x)", dtype, x=x)
     # Through the widest integer, a float that is out of range wraps around as it does on the CPU.

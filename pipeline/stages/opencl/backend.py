@@ -52,6 +52,8 @@ def list_devices() -> list[Device]:
         for platform in cl.get_platforms():
             with suppress(cl.Error):
                 devices += platform.get_devices()
+    # llvmpipe ends a thread's loops after 65,535 turns with no error, so long sums would be wrong.
+    devices = [each for each in devices if not each.name.startswith("llvmpipe")]
     if not devices:
         raise ConfigError(
             "no OpenCL driver offers a device; install your GPU's OpenCL driver, "
@@ -143,6 +145,8 @@ class OpenClDriver:
         # them again at every replay.
         kernel = cl.Kernel(module, launch.kernel.name)
         most = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device)
+        if self._device.platform.name == "rusticl":  # Mesa 22 says 32 of every kernel
+            most = self._device.max_work_group_size
         if launch.threads > most:
             raise Unsuited(
                 f"{self.info.name} runs {most} threads of a kernel, not {launch.threads}"

@@ -53,6 +53,10 @@ SINGLE = [
     case("Where(c, a, b)", c=MASK, a=(3, 4), b=-1.0),
     case("y1 = Cast<to=1>(x) y2 = Cast<to=9>(x) y3 = Cast<to=7>(x) y4 = Cast<to=3>(x)", x=INTEGERS),
     case("y1 = Cast<to=6>(x) y2 = Cast<to=9>(x)", x=floats(20) * 3),
+    *(
+        case("a = Cast<to=7>(x) y1 = Abs(a) y2 = Sign(a)", x=INTEGERS.astype(dtype))
+        for dtype in [np.int8, np.int32, np.uint32]
+    ),
     case("Cast<to=1>(x)", x=np.array([0, 200, 255], np.uint8)),
     case(
         "BatchNormalization(x, s, b, m, v)", x=(2, 7, 3, 3), s=(7,), b=(7,), m=(7,), v=POSITIVE[0]

@@ -9,6 +9,8 @@ import re
 import pyopencl as cl
 import pytest
 
+from stageline.pipeline import ConfigError
+from stageline.pipeline.stages.opencl import backend
 from tests.pipeline.kernels.cases import loads, node_tests, run_every_tile, run_together
 from tests.pipeline.kernels.catalogue import CASES, FUSED
 from tests.support.backends import treat_opencl_as
@@ -24,8 +26,9 @@ def tiles(request, monkeypatch):
     if platform.name == "rusticl":
         if request.param == "cpu":
             pytest.skip("llvmpipe ends a thread's loops after 65,535 turns")
-        # Mesa 22 says of every kernel that it runs 32 threads at most.
-        monkeypatch.setattr(cl.Kernel, "get_work_group_info", lambda *_: 1024)
+        with pytest.raises(ConfigError, match="no OpenCL driver offers a device"):
+            backend.list_devices()
+        monkeypatch.setattr(backend, "list_devices", platform.get_devices)
     return treat_opencl_as(request.param, monkeypatch)
 
 
