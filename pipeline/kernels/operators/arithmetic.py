@@ -22,7 +22,7 @@ MAXIMUM = "x > y || x != x ? x : y"
 MINIMUM = "x < y || x != x ? x : y"
 
 _VARIADIC = {"Max": MAXIMUM, "Min": MINIMUM, "Sum": "x + y", "Mean": "x + y"}
-_GELU = {
+GELU = {
     "none": "0.5f * x * (1.0f + erf(x * 0.70710678f))",
     "tanh": "0.5f * x * (1.0f + tanh(0.79788456f * (x + 0.044715f * x * x * x)))",
 }
@@ -102,7 +102,7 @@ def power(builder: Builder, call: Call) -> Tensor:
 
 @operator("Gelu")
 def gelu(builder: Builder, call: Call) -> Tensor:
-    return builder.map(_GELU[call.attribute("approximate", "none")], call.dtype, x=call.tensor(0))
+    return builder.map(GELU[call.attribute("approximate", "none")], call.dtype, x=call.tensor(0))
 
 
 @operator("Clip")

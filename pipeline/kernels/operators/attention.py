@@ -6,7 +6,7 @@ from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.kernels.builder import Builder
 from stageline.pipeline.kernels.operators.normalization import softmax
 from stageline.pipeline.kernels.operators.operator import Call, along, operator
-from stageline.pipeline.kernels.operators.products import _product as product
+from stageline.pipeline.kernels.operators.products import product
 from stageline.pipeline.kernels.operators.rotary import split_heads
 from stageline.pipeline.kernels.steps import Operand
 from stageline.pipeline.kernels.tensor import BOOL, FLOAT, INT, Tensor

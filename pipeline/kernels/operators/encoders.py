@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from stageline.pipeline.kernels.builder import Builder
-from stageline.pipeline.kernels.operators.arithmetic import _GELU as GELU
+from stageline.pipeline.kernels.operators.arithmetic import GELU
 from stageline.pipeline.kernels.operators.indexing import look_up, within
 from stageline.pipeline.kernels.operators.normalization import (
     affine,
@@ -15,7 +15,7 @@ from stageline.pipeline.kernels.operators.normalization import (
     standardize,
 )
 from stageline.pipeline.kernels.operators.operator import Call, along, axis_of, operator
-from stageline.pipeline.kernels.operators.products import _product as product
+from stageline.pipeline.kernels.operators.products import product
 from stageline.pipeline.kernels.operators.reductions import total
 from stageline.pipeline.kernels.tensor import FLOAT, INT, Tensor
 

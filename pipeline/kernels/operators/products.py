@@ -12,7 +12,7 @@ from stageline.pipeline.kernels.tensor import FLOAT, Tensor
 @operator("MatMul", limits=FLOATS_ONLY)
 def matmul(builder: Builder, call: Call) -> Tensor:
     a, b = call.tensors()
-    out = _product(
+    out = product(
         builder, a.unsqueeze(0) if a.rank == 1 else a, b.unsqueeze(1) if b.rank == 1 else b
     )
     *batches, rows, columns = out.shape
@@ -26,7 +26,7 @@ def gemm(builder: Builder, call: Call) -> Tensor:
         raise ValueError(f"{list(a.shape)} and {list(b.shape)} are not both matrices")
     a = a.permute((1, 0)) if call.attribute("transA") else a
     b = b.permute((1, 0)) if call.attribute("transB") else b
-    out = _product(builder, a, b)
+    out = product(builder, a, b)
     alpha, beta = call.attribute("alpha", 1.0), call.attribute("beta", 1.0)
     if call.has(2) and beta:
         c = call.tensor(2).broadcast(out.shape)
@@ -34,7 +34,7 @@ def gemm(builder: Builder, call: Call) -> Tensor:
     return out if alpha == 1 else builder.map("x * y", FLOAT, x=out, y=alpha)
 
 
-def _product(builder: Builder, a: Tensor, b: Tensor) -> Tensor:
+def product(builder: Builder, a: Tensor, b: Tensor) -> Tensor:
     """The factors are read through their strides, so those of attention need no copy."""
     if min(a.rank, b.rank) < 2 or a.shape[-1] != b.shape[-2]:
         raise ValueError(f"cannot multiply {list(a.shape)} by {list(b.shape)}")

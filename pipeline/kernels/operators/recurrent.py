@@ -10,7 +10,7 @@ from stageline.common.arrays import DType, Shape
 from stageline.pipeline.kernels.builder import COPY, Builder
 from stageline.pipeline.kernels.operators.indexing import within
 from stageline.pipeline.kernels.operators.operator import Call, Limits, NodeContext, operator
-from stageline.pipeline.kernels.operators.products import _product as product
+from stageline.pipeline.kernels.operators.products import product
 from stageline.pipeline.kernels.tensor import FLOAT, Tensor
 
 _ZERO = Tensor.constant(np.zeros((), FLOAT))
