@@ -93,10 +93,12 @@ class Builder:
         self._add(Producer(self.node, out, run, prepare, value, arguments))
         return out
 
-    def multiply(self, out: Tensor, a: Tensor, b: Tensor, window: Window | None = None) -> None:
+    def multiply(
+        self, out: Tensor, a: Tensor, b: Tensor, window: Window | None = None, exact: bool = False
+    ) -> None:
         """See `Product`. `a` and `b` come from `factor`."""
         if b.shape[2]:
-            self._add(Product(self.node, out, a, b, window))
+            self._add(Product(self.node, out, a, b, window, exact))
         else:
             self.map(COPY.body, out, x=0.0)
 

@@ -152,6 +152,7 @@ class Product:
     a: Tensor
     b: Tensor
     window: Window | None = None
+    exact: bool = False  # its factors are integers, and no library promises not to round their sums
 
     @property
     def operands(self) -> list[Tensor]:
@@ -160,6 +161,8 @@ class Product:
     @property
     def library(self) -> str | None:
         """The kind of library that could compute it."""
+        if self.exact:
+            return None
         if self.window:
             return "convolutions" if self.window.is_usual else None
         return "matrices"

@@ -1,6 +1,6 @@
 """Dynamic quantization, and the products of 8-bit integers.
 
-They run in the kernels and libraries for float32, and are still exact. Less its zero point, a
+They run in our kernels for float32, and are still exact. Less its zero point, a
 factor is at most 255 in size, so a sum of 256 terms stays below 2^24, up to which float32 holds
 every integer. Longer sums are cut into such parts, which are added as integers.
 """
@@ -118,7 +118,7 @@ def _multiply(builder: Builder, a: Tensor, b: Tensor, zero: Tensor, order: Seque
         some = terms[start : start + _EXACT_TERMS]
         part = Tensor.empty(FLOAT, (*a.shape[:3], b.shape[3]), order)
         centred = _centre(builder, b.select(2, some), zero.select(2, some))
-        builder.multiply(part, a.select(3, some), centred)
+        builder.multiply(part, a.select(3, some), centred, exact=True)
         total = builder.map("(unsigned)(int)x + y", INT, x=part, y=total)
     return total
 

@@ -10,7 +10,7 @@ from stageline.pipeline.kernels import support
 from stageline.pipeline.kernels.codegen import dialects
 from stageline.pipeline.kernels.operators import OPERATORS
 from stageline.pipeline.kernels.operators.elementwise import FORMULAS
-from stageline.pipeline.kernels.program import Target
+from stageline.pipeline.kernels.program import Target, first_candidate
 from tests.pipeline.kernels import chance
 from tests.pipeline.kernels.cases import case, loads, lower, node_tests, run_together
 from tests.pipeline.kernels.catalogue import CASES, FUSED, INTEGERS
@@ -55,6 +55,14 @@ def test_random_windows_resizes_and_graphs_agree_with_onnx_runtime(kind, tmp_pat
 def test_integer_products_are_exact_at_any_precision(kind, precision, tmp_path):
     tuned = exactly(unsigned(70, 300) | 128, signed(300, 70) | 64, np.uint8(0), signed(70))
     assert run_together(kind, [LONG_SUMS, tuned], tmp_path, precision=precision) == ({}, {})
+
+
+def test_an_integer_product_is_never_left_to_a_library(tmp_path):
+    def any_but_a_library(task):
+        assert "library" not in task.candidates
+        return first_candidate(task)
+
+    assert lower(LONG_SUMS, tmp_path, Target(libraries=["matrices"], choose=any_but_a_library))
 
 
 def test_every_operator_has_a_case():
