@@ -7,6 +7,7 @@ saturate.
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,12 +15,13 @@ from onnx.reference import ReferenceEvaluator
 
 from stageline.common.arrays import CODES, Array
 from stageline.pipeline.core.ort import open_session
-from stageline.pipeline.core.plan import Part, Placement, UserOperator
+from stageline.pipeline.core.plan import Part, Placement, Plan, UserOperator
 from stageline.pipeline.graph.extract import isolate
 from stageline.pipeline.graph.functions import inline_functions
 from stageline.pipeline.graph.graph import find_operator, name_of, needed_for, reads, writes
 from stageline.pipeline.graph.ir import ir
 from stageline.pipeline.graph.reader import read_model
+from stageline.pipeline.graph.split import save
 from stageline.pipeline.kernels.definition import defined_in
 from stageline.pipeline.probe import tasks
 from stageline.pipeline.probe.tasks import Arrays
@@ -36,6 +38,25 @@ _IN_FLOAT64 = frozenset(
 # optimizer makes their weights uint8.
 _SATURATING = {"MatMulInteger", "QGemm", "QLinearConv", "QLinearMatMul"}
 _UNSIGNED_WEIGHTS = {"session.x64quantprecision": "1"}
+_ROUNDING = "accuracy_level"  # it lets MatMulNBits round its activations, which no GPU stage does
+
+
+def unrounded_on_gpus(whole: Plan, plan: Plan, folder: Path) -> Plan:
+    """The reference `whole`, with exact activations in the products that `plan` has on GPUs."""
+    parts = (s.part for s in plan.stages if any(r.device.backend.is_gpu for r in s.replicas))
+    graphs = (read_model(Path(part.path)).graph for part in parts)
+    weights = {
+        n.inputs[1].name for g in graphs for n in g if _ROUNDING in n.attributes and n.inputs[1]
+    }
+    stages = list(whole.stages)
+    for i, stage in enumerate(stages if weights else ()):
+        model = read_model(Path(stage.part.path))
+        for node in model.graph.all_nodes():
+            if weights.intersection(value.name for value in reads(node)):
+                node.attributes.pop(_ROUNDING, None)
+        save(model, path := folder / f"unrounded{i}.onnx")
+        stages[i] = replace(stage, part=replace(stage.part, path=str(path)))
+    return replace(whole, stages=tuple(stages))
 
 
 def run(part: Part, placement: Placement, feeds: Mapping[str, Array]) -> tuple[Arrays, Arrays]:

@@ -84,6 +84,7 @@ def verify(
     with ProbeProcess() as probe, tempfile.TemporaryDirectory() as folder:
         whole = make_reference(config, Path(folder))
         if plan.decoder:
+            whole = exact.unrounded_on_gpus(whole, plan, Path(folder))
             return _verify_decoder(pipeline._engine, probe, whole, tolerance)
         turns = list(_take_turns(pipeline, probe, whole, sample))
         check = _Check(probe, plan, turns[-1].inputs, tolerance)
