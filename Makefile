@@ -45,7 +45,7 @@ bench: $(VENV)/.dev
 
 bench-all: bench
 	for name in stages scaling start planner batching memory opencl "replay opencl" "shapes opencl" \
-		padding realtime branches generation transfers distributed faults remote front kserve rest chat rebalance; do \
+		padding realtime branches generation opencl_decoder transfers distributed faults remote front kserve rest chat rebalance; do \
 		$(BIN)/python -m benchmarks.$$name || exit; done
 
 # Rewrites the schema, and the table at the end of a page.

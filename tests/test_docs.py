@@ -47,7 +47,8 @@ def server(tmp_path_factory):
     """Of the README's file, in a folder that the snippets run in."""
     folder = tmp_path_factory.mktemp("docs")
     write(folder / "model.onnx", TWIN, words=floats(8000, 8), bias=floats(8))
-    config = yaml.safe_load(blocks("yaml", "README.md")[0].replace(MINILM, "model.onnx"))
+    (text,) = (each for each in blocks("yaml", "README.md") if MINILM in each)
+    config = yaml.safe_load(text.replace(MINILM, "model.onnx"))
     with closing(Server(folder, config)) as started:
         yield started.ready()
 

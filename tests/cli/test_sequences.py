@@ -47,6 +47,15 @@ def test_verify_compares_each_kind_of_step(stageline, tmp_path, family, options,
     assert {each["tolerance"] for each in logits} == {tolerance}
 
 
+@pytest.mark.opencl
+@pytest.mark.usefixtures("unoptimized")
+def test_verify_does_not_hold_the_cpus_rounding_against_a_gpu(stageline, tmp_path):
+    model = write_decoder(tmp_path, precision="int4", layers=1, context=32)
+    keys = {"model": str(model), "generate": {"max_sequences": 2}, "devices": "opencl"}
+    report = json.loads(stageline("verify", write_config(tmp_path, keys), "--json").stdout)
+    assert report["passed"] and max(each["difference"] for each in report["tensors"]) < 1e-4
+
+
 def test_verify_finds_wrong_chunks_batches_and_tokens(start, tmp_path, monkeypatch):
     keys = generating(tmp_path)
     pipeline, batch, append = start(keys), StepScheduler._step, GenerationLoop._append
