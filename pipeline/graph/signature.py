@@ -45,7 +45,8 @@ class Signature:
         if name not in self._specs:
             raise InputError(
                 f"the pipeline takes no input {name!r}; {suggest(name, self._specs)} "
-                "(an input with a default is a weight, unless the `sample` names it)"
+                "(unless the `sample` names it, an input with a default is a weight, which "
+                "`weights` or `load_params` sets)"
             )
         return self._specs[name]
 

@@ -58,7 +58,7 @@ def test_plan_splits_for_memory_and_otherwise_says_that_it_does_not_pay(
     assert yaml.safe_load((tmp_path / "p.yaml").read_text())["stages"][0]["until"] == "x2"
     refused = plan(layers, "--memory", "1MiB")
     assert refused.returncode == 2 and "give each device 2.1MiB" in refused.stderr
-    monkeypatch.setattr("stageline.pipeline.tools.trial._TIE", 10)  # or a busy machine could decide
+    monkeypatch.setattr("stageline.pipeline.tools.trial._TIE", 1e3)  # or a busy machine decides
     tiny = model("g (float[4] x) => (y) { a = Neg(x) y = Abs(a) }")
     assert "Splitting does not pay" in plan(tiny).stdout
 

@@ -127,7 +127,7 @@ def test_a_shape_in_doubt_is_refused_until_it_is_given(planned, write, body, sha
         ({"x": "y", "h.*": "next_h.*"}, {}, "every input is state"),
         ({"h.0": "y"}, {"outputs": {"z": "stage0.y"}}, r"outputs\.z: 'y' is state"),
         ({"h.0": "next_h.0"}, {"shapes": {"h.0": [1, 9]}}, r"shapes: input 'h\.0' must be"),
-        ({"h.0": "next_h.0"}, {"batching": {}}, "batching: .*cannot be joined"),
+        ({"h.0": "next_h.0"}, {"batching": {"pad": {"x": 0}}}, "`batching.pad` would change"),
     ],
 )
 def test_wrong_pairs_are_refused(planned, tmp_path, tensors, keys, problem):
