@@ -144,7 +144,13 @@ MULTI_HEAD = [
     ),
 ]
 
-DECODING = [*PACKED, *GROUPED, *ROTARY, *MULTI_HEAD]
+# The first query may see no key, and the mask says so with the lowest float.
+LOWEST = np.finfo(np.float32).min
+BLIND = case(
+    "Attention(q, q, q, m)", 23, q=(1, 1, 2, 8), m=np.float32([[LOWEST, LOWEST], [LOWEST, 0]])
+)
+
+DECODING = [*PACKED, *GROUPED, *ROTARY, *MULTI_HEAD, BLIND]
 
 FEW_ROWS = [
     packed((3,), depth=544),
