@@ -19,6 +19,7 @@ class Traits:
 
     install: str = ""
     fixed_shapes: bool = False  # it takes no node with a size that varies
+    narrow: bool = False  # it takes int64, but computes in 32 bits and rounds quotients down
     options: Mapping[str, str] = field(default_factory=dict)
     switches: Mapping[Precision, str] = field(default_factory=dict)  # the option that allows each
 
@@ -28,7 +29,9 @@ _KNOWN = {
     "CUDAExecutionProvider": Traits(_GPU_BUILD, switches={"tf32": "use_tf32"}),
     "TensorrtExecutionProvider": Traits(f"TensorRT, and {_GPU_BUILD}"),
     "NvTensorRTRTXExecutionProvider": Traits("onnxruntime-ep-nv-tensorrt-rtx"),
-    "QNNExecutionProvider": Traits(extra("qnn"), True, {"backend_type": "htp"}),
+    "QNNExecutionProvider": Traits(
+        extra("qnn"), fixed_shapes=True, narrow=True, options={"backend_type": "htp"}
+    ),
     "WebGpuExecutionProvider": Traits("onnxruntime-ep-webgpu"),
 }
 

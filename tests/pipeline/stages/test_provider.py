@@ -109,3 +109,20 @@ def test_a_provider_that_cannot_be_had_is_refused(start, plain, stage, problem):
 def test_cuda_keeps_to_float32_unless_it_is_allowed_less():
     cuda = Provider("CUDAExecutionProvider")
     assert [options_of(cuda, each)["use_tf32"] for each in ("fp32", "tf32")] == ["0", "1"]
+
+
+@pytest.mark.usefixtures("qnn")
+def test_what_hexagon_would_get_wrong_or_die_of_does_not_reach_it(start, model, plain):
+    def started(path, provider=QNN):
+        return start({"model": path, "stages": [{"provider": provider, "strict": True}]})
+
+    check(started(plain), plain, 0)
+    with pytest.raises(ConfigError, match="does not start"):
+        started(plain, {"name": QNN, "options": {"backend_path": "absent.so"}})
+    for operator in "Mul", "Div":
+        with pytest.raises(ConfigError, match=f"integers of the {operator} node 'y'"):
+            started(model(f"g (int64[N] x) => (y) {{ y = {operator}(x, x) }}"))
+    pipeline = started(model("g (int64[N] x) => (y) { y = Cast<to=1>(x) }"))
+    assert pipeline.infer({"x": [-7]})[0] == -7
+    with pytest.raises(InputError, match="past 32 bits"):
+        pipeline.infer({"x": [2**32 + 1]})
