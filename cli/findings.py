@@ -157,7 +157,11 @@ def _line(piece: Piece, layout: Layout, with_names: bool) -> str:
     names = [stage.config.name for stage in piece.stages]
     if not piece.unit.model:
         return f"{layout.workers} x {names[0]}".removeprefix("1 x ")
-    labels = [f"{name} on " * with_names for name in names] + [""] * len(layout.stages)
+    labels = [
+        f"{stage.name} on " * with_names + (f"{stage.provider.name} on " if stage.provider else "")
+        for stage in (each.config for each in piece.stages)
+    ]
+    labels += [""] * len(layout.stages)
     return " > ".join(label + _workers(s) for label, s in zip(labels, layout.stages, strict=False))
 
 

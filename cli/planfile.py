@@ -17,7 +17,8 @@ import yaml
 from stageline.common.arrays import Shape
 from stageline.common.errors import ConfigError
 from stageline.pipeline.config.configure import BUNDLE_SUFFIX, configure
-from stageline.pipeline.config.keys import Config, Function, Section, listed
+from stageline.pipeline.config.keys import EXTENSIONS, Config, Function, Section, listed
+from stageline.pipeline.config.values import parse_plain
 from stageline.pipeline.config.yamlfile import MAX_BYTES, Unquoted
 from stageline.pipeline.core.hub import is_url
 from stageline.pipeline.graph.decoder import find_decoder
@@ -142,7 +143,7 @@ def _anchored(given: Any, read: object) -> Any:
     """`given` is as it was typed, and `read` what the configuration has made of it."""
     if isinstance(given, dict):
         values = dict(read) if isinstance(read, Section) else {}
-        return {key: _anchored(value, values.get(key)) for key, value in given.items()}
+        return {_as_typed(key): _anchored(value, values.get(key)) for key, value in given.items()}
     if isinstance(given, list):
         alike = isinstance(read, list) and len(read) == len(given)
         return [*map(_anchored, given, listed(read) if alike else [None] * len(given))]
@@ -153,9 +154,15 @@ def _anchored(given: Any, read: object) -> Any:
         read = Path(f"{read.path}:{read.name}")
     elif isinstance(read, str) and os.path.isabs(read) and read != given:  # noqa: PTH117
         read = Path(read)  # a model, which is text since it may be a URL
-    if isinstance(read, Path) and not given.startswith(("/", "~")):
+    if isinstance(read, Path) and not given.startswith(("/", "~")) and given not in EXTENSIONS:
         return read
     return given if isinstance(given, Unquoted) else _Quoted(given)
+
+
+def _as_typed(key: object) -> object:
+    """Under `params`, a key without quotes may be a number."""
+    is_quoted = type(key) is str and not isinstance(parse_plain(Unquoted(key)), str)
+    return _Quoted(key) if is_quoted else key
 
 
 def _relative(value: Any, folder: Path) -> Any:

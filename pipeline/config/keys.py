@@ -34,6 +34,7 @@ from stageline.pipeline.core.state import Decoder
 
 MAX_STAGES = 64
 MAX_WORKERS = 128
+EXTENSIONS = "onnxruntime-extensions", "onnxruntime_extensions"  # under `ops`, these are no paths
 _CONTEXT = 4096
 _NOT_WITH_GENERATE = {
     "state": "finds and keeps the model's cache itself",
@@ -99,7 +100,7 @@ def _option(value: object) -> object:
 
 
 def _operators(value: object, info: ValidationInfo) -> Path:
-    if str(value).replace("_", "-") != "onnxruntime-extensions":
+    if value not in EXTENSIONS:
         return _path(value, info)
     package = find_spec("onnxruntime_extensions")
     if not (package and package.origin):

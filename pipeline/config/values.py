@@ -72,7 +72,9 @@ def parse_plain(value: object) -> Any:
         return list(map(parse_plain, value))
     if isinstance(value, Unquoted):
         return _unquoted(str(value))
-    if value is None or type(value) in (bool, int, float, str):
+    if isinstance(value, str):
+        return str(value)
+    if value is None or type(value) in (bool, int, float):
         return value
     raise ValueError(f"expected text, numbers, bools, or lists and dicts, not {value!r:.60}")
 

@@ -133,7 +133,8 @@ class Proposal:
             if seen[name]:
                 own.pop("inputs", None)
                 if "name" in own:
-                    own["name"] = next(f"{name}{n}" for n in count(2) if f"{name}{n}" not in names)
+                    stem = name + "_" * name[-1].isdigit()
+                    own["name"] = next(f"{stem}{n}" for n in count(2) if f"{stem}{n}" not in names)
                     names.append(own["name"])
             seen[name] += 1
             entries.append(own)

@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 from stageline.pipeline import ConfigError
+from stageline.pipeline.config.configure import configure
 from tests.conftest import missing
 from tests.support.models import assert_same, floats, parse
 from tests.support.serving import build, stageline, write_config
@@ -56,3 +57,16 @@ def test_another_pipeline_does_not_get_them(start, config, tmp_path):
     (tmp_path / "other.so").write_text("nothing")
     with pytest.raises(ConfigError, match=r"other.so is neither a \.py file nor a library"):
         start(config | {"ops": tmp_path / "other.so"})
+
+
+def test_plan_keeps_the_name_and_quoted_params_as_they_were_typed(command, config, tmp_path):
+    (tmp_path / "f.py").write_text("def f(y, table): return {'z': y}")
+    (file := tmp_path / "p.yaml").write_text(
+        "model: model.onnx\nops: onnxruntime-extensions\nsample: {text: [a]}\n"
+        'stages: [{}, {python: "f.py:f", params: {table: {"1e3": "cat", 2: "3"}}}]'
+    )
+    done = command("plan", file, "--devices", "cpu", "--goal", "latency")
+    assert done.returncode == 0, done.stderr
+    planned = configure(tmp_path / "p.planned.yaml")
+    assert planned.given["ops"] == "onnxruntime-extensions"
+    assert planned.line[-1].params == {"table": {"1e3": "cat", 2: "3"}}
