@@ -62,8 +62,8 @@ class Signature:
         checked = self._defaults | self.check(inputs)
         if unused:
             checked |= dict.fromkeys(unused, ABSENT)
-        if missing := self.missing(checked):
-            wanted = ", ".join(f"{spec.name!r} ({spec})" for spec in missing)
+        if len(checked) < len(self._specs):
+            wanted = ", ".join(f"{spec.name!r} ({spec})" for spec in self.missing(checked))
             raise InputError(f"the request has no value for input {wanted}")
         arrays = [checked[name] for name in self._specs]
         for i, axis, j, other_axis in self._namesakes:

@@ -15,12 +15,14 @@ class Forecast:
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
         self._own = [deque[float](maxlen=_RUNS) for _ in topology.nodes]
-        self._busy = [deque[float](maxlen=_RUNS) for _ in topology.nodes]
+        self._shares = [deque[float](maxlen=_RUNS) for _ in topology.nodes]  # of a stage's batches
 
-    def observe(self, stage: int, seconds: float, requests: int = 1) -> None:
-        """One run, which so many requests have shared."""
+    def observe(self, stage: int, seconds: float) -> None:
         self._own[stage].append(seconds)
-        self._busy[stage].append(seconds / requests)
+
+    def observe_batch(self, stage: int, seconds: float, requests: int) -> None:
+        self.observe(stage, seconds)
+        self._shares[stage].append(seconds / requests)
 
     def at_best(self, skipped: int) -> float:
         """With nothing in its way."""
@@ -29,10 +31,10 @@ class Forecast:
     def behind(self, ahead: Sequence[int], skipped: int) -> float:
         """With so many requests that have yet to pass each stage."""
         remaining = self._remaining(list(map(_mean, self._own)), skipped)
-        stages = zip(self._topology.nodes, ahead, self._busy, remaining, strict=True)
+        stages = zip(self._topology.nodes, ahead, self._own, self._shares, remaining, strict=True)
         return _MARGIN * max(
-            rest and rest + count // node.replicas * _mean(busy)
-            for node, count, busy, rest in stages
+            rest and rest + count // node.replicas * _mean(shares or own)
+            for node, count, own, shares, rest in stages
         )
 
     def _remaining(self, seconds: Sequence[float], skipped: int) -> list[float]:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 from stageline.common.arrays import Array, is_absent
 from stageline.common.errors import InputError, PipelineStopped, StageError, StagelineError
 from stageline.common.result import Result
@@ -25,7 +27,7 @@ from stageline.pipeline.runtime.metrics import Metrics
 from stageline.pipeline.runtime.request import Request
 from stageline.pipeline.runtime.runs import RunCounter
 from stageline.pipeline.runtime.scheduler import Scheduler, slots_for
-from stageline.pipeline.runtime.selection import selector
+from stageline.pipeline.runtime.selection import Selection, selector
 from stageline.pipeline.runtime.tracker import RequestTracker
 from stageline.pipeline.stages.step import StateLost
 from stageline.pipeline.worker.protocol import OWN, PASSED, Report
@@ -330,12 +332,12 @@ class Router:
             del self._batches[slot]
             memory.away.clear()
             last = len(self.plan.stages) - 1
-            if not batch.requests:
+            if not (requests := batch.requests):
                 self.scheduler.release(slot)
             elif batch.failure:
                 self._fail_for(slot, batch, *batch.failure)
             elif complete:
-                self._deliver(slot, last, batch)
+                self._deliver(slot, last, batch, self._select(requests[0].wanted))
             else:
                 self._fail(slot, last, batch, _failed(f"it cannot start over: {self.failure}"))
 
@@ -364,12 +366,12 @@ class Router:
         else:
             self._fail_after_crashes(slot, stage, batch, report)
 
-    def _deliver(self, slot: int, stage: int, batch: SlotBatch) -> None:
-        memory, (_, numbers, results, *_) = self.slots[slot], self._select(batch.requests[0].wanted)
+    def _deliver(self, slot: int, stage: int, batch: SlotBatch, wanted: Selection) -> None:
+        memory, results = self.slots[slot], wanted.results
 
         def copy_out() -> list[list[Array]]:
-            dealt = batch.deal(list(map(memory.read, results)), numbers)
-            return [[array.copy() for array in own] for own in dealt]
+            dealt = batch.deal(list(map(memory.read, results)), wanted.numbers)
+            return [list(map(np.ndarray.copy, own)) for own in dealt]
 
         self._dispatcher.copy(
             memory.bytes_of(results),

@@ -33,7 +33,7 @@ _TICKETS, _REMOTE_TICKETS = 2, 3
 # runs them in a row. One place stays without a ticket, for when those are all cancelled.
 _QUICK_SECONDS, _QUICK_LEAD = 50e-6, 8
 
-_age = attrgetter("age")
+_age, _ungranted = attrgetter("age"), attrgetter("ungranted")
 
 
 @dataclass(eq=False, slots=True)
@@ -288,8 +288,8 @@ class Scheduler:
         legs = []
         while self._stirred:
             self._stirred = False
-            for line in reversed(self._lines):
-                for flight in line.ungranted.copy() if line.ungranted else ():
+            for line in filter(_ungranted, reversed(self._lines)):
+                for flight in line.ungranted.copy():
                     if not line.needs & ~flight.done and (leg := self._grant(flight, line)):
                         legs.append(leg)
                     elif line.in_order or not line.has_place(flight):

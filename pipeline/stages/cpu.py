@@ -35,6 +35,7 @@ from stageline.pipeline.stages.stage import (
 _CPUINFO = Path("/proc/cpuinfo")
 _SMALL_RUNS = 64  # after so many in a row, the memory of a far larger run is given back
 _REPLAYED = Ran("replay")
+_shape, _nbytes = operator.attrgetter("shape"), operator.attrgetter("nbytes")
 
 
 def probe() -> list[DeviceInfo]:
@@ -128,7 +129,7 @@ class CpuStage:
     def run(
         self, inputs: Sequence[Array], outputs: Outputs, upcoming: Upcoming | None = None
     ) -> Ran:
-        key = tuple([array.shape for array in inputs])
+        key = tuple(map(_shape, inputs))
         layouts = self._layouts.get(key)
         options = shrinking() if self._is_oversized(inputs) else None
         if layouts and self._run_bound(self._bind(inputs, outputs, layouts), options):
@@ -150,7 +151,7 @@ class CpuStage:
 
     def _is_oversized(self, inputs: Sequence[Array]) -> bool:
         """Whether the session still has the memory of an unusually large request."""
-        size = sum([array.nbytes for array in inputs])
+        size = sum(map(_nbytes, inputs))
         self._small_runs = self._small_runs + 1 if size < self._largest // 4 else 0
         oversized = self._small_runs == _SMALL_RUNS
         self._largest = size if oversized else max(size, self._largest)

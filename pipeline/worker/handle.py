@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from operator import attrgetter
 
 from stageline.common.arrays import Array
 from stageline.common.waiting import LONGEST_WAIT
@@ -20,6 +21,7 @@ from stageline.pipeline.worker.protocol import Report, Task, read_reports
 KILL_TIMEOUT = 30.0  # a process that is stuck in a driver can outlast SIGKILL
 _EXIT_GRACE = 2.0  # how long an idle worker gets to exit by itself
 _READ = 1 << 16
+_outcome = attrgetter("outcome")
 
 log = logging.getLogger("stageline.stage")  # for users' own lines
 
@@ -75,10 +77,10 @@ class WorkerHandle(ABC):
         if not data:
             self.silent.set()
         reports, self._unread = read_reports(self._unread + data)
-        if lines := [each for each in reports if each.outcome == "log"]:
-            reports = [each for each in reports if each.outcome != "log"]
-            for line in lines:
+        if "log" in map(_outcome, reports):
+            for line in (each for each in reports if each.outcome == "log"):
                 self.on_log(line)
+            reports = [each for each in reports if each.outcome != "log"]
         if reports:
             self.latest = reports[-1]
             self.has_run = self.has_run or any(r.serial and r.outcome != "done" for r in reports)
