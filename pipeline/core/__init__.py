@@ -1,1 +1,1 @@
-"""What all of a pipeline's layers use: the Plan, its signature, files, and ONNX Runtime."""
+"""What all of a pipeline's layers use: the Plan, batches, files, caches, and ONNX Runtime."""

@@ -44,7 +44,10 @@ log = logging.getLogger(__name__)
 
 
 class Agent:
-    """It ends with its link to the front. Its slots go when the last thread has left them."""
+    """The slots, workers and links that one host has for one instance.
+
+    It ends with its link to the front. Its slots go when the last thread has left them.
+    """
 
     def __init__(self, share: JoinRequest) -> None:
         self.topology, self.number = share.topology, share.machine
@@ -52,7 +55,7 @@ class Agent:
         self._machine = Machine(share.topology, share.machine, share.slots)
         self._gate = TicketGate(share.topology)
         self._lock = threading.Lock()  # for the gate, and for all that follows
-        self._users = 1  # `close` is the last of those that there are from the start
+        self._users = 1  # of the slots: the agent itself until `close`, and each thread at work
         self._incoming: dict[int, Connection] = {}  # by machine
         self._outgoing: dict[int, Connection] = {}  # to other hosts
         self._workers: dict[Worker, WorkerProcess] = {}
@@ -103,7 +106,7 @@ class Agent:
                 worker.dismiss()
             if not (loaded := worker.next_report()).error:
                 arguments = init, worker, stack.pop_all()
-                threading.Thread(target=self._attend, args=arguments, daemon=True).start()
+                threading.Thread(target=self._forward_reports, args=arguments, daemon=True).start()
             return worker, loaded
 
     def close(self) -> None:
@@ -218,7 +221,9 @@ class Agent:
             except MemoryError as error:
                 worker.kill(str(error))
 
-    def _attend(self, init: WorkerInit, worker: WorkerProcess, resources: ExitStack) -> None:
+    def _forward_reports(
+        self, init: WorkerInit, worker: WorkerProcess, resources: ExitStack
+    ) -> None:
         poll = select.poll()
         poll.register(worker.reports, select.POLLIN)
         with resources:

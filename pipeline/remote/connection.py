@@ -44,8 +44,9 @@ Wanted = Callable[[], bool]
 
 
 class Connection:
-    """Any thread sends and closes. One receives, and learns from Broken why the connection ended.
+    """One end of a link, over a socket on which the handshake is done.
 
+    Any thread sends and closes. One receives, and learns from Broken why the connection ended.
     A thread of its own writes what cannot be written at once, and heartbeats. It also closes the
     socket, since it alone can wait until nobody else uses it.
     """

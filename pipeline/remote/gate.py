@@ -10,7 +10,7 @@ Worker = tuple[int, int]  # its stage and replica
 
 
 class TicketGate:
-    """Each ticket that goes in comes out once: to be sent, or with the report that answers it."""
+    """The tickets that are held back. Each comes out once: to be sent, or with its answer."""
 
     def __init__(self, topology: Topology) -> None:
         self._topology = topology

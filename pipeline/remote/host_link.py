@@ -43,7 +43,10 @@ class Listener(Protocol):
 
 
 class HostLink:
-    """Making it joins the host, and raises Broken. When it breaks, all workers there are dead."""
+    """The connection and the control calls to one host.
+
+    Making it joins the host, or raises Broken. When it breaks, all workers there are dead.
+    """
 
     def __init__(
         self,

@@ -16,8 +16,9 @@ _GRACE = 2.0  # seconds in which a host has to confirm a kill, or it is given up
 
 
 class HostWorker(WorkerHandle):
-    """A gRPC call loads it and keeps it alive. Its reports and its death come by the host's link.
+    """The handle of a worker on a host.
 
+    A gRPC call loads it and keeps it alive. Its reports and its death come by the host's link.
     It counts as alive until that says otherwise, since its reports write to slots here.
     """
 

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 class Hosts:
-    """A host is joined when a worker needs it, and again after its link has broken."""
+    """The links to all hosts. One is joined when a worker needs it, and again after a break."""
 
     def __init__(
         self, here: Machine, sites: Sequence[Host], disturbed: Callable[[int], None]
@@ -28,7 +28,7 @@ class Hosts:
         self._links: dict[int, HostLink] = {}  # by machine; it is replaced, never changed
         self._joining = {machine: threading.Lock() for machine in self._sites}
         self._changed = threading.Condition()
-        self._unintroduced = here.topology.links
+        self._pairs_to_link = here.topology.links
         self._closed = False
 
     def spawn(self, init: WorkerInit) -> HostWorker:
@@ -66,20 +66,20 @@ class Hosts:
             with self._changed:
                 self._links = self._links | {machine: link}
                 self._changed.notify_all()
-                pairs, self._unintroduced = self._unintroduced, []
+                pairs, self._pairs_to_link = self._pairs_to_link, []
             if self._closed:
                 link.close()
             self._disturbed(machine)  # what was sent to it while it was away is lost
         for pair in pairs:
             name = "stageline-introducer"
-            threading.Thread(target=self._introduce, args=pair, name=name, daemon=True).start()
+            threading.Thread(target=self._keep_linked, args=pair, name=name, daemon=True).start()
         return link
 
     def _relay(self, machine: int, frame: Frame) -> None:
         if link := self._links.get(machine):
             link.send(frame)
 
-    def _introduce(self, origin: int, target: int) -> None:
+    def _keep_linked(self, origin: int, target: int) -> None:
         """Keep one host linked to another. Whenever it is not, it sends through the front."""
         delay, relaying = _RETRY, False
         while ends := self._await_both(origin, target):
@@ -98,7 +98,7 @@ class Hosts:
             delay = min(2 * delay, _LONGEST_RETRY)
 
     def _await_both(self, *machines: int) -> list[HostLink]:
-        """None, once it is closed."""
+        """The links to these hosts, once none is broken. It returns [] after `close`."""
         with self._changed:
             while not self._closed:
                 links = [self._links[each] for each in machines if each in self._links]

@@ -11,8 +11,9 @@ from stageline.pipeline.core.plan import Device, Placement, Provider
 from stageline.pipeline.core.topology import Topology
 from stageline.pipeline.worker.protocol import MAX_SLOTS
 
-PROTOCOL = 5
+PROTOCOL = 5  # a pipeline and its hosts need the same
 _MAX_TENSORS = 100_000
+_SETTINGS = "cores", "threads", "capture", "precision", "strict", "provider"  # of a Placement
 OTHER_VERSION = "has another version; install the same on both"
 
 
@@ -64,6 +65,3 @@ class LoadRequest(Record):
     def placement(self) -> Placement:
         settings = {key: getattr(self, key) for key in _SETTINGS}
         return Placement(Device(self.kind, self.index), **settings)
-
-
-_SETTINGS = "cores", "threads", "capture", "precision", "strict", "provider"

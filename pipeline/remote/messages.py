@@ -5,7 +5,7 @@
 
 A request's tensors go straight to the machines that need them. Its tickets do not: each host gets
 the leg from the front, and holds a ticket back until the stage's inputs are there. `Data` goes
-through the front only between hosts that have no link.
+through the front only between hosts that have no link. A `Ping` may take any of these ways.
 
 In a ring, the last host sends a result to the slot of the request that follows it. The front does
 too, in case that request's leg came too late for this. Whichever arrives first counts.

@@ -20,7 +20,10 @@ Hop = tuple[Host | None, int]  # where to, None being this machine, and with how
 
 
 class Pinger:
-    """It joins the hosts as an instance does. Any thread may time a trip. All raises Broken."""
+    """Links to some hosts, joined as an instance joins them, on which any thread may time a trip.
+
+    Making it and timing a trip raise Broken.
+    """
 
     def __init__(self, hosts: Sequence[Host]) -> None:
         self._changed, self._serials = threading.Condition(), itertools.count()

@@ -26,7 +26,7 @@ Jobs = queue.SimpleQueue[Action | None]
 
 _SMALL = 1 << 20  # bytes that take less time to copy than handing them to another thread does
 _COPIERS = 3
-_MAX_NOTES = 10_000  # lines that wait for a log that is stuck; further ones are dropped
+_MAX_LOG_LINES = 10_000  # lines that wait for a log that is stuck; further ones are dropped
 
 
 class RuntimeThread(threading.Thread):
@@ -57,8 +57,8 @@ class Dispatcher:
         self._advance, self._crashed = advance, crashed
         self._lock: Any = threading.RLock()
         self._main = threading.main_thread().ident
-        self._mail: deque[Action] = deque()
-        self._copies, self._notes = Jobs(), Jobs()
+        self._posted: deque[Action] = deque()
+        self._copies, self._log_lines = Jobs(), Jobs()
         self._readers: dict[int, Action] = {}
         self._due = 0.0  # when the thread wakes by itself
         self._alarm: _Alarm | None = _Alarm()  # None once it has stopped
@@ -73,11 +73,11 @@ class Dispatcher:
 
     def post(self, action: Action) -> None:
         """Have the action done soon, in order. Any thread may call this at any moment."""
-        self._mail.append(action)
+        self._posted.append(action)
         if alarm := self._alarm:
             alarm.ring()
         else:
-            self.call(self._read_mail)
+            self.call(self._run_posted)
 
     def call_or_post(self, action: Action) -> None:
         """Save a wake-up where that is safe. Only the main thread runs signal handlers."""
@@ -89,8 +89,8 @@ class Dispatcher:
     def call(self, action: Callable[[], Value]) -> Value:
         """Do the action now, after those that were posted. Not for threads that get signals."""
         with self._lock:
-            if self._mail:
-                self._read_mail()
+            if self._posted:
+                self._run_posted()
             value = action()
             if (alarm := self._alarm) and self._advance() < self._due:
                 self._due = 0.0
@@ -100,9 +100,9 @@ class Dispatcher:
     def run(self, done: Callable[[], bool]) -> None:
         """The dispatcher's thread."""
         wait_your_turn()
-        helpers = [*[("copier", self._copies)] * _COPIERS, ("logger", self._notes)]
+        helpers = [*[("copier", self._copies)] * _COPIERS, ("logger", self._log_lines)]
         for role, jobs in helpers:
-            RuntimeThread(role, partial(self._help, jobs)).start()
+            RuntimeThread(role, partial(self._run_jobs, jobs)).start()
         while not done():
             events = self._poll.poll(max(0.0, min(self._due - time.monotonic(), LONGEST_WAIT)))
             with self._lock:
@@ -110,8 +110,8 @@ class Dispatcher:
                     for fd, _ in events:
                         if reader := self._readers.get(fd):
                             reader()
-                    if self._mail:
-                        self._read_mail()
+                    if self._posted:
+                        self._run_posted()
                     self._due = self._advance()
                 except Exception as error:
                     self._due = time.monotonic() + 0.1
@@ -119,7 +119,7 @@ class Dispatcher:
         with self._lock:
             self._alarm = None
             self._poll.close()
-            self._read_mail()
+            self._run_posted()
         for _, jobs in helpers:
             jobs.put(None)
 
@@ -148,14 +148,14 @@ class Dispatcher:
 
     def log(self, write: Action) -> None:
         """Have a thread do it that nothing waits for, since a log can block. Needs no lock."""
-        if self._notes.qsize() < _MAX_NOTES:
-            self._notes.put(write)
+        if self._log_lines.qsize() < _MAX_LOG_LINES:
+            self._log_lines.put(write)
 
-    def _read_mail(self) -> None:
-        while self._mail:
-            self._mail.popleft()()
+    def _run_posted(self) -> None:
+        while self._posted:
+            self._posted.popleft()()
 
-    def _help(self, jobs: Jobs) -> None:
+    def _run_jobs(self, jobs: Jobs) -> None:
         while job := jobs.get():
             try:
                 job()

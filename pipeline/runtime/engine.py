@@ -137,7 +137,7 @@ class Engine:
         self._dispatcher.call_or_post(partial(self._enqueue, request))
 
     def vet(self, request: Request, version: Version) -> None:
-        """Make it one for that version. Raises InputError if that takes none such."""
+        """Tie the request to a version. Raises InputError if that takes no such request."""
         config, request.version, request.on_run = version.config, version, self.on_run
         if batching := version.warm_up.batching:
             batching.measure(request.inputs)

@@ -17,7 +17,7 @@ log = logging.getLogger("stageline.requests")
 
 
 class FailureLog:
-    """Logs up to `_BURST` failures in `_SECONDS`, and counts the others in the next line."""
+    """A log of up to `_BURST` failures in `_SECONDS`. Its next line counts the others."""
 
     def __init__(self, offload: Callable[[Callable[[], None]], None]) -> None:
         """`offload` has another thread do the writing, which can block."""

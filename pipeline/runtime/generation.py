@@ -30,7 +30,7 @@ class Generation(Request):
     """A request for an answer. Its tokens come in `progress.unread`, and its result is empty."""
 
     progress: Sequence
-    on_token: Callable[[], None]  # under the engine's lock
+    on_token: Callable[[], None]  # under the dispatcher's lock
     on_logits: OnLogits | None = None  # likewise; only for it do logits leave the last stage
     loop: "GenerationLoop | None" = None  # once it is accepted
     last_token: float = 0.0  # when that came

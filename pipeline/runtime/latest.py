@@ -26,7 +26,7 @@ class _Newest(NamedTuple):
 class LatestStream(EngineStream[Item]):
     """An `EngineStream` that is also the engine's `Feed`.
 
-        source --reader thread--> newest --take, under the engine's lock--> owed --> answers
+        source --reader thread--> newest --take, under the dispatcher's lock--> owed --> answers
 
     Nothing starts while a result waits for the caller, since more results would only grow old.
     """

@@ -32,11 +32,12 @@ def _device_has_room(stage: StagePlan) -> bool:
 
 
 def _peak(pid: int) -> int:
-    return _kilobytes(f"/proc/{pid}/status", "VmHWM") or _kilobytes(f"/proc/{pid}/status", "VmRSS")
+    status = f"/proc/{pid}/status"
+    return _proc_bytes(status, "VmHWM") or _proc_bytes(status, "VmRSS")
 
 
 def _available() -> int:
-    available = _kilobytes("/proc/meminfo", "MemAvailable")
+    available = _proc_bytes("/proc/meminfo", "MemAvailable")
     for folder in cgroups("memory"):
         for names in ("max", "current"), ("limit_in_bytes", "usage_in_bytes"):
             with suppress(OSError, ValueError):  # there is no such limit
@@ -45,8 +46,8 @@ def _available() -> int:
     return available
 
 
-def _kilobytes(path: str, key: str) -> int:
-    """In bytes."""
+def _proc_bytes(path: str, key: str) -> int:
+    """A size from a file in /proc, which gives it in kB. It is 0 if it cannot be read."""
     with suppress(OSError):
         if found := re.search(rf"^{key}:\s+(\d+) kB", Path(path).read_text(), re.MULTILINE):
             return int(found[1]) << 10

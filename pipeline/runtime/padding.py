@@ -103,9 +103,8 @@ class _Proof:
         # An output such as a class can hide a change, so there the values before it count too.
         if any(map(is_coarse, shortest.outputs)):
             if any(stage.part.function for stage in self._subject.plan.stages):
-                pad(
-                    list(self._scaled(shortest)), reached
-                )  # since nothing in a function can be seen
+                # A function's inner values cannot be seen, so it gets inputs of all sizes.
+                pad(list(self._scaled(shortest)), reached)
             longer = Extent(1, tuple(each + 1 for each in longest))
             if node := self._find_leak(shortest, longer):
                 raise _refusal(f"padding changes the result of {node}")

@@ -23,14 +23,14 @@ log = logging.getLogger(__name__)
 
 
 class _Totals(NamedTuple):
-    """A stage's, since the start."""
+    """A stage's runs and seconds since the start."""
 
     runs: int
     seconds: float
 
 
 class Rebalancer:
-    """With `rebalance`, it has a thread, which ends with the pipeline."""
+    """The mover of a pipeline's cuts. With `rebalance`, it has a thread until the end."""
 
     def __init__(self, switcher: Switcher) -> None:
         self._switcher, self._engine = switcher, switcher.engine
@@ -41,7 +41,7 @@ class Rebalancer:
         self._watch_if_asked()
 
     def rebalance(self) -> bool:
-        """By the times since the last look. Returns whether any cut has moved."""
+        """Move cuts by the times since the last look. Returns whether any has moved."""
         self._engine.check_open()
         with self._turn:
             if self._follow().config.bundle:
@@ -51,7 +51,7 @@ class Rebalancer:
 
     def _begin(self, version: Version) -> None:
         self._config, self._away = version.config, set[Host]()
-        self._complaint = ""
+        self._last_warning = ""
         self._start_over(version.line)
 
     def _start_over(self, line: list[Placed]) -> None:
@@ -84,20 +84,20 @@ class Rebalancer:
             keys = config.rebalance
             period = min(keys.every, config.load_timeout / 4) if keys else math.inf
             if not Wait(period / 2).until(is_interrupted, engine.changed, engine.refusing):
-                with self._turn, self._complaining():
+                with self._turn, self._warning_once():
                     self._follow()
                     self._look(period)
 
     @contextmanager
-    def _complaining(self) -> Iterator[None]:
+    def _warning_once(self) -> Iterator[None]:
         try:
             yield
         except PipelineStopped:
             pass
         except ConfigError as error:
-            if self._complaint != (complaint := str(error)):
-                log.warning("the cuts cannot move: %s", complaint)
-            self._complaint = complaint
+            if self._last_warning != (warning := str(error)):
+                log.warning("the cuts cannot move: %s", warning)
+            self._last_warning = warning
 
     def _look(self, period: float) -> None:
         self._follow_hosts(period)
@@ -167,7 +167,7 @@ class Rebalancer:
             shown = _shown(before), _shown(after := self._engine.plan)
             log.info("%r has moved its cuts from %s to %s, as %s", after.name, *shown, reason)
             self._forget_times()
-            self._complaint = ""
+            self._last_warning = ""
         return moved
 
 

@@ -17,7 +17,7 @@ from stageline.pipeline.worker.protocol import Ready, Report, Task
 
 
 class Replica:
-    """Starts a worker, tries it out and has it serve. One thread at a time calls these."""
+    """A place that starts a worker, tries it out and has it serve. One thread calls at a time."""
 
     def __init__(self, router: Router, services: Services, stage: int, number: int) -> None:
         self.stage, self.number, self.plan = stage, number, router.plan.stages[stage]
@@ -43,13 +43,13 @@ class Replica:
         return self.worker
 
     def describe(self) -> WorkerHandle:
-        """Likewise."""
+        """The worker's next report has its `Ready` again."""
         assert self.worker
         self.worker.try_out([], Task.DESCRIBE)
         return self.worker
 
     def batch_by(self, rules: Batching) -> WorkerHandle:
-        """Likewise."""
+        """Send the worker its rules. Its next report says whether it has taken them."""
         assert self.worker
         self._max_wait = rules.max_wait
         self.worker.try_out([rules.encode()], Task.BATCH)
@@ -74,8 +74,8 @@ class Replica:
         assert worker
         patience = self.plan.timeout
         while not worker.silent.wait(min(patience, LONGEST_WAIT)):
-            if (patience := self._dispatcher.call(partial(self._patience, worker))) <= 0:
-                worker.kill(self._hang())
+            if (patience := self._dispatcher.call(partial(self._until_hung, worker))) <= 0:
+                worker.kill(self._explain_hang())
                 break
         death = worker.finish()
         detached = self._dispatcher.call(partial(self._detach, worker, death))
@@ -94,7 +94,7 @@ class Replica:
         if log.isEnabledFor(line.held):
             self._dispatcher.log(partial(log.log, line.held, "%s: %s", self.plan, line.detail))
 
-    def _hang(self) -> str:
+    def _explain_hang(self) -> str:
         """A worker's time includes the way of its inputs from another host."""
         stages, awaited = self._router.plan.stages, self._router.topology.awaits[self.stage]
         origins = dict.fromkeys(stages[each].site for each in awaited if each != FEEDBACK)
@@ -117,7 +117,7 @@ class Replica:
             self._dispatcher.unwatch(worker.reports)
         return not worker.is_drained
 
-    def _patience(self, worker: WorkerHandle) -> float:
+    def _until_hung(self, worker: WorkerHandle) -> float:
         """The seconds until it can count as hung."""
         self._hear(worker)  # it is not to blame if this process has stood still
         waited = self._router.waited(self.stage, self.number, time.monotonic())

@@ -179,7 +179,7 @@ class Router:
                 batch.afresh = True
                 self._halt(slot)
             elif report.error:
-                self._doom(slot, stage, report)
+                self._fail_later(slot, stage, report)
         self._settle()
 
     def waited(self, stage: int, replica: int, now: float) -> float:
@@ -199,7 +199,7 @@ class Router:
         slot = tickets.get(death.serial if death.outcome == "dead" else min(tickets, default=0))
         # The replicas on another machine go down with it, and we hear of them one at a time.
         if slot is not None and self._batches[slot].blame(stage, born if node.remote else math.inf):
-            self._doom(slot, stage, death._replace(outcome="dead"))
+            self._fail_later(slot, stage, death._replace(outcome="dead"))
         for slot in self.scheduler.leave(stage, replica):
             if node.machine != FRONT:  # other hosts may hold tickets that wait for it
                 self._halt(slot)
@@ -242,16 +242,16 @@ class Router:
         slot = self.scheduler.claim()
         assert slot is not None
         self._dispatcher.copy(
-            sum([_weight(array) for piece in batch.pieces for array in piece.inputs]),
+            sum([_copy_cost(array) for piece in batch.pieces for array in piece.inputs]),
             lambda: self.slots[slot].write(self._inputs, batch.join(), keep=()),
             lambda _: self._launch(slot, batch),
-            lambda error: self._turn_away(slot, batch, InputError(_TOO_LARGE.format(error))),
+            lambda error: self._reject(slot, batch, InputError(_TOO_LARGE.format(error))),
         )
 
     def _launch(self, slot: int, batch: SlotBatch) -> None:
         first = batch.pieces[0]
         if self.failure:
-            self._turn_away(slot, batch, PipelineStopped(self.failure))
+            self._reject(slot, batch, PipelineStopped(self.failure))
         elif self._batcher or self._tracker.accept(first.request):
             if not self._batcher:
                 first.inputs = first.request.inputs = ()  # the caller's arrays are its own again
@@ -271,7 +271,7 @@ class Router:
         slots = (slot for slot, batch in self._batches.items() if batch.pieces[0].request is leader)
         return next(slots, None) if leader else None
 
-    def _turn_away(self, slot: int, batch: SlotBatch, error: StagelineError) -> None:
+    def _reject(self, slot: int, batch: SlotBatch, error: StagelineError) -> None:
         self.scheduler.unclaim(slot)
         if self._batcher:
             self._retry_or_fail(0, batch, _failed(str(error)))
@@ -309,7 +309,7 @@ class Router:
             self.scheduler.cancel(slot)
             self.mesh.recall(slot)
 
-    def _doom(self, slot: int, stage: int, report: Report) -> None:
+    def _fail_later(self, slot: int, stage: int, report: Report) -> None:
         """It fails once no worker has it."""
         batch = self._batches[slot]
         batch.failure = batch.failure or (stage, report)
@@ -346,7 +346,8 @@ class Router:
         now, fed = time.monotonic(), self._inputs[-1]
         for slot, attempt in self.scheduler.unlink(leader).items():
             if not succeeded:
-                self._doom(slot, 0, Report(0, "stale", error="the step before has not finished"))
+                stale = Report(0, "stale", error="the step before has not finished")
+                self._fail_later(slot, 0, stale)
                 continue
             result = self.slots[leader].read(self.plan.results[0])
             self.slots[slot].write([fed], [result], keep=range(fed))
@@ -453,5 +454,5 @@ def _failed(problem: str) -> Report:
     return Report(0, "failed", error=problem)
 
 
-def _weight(array: Array) -> int:
+def _copy_cost(array: Array) -> int:
     return array.size * _STRING_BYTES if array.dtype.hasobject else array.nbytes

@@ -55,10 +55,8 @@ def check_rows(subject: Subject, keys: BatchingConfig, tolerance: float) -> list
 
     def check_beside(outliers: Sequence[Row]) -> None:
         """Outliers stand on both sides, only to disturb. Their own outputs are not compared."""
-        rows, first = (
-            [*outliers[:1], *(row for row, _ in typical), *outliers[1:]],
-            len(outliers[:1]),
-        )
+        rows = [*outliers[:1], *(row for row, _ in typical), *outliers[1:]]
+        first = len(outliers[:1])
         if all(np.array_equal(row[name], rows[0][name]) for row in rows for name in sample):
             raise unchecked("that takes two rows that differ")
         try:

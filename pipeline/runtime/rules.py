@@ -61,7 +61,7 @@ class RuleFinder:
         return found
 
     def _others(self, keys: BatchingConfig, but: int | None = None) -> str:
-        """The end of a refusal."""
+        """For the end of a refusal: the stages that could have batches of their own."""
         able, unpadded = [], keys.model_copy(update={"pad": {}})
         for i, stage in enumerate(self._plan.stages):
             with suppress(ConfigError):

@@ -128,7 +128,7 @@ class Scheduler:
         self.landed: list[tuple[int, bool]] = []  # slots, and whether they have passed all stages
         self._flights: dict[int, _Flight] = {}  # by slot
         self._claims = 0  # slots that are being filled
-        self._stirred = False  # something may be able to start
+        self._may_start = False  # something may be able to start
         self._set_bounds()
 
     @property
@@ -199,7 +199,7 @@ class Scheduler:
             if not skipped & line.bit:
                 line.pending.append(flight)
                 line.ungranted.append(flight)
-        flight.done, self._stirred = skipped, True
+        flight.done, self._may_start = skipped, True
         if skipped == self._everything:
             self._land(flight)
 
@@ -247,7 +247,7 @@ class Scheduler:
                     insort(line.pending, flight, key=_age)
                     insort(line.ungranted, flight, key=_age)
             flight.done = flight.skipped
-        flight.attempt, flight.halted, self._stirred = 0, False, True
+        flight.attempt, flight.halted, self._may_start = 0, False, True
 
     def unlink(self, slot: int) -> dict[int, int]:
         """For one that has landed: its followers, each with its attempt or 0, wait no longer."""
@@ -267,7 +267,7 @@ class Scheduler:
 
     def join(self, stage: int, replica: int) -> None:
         self._lines[stage].tickets[replica] = {}
-        self._stirred = True
+        self._may_start = True
 
     def leave(self, stage: int, replica: int) -> list[int]:
         """A worker is gone. Returns the requests that it had tickets for. They keep their turns."""
@@ -286,8 +286,8 @@ class Scheduler:
     def dispatch(self) -> list[Leg]:
         """Start what can start. That may make room for more, so it goes round until none does."""
         legs = []
-        while self._stirred:
-            self._stirred = False
+        while self._may_start:
+            self._may_start = False
             for line in filter(_ungranted, reversed(self._lines)):
                 for flight in line.ungranted.copy():
                     if not line.needs & ~flight.done and (leg := self._grant(flight, line)):
@@ -330,7 +330,7 @@ class Scheduler:
                 line.tickets[replica][flight] = serial
                 route[line.stage], leg = replica + 1, leg | line.bit
         flight.granted |= leg
-        flight.attempt, self._stirred = flight.attempt or serial, True
+        flight.attempt, self._may_start = flight.attempt or serial, True
         follows = flight.leader.attempt if flight.leader else 0
         passed = flight.done & ~flight.skipped
         return Leg(serial, flight.slot, flight.attempt, passed, follows, flight.task, bytes(route))
@@ -358,7 +358,7 @@ class Scheduler:
         del line.tickets[replica][flight]
         line.busy -= not line.tickets[replica]
         flight.granted &= ~line.bit
-        self._stirred = True
+        self._may_start = True
 
     def _revoke(self, line: _Line, flight: _Flight) -> None:
         """Take back a ticket that will never be handed on, and so those that wait for it."""
@@ -372,7 +372,7 @@ class Scheduler:
                 self._revoke(self._lines[stage], flight)
 
     def _leave_lines(self, flight: _Flight) -> None:
-        flight.cancelled = self._stirred = True
+        flight.cancelled = self._may_start = True
         for line in self._lines:
             if flight in line.ungranted:
                 line.ungranted.remove(flight)

@@ -25,7 +25,7 @@ class Session:
         self._engine = engine
         self._inputs: dict[str, Array] = {}  # as they were given, since a reload may change types
         self._pending: deque[Request] = deque()
-        self._answered_bytes = self._taken_bytes = 0  # the first under the engine's lock
+        self._answered_bytes = self._taken_bytes = 0  # the first under the dispatcher's lock
         self._answered, self._freed = Bell(), Bell()
 
     def set_inputs(self, inputs: Inputs) -> None:

@@ -104,9 +104,8 @@ class StateKeeper(Sequencer):
         self._held = [holder(plan, each) is not None for each in plan.state]
         self._free = list(range(self._config.max_sequences))
         self._open: set[StateSequence] = set()
-        self._idle: dict[
-            StateSequence, float
-        ] = {}  # some of those, with when they expire, in order
+        # The open ones that have no request, with when they expire, in that order.
+        self._idle: dict[StateSequence, float] = {}
         self._stamps = itertools.count(1)
 
     @property

@@ -121,7 +121,7 @@ class Supervisor:
         self._warn_of_cpu_nodes()
         self._services.dispatcher.call(partial(self._router.batch_by, self._warm_up.batching))
         for replica in self._replicas:
-            if problem := self._brief(replica):
+            if problem := self._send_rules(replica):
                 raise problem.exception(replica.plan)
             replica.attach()
 
@@ -165,7 +165,7 @@ class Supervisor:
             if doubted and sample is not None and not loaded.error:
                 report = replica.try_out(sample).next_report(timeout)
                 worker.has_run = False
-            if not report.error and (problem := self._brief(replica)):
+            if not report.error and (problem := self._send_rules(replica)):
                 report = problem
         except _SHORTAGES as error:
             report = Report(0, "unavailable", error=f"its worker cannot be started: {error}")
@@ -180,7 +180,7 @@ class Supervisor:
         self._changed()
         return None
 
-    def _brief(self, replica: Replica) -> Report | None:
+    def _send_rules(self, replica: Replica) -> Report | None:
         """Give a new worker its stage's rules for batches. Returns what went wrong, if anything."""
         if not (rules := self._warm_up.stage_batching.get(replica.stage)):
             return None

@@ -22,7 +22,10 @@ if TYPE_CHECKING:
 
 
 class Switcher:
-    """Makes one change at a time, on a thread that gets no signals. An error changes nothing."""
+    """The maker of an engine's new versions.
+
+    It makes one change at a time, on a thread that gets no signals. An error changes nothing.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self.engine, self._turn = engine, threading.Lock()

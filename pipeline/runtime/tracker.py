@@ -20,7 +20,7 @@ _FULL = (
 
 
 class RequestTracker:
-    """Gives requests their ids and their answers, under the engine's lock."""
+    """The open requests. It gives them their ids and answers, under the dispatcher's lock."""
 
     def __init__(self, metrics: Metrics) -> None:
         self.limit = "queue.depth"  # the key that says how much room there is

@@ -31,7 +31,7 @@ from stageline.pipeline.worker.protocol import (
 from stageline.pipeline.worker.reporter import Reporter
 from stageline.pipeline.worker.worker import Worker, failure
 
-_NOBODY: Ticket = 0, OWN, Task.RUN, 0, b""  # is to blame for a death in a batch of several
+_NOBODY: Ticket = 0, OWN, Task.RUN, 0, b""  # noted in a batch of several: no one is to blame
 
 
 @dataclass(eq=False, slots=True)
@@ -69,10 +69,10 @@ class BatchingWorker(Worker):
         waiting, ran = len(self._jobs), self._run_next(time.monotonic())
         if ran and len(self._jobs) == waiting:  # or many micro-batches would look like a hang
             self._reports.send(Report(self._init.birth, "done"))
-        self._timeout = 0 if ran else self._patience()
+        self._timeout = 0 if ran else self._next_timeout()
         return True
 
-    def _patience(self) -> float:
+    def _next_timeout(self) -> float:
         """It looks now and then whether a request that waits has been cancelled."""
         if not (self._batcher and self._jobs):
             return math.inf

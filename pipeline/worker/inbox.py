@@ -27,7 +27,7 @@ class Inbox:
     def __init__(self, fd: int, init: WorkerInit) -> None:
         self._fd, self._init, self._format = fd, init, ticket_format(init.topology)
         self._due: deque[Ticket] = deque()
-        self._serials, self._missing = [0] * MAX_SLOTS, [0] * MAX_SLOTS  # the second of bit sets
+        self._serials, self._missing = [0] * MAX_SLOTS, [0] * MAX_SLOTS  # by slot; senders, as bits
         self._senders = lru_cache(MAX_SLOTS)(self._find_senders)
         self._poll = poll()
         self._poll.register(fd, POLLIN)

@@ -56,7 +56,7 @@ def write_at_once(fd: int, data: bytes) -> None:
 
 
 def receive_at_once(link: socket.socket, buffer: ctypes.Array[ctypes.c_char]) -> bytes | None:
-    """Likewise: what has come, which is nothing at the end, or None if that is yet to come."""
+    """What has come, without giving up the GIL: b"" at the end, or None if nothing has yet."""
     size = _libc.recv(link.fileno(), buffer, len(buffer), _DONT_WAIT)
     if size < 0 and ctypes.get_errno() == errno.EAGAIN:
         return None

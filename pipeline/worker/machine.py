@@ -29,7 +29,7 @@ class Machine:
     """
 
     def __init__(self, topology: Topology, number: int, slots: int) -> None:
-        self.topology, self.number = topology, number
+        self.topology = topology
         self.regions = topology.regions(number)
         self.stages = [i for i, node in enumerate(topology.nodes) if node.machine == number]
         self.ticket = ticket_format(topology)

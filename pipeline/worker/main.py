@@ -39,7 +39,7 @@ def _work(init: WorkerInit, fds: Descriptors, reports: Reporter) -> None:
             pass
 
 
-def _outlast(number: signal.Signals) -> None:
+def _ignore(number: signal.Signals) -> None:
     """Ignore a signal in this process alone. What a stage starts would inherit SIG_IGN."""
     signal.signal(number, lambda *_: None)
     signal.siginterrupt(number, False)
@@ -49,8 +49,8 @@ def _outlast(number: signal.Signals) -> None:
 def main() -> None:
     die_with(int(sys.argv[1]))
     # A service manager signals every process of a service, but draining needs the workers.
-    _outlast(signal.SIGTERM)
-    _outlast(signal.SIGINT)
+    _ignore(signal.SIGTERM)
+    _ignore(signal.SIGINT)
     logging.basicConfig(format="%(message)s")
     faulthandler.enable()  # a crash in a driver or a user's function says where it happened
     init, fds = pickle.load(sys.stdin.buffer)

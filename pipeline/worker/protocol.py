@@ -5,7 +5,8 @@ worker: Report 0     once it has loaded its stage, with `Ready`, or has failed t
 anyone: Ticket n     "run your stage on this slot"
 worker: Report n     to the parent, and then, if the run went well, Ticket n to the next workers
 
-At any time, a Python stage's worker may also report a line of its log, with the level in `held`.
+A worker with a Python stage or a provider may also report a line of its log at any time, with the
+level in `held`.
 
 A ticket has the route of one leg: the workers that the scheduler has chosen for some stages of a
 request. A worker reports before it hands on, so after its death its parent knows which tickets
@@ -39,6 +40,8 @@ _REPORT = struct.Struct("<2QH3dB2I")  # and then two texts, of the sizes that co
 
 
 class Task(IntEnum):
+    """What a ticket asks of its worker."""
+
     RUN = 0
     TIME = 1  # the stage's kernels, one by one
     EXIT = 2

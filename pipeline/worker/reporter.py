@@ -1,4 +1,4 @@
-"""A worker's end of the socket to its parent, for its reports and for a Python stage's log."""
+"""A worker's end of the socket to its parent, for its reports and for its stage's log."""
 
 import logging
 import os
