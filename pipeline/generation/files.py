@@ -140,7 +140,7 @@ def _special_tokens(settings: _Settings) -> dict[str, str]:
 
 
 def _id_of(token: str, path: Path) -> int | None:
-    """Only the library can tell, as it numbers added tokens anew, whatever ids the file gives."""
+    """The library is asked, since it numbers added tokens anew, whatever ids the file gives."""
     from tokenizers import Tokenizer
 
     described = _read_object(path)

@@ -19,8 +19,8 @@ RunStep = Callable[[Step], Array]  # it returns the logits, or raises StageError
 
 _SHORT, _LONG = 3, 20  # tokens; far apart, so that wrong padding outweighs any rounding
 _STEPS = 2  # the second shows where the first one's keys went
-_ROOM = 3  # times the rounding, as a token's kernels differ between a prompt and a step
-_FINE = 0.01  # the most rounding that cannot hide wrong positions
+_CHUNK_TOLERANCE = 3  # times the rounding, as a prompt and a step use different kernels
+_MAX_ROUNDING = 0.01  # the most rounding that cannot hide wrong positions
 _WIDE_BUCKET = 256  # tokens, where attention goes only as far as each row's own length
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,8 @@ def prove(decoder: Decoder, wanted: Shaping, places: int, run: RunStep) -> Shapi
     right = _logits(run, alone, prompts, steps=_STEPS)
     if not np.isfinite(right).all() or not np.ptp(right):
         raise ConfigError("the model's logits are all equal, or not numbers; export it again")
-    if problem := differs(alone._replace(chunk=_LONG // 3), 0, right, _ROOM * decoder.rounding):
+    chunked = alone._replace(chunk=_LONG // 3)
+    if problem := differs(chunked, 0, right, _CHUNK_TOLERANCE * decoder.rounding):
         if not decoder.merged:
             raise ConfigError(
                 f"the model is not the same with its cache as without ({problem}); export it "
@@ -55,7 +56,7 @@ def prove(decoder: Decoder, wanted: Shaping, places: int, run: RunStep) -> Shapi
         log.warning("prompts run token by token, since with a past and several, %s", problem)
         wanted = wanted._replace(chunk=1)
     problem = differs(wanted._replace(chunk=alone.chunk), _STEPS, right, decoder.rounding)
-    if problem := problem or _doubt(decoder):
+    if problem := problem or _why_unproven(decoder):
         log.warning("each sequence runs alone, since in a batch of unequal ones %s", problem)
         wanted = wanted._replace(batched=False, bucket=1)
     for place in range(len(prompts)):
@@ -63,9 +64,10 @@ def prove(decoder: Decoder, wanted: Shaping, places: int, run: RunStep) -> Shapi
     return wanted
 
 
-def _doubt(decoder: Decoder) -> str:
+def _why_unproven(decoder: Decoder) -> str:
+    """Why logits that agree would still not prove a batch right, or "" if they would."""
     told = any(each.role == "positions" for each in decoder.inputs)
-    if decoder.padding == "left" and not told and decoder.rounding > _FINE:
+    if decoder.padding == "left" and not told and decoder.rounding > _MAX_ROUNDING:
         return "it has no `position_ids`, and rounds too coarsely to show whether it needs them"
     return ""
 

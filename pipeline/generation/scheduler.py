@@ -130,7 +130,7 @@ class StepScheduler:
             for _ in range(grouping.lanes)
         ]
         self._free = list(range(grouping.places))
-        self._to_free: set[int] = set()  # those of them of which the stages have yet to hear
+        self._to_free: set[int] = set()  # free places whose caches the stages still hold
         self._remembered: dict[Sequence, float] = {}  # finished, each until when; oldest first
         self._paused: list[Sequence] = []
         self._stamps = itertools.count(1)
@@ -145,7 +145,7 @@ class StepScheduler:
         return next(iter(self._remembered.values()), math.inf)
 
     def admit(self, sequence: Sequence) -> None:
-        """It takes over the cache of a conversation only if it continues all of that.
+        """Give it a place. It takes over a conversation's cache only if it continues all of it.
 
         A shared beginning would do too, but then timing would let a client guess another's prompt.
         """
@@ -191,10 +191,10 @@ class StepScheduler:
             yield from self._prefill(number, lane)
 
     def run_ahead(self) -> ScheduledStep | None:
-        """A follower of the one step that a group has under way. There must be a single lane.
+        """A follower: a group's next step, made while the one before is still under way.
 
-        Stages take steps in their order. So groups take turns, and prompts get no follower to wait
-        behind, or else a stage would idle with work at its door.
+        There must be a single lane. Stages take steps in their order. So groups take turns, and
+        prompts get no follower to wait behind, or else a stage would idle while work is waiting.
         """
         (lane,) = self._lanes
         busy = [group for group in lane.groups if group.steps]

@@ -35,7 +35,7 @@ class Builder:
     """The steps of a program so far, and the methods that add one."""
 
     def __init__(self, half: bool = False, serial: bool = False) -> None:
-        """See `Target` for both."""
+        """See `Target` for `half` and `serial`."""
         self.serial = serial
         self.cache_rows: Tensor | None = None  # [batch, 1]: where each sequence lies in the cache
         self.node = ""  # the name of the one being lowered

@@ -92,11 +92,8 @@ class DeviceCache:
 
     def keep(self, builder: Builder, present: ir.Value, tensors: Mapping[ir.Value, Tensor]) -> None:
         places, sizes = (tensors[value] for value in self.inputs)
-        spec, cache, x = (
-            self.presents[present].spec,
-            self.presents[present].tensor,
-            tensors[present],
-        )
+        kept, x = self.presents[present], tensors[present]
+        spec, cache = kept.spec, kept.tensor
         if not cache or spec.in_place:
             return
         rows, (_, width, count) = places.shape[0], sizes.shape

@@ -32,9 +32,8 @@ class HostEvaluator:
     def _arrays(self, context: NodeContext, tensors: Mapping[ir.Value, Tensor]) -> list[Array]:
         node = context.node
         if node.op_type in MEASURING:
-            shape = tensors[context.input(0)].shape[
-                context.attribute("start") : context.attribute("end")
-            ]
+            start, end = context.attribute("start"), context.attribute("end")
+            shape = tensors[context.input(0)].shape[start:end]
             return [np.array(math.prod(shape) if node.op_type == "Size" else shape, np.int64)]
         if node not in self._sessions:
             alone = self._isolate(context)

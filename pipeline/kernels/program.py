@@ -74,7 +74,7 @@ class Target:
     # A CPU: work-groups have one thread, which takes many neighbours at once in its vector unit.
     serial: bool = False
     half: bool = False  # the factors of products are stored as float16
-    libraries: Collection[str] = ()  # it has one for "matrices", for "convolutions"
+    libraries: Collection[str] = ()  # the kinds that it has: "matrices", "convolutions"
     choose: Callable[[TuningTask], list[Work]] = first_candidate
 
 

@@ -1,4 +1,4 @@
-"""The tensors within a part, which it takes ONNX to name, to bring out and to replace."""
+"""Names the tensors within a part, makes outputs of them, or replaces them. This imports ONNX."""
 
 from collections.abc import Collection
 from dataclasses import replace

@@ -1,6 +1,6 @@
 """The child process that lists devices, times nodes and calls users' functions.
 
-None of that belongs in the front process. The child simply runs the functions that it is sent.
+None of that belongs in the front process. The child runs the functions that it is sent.
 """
 
 import os

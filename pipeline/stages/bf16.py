@@ -64,7 +64,7 @@ class Bf16Segment:
     ) -> Ran:
         if not all(array.size for array in inputs):
             return self._exact.run(inputs, outputs)._replace(mode="eager")
-        key = tuple([_what_steers(array) for array in inputs])
+        key = tuple([_key_of(array) for array in inputs])
         mode: Mode = "replay" if key in self._agrees else "capture"
         if mode == "capture":
             agrees = self._try(inputs)
@@ -84,7 +84,7 @@ class Bf16Segment:
         return Ran(mode if self._capture else "eager", time.monotonic() - started)
 
     def time_nodes(self, inputs: Sequence[Array]) -> list[tuple[str, float]]:
-        if not self._agrees.get(tuple(map(_what_steers, inputs))):
+        if not self._agrees.get(tuple(map(_key_of, inputs))):
             return self._exact.time_nodes(inputs)
         request = self._compile([array.shape for array in inputs], PERF_COUNT=True)
         for _ in range(_PROFILE_RUNS):
@@ -138,7 +138,7 @@ class Bf16Segment:
         return [request.get_tensor(name).data for name in self._outputs]
 
 
-def _what_steers(array: Array) -> object:
+def _key_of(array: Array) -> object:
     """The only integers here are those that follow from the request's shapes."""
     return (array.shape, hash(array.tobytes())) if array.dtype.kind == "i" else array.shape
 

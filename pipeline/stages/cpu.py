@@ -78,7 +78,8 @@ class InPlace:
     def __init__(
         self, session: Any, outputs: Sequence[str], shared: Mapping[tuple[str, str], Array]
     ) -> None:
-        self._session, self._shared, self._binding = session, shared, session.io_binding()
+        self._session, self._binding = session, session.io_binding()
+        self._shared = shared  # the binding has only their addresses, so this keeps them alive
         kept = {output for _, output in shared}
         self._outputs = [name for name in outputs if name not in kept]
         for name in self._outputs:  # first, since results come in the order of binding

@@ -21,7 +21,7 @@ if TYPE_CHECKING:  # it brings ONNX in
 
 
 class DecoderStage(Holder):
-    """A `Holder` of its layers' cache. It makes the model's own inputs, and the last one samples.
+    """A `Holder` of its layers' cache. It makes the model's own inputs. The last stage samples.
 
     A GPU keeps the cache in its own memory. On a CPU, GroupQueryAttention works in the cache
     itself. Otherwise the model gets padded copies.
@@ -45,7 +45,7 @@ class DecoderStage(Holder):
             self._cache = KvCache(self._own, holding.rows, holding.context)
         # Between stages, a tensor may have the batch along any axis, or in its values.
         is_whole = {*self._inputs} <= {FED} and TOKENS in self._outputs
-        self._fills_up = is_whole and bool(self._on_device)
+        self._pads_batch = is_whole and bool(self._on_device)
         self._bindings: Captures[InPlace] | None = None
         if isinstance(self._stage, CpuStage) and all(each.in_place for each in self._own):
             self._bindings, self.replay = Captures(), "bound"
@@ -64,7 +64,7 @@ class DecoderStage(Holder):
                 f"the cache of {self._holding.context:,}"
             )
         self._cache.begin(step.rows)
-        batch = _filled_up(step) if self._fills_up else step
+        batch = _with_idle_rows(step) if self._pads_batch else step
         inputs |= {each.name: self._make(each, batch) for each in self._made}
         run = self._run_on_device if self._on_device else self._run_on_host
         results, ran = run(batch, inputs)
@@ -137,7 +137,7 @@ class DecoderStage(Holder):
         return results, ran._replace(copy_seconds=ran.copy_seconds + copy)
 
 
-def _filled_up(step: Step) -> Step:
+def _with_idle_rows(step: Step) -> Step:
     """With idle rows up to 1, 2, 3, 4, 6, 8, 12, 16 and so on, so that few batches are captured."""
     unit = max((1 << (len(step.rows) - 1).bit_length()) // 4, 1)
     idle = -len(step.rows) % unit

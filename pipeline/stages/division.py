@@ -20,8 +20,8 @@ from stageline.pipeline.stages.ops import definition_for, gpu_operator
 RunsOn = Literal["gpu", "onnxruntime", "openvino", "numpy"]
 
 # Only these are faster in bfloat16. The others go along with them, to be fused.
-PRODUCTS = {"Conv", "Gemm", "MatMul"}
-COMPANIONS = {
+_PRODUCTS = {"Conv", "Gemm", "MatMul"}
+_COMPANIONS = {
     *("Add", "Div", "Mul", "Neg", "Pow", "Sqrt", "Sub", "Where"),
     *("Clip", "Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu", "Sigmoid", "Tanh"),
     *("BatchNormalization", "LayerNormalization", "ReduceMean", "Softmax"),
@@ -110,7 +110,7 @@ def split_off_bf16(
             segment.nodes, lambda n: not held[n] and _suits_bf16(graph, n, types)
         ):
             nodes = dict.fromkeys(run)
-            if fit and any(node.op_type in PRODUCTS for node in nodes):
+            if fit and any(node.op_type in _PRODUCTS for node in nodes):
                 divided.append(Segment("openvino", nodes))
             elif divided and divided[-1].runs_on == "onnxruntime":
                 divided[-1].nodes |= nodes
@@ -132,7 +132,7 @@ def _suits_bf16(graph: Graph, node: ir.Node, types: Mapping[ir.Value, DType]) ->
         )
     data = (value for value in values if not (value in graph.shapes or graph.is_constant(value)))
     return (
-        node.op_type in PRODUCTS | COMPANIONS
+        node.op_type in _PRODUCTS | _COMPANIONS
         and all(types[value] != np.int64 for value in data)
         and not node.attributes.get_int("ceil_mode", 0)  # the two differ on the last window
     )

@@ -40,6 +40,7 @@ _TRIVIAL = """<ir_version: 9, opset_import: ["": 17]> trivial (float[1,8] x, uin
     => (float[1,8] y, uint8[1,8] r) <float s = {1}, uint8 z = {0}> {
     y = Add(x, x) d = DequantizeLinear(q, s, z) e = Add(d, d) r = QuantizeLinear(e, s, z) }"""
 
+# The types of result in which a provider with narrow integers would get each operator wrong.
 _WIDE = onnx.TensorProto.INT64, onnx.TensorProto.UINT64
 _GROWING = ["Add", "CumSum", "MatMul", "Mul", "Pow", "ReduceProd", "ReduceSum", "Sub", "Sum"]
 _INEXACT_FOR = dict.fromkeys(_GROWING, _WIDE) | dict.fromkeys(

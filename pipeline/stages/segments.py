@@ -44,7 +44,7 @@ from stageline.pipeline.stages.gpu.segment import GpuSegment
 from stageline.pipeline.stages.ops import NumpyNode
 from stageline.pipeline.stages.stage import ArrayOutputs, Mode, Outputs, Ran, Runnable, Upcoming
 
-_LEAST_FIRST: tuple[Mode, ...] = ("replay", "eager", "capture")
+_CHEAPEST_FIRST: tuple[Mode, ...] = ("replay", "eager", "capture")
 
 
 class _LoadedSegment(NamedTuple):
@@ -83,7 +83,7 @@ class SegmentedStage:
         self.replay = info.replay if placement.capture else "none"
 
         self.gpu = gpu = Gpu(driver, placement) if driver else None
-        self.cache = cache = _keep_on(gpu, graph, part, segments) if gpu else None
+        self.cache = cache = _device_cache(gpu, graph, part, segments) if gpu else None
         if cache:
             given = (value for value in graph.inputs if value not in cache.pasts)
             results = (each for each in graph.outputs if each[1] not in cache.presents)
@@ -129,7 +129,7 @@ class SegmentedStage:
         values = self._constants | dict(zip(self._inputs, inputs, strict=True))
         rans = [self._run(step, values) for step in self._steps]
         outputs.write([values[value] for value in self._outputs])
-        mode = max((ran.mode for ran in rans), key=_LEAST_FIRST.index)
+        mode = max((ran.mode for ran in rans), key=_CHEAPEST_FIRST.index)
         return Ran("eager" if self.replay == "none" else mode, sum(r.copy_seconds for r in rans))
 
     def time_nodes(self, inputs: Sequence[Array]) -> list[tuple[str, float]]:
@@ -154,7 +154,9 @@ class SegmentedStage:
         return ran
 
 
-def _keep_on(gpu: Gpu, graph: Graph, part: Part, segments: Sequence[Segment]) -> DeviceCache | None:
+def _device_cache(
+    gpu: Gpu, graph: Graph, part: Part, segments: Sequence[Segment]
+) -> DeviceCache | None:
     """A decoder's cache, unless any node that uses it has to run on the CPU."""
     if not (part.holding and part.holding.decoder):
         return None

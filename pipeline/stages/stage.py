@@ -13,7 +13,8 @@ Mode = Literal["eager", "capture", "replay"]
 MODES: tuple[Mode, ...] = ("eager", "capture", "replay")
 PHASES = ("wait", "compute", "copy")
 
-# The next request's inputs, if it is there already. `run` will get that very sequence, or never.
+# Gives the next request's inputs if it has arrived, so that a stage can upload them early. If that
+# request is then run, `run` gets the same sequence object, so the stage can know it by identity.
 Upcoming = Callable[[], Sequence[Array] | None]
 
 
@@ -38,7 +39,7 @@ class Found(NamedTuple):
 class Ran(NamedTuple):
     """The report of one run."""
 
-    mode: Mode | Literal["freed"]  # which is for a step that only drops a sequence's state
+    mode: Mode | Literal["freed"]  # "freed" is for a step that only drops a sequence's state
     copy_seconds: float = 0.0
     held: int = 0  # the bytes of state that the stage has now
 

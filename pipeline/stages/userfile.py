@@ -23,7 +23,10 @@ def pin(path: str, script: bytes) -> None:
 
 
 class _SourceLoader(SourceFileLoader):
-    """Python would run old bytecode after an edit that keeps the file's size and its second."""
+    """A loader that always compiles the source.
+
+    Python's own would run old bytecode after an edit within a second that keeps the file's size.
+    """
 
     def get_code(self, fullname: str) -> CodeType:
         return self.source_to_code(_pinned.get(self.path) or self.get_data(self.path), self.path)

@@ -42,6 +42,7 @@ class Attention(NamedTuple):
 
 
 def find(groups: Sequence[Group], outputs: Sequence[Tensor]) -> Iterator[Attention]:
+    """The attentions among the groups that one kernel can compute."""
     readers: defaultdict[Buffer, list[Group | None]] = defaultdict(list)
     for group in groups:
         for x in dict.fromkeys(group.reads):
@@ -109,10 +110,8 @@ def _fits(attention: Attention) -> bool:
 
 def fused(attention: Attention, target: Target) -> Launch:
     first, second = attention.products
-    scores, mixing = (
-        Body(attention.scores, [], "s"),
-        Body(attention.mixing, attention.mixing.stored),
-    )
+    scores = Body(attention.scores, [], "s")
+    mixing = Body(attention.mixing, attention.mixing.stored)
     score = attention.scores.values[-1]
     outers, inners, queries, keys = first.out.shape
     arguments: dict[str, Argument] = {"inners": inners, "M": queries, "N": keys}

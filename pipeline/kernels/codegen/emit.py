@@ -34,7 +34,7 @@ def _alone(group: Group, target: Target) -> list[Work]:
 
 
 def _attend(found: attention.Attention, target: Target) -> list[Work]:
-    """Larger tiles, or tensor cores, may outrun the one kernel."""
+    """The tuner chooses, since larger tiles or tensor cores may outrun the fused kernel."""
     first, _ = found.products
     outers, inners, queries, depth = first.a.shape
     sizes = (size.bit_length() for size in (outers * inners, queries, first.b.shape[3], depth))

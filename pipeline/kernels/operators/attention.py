@@ -15,7 +15,7 @@ _PRECISIONS = None, ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16
 # A query at `past + query` sees the keys from `left` before it to `right` after it.
 _VISIBLE = """key < end && (left < 0 || past + query - key <= left)
     && (right < 0 || key - past - query <= right) ? x : -INFINITY"""
-_UNLESS_BLIND = "y <= -3.4028234e38f ? 0.0f : x"  # masks hide a key with the lowest float too
+_ZERO_IF_MASKED = "y <= -3.4028234e38f ? 0.0f : x"  # masks hide a key with the lowest float too
 
 
 @operator(
@@ -38,9 +38,9 @@ def attention(builder: Builder, call: Call) -> list[Tensor]:
     out = _multiply(builder, shares, values)
     if bias:  # a query that may see no key gets zeros
         top = builder.reduce("y > x || y != y ? y : x", -np.float32("inf"), bias, [3])
-        out = builder.map(_UNLESS_BLIND, FLOAT, x=out, y=top)
+        out = builder.map(_ZERO_IF_MASKED, FLOAT, x=out, y=top)
         if call.gives(3):
-            shares = builder.map(_UNLESS_BLIND, FLOAT, x=shares, y=top)
+            shares = builder.map(_ZERO_IF_MASKED, FLOAT, x=shares, y=top)
     shown = (raw, capped, scores, shares)[call.attribute("qk_matmul_output_mode", 0)]
     return [out if call.tensor(0).rank == 4 else _join_heads(builder, out), keys, values, shown]
 
@@ -149,7 +149,7 @@ def _multiply(builder: Builder, a: Tensor, b: Tensor) -> Tensor:
 
 
 def _positions(count: int, total: int) -> tuple[Tensor, Tensor]:
-    """Of the queries and of the keys, shaped for the scores."""
+    """The positions of the queries and of the keys, shaped to broadcast over the scores."""
     query, key = (Tensor.constant(np.arange(size, dtype=INT)) for size in (count, total))
     return query.reshape((1, 1, count, 1)), key
 

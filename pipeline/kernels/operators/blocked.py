@@ -8,7 +8,7 @@ from stageline.pipeline.kernels.operators.operator import Call, NodeContext, alo
 from stageline.pipeline.kernels.packed import PANEL, Packed
 from stageline.pipeline.kernels.tensor import FLOAT, Tensor
 
-_FORMS = {
+_LIMITS = {
     "for other than 2, 4 or 8 `bits`, or blocks over 512": lambda context: (
         _bits(context) not in (2, 4, 8) or _block(context) not in BLOCK_SIZES
     )
@@ -30,7 +30,7 @@ _CODE = f"(float)CODE(codes((from + (k + at) / each) * {PANEL} + lane), (k + at)
     "com.microsoft.MatMulNBits",
     on_host=[1, 2, 3],
     limits={
-        **_FORMS,
+        **_LIMITS,
         "with `g_idx` or `weight_prepacked`": lambda context: (
             context.has(4) or context.attribute("weight_prepacked")
         ),
@@ -61,7 +61,7 @@ def _is_no_table(context: NodeContext) -> bool:
 @operator(
     "com.microsoft.GatherBlockQuantized",
     on_host=[0, 2, 3],
-    limits={**_FORMS, "for other than rows of a matrix with blocks along them": _is_no_table},
+    limits={**_LIMITS, "for other than rows of a matrix with blocks along them": _is_no_table},
 )
 def gather_block_quantized(builder: Builder, call: Call) -> Tensor:
     """A table that is also the weight of a product is on the device once."""

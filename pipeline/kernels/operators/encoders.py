@@ -1,4 +1,7 @@
-"""What ONNX Runtime's transformer optimizer makes of an encoder. Its norms are with the others."""
+"""The operators that ONNX Runtime's transformer optimizer fuses an encoder into.
+
+SkipLayerNormalization is in `normalization.py`.
+"""
 
 import math
 from itertools import accumulate, pairwise

@@ -15,7 +15,7 @@ from stageline.pipeline.kernels.tensor import FLOAT, HALF, Tensor
 
 _ATTRIBUTES = {"num_heads", "kv_num_heads", "scale", "softcap", "local_window_size"}
 _ATTRIBUTES |= {"do_rotary", "rotary_interleaved", "smooth_softmax", "qk_norm_epsilon"}
-_IDLE_ATTRIBUTES = {"causal": 1, "k_quant_type": "NONE", "v_quant_type": "NONE"}  # or else 0
+_NEUTRAL_VALUES = {"causal": 1, "k_quant_type": "NONE", "v_quant_type": "NONE"}  # or else 0
 _MAX_SIZE = 1024  # of a head
 _ENOUGH_GROUPS = 2048  # to fill a large GPU
 
@@ -162,7 +162,7 @@ for (int i = start; i < start + shares; i++) {
     on_host=[6],
     limits={
         "with a quantized or windowed cache, or attributes besides the usual ones": lambda c: any(
-            value != _IDLE_ATTRIBUTES.get(name, 0)
+            value != _NEUTRAL_VALUES.get(name, 0)
             for name, value in c.attributes.items()
             if name not in _ATTRIBUTES
         ),

@@ -163,7 +163,7 @@ def within(builder: Builder, call: Call, x: Tensor, allowed: range, what: str) -
     )
 
 
-_BLEND = """
+_RESAMPLE = """
 const int row = first / inner % picks * taps;
 const int from = first / inner / picks * length * inner + first % inner;
 """
@@ -200,7 +200,7 @@ def _resample(
     return builder.produce(
         Tensor.empty(x.dtype, shape, order),
         inner,
-        _BLEND + prepare,
+        _RESAMPLE + prepare,
         value,
         x=builder.dense(x, order),
         table=Tensor.constant(table.astype(INT)),

@@ -107,6 +107,8 @@ OPERATORS: dict[str, Operator] = {}
 def operator(
     *names: str, on_host: Container[int] = (), limits: Limits | None = None
 ) -> Callable[[Lower], Lower]:
+    """A decorator that adds a function to `OPERATORS` under each of the names."""
+
     def register(lower: Lower) -> Lower:
         OPERATORS.update(dict.fromkeys(names, Operator(lower, on_host, limits or {})))
         return lower

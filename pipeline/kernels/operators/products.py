@@ -15,6 +15,11 @@ def matmul(builder: Builder, call: Call) -> Tensor:
     out = product(
         builder, a.unsqueeze(0) if a.rank == 1 else a, b.unsqueeze(1) if b.rank == 1 else b
     )
+    return drop_vector_axes(out, a, b)
+
+
+def drop_vector_axes(out: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """The product `out` of a and b, without the axis that made a matrix of a vector."""
     *batches, rows, columns = out.shape
     return out.reshape((*batches, *[rows] * (a.rank > 1), *[columns] * (b.rank > 1)))
 

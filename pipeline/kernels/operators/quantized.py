@@ -1,8 +1,8 @@
 """Dynamic quantization, and the products of 8-bit integers.
 
-They run in our kernels for float32, and are still exact. Less its zero point, a
-factor is at most 255 in size, so a sum of 256 terms stays below 2^24, up to which float32 holds
-every integer. Longer sums are cut into such parts, which are added as integers.
+They run in our kernels for float32, and are still exact. Less its zero point, a factor is at most
+255 in size, so a sum of 256 terms stays below 2^24, up to which float32 holds every integer.
+Longer sums are cut into such parts, which are added as integers.
 """
 
 import math
@@ -15,6 +15,7 @@ from stageline.common.arrays import Array
 from stageline.pipeline.kernels.builder import Builder
 from stageline.pipeline.kernels.operators import windows
 from stageline.pipeline.kernels.operators.operator import Call, along, operator
+from stageline.pipeline.kernels.operators.products import drop_vector_axes
 from stageline.pipeline.kernels.tensor import FLOAT, INT, Tensor
 
 _EXACT_TERMS = 256
@@ -40,14 +41,14 @@ def dynamic_quantize(builder: Builder, call: Call) -> list[Tensor]:
 @operator("MatMulInteger")
 def matmul_integer(builder: Builder, call: Call) -> Tensor:
     a, b = call.tensor(0), call.tensor(1)
-    return _as_given(_matmul(builder, a, _zero(call, 2), b, _zero(call, 3)), a, b)
+    return drop_vector_axes(_matmul(builder, a, _zero(call, 2), b, _zero(call, 3)), a, b)
 
 
 @operator("QLinearMatMul")
 def qlinear_matmul(builder: Builder, call: Call) -> Tensor:
     a, a_scale, a_zero, b, b_scale, b_zero, *_ = call.tensors()
     sums = _matmul(builder, a, a_zero, b, b_zero)
-    return _as_given(_requantize(builder, call, sums, _by_row(a_scale), b_scale), a, b)
+    return drop_vector_axes(_requantize(builder, call, sums, _by_row(a_scale), b_scale), a, b)
 
 
 @operator("ConvInteger", limits=windows.LIMITS)
@@ -85,12 +86,6 @@ def _matmul(builder: Builder, a: Tensor, a_zero: Tensor, b: Tensor, b_zero: Tens
     return _multiply(builder, a, b, b_zero, range(4)).reshape(shape)
 
 
-def _as_given(out: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """The product of a and b, without the axis that a vector was given."""
-    *batches, rows, columns = out.shape
-    return out.reshape((*batches, *[rows] * (a.rank > 1), *[columns] * (b.rank > 1)))
-
-
 def _convolve(
     builder: Builder, call: Call, image_zero: Tensor, weights: Tensor, zero: Tensor
 ) -> Tensor:
@@ -124,7 +119,7 @@ def _multiply(builder: Builder, a: Tensor, b: Tensor, zero: Tensor, order: Seque
 
 
 @dataclass(frozen=True)
-class _Less:
+class _SubtractZeroPoint:
     """The subtraction of a zero point from a weight. Equal ones let programs share the result."""
 
     zero: Tensor
@@ -136,7 +131,7 @@ class _Less:
 def _centre(builder: Builder, x: Tensor, zero: Tensor) -> Tensor:
     zero = zero.broadcast(x.shape)
     if x.is_constant and zero.is_constant:
-        return x.derive(_Less(zero), FLOAT, x.shape)
+        return x.derive(_SubtractZeroPoint(zero), FLOAT, x.shape)
     return builder.map("x - y", FLOAT, x=x, y=zero)
 
 

@@ -21,14 +21,15 @@ from stageline.pipeline.kernels.steps import Argument, Slide, Window
 from stageline.pipeline.kernels.tensor import FLOAT, Tensor
 
 
-def _pads_itself(context: NodeContext) -> bool:
+def _has_same_padding(context: NodeContext) -> bool:
     return bool(context.attribute("auto_pad", "").startswith("SAME"))
 
 
 def _is_disputed(context: NodeContext) -> bool:
     """The standard and ONNX Runtime disagree on these."""
     overhangs = context.attribute("ceil_mode") and context.attribute("count_include_pad")
-    return max(context.attribute("dilations", [1])) > 1 and (overhangs or _pads_itself(context))
+    is_dilated = max(context.attribute("dilations", [1])) > 1
+    return is_dilated and (overhangs or _has_same_padding(context))
 
 
 LIMITS: Limits = {"dilated, with `auto_pad` or a counted overhang": _is_disputed}
@@ -53,7 +54,8 @@ def fit_weights(call: Call, weights: Tensor) -> tuple[Window, Tensor]:
 def conv_transpose(builder: Builder, call: Call) -> Tensor:
     image, weights, groups = call.tensor(0), call.tensor(1), call.attribute("group", 1)
     slides = _slides(call, image, weights.shape[2:])
-    window = Window(tuple(_spread(call, i, each) for i, each in enumerate(slides)), transposed=True)
+    fitted = tuple(_fit_transposed(call, i, each) for i, each in enumerate(slides))
+    window = Window(fitted, transposed=True)
     channels, filters, *taps = weights.shape
     if image.shape[1] != channels or channels % groups:
         raise ValueError(f"weights {list(weights.shape)} do not fit input {list(image.shape)}")
@@ -193,7 +195,7 @@ def _slides(call: Call, image: Tensor, windows: Sequence[int]) -> list[Slide]:
     return [Slide(*axis) for axis in axes]
 
 
-def _share(call: Call, padding: int) -> tuple[int, int]:
+def _split_padding(call: Call, padding: int) -> tuple[int, int]:
     """The padding before and after. The halves are rounded towards zero, as on the CPU."""
     before = int((padding + (call.attribute("auto_pad") != "SAME_UPPER")) / 2)
     return before, padding - before
@@ -203,10 +205,10 @@ def _fit(call: Call, slide: Slide) -> Slide:
     """Work out the automatic padding and the size of the output."""
     size, window, stride, dilation, before, after, _ = slide
     reach, pools = (window - 1) * dilation + 1, call.node.op_type.endswith("Pool")
-    if _pads_itself(call):
+    if _has_same_padding(call):
         padding = (-(-size // stride) - 1) * stride + reach - size
         # Long strides leave pixels over. The CPU's convolutions share out one fewer of those.
-        before, _ = _share(call, padding + (padding < 0 and not pools))
+        before, _ = _split_padding(call, padding + (padding < 0 and not pools))
         after = padding - before
     room = before + size + after - reach
     out = int(room / stride) + 1  # towards zero, so a pool's only window may overhang
@@ -218,7 +220,7 @@ def _fit(call: Call, slide: Slide) -> Slide:
     return slide._replace(before=before, after=after, out=out)
 
 
-def _spread(call: Call, axis: int, slide: Slide) -> Slide:
+def _fit_transposed(call: Call, axis: int, slide: Slide) -> Slide:
     """Like `_fit` for a transposed convolution, where padding is cut off the output."""
     size, window, stride, dilation, before, after, _ = slide
     rank = call.tensor(0).rank - 2
@@ -226,10 +228,10 @@ def _spread(call: Call, axis: int, slide: Slide) -> Slide:
     full = (size - 1) * stride + (window - 1) * dilation + 1 + extra
     if asked := call.attribute("output_shape"):
         out = asked[axis - rank]
-        before, after = _share(call, max(full - out, 0))
+        before, after = _split_padding(call, max(full - out, 0))
     else:
-        if _pads_itself(call):
-            before, after = _share(call, max(full - size * stride, 0))
+        if _has_same_padding(call):
+            before, after = _split_padding(call, max(full - size * stride, 0))
         out = full - before - after
     if out < 1 or size < 1:
         raise ValueError(f"nothing is left of {size} elements once the padding is cut off")

@@ -123,11 +123,9 @@ class CudaDriver:
             values += (
                 [np.uint64(address(each)), np.int64(0)] if isinstance(each, Region) else [each]
             )
-        kernel, sizes = (
-            module.get_function(launch.kernel.name),
-            ((launch.groups,), (launch.threads,)),
-        )
-        return partial(kernel, *sizes, tuple(values), stream=self._stream.native)
+        kernel = module.get_function(launch.kernel.name)
+        grid, block = (launch.groups,), (launch.threads,)
+        return partial(kernel, grid, block, tuple(values), stream=self._stream.native)
 
     def bind_library(self, product: Product, a: Region, b: Region, out: Region) -> Command:
         assert product.library

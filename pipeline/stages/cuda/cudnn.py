@@ -53,10 +53,8 @@ class Cudnn:
         filters: int,
         half: bool,
     ) -> tuple[Any, Sequence[Any]]:
-        cudnn, (sizes, windows, strides, dilations, before, after, outs) = (
-            self._cudnn,
-            map(list, zip(*slides, strict=True)),
-        )
+        cudnn, fields = self._cudnn, zip(*slides, strict=True)
+        sizes, windows, strides, dilations, before, after, outs = map(list, fields)
         single = cudnn.data_type.FLOAT
         dtype = cudnn.data_type.HALF if half else single
         graph = cudnn.pygraph(

@@ -24,7 +24,7 @@ from stageline.pipeline.stages.stage import Mode, Outputs, Ran, Upcoming
 
 log = logging.getLogger(__name__)
 
-_REPEATS = 3
+_REPEATS = 3  # of each launch that is timed
 
 T = TypeVar("T")
 
@@ -51,7 +51,7 @@ class GpuSegment:
     def run(
         self, inputs: Sequence[Array], outputs: Outputs, upcoming: Upcoming | None = None
     ) -> Ran:
-        return self._in_any_way(partial(self._run, inputs, outputs, upcoming))
+        return self._with_fallbacks(partial(self._run, inputs, outputs, upcoming))
 
     def time_nodes(self, inputs: Sequence[Array]) -> list[tuple[str, float]]:
         """Launches are repeated, to dilute the cost of waiting."""
@@ -70,10 +70,10 @@ class GpuSegment:
 
     def prepare(self, inputs: Sequence[Array]) -> Capture:
         """The launches for inputs like these, not recorded."""
-        return self._in_any_way(partial(self._prepare, inputs))
+        return self._with_fallbacks(partial(self._prepare, inputs))
 
-    def _in_any_way(self, attempt: Callable[[Refusals], T]) -> T:
-        """What won for a similar product may fail for one of these, which then goes another way."""
+    def _with_fallbacks(self, attempt: Callable[[Refusals], T]) -> T:
+        """Try again without any launch that is refused: a similar product's winner may not suit."""
         refused: dict[Variant, Exception] = {}
         while True:
             try:

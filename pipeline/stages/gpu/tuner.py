@@ -180,7 +180,7 @@ def _fastest(runs: Runs) -> str:
 
 
 def _leave_out(name: str, error: Exception) -> None:
-    """It is no news that a way does not suit some work."""
+    """Warn of a candidate's failure, unless it is only unsuited to the work, which is common."""
     errors = error.errors.values() if isinstance(error, LaunchesRefused) else [error]
     if not all(isinstance(each, Unsuited) for each in errors):
         log.warning("%r is left out of tuning: %s", name, error)

@@ -170,11 +170,9 @@ class OpenClDriver:
         return OpenClRunner(self, job, Recording(loop, close=lambda: None))
 
     def recorders(self, job: Job) -> dict[str, Callable[[], "OpenClRunner"]]:
-        return (
-            {self._recorder.name: partial(self._record, self._recorder, job)}
-            if self._recorder
-            else {}
-        )
+        if not self._recorder:
+            return {}
+        return {self._recorder.name: partial(self._record, self._recorder, job)}
 
     def _record(self, recorder: Recorder, job: Job) -> "OpenClRunner":
         return OpenClRunner(self, job, recorder.record(self.queue, job.commands))
