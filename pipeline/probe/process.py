@@ -57,6 +57,7 @@ class ProbeProcess:
         try:
             link.send((function, arguments, keywords))
             if not link.poll(min(self._timeout, 86_400)):
+                self._end()  # or the next call would get its late answer
                 raise ConfigError(f"it did not finish in {self._timeout:g} s")
             answer = link.recv()
         except (EOFError, OSError):
