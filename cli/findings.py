@@ -97,7 +97,7 @@ class Findings:
             out.print(line)
 
     def as_yaml(self, folder: Path) -> str:
-        """A name may hold a line break, which must not end a comment."""
+        """The winner's configuration. Line breaks in names are dropped from its comments."""
         notes = [
             f"{len(stage.nodes)} node{'s' * (len(stage.nodes) > 1)}, "
             f"about {show_bytes(stage.layout.memory)} in each worker" * bool(stage.nodes)

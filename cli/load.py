@@ -15,7 +15,7 @@ _SERVER_BATCH = 4  # a server may batch, so it is sent more at once than it need
 
 
 class LoadFlags(NamedTuple):
-    """Each is None unless it was given."""
+    """The flags that shape a workload. Each is None unless it was given."""
 
     sample_file: Path | None = None
     sequences: int | None = None
@@ -52,7 +52,7 @@ class LoadFlags(NamedTuple):
         return Requests(request, max((each.max_size for each in batchings), default=1))
 
     def _lengths(self, context: int) -> tuple[int, int]:
-        """What was not given is cut to the context."""
+        """The tokens of a prompt and of an answer. Defaults are cut to fit the context."""
         room = context - self.answer_tokens if self.answer_tokens else context // 2
         prompt = self.prompt_tokens or max(1, min(_PROMPT_TOKENS, room))
         answer = self.answer_tokens or max(1, min(_ANSWER_TOKENS, context - prompt))

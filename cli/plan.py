@@ -129,7 +129,7 @@ def _parse_slots(
 
 
 class _Once(logging.Filter):
-    """A filter for repeated warnings, of which each layout that starts would give the same."""
+    """A log filter that drops repeated warnings, since every layout that starts gives them."""
 
     def __init__(self) -> None:
         self._seen: set[str] = set()

@@ -63,7 +63,7 @@ def read_config(source: str, flags: Flags) -> Config:
 
 
 def settle_inputs(config: Config) -> Config:
-    """For a model alone. Whoever gives a decoder's inputs means to drive it by hand."""
+    """Add `generate` or `shapes` to a lone model. A decoder given inputs gets no `generate`."""
     if config.generate or config.sample:
         return config
     model = load_model(config.model or "")

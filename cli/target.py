@@ -34,7 +34,7 @@ class Endpoint(NamedTuple):
     key: Path | None
 
     def files(self) -> Iterator[Path | None]:
-        """Those that opening it reads."""
+        """The files that opening it reads."""
         yield from (self.token_file, self.ca, self.cert, self.key)
         if not self.where.startswith(SCHEME):
             from stageline.pipeline.config.sources import config_files
@@ -46,7 +46,7 @@ class Endpoint(NamedTuple):
 def opened(
     target: Endpoint, check: Callable[[Kind], None] = lambda _: None
 ) -> Iterator[tuple[Calls, Config | None]]:
-    """`check` may refuse it before anything starts."""
+    """The pipeline, and its configuration if it is local. `check` may refuse it beforehand."""
     where, token_file, *certificates = target
     if where.startswith(SCHEME):
         with connect(target) as client:
@@ -73,7 +73,7 @@ def connect(target: Endpoint, pipeline: str | None = None) -> "Client":
 
 @contextmanager
 def started(config: Config, steady: bool = True) -> Iterator["Pipeline"]:
-    """A `steady` one keeps its cuts, since a report is about those."""
+    """A running pipeline. If `steady`, it does not rebalance, since a report is about its cuts."""
     config = config.model_copy(update={"rebalance": None}) if steady else config
     with working("starting"):
         from stageline.pipeline.pipeline import Pipeline

@@ -44,7 +44,10 @@ _PARSED: dict[Callable[..., Any], JsonSchemaValue] = {
 
 
 class _Generator(GenerateJsonSchema):
-    """An editor reads `191` as a number and `off` as text, where we take each as it is meant."""
+    """A schema generator that accepts values as an editor types them.
+
+    An editor reads `191` as a number and `off` as text, where we take each as it is meant.
+    """
 
     def generate_inner(self, schema: Any) -> JsonSchemaValue:
         """pydantic leaves the bounds of a value that we parse under its own names for them."""

@@ -50,7 +50,7 @@ def _pack_product(graph: ir.Graph, product: ir.Node) -> None:
     for name, value in {"K": depth, "N": columns, "bits": bits, "block_size": block}.items():
         product.attributes[name] = ir.AttrInt64(name, value)
     graph.opset_imports.setdefault(_MICROSOFT, 1)
-    _give(graph, product, dict(enumerate(arrays, 1)))
+    _set_weights(graph, product, dict(enumerate(arrays, 1)))
 
 
 def _pack_table(graph: ir.Graph, node: ir.Node) -> None:
@@ -61,7 +61,9 @@ def _pack_table(graph: ir.Graph, node: ir.Node) -> None:
     codes, scales, *zeros = weights
     if codes.dtype in _NIBBLES and len(codes.shape) == 2 and codes.shape.numpy()[1] % 2 == 0:
         arrays = [_unsigned(codes), *_zeros(codes, scales, zeros)]
-        _give(graph, node, {i: _pack(each, 4) for i, each in zip((0, 3), arrays, strict=False)})
+        _set_weights(
+            graph, node, {i: _pack(each, 4) for i, each in zip((0, 3), arrays, strict=False)}
+        )
         for name, value in {"bits": 4, "gather_axis": 0, "quantize_axis": 1}.items():
             node.attributes[name] = ir.AttrInt64(name, value)
 
@@ -70,7 +72,7 @@ def _widen_nibbles(graph: ir.Graph, node: ir.Node) -> None:
     weights = _weights(node.inputs[0], *node.inputs[2:])
     if weights and weights[0].dtype in _NIBBLES:
         arrays = (each.numpy().astype(np.int8) for each in weights)
-        _give(graph, node, dict(zip((0, 2), arrays, strict=False)))
+        _set_weights(graph, node, dict(zip((0, 2), arrays, strict=False)))
 
 
 def _is_read(value: ir.Value) -> bool:
@@ -105,7 +107,7 @@ def _pack(codes: Array, bits: int) -> Array:
     return packed
 
 
-def _give(graph: ir.Graph, node: ir.Node, arrays: dict[int, Array]) -> None:
+def _set_weights(graph: ir.Graph, node: ir.Node, arrays: dict[int, Array]) -> None:
     """Make new weights of the arrays, as the node's inputs at their positions."""
     node.resize_inputs(max(len(node.inputs), max(arrays) + 1))
     for position, array in arrays.items():

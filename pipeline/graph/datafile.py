@@ -1,4 +1,4 @@
-"""The files of a model. It takes ONNX to list them, but only once."""
+"""The files of a model. Listing them needs ONNX, so the list is remembered."""
 
 import os
 from collections.abc import Callable

@@ -43,7 +43,7 @@ _EXPORT = (
 
 
 def find_decoder(model: Model) -> Decoder:
-    """As far as the graph tells: the context, and a head size, are 0 where it does not."""
+    """The decoder as its graph describes it. An unknown context or head size is 0."""
     with about(model.source):
         _check_kind(model)
         cache = tuple(_find_cache(model))
@@ -213,7 +213,7 @@ def _table_lengths(graph: Graph) -> Iterator[int]:
     """The rows of each table in which it looks positions up.
 
     Phi's long rope picks another table past some length, for the whole batch and only for new
-    tokens. An answer would then depend on its company, so that length counts as the table's end.
+    tokens. An answer would then depend on its batch, so that length counts as the table's end.
     """
     positions = {value for value in graph.inputs if _ROLES.get(name_of(value)) == "positions"}
     for node in graph.model.graph.all_nodes():

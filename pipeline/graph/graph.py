@@ -98,7 +98,7 @@ def analyse(
     nodes: list[ir.Node] = []
     for node in filter(live.__contains__, graph):
         varying = [v for v in reads(node) if not (v.is_initializer() or v.producer() in constants)]
-        own = _check_users(node, ops)  # only a worker can run it
+        own = _check_user_operator(node, ops)  # only a worker can run it
         settled = shapes.issuperset(varying) and not own and not _is_random(node, model)
         if settled and not varying:
             constants.add(node)
@@ -176,10 +176,10 @@ def find_operator(node: ir.Node, ops: Iterable[UserOperator]) -> UserOperator | 
     return next((op for op in ops if (op.domain, op.name) == (node.domain, node.op_type)), None)
 
 
-def _check_users(node: ir.Node, ops: Collection[UserOperator]) -> bool:
-    """Whether the node is of a user's operator."""
+def _check_user_operator(node: ir.Node, ops: Collection[UserOperator]) -> bool:
+    """Whether the node is of a user's operator. Raises ConfigError if one is misused in it."""
     for inner in (inner for body in bodies(node) for inner in body) if ops else ():
-        if _check_users(inner, ops):
+        if _check_user_operator(inner, ops):
             raise ConfigError(f"an operator from `ops` cannot stand inside the {label(node)}")
     own = find_operator(node, ops) is not None
     if own and (len(node.outputs) != 1 or not node.inputs or None in node.inputs):

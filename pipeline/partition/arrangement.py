@@ -73,11 +73,11 @@ class Arranger(NamedTuple):
     def _seconds(self, chosen: _Chosen) -> float:
         """A piece that is not chosen yet takes no time."""
         if self.predictor.goal == "latency":
-            return sum(self._spells(chosen))
+            return sum(self._intervals(chosen))
         shared = self.predictor.period(layout.loads for layout in chosen.values())
         return max(shared, *(layout.seconds for layout in chosen.values()))
 
-    def _spells(self, chosen: _Chosen) -> Iterator[float]:
+    def _intervals(self, chosen: _Chosen) -> Iterator[float]:
         """The times from one piece's end to the next, for a lone request.
 
         Pieces that run side by side slow down where together they want more than all of a thing.
@@ -91,7 +91,7 @@ class Arranger(NamedTuple):
                 for key, load in loads[i].items():
                     wanted[key] += load / chosen[i].seconds
             slowed = {i: max([1, *(wanted[key] for key in loads[i])]) for i in running}
-            spell, first = min((left[i] * slowed[i], i) for i in running)
-            left |= {i: max(0, left[i] - spell / slowed[i]) for i in running}
+            interval, first = min((left[i] * slowed[i], i) for i in running)
+            left |= {i: max(0, left[i] - interval / slowed[i]) for i in running}
             del left[first]
-            yield spell
+            yield interval

@@ -18,7 +18,7 @@ from stageline.pipeline.partition.prediction import Layout, Predictor, Setting, 
 from stageline.pipeline.partition.search import SLOWEST, TOTAL, balance_linked, search
 
 _FINALISTS = 12  # for each thread count and batch size
-_EXHAUSTIVE, _BEAM = 512, 16  # with more tips that a line can have, the search has a beam
+_EXHAUSTIVE, _BEAM = 512, 16  # past so many possible tips, the search has a beam
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +55,7 @@ class Freedom(NamedTuple):
 
 
 class _Workers(NamedTuple):
-    """Those of one stage."""
+    """The workers of one stage."""
 
     pool: int
     group: DeviceGroup
@@ -64,11 +64,11 @@ class _Workers(NamedTuple):
 
 
 class _Tip(NamedTuple):
-    """All that decides how a line of stages can go on."""
+    """The end of a partial line of stages: all that decides how it can go on."""
 
     used: tuple[int, ...]  # the devices of each pool
     site: Site | None  # of its last stage
-    stage: int  # the configuration's that comes next
+    stage: int  # the index of the configured stage that comes next
 
 
 class LayoutSearch:

@@ -18,7 +18,7 @@ class LinkSpeed(NamedTuple):
 
 
 class Network(NamedTuple):
-    """Two machines that have no link between them go through the front."""
+    """The measured links. Two machines that have none between them go through the front."""
 
     links: Mapping[Ends, LinkSpeed] = {}
 

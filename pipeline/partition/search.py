@@ -52,7 +52,7 @@ def search(
     while reached:
         shorter, reached = [*reached.items()], {}
         if beam and len(shorter) > beam:
-            shorter = sorted(shorter, key=lambda each: _standing(each[1][0]))[:beam]
+            shorter = sorted(shorter, key=lambda each: _beam_rank(each[1][0]))[:beam]
         for state, (costs, paths) in shorter:
             if np.isfinite(costs[-1]):
                 ends = [end for _, end in paths[-1]]
@@ -78,7 +78,7 @@ def balance(
 def balance_linked(
     tables: Sequence[Floats], links: Sequence[Floats], places: Places, combine: Combine = SLOWEST
 ) -> Line[int] | None:
-    """Likewise. `links` has what it costs to get from each stage to the next, at each place."""
+    """Like `balance`. `links` has the cost from each stage to the next, at each place."""
     linked = [tables[0], *(combine(t, c[:, None]) for t, c in zip(tables[1:], links, strict=True))]
     best = balance(linked, places, combine)
     if best is None or combine is TOTAL or not np.any(links):
@@ -89,7 +89,7 @@ def balance_linked(
     return balance(fitting, places)
 
 
-def _standing(costs: Floats) -> tuple[int, float]:
+def _beam_rank(costs: Floats) -> tuple[int, float]:
     furthest = int(np.flatnonzero(np.isfinite(costs)).max(initial=0))
     return -furthest, costs[furthest]
 

@@ -1,4 +1,4 @@
-"""The verdict on a whole model, or on all the stages of a Plan."""
+"""Judges whether a batch's rows affect each other, in a whole model or in a Plan's stages."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -27,7 +27,7 @@ def judge_model(
     """Only the types and shapes of the sample's rows matter."""
     counts = _counts(max_rows)
     walk, findings = Walk(path, counts), []
-    for each in _telling(sample, specs, {}):
+    for each in _revealing_samples(sample, specs, {}):
         inputs = {name: _batched(array, 0, counts) for name, array in each.items()}
         findings.append(_conclude(walk.outputs(inputs).items(), {}, counts))
     return worst(findings)
@@ -43,11 +43,11 @@ def judge_plan(
     counts, inputs = _counts(max_rows), inputs or {}
     return worst(
         _conclude(_results(plan, each, inputs, counts), outputs or {}, counts)
-        for each in _telling(sample, plan.inputs, inputs)
+        for each in _revealing_samples(sample, plan.inputs, inputs)
     )
 
 
-def _telling(
+def _revealing_samples(
     sample: Mapping[str, Array], specs: Sequence[TensorSpec], axes: Axes
 ) -> Iterator[Mapping[str, Array]]:
     """The sample, and one without its varying sizes of 0 and 1, at which mixing may not show."""
@@ -87,7 +87,7 @@ def _results(
 
 
 def _counts(max_rows: int) -> Counts:
-    """Not 1, since an axis of that size broadcasts and can be squeezed away. Even, and odd."""
+    """An even and an odd batch size. Not 1, as such an axis broadcasts and can be squeezed."""
     return 2, max(3, max_rows) | 1
 
 

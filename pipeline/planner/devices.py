@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def find_devices(kind: str) -> Found:
-    """On this machine."""
+    """The devices of one kind on this machine."""
     if not BACKENDS[kind].is_gpu:  # there is no driver to keep out of this process
         return survey_here(kind)._replace(cores=usable_cores(), quota=thread_quota())
     try:

@@ -92,7 +92,7 @@ class LazyModel:
     def cut_decoder(
         self, line: Sequence[Placed], decoder: Decoder, config: Config, folder: Path
     ) -> tuple[Decoder, list[TensorSpec], Outputs, list[Part]]:
-        """Likewise. The rewritten model has a decoder, inputs and outputs of its own."""
+        """Like `cut`. The rewritten model has a decoder, inputs and outputs of its own."""
 
         def cut() -> tuple[Decoder, list[TensorSpec], Outputs, list[Part]]:
             from stageline.pipeline.graph.decoder import fitted
@@ -132,5 +132,5 @@ def _measurements(line: Sequence[Placed]) -> str | None:
 
 
 def _within(folder: Path, parts: Sequence[Part]) -> list[Part]:
-    """A part that is remembered has its path of that time."""
+    """Point the parts at `folder`, since a remembered part has the path of an earlier start."""
     return [replace(part, path=str(folder / Path(part.path).name)) for part in parts]

@@ -25,7 +25,8 @@ _PIECES = 8, 32, 128  # ever more are sent, until that takes long enough to tell
 _ENOUGH_SECONDS = 0.025
 _ENOUGH_DELAYS = 16  # since TCP takes some round trips to reach its rate
 
-_ECHO = '<ir_version: 8, opset_import: ["": 17]> g (float[N] x) => (float[N] y) { y = Neg(x) }'
+# A model that costs next to nothing, in ONNX's text format.
+NO_WORK = '<ir_version: 8, opset_import: ["": 17]> g (float[N] x) => (float[N] y) { y = Neg(x) }'
 _ECHO_BYTES = 1 << 20
 
 log = logging.getLogger(__name__)
@@ -47,7 +48,7 @@ def measure_network(pairs: Iterable[Ends]) -> Network:
 
 
 def remembered_network(pairs: Iterable[Ends]) -> Network:
-    """Likewise, but measured only once, so that the same start gets the same cuts."""
+    """Like `measure_network`, but cached, so that the same start gets the same cuts."""
     if not (pairs := _apart(pairs)):
         return Network()
     sites = [None, *dict.fromkeys(site for pair in pairs for site in pair if site)]
@@ -129,7 +130,7 @@ def _measure_cluster(site: Cluster) -> LinkSpeed:
 
     log.info("measuring the link to %s", site)
     with tempfile.TemporaryDirectory() as folder:
-        onnx.save(onnx.parser.parse_model(_ECHO), path := Path(folder, "echo.onnx"))
+        onnx.save(onnx.parser.parse_model(NO_WORK), path := Path(folder, "echo.onnx"))
         part, there = Part(str(path), ["x"], ["y"]), Placement(Device("cpu", site=site), [])
         try:
             with closing(RemoteStage(site, part, there)) as stage:

@@ -79,7 +79,7 @@ def names_in(params: Params) -> set[str]:
 
 
 def read_weights(plan: Plan, config: Config, names: Iterable[str]) -> dict[str, Array]:
-    """Mapped from disk."""
+    """The named weights, mapped from disk."""
     homes = _homes(list(_read(plan, config)))
     tensors = {name: homes[name][0][1].const_value for name in names}
     return {name: tensor.numpy() for name, tensor in tensors.items() if tensor}

@@ -40,7 +40,7 @@ class Placed:
     config: StageConfig
     replicas: list[Placement]
     devices: list[DeviceInfo]  # of each replica
-    absence: str = ""  # why it has neither; a bundle whose cuts are named needs none
+    absence: str = ""  # why it has no replicas; a bundle whose cuts are named needs none
     slowdown: float = 1  # how many times longer it takes than was measured
     taken: int = 0  # bytes of each replica's share of its device, by other pipelines
 

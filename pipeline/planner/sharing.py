@@ -9,7 +9,7 @@ from stageline.pipeline.planner.placing import Placed
 
 
 def sharing(line: Sequence[StageConfig]) -> list[list[str]]:
-    """Their names. Each group ends at a named cut, or with the model."""
+    """The names of the stages that share nodes. A group ends at a named cut, or with the model."""
     groups: list[list[str]] = [[]]
     for stage in line:
         groups[-1] += [stage.name] * stage.is_cut
@@ -24,8 +24,8 @@ def without(line: Sequence[Placed], gone: Container[str]) -> list[Placed]:
         if not (staying := [name for name in group if name not in gone]):
             continue
         for key, end in ("inputs", 0), ("until", -1):
-            heir, keys = left[staying[end]], {key: getattr(left[group[end]].config, key)}
-            left[staying[end]] = replace(heir, config=heir.config.model_copy(update=keys))
+            successor, keys = left[staying[end]], {key: getattr(left[group[end]].config, key)}
+            left[staying[end]] = replace(successor, config=successor.config.model_copy(update=keys))
         left = {name: each for name, each in left.items() if name in staying or name not in group}
     if needed := [name for name in left if name in gone]:
         raise ConfigError(f"no stage that is left has a measured cut with {needed[0]!r}")

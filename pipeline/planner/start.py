@@ -93,7 +93,7 @@ def find_starts(
 def _size_within(
     name: str, spec: TensorSpec, rows: int | InputAxis, trials: Trials
 ) -> int | InputAxis:
-    """Of a size that an earlier stage decides."""
+    """The first size of a state's axis, where an earlier stage decides that size."""
     once = twice = trials.sizes(False)
     with suppress(ConfigError):
         twice = trials.sizes(True)

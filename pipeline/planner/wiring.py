@@ -41,7 +41,7 @@ class Wiring:
     """The connections so far. For each model or function, call `connect` and then `add`."""
 
     def __init__(self, is_state: Callable[[str], bool] = lambda _: False) -> None:
-        """`is_state` tells that of an input of the pipeline, by its name."""
+        """`is_state` tells by its name whether an input of the pipeline is state."""
         self._is_state = is_state
         self.inputs: dict[str, TensorSpec] = {}
         self.parts: list[Part] = []

@@ -13,10 +13,10 @@ from stageline.pipeline.core.cache import cached
 from stageline.pipeline.core.cores import cpu_quota, usable_cores
 from stageline.pipeline.partition.prediction import Overheads
 from stageline.pipeline.pipeline import Pipeline
+from stageline.pipeline.planner.network import NO_WORK
 from stageline.pipeline.stages import cpu
 from stageline.pipeline.tools.load import latencies, stage_totals, throughput
 
-_NOTHING = '<ir_version: 8, opset_import: ["": 17]> g (float[N] x) => (float[N] y) { y = Neg(x) }'
 _REQUEST = {"x": np.ones(1, np.float32)}
 _BATCH = 32
 
@@ -35,7 +35,7 @@ def measure_overheads() -> Overheads:
 def _measure(cores: int) -> Overheads:
     log.info("measuring the cost of a request")
     with tempfile.TemporaryDirectory() as folder:
-        onnx.save(onnx.parser.parse_model(_NOTHING), path := Path(folder, "nothing.onnx"))
+        onnx.save(onnx.parser.parse_model(NO_WORK), path := Path(folder, "nothing.onnx"))
         config = {"model": path, "stages": [{"threads": 1}]}
         with Pipeline.from_config(config | {"batching": {"max_size": _BATCH}}) as pipeline:
             request, _ = _seconds_each(pipeline, _BATCH)

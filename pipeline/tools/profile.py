@@ -97,7 +97,7 @@ class Profile:
         tracks, elapsed = [], max(each.end for each in self.slices)
         for i, stage in enumerate(self.plan.stages):
             runs = [each for each in self.slices if each.stage == i]
-            # Ids are counted by their span, since a stage's own batch tells only one of its.
+            # Ids are counted by their span, since a stage's own batch reports only one id.
             ids = [end for each in runs for end in (each.requests[0], each.requests[-1])]
             requests = max(ids, default=0) - min(ids, default=0) + 1
             for replica, placement in enumerate(stage.replicas):

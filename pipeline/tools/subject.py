@@ -28,7 +28,7 @@ from stageline.pipeline.probe.trace import StageTrace, Tracer
 from stageline.pipeline.tools.load import enough_for
 from stageline.pipeline.tools.workload import Answers, Requests, Sequences, Workload
 
-_PROMPT_TOKENS, _ANSWER_TOKENS = 8, 32  # as in `bench`, one to four, but short enough for turns
+_PROMPT_TOKENS, _ANSWER_TOKENS = 8, 32  # the ratio of `bench`, but short enough for a trial
 
 log = logging.getLogger(__name__)
 

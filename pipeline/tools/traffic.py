@@ -48,7 +48,7 @@ def find_traffic(plan: Plan, inputs: Sequence[Array], steps: Sequence[StageTrace
 
 
 def _staying(plan: Plan) -> set[int]:
-    """The tensors that never leave a stage. A decoder's make its inputs, and sample its logits."""
+    """The tensors that never leave a stage. A decoder's stages make inputs and pick tokens."""
     if plan.decoder:
         return {*range(len(plan.inputs)), *plan.results}
     held = [each for each in plan.state if holder(plan, each) is not None]

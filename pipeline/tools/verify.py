@@ -216,7 +216,7 @@ class _Check:
         self._traces = {each: trace(plan, inputs, inner, each) for each in _unlike_replicas(plan)}
 
     def stages(self) -> tuple[list[Comparison], Comparison | None]:
-        """Of each stage's outputs, and the first tensor that differs."""
+        """The comparisons of each stage's outputs, and the first tensor that differs."""
         comparisons: list[Comparison] = []
         blamed = None
         for replica, steps in self._traces.items():
@@ -232,7 +232,7 @@ class _Check:
     def stage(
         self, index: int, replica: int, step: StageTrace, names: Collection[str] = ()
     ) -> list[Comparison]:
-        """Of `names`, or else of all that the step holds."""
+        """The comparisons of `names`, or else of all that the step holds."""
         stage, contents = self._plan.stages[index], self._contents[index]
         log.info("comparing %s", stage)
         placement, draws = stage.replicas[replica % len(stage.replicas)], self._draws(index, step)
@@ -387,8 +387,8 @@ def _judge(
     if error <= tolerance:
         gap: Gap = "not finite" if expected.size else "empty"
         # Where most values are NaN, the others may be only padding.
-        hollow = expected.dtype.kind == "f" and np.isnan(expected).sum() > expected.size / 2
-        return error if is_comparable(expected) and not hollow else gap, tolerance
+        mostly_nan = expected.dtype.kind == "f" and np.isnan(expected).sum() > expected.size / 2
+        return error if is_comparable(expected) and not mostly_nan else gap, tolerance
     try:
         true = reference(exact.run)[name]
     except StageError:  # sequences, for one, are beyond it

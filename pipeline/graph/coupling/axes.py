@@ -54,7 +54,7 @@ _ONE_SCALE = _names("DynamicQuantizeLSTM DynamicQuantizeLinear DynamicQuantizeMa
 def mixes(
     node: ir.Node, inputs: Sequence[Known], position: int, axis: int, opset: int
 ) -> bool | None:
-    """Whether the node does so along that axis of that input. None if it cannot be told."""
+    """Whether the node combines or reorders that input along that axis. None if unknown."""
     op, attributes = node.op_type, node.attributes
     axes = range(len(inputs[position].shape or ()))
 
