@@ -20,8 +20,8 @@ from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.layouts import read_answer
 from stageline.proto.writer import MessageWriter
 
-# Items that may have left and not yet arrived. Large ones would only wait for each other.
-_ON_THE_WAY, _LARGE = 4, 1 << 20
+_ON_THE_WAY = 4  # items that may have left and not yet arrived
+_LARGE = 1 << 20  # larger ones go one at a time, since they would only wait for each other
 
 
 class _Newest(NamedTuple):

@@ -41,7 +41,7 @@ class Servers:
 
 
 class Attempts:
-    """One request's. Each server gets a turn, and then they all do again after a pause.
+    """One request's tries. Each server gets a turn, and after a pause the round begins again.
 
     It waits for room as long as the timeout allows, and for a restart only if there is a timeout.
     """
@@ -52,9 +52,8 @@ class Attempts:
         """`only` has the request's sequence, which a restart would lose."""
         self.connection = only or servers.preferred
         self._servers, self._only = servers, only
-        self._end = (
-            math.inf if check_timeout(timeout) is None else time.monotonic() + (timeout or 0)
-        )
+        check_timeout(timeout)
+        self._end = math.inf if timeout is None else time.monotonic() + timeout
         self._awaits_restart = timeout is not None
         self._refusals, self._pause = 0, _FIRST_PAUSE
         self._full: PipelineFull | None = None  # in this round
@@ -63,7 +62,7 @@ class Attempts:
         return None if self._end == math.inf else max(0, self._end - time.monotonic())
 
     def pause_after(self, error: StagelineError) -> float:
-        """The seconds until `connection` is to be tried. Raises if nothing is."""
+        """The seconds to wait before `connection` is tried. Raises if there is no further try."""
         if isinstance(error, PipelineFull):
             self._full = error
         elif self._only or self._servers.stopped or not _was_turned_away(error):

@@ -142,6 +142,5 @@ def unpack_strings(data: bytes, dtype: DType, shape: Shape) -> Array:
         strings.append(data[start:end])
     if end != len(data) or len(strings) != count:
         raise ValueError(f"{len(data)} bytes do not hold exactly {count} strings")
-    return np.array(strings if dtype == BYTES else [*map(bytes.decode, strings)], STRING).reshape(
-        shape
-    )
+    values = strings if dtype == BYTES else [*map(bytes.decode, strings)]
+    return np.array(values, STRING).reshape(shape)

@@ -80,9 +80,8 @@ class Calls(ABC):
         With `latest`, the source is never held back, and of its items that have not started only
         the newest is kept. Each answer has its item's place in the source as `index`.
         """
-        return self._stream(iterable, max_in_flight, wanted_of(outputs), latest).answers(
-            return_errors
-        )
+        stream = self._stream(iterable, max_in_flight, wanted_of(outputs), latest)
+        return stream.answers(return_errors)
 
     @abstractmethod
     def sequence(self) -> SequenceCalls:

@@ -30,7 +30,6 @@ onnx.save(scorer, HERE / "topics.onnx")
 with Pipeline.from_config(HERE / "chain.yaml") as pipeline:
     # The second model's weights are what the first makes of the topics' names.
     pipeline.load_params({"topics": pipeline.infer({"text": TOPICS})["embedding"]})
-    for topic, sentence in zip(
-        pipeline.infer({"text": SENTENCES})["topic"], SENTENCES, strict=True
-    ):
+    topics = pipeline.infer({"text": SENTENCES})["topic"]
+    for topic, sentence in zip(topics, SENTENCES, strict=True):
         print(f"{TOPICS[topic]:10} {sentence}")

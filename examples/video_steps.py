@@ -39,11 +39,8 @@ class Cropper:
         odds = np.exp(classes[0])
         chances = (odds / odds.sum(axis=1, keepdims=True))[:, :-1]  # the last class is "nothing"
         sure = chances.max(axis=1) > self._threshold
-        centres, sizes, picture = (
-            guesses[0, sure, :2],
-            guesses[0, sure, 2:],
-            Image.fromarray(pixels),
-        )
+        centres, sizes = guesses[0, sure, :2], guesses[0, sure, 2:]
+        picture = Image.fromarray(pixels)
         corners = np.hstack([centres - sizes / 2, centres + sizes / 2]).clip(0, 1)
         boxes = corners * np.float32(picture.size * 2)
         crops = np.float32([_scaled(picture, 224, tuple(box)) for box in boxes.tolist()])

@@ -21,7 +21,10 @@ _FULL = "too many bytes are waiting in streams; try again or raise `server.max_b
 
 
 class LatestCall(ServedStream, LatestStream[Any]):
-    """A client's `LatestStream`. Notices of arrival pass the answers, and one stands for all."""
+    """A client's `LatestStream`, which also tells the client which item has arrived last.
+
+    That notice goes ahead of the waiting answers. One is owed at a time, and covers earlier items.
+    """
 
     def __init__(self, served: Served, messages: Requests) -> None:
         super().__init__(served, messages, messages, _unpack)

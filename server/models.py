@@ -1,4 +1,4 @@
-"""What KServe's protocol says of a server's pipelines, and does with them, over gRPC or HTTP."""
+"""KServe's models: the metadata and the calls that its gRPC and REST protocols share."""
 
 from collections.abc import Collection, Mapping, Sequence
 from importlib.metadata import version
@@ -20,6 +20,7 @@ from stageline.server.served import Served
 from stageline.server.triton import infer_in_sequence, plan_for
 
 VERSION, _PLATFORM = "1", "stageline"
+RESTARTING = "a stage is restarting"  # why one that takes requests is not ready
 _EXTENSIONS = "model_configuration", "model_repository", "statistics", "sequence"
 
 Document = dict[str, Any]  # as JSON has it, and a message's constructor takes it
@@ -77,7 +78,7 @@ def config(served: Served) -> Document:
 
 
 def statistics(repository: Repository, name: str, version: str) -> Document:
-    """Without a name, of all."""
+    """One pipeline's counts, or without a name those of all."""
     asked = [find(repository, name, version).loaded()] if name else repository.served
     return {"model_stats": [*map(_statistics, asked)]}
 
@@ -121,7 +122,7 @@ def _fitted(spec: TensorSpec, array: Array) -> Array:
 def _state(entry: Entry) -> Document:
     if entry.is_ready:
         return {"state": "READY"}
-    reason = entry.refusal or "a stage is restarting"
+    reason = entry.refusal or RESTARTING
     return {"state": "LOADING" if entry.is_loading else "UNAVAILABLE", "reason": reason}
 
 

@@ -1,4 +1,4 @@
-"""The server's two listening sockets: gRPC, and HTTP for metrics."""
+"""The gRPC port and the metrics port, and the checks that every listening socket needs."""
 
 import errno
 import resource
@@ -57,7 +57,7 @@ def grpc_port(
         "grpc.max_allowed_incoming_connections": make_room(MAX_CONNECTIONS, share=1 / 2),
         "grpc.keepalive_time_ms": 1000 * config.silence,
         "grpc.http2.ping_timeout_ms": 1000 * config.silence,
-        "grpc.http2.min_ping_interval_without_data_ms": 5000,  # lets them notice us vanish
+        "grpc.http2.min_ping_interval_without_data_ms": 5000,  # clients may ping that often
     }
     threads = ThreadPoolExecutor(_MAX_THREADS, "stageline-call")
     server = grpc.server(threads, interceptors=[Gate(limits)], options=list(options.items()))

@@ -81,7 +81,7 @@ class Entry:
 
 
 class Repository:
-    """They load one at a time, so that none is measured while another loads."""
+    """The entries by name. They load one at a time, so that none is measured as another loads."""
 
     def __init__(self, configs: Sequence[Config], flags: Mapping[str, object]) -> None:
         """`flags` take the place of `server` keys."""
@@ -125,7 +125,7 @@ class Repository:
             raise NotAllowed(f"this server refuses {call}; to allow that, set `server.allow_stop`")
 
     def count_refusal(self) -> None:
-        """Of a request that has not been read, and so could be for any of several."""
+        """Count a request that was refused unread. With several pipelines, it counts for none."""
         with suppress(NotFound, PipelineStopped):
             self.find(None).engine.refusals.count()
 

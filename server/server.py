@@ -24,7 +24,7 @@ from stageline.server.sessions import LIFETIME
 from stageline.server.signals import Signals
 from stageline.server.tuning import tune_process
 
-# The ends of the names of the methods whose refusal counts as a request's.
+# A refused call counts as a rejected request if its method or path ends in one of these.
 _REQUESTS = (
     *("Infer", "InferEach", "Run", "Generate"),
     *("infer", "/infer/{name}", "completions", "embeddings"),

@@ -46,7 +46,7 @@ def serve_worker(
         read_identity(tls.cert, tls.key)  # which says what is wrong with them
     service = WorkerService(store, token, allow_python)
     port = WorkerPort(token, server_context(tls.cert, tls.key) if tls else None, service.accept)
-    add = partial(worker_pb2_grpc.add_WorkerServicer_to_server, _Vouching(service, port))
+    add = partial(worker_pb2_grpc.add_WorkerServicer_to_server, _TrustingService(service, port))
     health = Health(dict.fromkeys(["", _SERVICE], True).get)
     limits = Limits(token, max_buffered=8 << 30)
     private = Port(port.grpc_address, tls, max_message=2 << 30, silence=SILENCE)
@@ -59,8 +59,8 @@ def serve_worker(
         Wait().until(lambda: signals.count, signals.arrived)
 
 
-class _Vouching:
-    """The service, whose calls have passed the gate. So their connections have the token."""
+class _TrustingService:
+    """The service, with each caller's connection marked as trusted: the gate has seen its token."""
 
     def __init__(self, service: WorkerService, port: WorkerPort) -> None:
         self._service, self._port = service, port

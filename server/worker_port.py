@@ -39,7 +39,7 @@ class PrivateAddress(UnixAddress):
 
 
 class WorkerPort:
-    """Gives each connection a thread. Until it proves the token, a newer one may push it out."""
+    """A port with a thread for each connection. One that has not proved the token may be ended."""
 
     def __init__(self, token: str, tls: ssl.SSLContext | None, accept: Accept) -> None:
         self.grpc_address = PrivateAddress()

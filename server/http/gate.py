@@ -17,7 +17,7 @@ from stageline.server.http.routes import BINARY, JSON, JSON_LENGTH, Call, Refusa
 from stageline.server.limits import Limits
 from stageline.server.repository import Repository
 
-PATIENCE = 30.0  # seconds for a request's head, and for its body beyond what the next allows
+PATIENCE = 30.0  # seconds for a request's head, and for its body on top of its time at SLOWEST
 SLOWEST = 16 << 10  # bytes a second
 
 _JSON_WEIGHT = 5  # as Python's objects, JSON takes so many times the memory of other messages
@@ -44,13 +44,13 @@ _PATTERNS = [(_pattern(route.path), route) for route in ROUTES]
 
 
 class Gate:
-    """Applies a server's limits, as the gRPC port's gate does."""
+    """The checks before each handler. They apply the same limits as the gRPC port's gate."""
 
     def __init__(self, repository: Repository, limits: Limits) -> None:
         self._repository, self._limits = repository, limits
         settings = repository.settings
         self._max_message = int(settings.max_message)
-        # Otherwise a stranger cannot call anyway, or is meant to.
+        # Otherwise `Host` is not checked: a token or TLS keeps pages out, or all may call.
         self._trusts_locals = not (settings.token_file or settings.tls or settings.anonymous)
 
     def admit(self, request: web.BaseRequest, held: ExitStack) -> tuple[Route, re.Match[str]]:
@@ -67,11 +67,8 @@ class Gate:
         wait, body = Wait(_timeout(request)), b""
         if route.method == "POST":
             body = await self._read_body(request, route)
-            text = (
-                kserve.json_length(request.headers, body)
-                if _is_mixed(request, route)
-                else len(body)
-            )
+            is_mixed = _is_mixed(request, route)
+            text = kserve.json_length(request.headers, body) if is_mixed else len(body)
             _check_size(text, *_JSON_LIMIT)
             self._limits.admit_message(route.path, len(body) + (_JSON_WEIGHT - 1) * text, held)
         found = {key: unquote(value) for key, value in match.groupdict().items()}

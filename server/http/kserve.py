@@ -74,7 +74,7 @@ def _read_inputs(request: Document, binary: Array) -> dict[str, Array]:
 
 
 def _read_input(tensor: Document, binary: Array) -> tuple[Array, Array]:
-    """With the bytes that it leaves for the next ones."""
+    """The input's array, and the bytes that are left for the next inputs."""
     refuse_extensions(parameters := field(tensor, "parameters", dict, {}))
     dtype, sizes = read_type(field(tensor, "datatype", str)), field(tensor, "shape", list)
     if not all(type(size) is int for size in sizes):
@@ -118,7 +118,7 @@ def _ready(call: Call) -> Reply:
 
 def _model_ready(call: Call) -> Reply:
     if not (entry := _entry(call)).is_ready:
-        raise PipelineStopped(entry.refusal or "a stage is restarting")
+        raise PipelineStopped(entry.refusal or models.RESTARTING)
     return Reply.of({"name": entry.name, "ready": True})
 
 

@@ -42,10 +42,9 @@ _EMBEDDING = {
 def failure(error: Exception) -> Reply:
     status = HTTPStatus.TOO_MANY_REQUESTS if isinstance(error, PipelineFull) else status_of(error)
     reply = Reply.of(_error(error), status)
-    # The client tries again after a 500, but the pipeline has done that already.
-    return (
-        replace(reply, headers={"x-should-retry": "false"}) if type(error) is StageError else reply
-    )
+    if type(error) is StageError:  # the client would try again, as the pipeline already has
+        return replace(reply, headers={"x-should-retry": "false"})
+    return reply
 
 
 def _error(error: Exception) -> Document:

@@ -98,16 +98,16 @@ class _Server(web.Server):
     ) -> None:
         super().connection_lost(handler, exc)
         self._idle.discard(handler)
-        self._hear(handler)
+        self._cancel_timer(handler)
         if wait := self._waits.get(handler):
             wait.abandon()
 
-    def _hear(self, connection: object) -> None:
+    def _cancel_timer(self, connection: object) -> None:
         if timer := self._silent.pop(connection, None):
             timer.cancel()
 
     async def _respond(self, request: web.BaseRequest) -> web.StreamResponse:
-        self._hear(request.protocol)
+        self._cancel_timer(request.protocol)
         with ExitStack() as held:  # until the reply has left
             try:
                 reply = await self._handle(request, held)
@@ -116,9 +116,8 @@ class _Server(web.Server):
             except Exception as error:
                 if not isinstance(error, StagelineError | TimeoutError):
                     log.exception("%s %s failed", request.method, request.rel_url.raw_path[:200])
-                reply = (openai.failure if request.path.startswith("/v1/") else plain_failure)(
-                    error
-                )
+                failure = openai.failure if request.path.startswith("/v1/") else plain_failure
+                reply = failure(error)
             return await self._send(request, reply)
 
     async def _handle(self, request: web.BaseRequest, held: ExitStack) -> Reply:
@@ -127,14 +126,14 @@ class _Server(web.Server):
             return route.handler(await self._gate.read(request, route, match, held))
         connection = request.protocol
         self._idle.discard(connection)
-        held.callback(self._rest, connection)
+        held.callback(self._mark_idle, connection)
         call = await self._gate.read(request, route, match, held)
         self._waits[connection] = call.wait
         if not connection.transport:
             raise ConnectionResetError
         return await self._loop.run_in_executor(self._threads, route.handler, call)
 
-    def _rest(self, connection: web.RequestHandler) -> None:
+    def _mark_idle(self, connection: web.RequestHandler) -> None:
         self._waits.pop(connection, None)
         if transport := connection.transport:
             self._idle.add(connection, transport.abort)
@@ -147,10 +146,8 @@ class _Server(web.Server):
         if reply.events:
             response.headers.update({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
         elif (size := sum(map(len, parts))) <= _SMALL:
-            response, parts = (
-                web.Response(body=b"".join(parts), status=reply.status, headers=headers),
-                (),
-            )
+            response = web.Response(body=b"".join(parts), status=reply.status, headers=headers)
+            parts = ()
         else:
             response.content_length = size
         if not request.content.is_eof():  # it was refused unread

@@ -16,7 +16,7 @@ from stageline.server.repository import Repository
 JSON, BINARY = "application/json", "application/octet-stream"
 JSON_LENGTH = "Inference-Header-Content-Length"  # in KServe: where the JSON ends and tensors begin
 
-_MAX_MESSAGE = 1500  # characters
+_MAX_ERROR_LENGTH = 1500  # characters
 
 # A class comes before its base.
 _STATUSES = (
@@ -74,7 +74,7 @@ def status_of(error: Exception) -> HTTPStatus:
 
 
 def message_of(error: Exception) -> str:
-    return str(error)[:_MAX_MESSAGE]
+    return str(error)[:_MAX_ERROR_LENGTH]
 
 
 def plain_failure(error: Exception) -> Reply:
