@@ -61,7 +61,9 @@ class ProbeProcess:
                 raise ConfigError(f"it did not finish in {self._timeout:g} s")
             answer = link.recv()
         except (EOFError, OSError):
-            raise ConfigError(f"the process that ran it {describe_exit(process.wait())}") from None
+            ending = describe_exit(process.wait())
+            self._end()
+            raise ConfigError(f"the process that ran it {ending}") from None
         if isinstance(answer, ConfigError):
             raise answer
         return cast(Value, answer)

@@ -40,7 +40,9 @@ def find_layouts(
 ) -> Shortlist:
     """`lower` are the precisions that may be used besides fp32."""
     if len(slots) > MAX_WORKERS:
-        raise ConfigError(f"{len(slots)} devices are too many to search; give {MAX_WORKERS}")
+        raise ConfigError(
+            f"{len(slots)} devices are too many to search; the limit is {MAX_WORKERS}"
+        )
     machines = Machines()
     placed = (each for unit in subject.units for stage in unit.stages for each in stage.replicas)
     devices = [*(slot.device for slot in slots), *(each.device for each in placed)]
