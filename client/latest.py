@@ -4,18 +4,17 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import grpc
 
 from stageline.client.connection import too_large
 from stageline.client.servers import Servers
-from stageline.client.stream import described
+from stageline.client.streamcall import StreamCall
 from stageline.common.arrays import Inputs, as_arrays
 from stageline.common.errors import InputError
-from stageline.common.stream import Answer, End, Stream, Wanted
-from stageline.common.waiting import Wait, in_background, uninterrupted
+from stageline.common.stream import Answer, End, Wanted
+from stageline.common.waiting import Wait
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.layouts import read_answer
 from stageline.proto.writer import MessageWriter
@@ -32,7 +31,7 @@ class _Newest(NamedTuple):
     error: InputError | None = None  # then an empty request holds its place among the answers
 
 
-class RemoteLatestStream(Stream[Inputs, Answer]):
+class RemoteLatestStream(StreamCall[Answer]):
     """A stream that drops items at both ends: here for a slow link or caller, and on the server.
 
     source --reader--> newest --gRPC's thread--> server --receiver--> owed --> answers
@@ -41,34 +40,23 @@ class RemoteLatestStream(Stream[Inputs, Answer]):
     def __init__(
         self, servers: Servers, source: Iterable[Inputs], max_in_flight: int | None, wanted: Wanted
     ) -> None:
-        super().__init__(source, sys.maxsize if max_in_flight is None else max_in_flight)
-        self._servers, self._wanted = servers, wanted
+        super().__init__(servers, source, sys.maxsize if max_in_flight is None else max_in_flight)
+        self._wanted = wanted
         self._newest: deque[_Newest] = deque(maxlen=1)
         self._on_the_way: deque[int] = deque()
         # Until it or a later one is answered: each item that was sent, and what is wrong with it.
         self._unanswered: deque[tuple[int, InputError | None]] = deque()
         self._answered = 0
-        self._sending, self._ending = Wait(), Wait()
+        self._ending = Wait()
         self._has_read_all = self._has_received_all = False
-        self._call: Any = None
 
-    def abandon(self) -> None:
-        self._sending.abandon()
+    def _end_waits(self) -> None:
         self._ending.abandon()
         self._owe(End())
-        if self._call:
-            in_background(self._call.cancel)  # the collector may have come from within gRPC
 
-    def _open(self) -> AbstractContextManager[None]:
-        uninterrupted(self._start)  # or Ctrl-C could leave a call that nothing refers to
-        return nullcontext()
-
-    def _start(self) -> None:
-        self._connection, self._limits = self._servers.first_to_accept(described)
+    def _begin_call(self) -> None:
         self._call = self._connection.stream("StreamLatest", self._messages())
         threading.Thread(target=self._receive, name="stageline-stream", daemon=True).start()
-        if self._sending.abandoned:
-            self._call.cancel()
 
     def _has_room(self) -> bool:
         return True

@@ -3,17 +3,15 @@
 import queue
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import grpc
 
-from stageline.client.connection import Connection, Rpc, too_large
+from stageline.client.connection import too_large
 from stageline.client.servers import Servers
+from stageline.client.streamcall import StreamCall
 from stageline.common.arrays import Inputs, as_arrays
-from stageline.common.errors import PipelineStopped
-from stageline.common.stream import Answer, End, Stream, Wanted
-from stageline.common.waiting import Wait, in_background, uninterrupted
+from stageline.common.stream import Answer, End, Wanted
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.layouts import LayoutCache, next_answers
 from stageline.proto.writer import MessageWriter
@@ -21,39 +19,26 @@ from stageline.proto.writer import MessageWriter
 _WINDOW = 256  # by default the server's flow control sets the pace, and this is seldom reached
 
 
-class RemoteStream(Stream[Inputs, None]):
+class RemoteStream(StreamCall[None]):
     """A stream to a server. Responses come in order, so a request needs no record of its own."""
 
     def __init__(
         self, servers: Servers, source: Iterable[Inputs], max_in_flight: int | None, wanted: Wanted
     ) -> None:
-        super().__init__(source, _WINDOW if max_in_flight is None else max_in_flight)
-        self._servers = servers
+        super().__init__(servers, source, _WINDOW if max_in_flight is None else max_in_flight)
         self._opening = pb.StreamRequest(takes_pieces=True, outputs=wanted).SerializeToString()
         # What waits for the wire fits into one message, or is one request with its pieces.
         self._outgoing: queue.SimpleQueue[MessageWriter | bytes | None] = queue.SimpleQueue()
         self._queued = self._sent = 0  # bytes, each counted by one thread
-        self._sending = Wait()
         self._layout = LayoutCache()
         self._answered: deque[Answer] = deque()
-        self._call: Any = None
 
-    def abandon(self) -> None:
-        self._sending.abandon()
+    def _end_waits(self) -> None:
         self._outgoing.put(None)
-        if self._call:
-            in_background(self._call.cancel)  # the collector may have come from within gRPC
 
-    def _open(self) -> AbstractContextManager[None]:
-        uninterrupted(self._start)  # or Ctrl-C could leave a call that nothing refers to
-        return nullcontext()
-
-    def _start(self) -> None:
-        self._connection, self._limits = self._servers.first_to_accept(described)
+    def _begin_call(self) -> None:
         self._call = self._connection.stream("Stream", self._messages())
         self._call.add_done_callback(self._on_done)
-        if self._sending.abandoned:
-            self._call.cancel()
 
     def _messages(self) -> Iterator[bytes]:
         while (first := self._outgoing.get()) is not None:
@@ -106,11 +91,3 @@ class RemoteStream(Stream[Inputs, None]):
         except grpc.RpcError as failure:
             raise self._connection.error_of(failure) from None
         return self._answered.popleft()
-
-
-def described(connection: Connection) -> tuple[Connection, pb.Description]:
-    """A server that is draining still describes itself."""
-    description: pb.Description = connection.call(Rpc("Describe", pb.DescribeRequest()))
-    if description.refusal:
-        raise PipelineStopped(description.refusal)
-    return connection, description
