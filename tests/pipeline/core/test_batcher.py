@@ -43,6 +43,10 @@ def test_a_large_request_takes_turns_with_one_of_any_shape(width):
     assert [taken(batcher) for _ in range(3)] == [[1], [2], [1]]
 
 
+def test_the_end_of_a_large_request_joins_another_that_it_fits():
+    assert batches(ROWS, [[0] * 6], [[0] * 2]) == [[0], [1, 0]]
+
+
 def test_requests_that_cannot_be_joined_keep_their_turn():
     batcher, tags = Batcher(replace(ROWS, inputs=[0, 0]), depth=4), itertools.count(1)
     for shapes in [(2,), (1,)], [(1,), (1,)], [(2,), (1,)]:

@@ -61,9 +61,8 @@ def test_one_stage_joins_any_numbers_of_rows_between_stages_that_have_none(start
         start(config | {"batching": {}})
     stages[1]["batching"] = WAITS
     pipeline = start(config)
-    asked = [
-        {"query": floats(3, seed=n), "documents": floats(n, 3), "k": 3} for n in (1, 3, 0, 10, 2)
-    ]
+    rows = 1, 3, 0, 2, 2, 8  # every batch is full, whenever its requests come
+    asked = [{"query": floats(3, seed=n), "documents": floats(n, 3), "k": 3} for n in rows]
     queue_up(pipeline, *asked)
     for each in asked:
         scores = each["documents"] @ each["query"]
