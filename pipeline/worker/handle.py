@@ -91,7 +91,9 @@ class WorkerHandle(ABC):
         return next(one_report_each([self], timeout))[1]
 
     def kill(self, cause: str) -> None:
-        self._killed_for = self._killed_for or cause
+        """One that has fallen silent is ending by itself, and keeps its own cause."""
+        if not self.silent.is_set():
+            self._killed_for = self._killed_for or cause
         self._abort()
 
     def dismiss(self) -> None:
