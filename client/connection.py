@@ -27,8 +27,11 @@ _SERVICE = pb.DESCRIPTOR.services_by_name["Pipeline"]
 _CLOSED = "the client has been closed"
 _MAX_MESSAGE = 2**31 - 1  # which is protobuf's own limit
 _CLOSE_SECONDS = 1.0
-# Only in its words does gRPC tell a call that found no server from one that lost it.
-_UNSENT = re.compile("failed to connect to all addresses|errors resolving|resolution failed")
+# Only in its words does gRPC tell a call that found no server from one that lost it. The last is
+# for a call that came as the server was closing its port, and that no handler was given.
+_UNSEEN = re.compile(
+    "failed to connect to all addresses|errors resolving|resolution failed|^CANCELLED$"
+)
 
 
 class Unreachable(PipelineStopped):
@@ -107,7 +110,7 @@ class Connection:
             return read_error(pb.Error.FromString(error))
         match call.code():
             case grpc.StatusCode.UNAVAILABLE | grpc.StatusCode.CANCELLED:
-                return (NotReached if _UNSENT.search(call.details() or "") else Unreachable)(
+                return (NotReached if _UNSEEN.search(call.details() or "") else Unreachable)(
                     f"cannot reach a server at {self._address}; check that it is running and, "
                     f"if it has TLS, the certificates ({call.details()})"
                 )

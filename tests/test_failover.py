@@ -1,13 +1,16 @@
 """A client waits through a restart, and goes on to another server."""
 
 import asyncio
+import itertools
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
 
 from stageline.client import AsyncClient, Client, PipelineStopped
+from stageline.client.connection import NotReached, Rpc
 from tests.server.test_sequences import append
 from tests.server.test_sequences import configured as digits
 from tests.support.decoders import plain_loop, write_decoder
@@ -37,6 +40,46 @@ def test_calls_with_a_timeout_wait_through_a_restart(serve, tmp_path):
         eventually(lambda: metric(second.scrape(), "requests_total", status="ok") > 20)
         over.set()
     assert [each.result() for each in callers] == [None] * 4 and set(answered) == {20}
+
+
+def close_under_load(grace):
+    """Each caller's error, and whether a handler had been given the call that got it."""
+    seen, numbers, over = set(), itertools.count(), threading.Event()
+
+    def handle(request, context):
+        seen.add(request)
+        over.wait(0 if grace else 30)
+        return b""
+
+    def call():
+        while True:
+            try:
+                connection.call(Rpc("Run", request := b"%d" % next(numbers)))
+            except PipelineStopped as error:
+                return error, request
+
+    handlers = {"Run": grpc.unary_unary_rpc_method_handler(handle)}
+    service = grpc.method_handlers_generic_handler("stageline.v1.Pipeline", handlers)
+    with ThreadPoolExecutor(32) as threads:
+        server = grpc.server(threads, [service])
+        connection = Client(f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}")._servers.all[0]
+        server.start()
+        callers = [threads.submit(call) for _ in range(12)]
+        eventually(lambda: len(seen) >= 12)
+        server.stop(grace).wait()
+        over.set()
+    connection.close("")
+    return [(error, request in seen) for error, request in (each.result() for each in callers)]
+
+
+def test_a_call_that_meets_a_closing_port_may_be_sent_again_unless_a_handler_has_had_it():
+    def meets_one():
+        errors = close_under_load(grace=30)
+        assert all(isinstance(error, NotReached) and not seen for error, seen in errors)
+        return any("CANCELLED" in str(error) for error, _ in errors)
+
+    eventually(meets_one)
+    assert all(seen and not isinstance(error, NotReached) for error, seen in close_under_load(0))
 
 
 def test_every_kind_of_call_passes_over_a_server_that_is_away_or_draining(serve, tmp_path):
