@@ -101,15 +101,12 @@ class Gate(grpc.ServerInterceptor):
         if (handler := continuation(details)) is None:
             return None
 
-        def write(response: Any) -> Any:
-            return response if type(response) is bytes else handler.response_serializer(response)
-
         def respond_once(messages: Iterator[bytes], context: Context) -> Any:
             (response,) = respond(messages, context)
             return response
 
         # A single request is taken as a stream too. That way it is read only if it is let in.
-        respond = partial(self._respond, details, handler)
+        respond, write = partial(self._respond, details, handler), partial(_write, handler)
         if handler.response_streaming:
             return grpc.stream_stream_rpc_method_handler(respond, None, write)
         return grpc.stream_unary_rpc_method_handler(respond_once, None, write)
@@ -124,11 +121,15 @@ class Gate(grpc.ServerInterceptor):
                     requests = Requests(messages, handler, details.method, self._limits, context)
                     yield from handler.stream_stream(held.enter_context(closing(requests)), context)
                     return
-                request = parse(handler.request_deserializer, self._read(details, messages, held))
+                room = held.enter_context(ExitStack())
+                request = parse(handler.request_deserializer, self._read(details, messages, room))
                 if handler.response_streaming:
                     yield from handler.unary_stream(request, context)
-                else:
-                    yield handler.unary_unary(request, context)
+                    return
+                reply = _write(handler, handler.unary_unary(request, context))
+                if not weight(len(reply)):  # or its caller's next message might find no room yet
+                    room.close()
+                yield reply
         except status.REPORTED as error:
             message = status.write_error(error)
             context.set_trailing_metadata(((status.ERROR_KEY, message.SerializeToString()),))
@@ -152,6 +153,10 @@ class Gate(grpc.ServerInterceptor):
             raise InputError("the message is too large for a health check")
         self._limits.admit_message(details.method, len(data), held)
         return data
+
+
+def _write(handler: Handler, reply: Any) -> bytes:
+    return reply if type(reply) is bytes else bytes(handler.response_serializer(reply))
 
 
 @contextmanager

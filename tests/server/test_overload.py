@@ -90,17 +90,15 @@ def test_a_watcher_of_health_that_reads_nothing_does_not_hold_up_a_restart(serve
 
 
 def test_a_closed_client_leaves_no_inputs_behind(strict_server):
-    # Ten of these fit. A message counts until just after its reply, so a few must fit at once too.
-    inputs = np.ones(12_500, np.int64)
-    *others, last = clients = [strict_server.client() for _ in range(11)]
-    for client in others * 2:
-        client.set_input("i", inputs)
+    server = strict_server
+    first, second, large = server.client(), server.client(), np.ones(100_000, np.int64)
+    for _ in range(200):  # no two of these messages fit at once
+        first.set_input("i", large)
     with pytest.raises(PipelineFull, match="too many inputs"):
-        last.set_input("i", inputs)
-    others[0].close()
-    last.set_input("i", inputs)
-    for client in clients:
-        client.close()
+        second.set_input("i", large)
+    first.close()
+    second.set_input("i", large)
+    second.close()
 
 
 def test_no_kind_of_call_keeps_out_another(default_server):
