@@ -1,16 +1,21 @@
 """Loads anything that answers requests, in a closed loop or an open one, and checks each reply."""
 
+from __future__ import annotations
+
 import statistics
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from benchmarks.served import checker
-from benchmarks.workloads import Request
-from stageline.common.calls import Calls
+
+if TYPE_CHECKING:  # earlier commits, which `benchmarks.against` runs, lack these
+    from benchmarks.workloads import Request
+    from stageline.common.calls import Calls
 
 Done = Callable[[float, np.ndarray], None]
 # Sends a request for each time that it reads, with so many in flight at most, and tells `Done`
