@@ -113,7 +113,7 @@ def _as_strings(name: str, array: Array, role: str) -> Array:
 
 
 def as_arrays(inputs: Inputs) -> dict[str, Array]:
-    if not isinstance(inputs, Mapping):
+    if not isinstance(inputs, (dict, Mapping)):  # the first is far quicker to tell
         raise InputError(f"a request is a dict of arrays by name, not {type(inputs).__name__}")
     return {str(name): as_array(name, value) for name, value in inputs.items()}
 

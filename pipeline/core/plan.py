@@ -41,7 +41,7 @@ class TensorSpec:
 
     def fits(self, shape: tuple[Dimension, ...] | None) -> bool:
         """Whether one tensor could have both this spec's shape and `shape`."""
-        if self.shape is None or shape is None:
+        if shape == self.shape or self.shape is None or shape is None:
             return True
         return len(shape) == len(self.shape) and all(
             ours == theirs or not (isinstance(ours, int) and isinstance(theirs, int))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from stageline.pipeline.core.batcher import Batch
-from stageline.pipeline.runtime.request import Request, Run, Spent
+from stageline.pipeline.runtime.request import Request, Run
 from stageline.pipeline.worker.protocol import Report
 
 
@@ -22,17 +22,6 @@ class SlotBatch(Batch[Request]):
     def ready_since(self, serial: int, sources: Sequence[int]) -> float:
         """When a worker with that ticket could first have run it."""
         return max([self.granted[serial], *(self.ended.get(each, 0) for each in sources)])
-
-    def charge(self, stage: int, replica: int, report: Report) -> None:
-        started, compute, copy = report.started, report.compute, report.copy
-        self.ended[stage] = ended = started + compute + copy
-        for piece in self.pieces:
-            request = piece.request
-            if spent := request.spent.get(stage):
-                spent.compute += compute
-                spent.copy += copy
-            else:
-                request.spent[stage] = Spent(replica, started, ended, compute, copy)
 
     def announce(self, stage: int, replica: int, run: Report) -> None:
         head = self.pieces[0]

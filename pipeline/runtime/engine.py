@@ -234,7 +234,7 @@ class Engine:
             for i, stage in enumerate(router.plan.stages):
                 gauges.queued[stage.name] += router.scheduler.queued(i)
                 gauges.workers.setdefault(stage.name, router.scheduler.workers(i))
-                gauges.state_bytes[stage.name] += sum(router.held[i])
+                gauges.state_bytes[stage.name] += router.held(i)
         return gauges
 
     # The methods below run under the dispatcher's lock.

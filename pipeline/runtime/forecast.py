@@ -9,32 +9,32 @@ _RUNS = 32  # of each stage, that it goes by
 _MARGIN = 1.1  # so that what is let in at the last moment is not late by a little
 
 
+class RunTimes:
+    """The seconds of a stage's latest runs."""
+
+    def __init__(self) -> None:
+        self.own = deque[float](maxlen=_RUNS)
+        self.shares = deque[float](maxlen=_RUNS)  # with `batching`: for each request in the run
+
+
 class Forecast:
     """The times of one instance's stages. Sets of stages are bits."""
 
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
-        self._own = [deque[float](maxlen=_RUNS) for _ in topology.nodes]
-        self._shares = [deque[float](maxlen=_RUNS) for _ in topology.nodes]  # of a stage's batches
-
-    def observe(self, stage: int, seconds: float) -> None:
-        self._own[stage].append(seconds)
-
-    def observe_batch(self, stage: int, seconds: float, requests: int) -> None:
-        self.observe(stage, seconds)
-        self._shares[stage].append(seconds / requests)
+        self.stages = [RunTimes() for _ in topology.nodes]
 
     def at_best(self, skipped: int) -> float:
         """With nothing in its way."""
-        return max(self._remaining([min(each, default=0) for each in self._own], skipped))
+        return max(self._remaining([min(each.own, default=0) for each in self.stages], skipped))
 
     def behind(self, ahead: Sequence[int], skipped: int) -> float:
         """With so many requests that have yet to pass each stage."""
-        remaining = self._remaining(list(map(_mean, self._own)), skipped)
-        stages = zip(self._topology.nodes, ahead, self._own, self._shares, remaining, strict=True)
+        remaining = self._remaining([_mean(each.own) for each in self.stages], skipped)
+        stages = zip(self._topology.nodes, ahead, self.stages, remaining, strict=True)
         return _MARGIN * max(
-            rest and rest + count // node.replicas * _mean(shares or own)
-            for node, count, own, shares, rest in stages
+            rest and rest + count // node.replicas * _mean(times.shares or times.own)
+            for node, count, times, rest in stages
         )
 
     def _remaining(self, seconds: Sequence[float], skipped: int) -> list[float]:

@@ -110,9 +110,10 @@ class Metrics:
         for stage, spent in request.spent.items():
             ready = request.accepted
             for source in self._sources[stage]:
-                ready = max(ready, request.spent.get(source, spent).ended)
+                if (ended := request.spent.get(source, spent).ended) > ready:
+                    ready = ended
             wait, compute, copying = self._phases[stage][spent.replica]
-            wait.observe(max(0.0, spent.started - ready))
+            wait.observe(spent.started - ready if spent.started > ready else 0.0)
             compute.observe(spent.compute)
             copying.observe(spent.copy)
 

@@ -18,6 +18,7 @@ from stageline.pipeline.core.batching import Batching
 from stageline.pipeline.core.plan import Plan
 from stageline.pipeline.core.topology import FEEDBACK, FRONT, Topology
 from stageline.pipeline.remote.mesh import Mesh
+from stageline.pipeline.runtime.account import WorkerAccount
 from stageline.pipeline.runtime.batch import SlotBatch
 from stageline.pipeline.runtime.crash import explain_crash
 from stageline.pipeline.runtime.dispatcher import Dispatcher
@@ -25,7 +26,6 @@ from stageline.pipeline.runtime.failures import FailureLog
 from stageline.pipeline.runtime.forecast import Forecast
 from stageline.pipeline.runtime.metrics import Metrics
 from stageline.pipeline.runtime.request import Request
-from stageline.pipeline.runtime.runs import RunCounter
 from stageline.pipeline.runtime.scheduler import Scheduler, slots_for
 from stageline.pipeline.runtime.selection import Selection, selector
 from stageline.pipeline.runtime.tracker import RequestTracker
@@ -59,9 +59,8 @@ class Router:
 
     def __init__(self, plan: Plan, services: Services) -> None:
         self.plan = plan
-        config, self._dispatcher, self._tracker, metrics, self._failures = services
+        config, self._dispatcher, self._tracker, self._metrics, self._failures = services
         self.failure = ""  # why a stage cannot come back
-        self.held = [[0] * count for count in plan.replica_counts]  # bytes of state, by replica
         at_hand = {
             name: min(max(2, config.queue.depth) * keys.max_size, _MOST_AT_HAND)
             for name, keys in config.stage_batching.items()
@@ -80,11 +79,9 @@ class Router:
         self.scheduler = Scheduler(topology, depth, count, self.mesh.serials, pool)
         self._batcher: Batcher[Request] | None = None
         self._forecast, self._select = Forecast(topology), selector(plan)
-        self._runs = RunCounter(metrics, self._forecast)
         self._crash_dir, self._depth = config.crash_dir, config.queue.depth
         self._inputs = range(len(plan.inputs))
-        # For each worker, by stage and replica: when its last run ended.
-        self._free_since: dict[tuple[int, int], float] = {}
+        self._workers: dict[tuple[int, int], WorkerAccount] = {}  # by stage and replica
         self._batches: dict[int, SlotBatch] = {}  # by slot, for those in the scheduler's lines
         self._errors = self._tracker.errors
         self._next_trim = 0.0
@@ -125,8 +122,12 @@ class Router:
         if self.hungry:
             return not left < self._forecast.at_best(skipped) <= request.deadline - request.arrived
         more = batcher.rows // batcher.rules.max_size if batcher else 0
-        ahead = [self.scheduler.ahead(stage) + more for stage in range(len(self.held))]
+        ahead = [self.scheduler.ahead(stage) + more for stage in range(len(self.plan.stages))]
         return self._forecast.behind(ahead, skipped) <= left
+
+    def held(self, stage: int) -> int:
+        """The bytes of state in its workers. This needs no lock."""
+        return sum(each.held for (its, _), each in self._workers.copy().items() if its == stage)
 
     def batch_by(self, rules: Batching | None) -> None:
         """Before it admits any request."""
@@ -147,7 +148,7 @@ class Router:
             self._withdraw_answered()
         self._send_tickets()
         due = self._launch_batches(self._batcher, now, hurry) if self._batcher else math.inf
-        if not self._free_since:
+        if not self._workers:
             return due
         if now >= self._next_trim:
             self._next_trim = now + _TRIM_SECONDS
@@ -156,31 +157,25 @@ class Router:
 
     def attach(self, stage: int, replica: int) -> None:
         """Send tickets to its worker from now on."""
-        self._free_since[stage, replica] = 0.0
+        counts, times = self._metrics.stages[stage], self._forecast.stages[stage]
+        self._workers[stage, replica] = WorkerAccount(self.topology, stage, replica, counts, times)
         self.scheduler.join(stage, replica)
 
     def on_reports(self, stage: int, replica: int, reports: Sequence[Report]) -> None:
-        remote = self.topology.nodes[stage].remote
+        worker, finish = self._workers[stage, replica], self.scheduler.finish
         for report in reports:
-            slot, outcome, ran = report.slot, report.outcome, report.outcome in PASSED
-            seconds = report.compute + report.copy
-            if not self.scheduler.finish(stage, replica, slot, report.serial, ran, seconds):
-                if slot == OWN:  # it is at work on batches
-                    self._free_since[stage, replica] = time.monotonic()
-                continue
-            batch = self._batches[slot]
-            ours = self._by_our_clock(stage, replica, batch, report) if remote else report
-            self._free_since[stage, replica] = ours.started + ours.compute + ours.copy
-            if outcome != "done":
-                self._runs.count(stage, replica, batch, ours, report)
-            if ran:
-                self.held[stage][replica] = report.held
-            if outcome == "lost":
-                batch.afresh = True
-                self._halt(slot)
-            elif report.error:
-                self._fail_later(slot, stage, report)
-        self._settle()
+            serial, outcome, _, compute, copy, error, _, _, slot = report
+            if finish(stage, replica, slot, serial, outcome in PASSED, compute + copy):
+                worker.book(self._batches[slot], report)
+                if outcome == "lost":
+                    self._batches[slot].afresh = True
+                    self._halt(slot)
+                elif error:
+                    self._fail_later(slot, stage, report)
+            elif slot == OWN:  # it is at work on batches
+                worker.free_since = time.monotonic()
+        if self.scheduler.landed:
+            self._settle()
 
     def waited(self, stage: int, replica: int, now: float) -> float:
         """For how long a worker has owed a report that it could have worked on."""
@@ -188,13 +183,12 @@ class Router:
         ready = (
             self._batches[slot].ready_since(serial, sources) for serial, slot in tickets.items()
         )
-        return now - max(min(ready, default=now), self._free_since[stage, replica])
+        return now - max(min(ready, default=now), self._workers[stage, replica].free_since)
 
     def detach(self, stage: int, replica: int, death: Report, born: float) -> None:
         """A worker is gone. Its requests wait for another, unless one of them is to blame."""
-        del self._free_since[stage, replica]
-        self.held[stage][replica], node = 0, self.topology.nodes[stage]
-        tickets = self.scheduler.tickets(stage, replica)
+        del self._workers[stage, replica]
+        node, tickets = self.topology.nodes[stage], self.scheduler.tickets(stage, replica)
         # Of a worker that went with its link, nobody knows what it was running.
         slot = tickets.get(death.serial if death.outcome == "dead" else min(tickets, default=0))
         # The replicas on another machine go down with it, and we hear of them one at a time.
@@ -258,7 +252,8 @@ class Router:
             self._batches[slot] = batch
             self.slots[slot].withdrawn = False
             request, skipped = first.request, self._select(first.request.wanted).skipped
-            self.scheduler.submit(slot, request.lane, self._take_leader(request), skipped)
+            leader = self._take_leader(request) if request.leader else None
+            self.scheduler.submit(slot, request.lane, leader, skipped)
             if self._batcher and not batch.requests:
                 self._withdraw(slot)
             if self.scheduler.landed:
@@ -269,7 +264,7 @@ class Router:
     def _take_leader(self, request: Request) -> int | None:
         leader, request.leader = request.leader, None  # or each would keep all before it alive
         slots = (slot for slot, batch in self._batches.items() if batch.pieces[0].request is leader)
-        return next(slots, None) if leader else None
+        return next(slots, None)
 
     def _reject(self, slot: int, batch: SlotBatch, error: StagelineError) -> None:
         self.scheduler.unclaim(slot)
@@ -284,13 +279,6 @@ class Router:
             self.mesh.start(legs)
             for leg in legs:
                 self._batches[leg.slot].granted[leg.serial] = now
-
-    def _by_our_clock(self, stage: int, replica: int, batch: SlotBatch, report: Report) -> Report:
-        """The part of the way there and back that no other request hid counts as copying."""
-        ready = batch.ready_since(report.serial, self.topology.sources[stage])
-        now, began = time.monotonic(), max(ready, self._free_since[stage, replica])
-        copy = max(report.copy, now - began - report.compute)
-        return report._replace(started=now - report.compute - copy, copy=copy)
 
     def _on_disturbance(self, machine: int) -> None:
         for slot in self.scheduler.crossing(machine):
@@ -354,9 +342,9 @@ class Router:
             self._batches[slot].pieces[0].request.accepted = now
             if attempt:
                 self.mesh.feed(slot, attempt)
-            for worker in self._free_since:  # their wait for this is no sign of a hang
-                if FEEDBACK in self.topology.awaits[worker[0]]:
-                    self._free_since[worker] = now
+            for (stage, _), worker in self._workers.items():
+                if FEEDBACK in self.topology.awaits[stage]:  # its wait is no sign of a hang
+                    worker.free_since = now
 
     def _fail_for(self, slot: int, batch: SlotBatch, stage: int, report: Report) -> None:
         if report.outcome != "dead" or not batch.is_plain:

@@ -24,7 +24,6 @@ from stageline.pipeline.graph.guards.session import open_guarded
 from stageline.pipeline.stages.captures import Captures
 from stageline.pipeline.stages.stage import (
     DeviceInfo,
-    Mode,
     Outputs,
     Ran,
     Stage,
@@ -68,6 +67,8 @@ class _Bound(NamedTuple):
     """A session's binding, and the arrays that it points into."""
 
     inputs: Sequence[Array]
+    size: int  # of those, in bytes
+    layouts: Sequence[TensorLayout]
     outputs: Sequence[Array]
     binding: Any
 
@@ -130,54 +131,57 @@ class CpuStage:
     def run(
         self, inputs: Sequence[Array], outputs: Outputs, upcoming: Upcoming | None = None
     ) -> Ran:
-        key = tuple(map(_shape, inputs))
-        layouts = self._layouts.get(key)
-        options = shrinking() if self._is_oversized(inputs) else None
-        if layouts and self._run_bound(self._bind(inputs, outputs, layouts), options):
-            return _REPLAYED
-
-        # If the bound run failed on a bad request rather than on a new shape, so will this.
-        arrays = self._run_unbound(inputs, options)
-        started = time.monotonic()
-        outputs.write(arrays)
-        copy_seconds = time.monotonic() - started
-
-        mode: Mode = "capture" if self._capture and layouts is None else "eager"
-        if self._capture:
-            self._layouts.add(key, [(a.dtype, a.shape) for a in arrays if mode == "capture"])
-        return Ran(mode, copy_seconds)
+        bound = self._bound.get(outputs)
+        if not (
+            bound
+            and all(map(operator.is_, bound.inputs, inputs))
+            and outputs.reserve(bound.layouts) is bound.outputs
+        ):
+            bound = self._bind(inputs, outputs)
+        size = bound.size if bound else _size(inputs)
+        options = shrinking() if self._is_oversized(size) else None
+        if bound:
+            try:
+                self._session.run_with_iobinding(bound.binding, options)
+                return _REPLAYED
+            except RuntimeError:  # on a new shape, or on a bad request, which now fails again
+                del self._bound[outputs]
+        return self._run_and_capture(inputs, outputs, options)
 
     def bind(self, shared: Mapping[tuple[str, str], Array]) -> InPlace:
         return InPlace(self._session, self._outputs, shared)
 
-    def _is_oversized(self, inputs: Sequence[Array]) -> bool:
+    def _is_oversized(self, size: int) -> bool:
         """Whether the session still has the memory of an unusually large request."""
-        size = sum(map(_nbytes, inputs))
-        self._small_runs = self._small_runs + 1 if size < self._largest // 4 else 0
-        oversized = self._small_runs == _SMALL_RUNS
-        self._largest = size if oversized else max(size, self._largest)
+        if size >= self._largest // 4:
+            self._small_runs, self._largest = 0, max(size, self._largest)
+            return False
+        self._small_runs += 1
+        if oversized := self._small_runs == _SMALL_RUNS:
+            self._largest = size
         return oversized
 
-    def _bind(
-        self, inputs: Sequence[Array], outputs: Outputs, layouts: Sequence[TensorLayout]
-    ) -> Any:
-        arrays, bound = outputs.reserve(layouts), self._bound.get(outputs)
-        if bound and bound.outputs is arrays and all(map(operator.is_, bound.inputs, inputs)):
-            return bound.binding
-        binding = self._session.io_binding()
+    def _bind(self, inputs: Sequence[Array], outputs: Outputs) -> _Bound | None:
+        """None unless the outputs' shapes are known."""
+        if not (layouts := self._layouts.get(tuple(map(_shape, inputs)))):
+            return None
+        arrays, binding = outputs.reserve(layouts), self._session.io_binding()
         for name, array in zip(self._inputs, inputs, strict=True):
             binding.bind_input(name, *_location(array))
         for name, array in zip(self._outputs, arrays, strict=True):
             binding.bind_output(name, *_location(array))
-        self._bound[outputs] = _Bound(inputs, arrays, binding)
-        return binding
+        self._bound[outputs] = bound = _Bound(inputs, _size(inputs), layouts, arrays, binding)
+        return bound
 
-    def _run_bound(self, binding: Any, options: object) -> bool:
-        try:
-            self._session.run_with_iobinding(binding, options)
-        except RuntimeError:
-            return False
-        return True
+    def _run_and_capture(self, inputs: Sequence[Array], outputs: Outputs, options: object) -> Ran:
+        arrays = self._run_unbound(inputs, options)
+        started = time.monotonic()
+        outputs.write(arrays)
+        copy_seconds, key = time.monotonic() - started, tuple(map(_shape, inputs))
+        is_new = self._capture and self._layouts.get(key) is None
+        if self._capture:
+            self._layouts.add(key, [(a.dtype, a.shape) for a in arrays if is_new])
+        return Ran("capture" if is_new else "eager", copy_seconds)
 
     def _run_unbound(self, inputs: Sequence[Array], options: object) -> list[Array]:
         feeds = dict(zip(self._inputs, inputs, strict=True))
@@ -197,6 +201,10 @@ class CpuStage:
 
     def close(self) -> None:
         del self._bound, self._session
+
+
+def _size(arrays: Sequence[Array]) -> int:
+    return sum(map(_nbytes, arrays))
 
 
 def _location(array: Array) -> tuple[object, ...]:

@@ -20,6 +20,7 @@ import mmap
 import os
 import struct
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -45,14 +46,15 @@ _ENTRY = struct.Struct("5Q")  # region, offset, bytes, type, rank; then the shap
 _SHAPES = [struct.Struct(f"{rank}Q") for rank in range(MAX_RANK + 1)]
 _ENTRY_BYTES = _ENTRY.size + _SHAPES[MAX_RANK].size
 _BYTE = np.dtype(np.uint8)
+_layout, _has_strings = attrgetter("dtype", "shape"), attrgetter("dtype.hasobject")
 
 
 class _Reserved(NamedTuple):
     """The places that were last given out in a region."""
 
-    key: object  # all that decided the places
-    entries: list[tuple[slice, bytes]]
-    end: int
+    asked: object
+    span: slice  # of the head: the regions' sizes, and the entries that were read or written
+    head: bytes  # what that held afterwards. While it does, there is nothing to do again
     views: list[Array]
 
 
@@ -70,7 +72,7 @@ class Slot:
             Region(fd, size + i * MAX_BYTES, sizes[i * SIZES.size :][: SIZES.size])
             for i in range(regions)
         ]
-        self._reserved = [_Reserved(None, [], 0, [])] * regions
+        self._reserved = [_Reserved(None, slice(0), b"", [])] * regions
         self._views: dict[int, tuple[bytes, Array]] = {}  # by tensor, each with its entry
 
     @classmethod
@@ -117,13 +119,14 @@ class Slot:
         region: int = 0,
     ) -> list[Array]:
         """Views for the caller to fill. They may lie over any tensor that is not in `keep`."""
-        key = tensors, layouts, keep, keep and self._head[self._directory : self._at(max(keep) + 1)]
-        if key != (reserved := self._reserved[region]).key:
-            reserved = self._reserved[region] = self._place(key, tensors, layouts, keep, region)
-        self._regions[region].back(reserved.end)
-        for where, entry in reserved.entries:
-            self._head[where] = entry
-        return reserved.views
+        asked, span, head, views = self._reserved[region]
+        if asked != (tensors, layouts, keep) or self._head[span] != head:
+            views = self._place(tensors, layouts, keep, region)
+            span = slice(_NOTE.stop, self._at(max([*tensors, *keep], default=0) + 1))
+            self._reserved[region] = _Reserved(
+                (tensors, layouts, keep), span, self._head[span], views
+            )
+        return views
 
     def reserve_packed(
         self,
@@ -144,12 +147,16 @@ class Slot:
     def write(
         self, tensors: Sequence[int], arrays: Sequence[Array], keep: Sequence[int], region: int = 0
     ) -> None:
-        contents = [
-            np.frombuffer(pack_strings(array), _BYTE) if array.dtype.hasobject else array
-            for array in arrays
-        ]
-        stored = [(type_of(a), a.shape, c.nbytes) for a, c in zip(arrays, contents, strict=True)]
-        views = self.reserve_packed(tensors, stored, keep, region)
+        if any(map(_has_strings, contents := arrays)):
+            contents = [
+                np.frombuffer(pack_strings(a), _BYTE) if _has_strings(a) else a for a in arrays
+            ]
+            stored = [
+                (type_of(a), a.shape, c.nbytes) for a, c in zip(arrays, contents, strict=True)
+            ]
+            views = self.reserve_packed(tensors, stored, keep, region)
+        else:
+            views = self.reserve(tensors, list(map(_layout, arrays)), keep, region)
         for view, content in zip(views, contents, strict=True):
             view[...] = content
 
@@ -171,12 +178,11 @@ class Slot:
 
     def _place(
         self,
-        key: object,
         tensors: Sequence[int],
         layouts: Sequence[TensorLayout],
         keep: Sequence[int],
         region: int,
-    ) -> _Reserved:
+    ) -> list[Array]:
         sizes = [math.prod(shape) * dtype.itemsize for dtype, shape in layouts]
         taken = [(start, size) for its, start, size in map(self._extent, keep) if its == region]
         offsets, end = place(sizes, taken)
@@ -186,11 +192,12 @@ class Slot:
         ]
         self._regions[region].back(end)
         memory = self._regions[region].reach(end)
-        views: list[Array] = [
+        for where, entry in entries:
+            self._head[where] = entry
+        return [
             np.ndarray(shape, dtype, memory, offset)
             for (dtype, shape), offset in zip(layouts, offsets, strict=True)
         ]
-        return _Reserved(key, entries, end, views)
 
     def _at(self, tensor: int) -> int:
         return self._directory + tensor * _ENTRY_BYTES
