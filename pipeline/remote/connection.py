@@ -22,7 +22,6 @@ from stageline.pipeline.remote.frames import (
     Incoming,
     Stored,
     decode,
-    encode,
 )
 from stageline.pipeline.remote.link import Broken
 from stageline.pipeline.remote.tls import Tls
@@ -74,10 +73,9 @@ class Connection:
         Frames that have to wait are dropped, unless they are still `wanted` at their turn.
         """
         try:
-            parts, size = encode(frames)
             with self._lock:
-                self._write(parts, size, wanted)
-        except (ValueError, LookupError, TypeError) as error:
+                self._write(*frames, wanted=wanted)
+        except (ValueError, TypeError) as error:
             self.close(f"a frame cannot be sent: {error}")
 
     def receive(self) -> Incoming:
@@ -137,7 +135,7 @@ class Connection:
             if self._cause:
                 return
             self._cause = reason or "it was closed"
-            self._write(*encode([Frame(reason.encode(errors="replace")[:_MAX_REASON])], GOODBYE))
+            self._write(Frame(reason.encode(errors="replace")[:_MAX_REASON], kind=GOODBYE))
             self._shut_down()
             self._queue.put(None)
 
@@ -146,11 +144,13 @@ class Connection:
             self.close(getattr(error, "strerror", None) or str(error))
         return Broken(f"{self.name}: {self._cause}")
 
-    def _write(self, parts: list[Buffer], size: int, wanted: Wanted = lambda: True) -> None:
+    def _write(self, *frames: Frame, wanted: Wanted = lambda: True) -> None:
         """The caller holds the lock."""
         if not self._writable:
             return
         self._written_at = time.monotonic()
+        parts = [part for frame in frames for part in frame.parts]
+        size = sum([frame.size for frame in frames])
         if not self._queued and size <= self._at_once:
             try:
                 self._rest = self._write_at_once(parts, size)
@@ -190,7 +190,7 @@ class Connection:
                 with self._lock:
                     if time.monotonic() - self._written_at >= self._beat:
                         self._written_at = time.monotonic()  # also if nothing can be written
-                        self._write(*encode([Frame(b"")], HEARTBEAT))
+                        self._write(Frame(b"", kind=HEARTBEAT))
             except OSError:
                 with self._lock:
                     self._shut_down()

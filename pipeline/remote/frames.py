@@ -8,7 +8,7 @@ It has a checksum of its own, so that a damaged size is never waited for. Data h
 
 import math
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 from zlib import crc32
@@ -41,38 +41,14 @@ _LAYOUTS = [struct.Struct(f"<BBQ{rank}Q") for rank in range(MAX_RANK + 1)]  # ra
 _MAX_LAYOUTS = MAX_TENSORS * _LAYOUTS[MAX_RANK].size
 
 
-class Frame(NamedTuple):
-    """What is sent. The tensors are C-contiguous, and the connection does not read the header."""
+class Frame:
+    """What is sent, as the `parts` to write. The connection does not read the header."""
 
-    header: bytes
-    tensors: Sequence[Array] = ()
+    __slots__ = ("header", "parts", "size", "tensors")
 
-
-class Stored(NamedTuple):
-    """A tensor that is about to be read. The bytes of strings are those of `pack_strings`."""
-
-    dtype: DType
-    shape: Shape
-    nbytes: int
-
-
-class Incoming(NamedTuple):
-    """A frame that has come, up to its tensors' data."""
-
-    header: bytes
-    tensors: list[Stored]
-
-
-def check(frame: Frame) -> None:
-    """Raises ValueError if the frame is over a limit. Sending it would break the connection."""
-    encode([frame])
-
-
-def encode(frames: Iterable[Frame], kind: int = DATA) -> tuple[list[Buffer], int]:
-    """What to write, and its bytes. Raises ValueError."""
-    parts: list[Buffer] = []
-    size = 0
-    for header, tensors in frames:
+    def __init__(self, header: bytes, tensors: Sequence[Array] = (), kind: int = DATA) -> None:
+        """The tensors are C-contiguous. Raises ValueError if the frame is over a limit."""
+        self.header, self.tensors = header, tensors
         layouts, total = [], 0
         data: list[Buffer] = []
         for tensor in tensors:
@@ -89,9 +65,23 @@ def encode(frames: Iterable[Frame], kind: int = DATA) -> tuple[list[Buffer], int
             raise _too_large(len(header), len(data), total)
         body = b"".join(layouts) + header
         prefix = _PREFIX.pack(kind, len(body) - len(header), len(header), crc32(body))
-        parts += prefix, crc32(prefix).to_bytes(4, "little"), body, *data
-        size += _CHECKED_PREFIX.size + len(body) + total
-    return parts, size
+        self.parts = [prefix, crc32(prefix).to_bytes(4, "little"), body, *data]
+        self.size = _CHECKED_PREFIX.size + len(body) + total
+
+
+class Stored(NamedTuple):
+    """A tensor that is about to be read. The bytes of strings are those of `pack_strings`."""
+
+    dtype: DType
+    shape: Shape
+    nbytes: int
+
+
+class Incoming(NamedTuple):
+    """A frame that has come, up to its tensors' data."""
+
+    header: bytes
+    tensors: list[Stored]
 
 
 def decode(read: Callable[[int], bytes]) -> tuple[int, bytes, tuple[Stored, ...]]:

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stageline.common.arrays import Array
-from stageline.pipeline.remote.frames import Frame, check
+from stageline.pipeline.remote.frames import Frame
 from stageline.pipeline.worker.protocol import Leg
 from stageline.pipeline.worker.slot import Slot
 
@@ -107,10 +107,7 @@ _CODES = {kind: (code, layout) for code, (kind, layout) in enumerate(_KINDS)}
 def encode(message: Message, tensors: Sequence[Array] = ()) -> Frame:
     """Raises ValueError if the tensors are more than a link takes."""
     code, layout = _CODES[type(message)]
-    frame = Frame(layout.pack(code, *message[:-1]) + message[-1], tensors)
-    if tensors:
-        check(frame)
-    return frame
+    return Frame(layout.pack(code, *message[:-1]) + message[-1], tensors)
 
 
 def decode(header: bytes) -> Message:

@@ -14,7 +14,7 @@ import pytest
 from stageline.common.arrays import DTYPES, STRING, pack_strings
 from stageline.pipeline.remote import connection
 from stageline.pipeline.remote.connection import Connection
-from stageline.pipeline.remote.frames import MAX_HEADER, Frame, encode
+from stageline.pipeline.remote.frames import Frame
 from stageline.pipeline.remote.link import Broken
 from tests.support.links import LinkPort, certify
 from tests.support.observe import eventually
@@ -104,7 +104,7 @@ def test_random_frames_arrive_whole_and_in_order_both_ways_at_once(port, seed):
 def test_frames_may_come_in_any_pieces(raw, seed):
     rng, (end, sock) = random.Random(seed), raw()
     frames = [random_frame(rng) for _ in range(30)]
-    data = memoryview(b"".join(encode(frames)[0]))
+    data = memoryview(b"".join(part for frame in frames for part in frame.parts))
     with ThreadPoolExecutor() as threads:
         reader = threads.submit(expect, end, frames, random.Random(seed))
         while data:
@@ -175,9 +175,7 @@ def test_closing_frees_the_tensors_the_thread_and_the_descriptor(port):
     eventually(lambda: tensor() is None and held() <= before)
 
 
-@pytest.mark.parametrize(
-    "frame", [Frame(bytes(MAX_HEADER + 1)), Frame(b"", [LARGE[:9:2]]), Frame(b"", [LARGE[::2]])]
-)
+@pytest.mark.parametrize("frame", [Frame(b"", [LARGE[:9:2]]), Frame(b"", [LARGE[::2]])])
 def test_a_frame_that_cannot_be_sent_breaks_the_connection(port, frame):
     near, far = port.pair()
     near.send(frame)
@@ -197,7 +195,7 @@ def test_a_buffer_of_another_size_breaks_the_connection(port):
 
 def test_the_sender_of_a_damaged_frame_is_told(raw):
     end, sock = raw()
-    sock.sendall(b"".join(encode([Frame(b"header")])[0]).replace(b"header", b"leader"))
+    sock.sendall(b"".join(Frame(b"header").parts).replace(b"header", b"leader"))
     with pytest.raises(Broken, match=r"^a to b: a frame is damaged$"):
         end.receive()
     with pytest.raises(Broken, match="closed it: a frame is damaged"):
@@ -206,7 +204,7 @@ def test_the_sender_of_a_damaged_frame_is_told(raw):
 
 def test_strings_that_do_not_fill_their_shape_break_the_connection(raw):
     end, sock = raw()
-    data = b"".join(encode([Frame(b"", [np.array(["ab"], STRING)])])[0])
+    data = b"".join(Frame(b"", [np.array(["ab"], STRING)]).parts)
     sock.sendall(data.replace(b"\2\0\0\0ab", b"\1\0\0\0ab"))
     end.receive()
     with pytest.raises(Broken, match="do not hold exactly 1 strings"):
@@ -217,7 +215,7 @@ def test_strings_that_do_not_fill_their_shape_break_the_connection(raw):
 def test_silence_breaks_the_connection_also_within_a_frame(raw, monkeypatch, sent):
     monkeypatch.setattr(connection, "SILENCE", 0.1)
     end, sock = raw()
-    sock.sendall(b"".join(encode([Frame(b"", [LARGE[:100_000]])])[0])[:sent])
+    sock.sendall(b"".join(Frame(b"", [LARGE[:100_000]]).parts)[:sent])
     start = time.monotonic()
     with pytest.raises(Broken, match=r"a to b: nothing has come for 0\.1 s"):
         end.receive(), end.read()

@@ -14,9 +14,7 @@ from stageline.pipeline.remote.frames import (
     MAX_TENSORS,
     Frame,
     Stored,
-    check,
     decode,
-    encode,
 )
 
 
@@ -32,8 +30,8 @@ def layout(code, nbytes, *shape):
 
 def test_every_flipped_bit_before_the_data_is_noticed_without_reading_past_the_frame():
     tensors = [np.ones((2, 3), np.float32), np.array(["a"], object)]
-    parts, size = encode([Frame(b"header", tensors)])
-    data = b"".join(parts)
+    frame = Frame(b"header", tensors)
+    data, size = b"".join(frame.parts), frame.size
     assert len(data) == size
     stored = Stored(tensors[0].dtype, (2, 3), 24), Stored(tensors[1].dtype, (1,), 5)
     assert decode(io.BytesIO(data).read) == (DATA, b"header", stored)
@@ -68,9 +66,8 @@ def test_a_frame_that_is_too_large_or_makes_no_sense_is_refused(read, problem):
 def test_what_passes_the_senders_check_passes_the_receivers():
     byte, most = np.zeros((), np.uint8), np.broadcast_to(np.uint8(0), MAX_BYTES)
     for header, tensors in (bytes(MAX_HEADER), []), (b"", [most]), (b"", [byte] * MAX_TENSORS):
-        check(Frame(header, tensors))
-        parts, _ = encode([Frame(header, tensors)])
+        parts = Frame(header, tensors).parts
         outline = b"".join(part for part in parts if isinstance(part, bytes))
         assert len(decode(io.BytesIO(outline).read)[2]) == len(tensors)
         with pytest.raises(ValueError, match="a link's"):
-            check(Frame(header and header + b"!", [*tensors, byte]))
+            Frame(header and header + b"!", [*tensors, byte])
