@@ -104,18 +104,19 @@ def _parse_slots(
     access = config.workers or flags
 
     def parse(text: str) -> Device:
-        device, at, address = text.partition("@")
+        name, at, address = text.partition("@")
+        device = parse_device(name, advice=", with commas between several")
         if not at:
-            return parse_device(device)
+            return device
         if not access.token_file:
             raise ValueError("a device at a worker needs --token-file")
         files = access.token_file.absolute(), access.ca and access.ca.absolute()
-        return replace(parse_device(device), site=Host(str(parse_tcp_address(address)), *files))
+        return replace(device, site=Host(str(parse_tcp_address(address)), *files))
 
     try:
         listed = default_devices() if devices is None else list(map(parse, devices.split(",")))
     except ValueError as error:
-        raise ConfigError(f"--devices: {str(error).partition(', and put')[0]}") from error
+        raise ConfigError(f"--devices: {error}") from error
     if memory is None:
         return [DeviceSlot(device) for device in listed]
     try:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import grpc
 
-from stageline.client.connection import too_large
 from stageline.client.servers import Servers
 from stageline.client.streamcall import StreamCall
 from stageline.common.arrays import Inputs, as_arrays
@@ -64,9 +63,8 @@ class RemoteLatestStream(StreamCall[Answer]):
     def _submit(self, item: Inputs) -> None:
         rest = pb.LatestRequest(outputs=self._wanted, index=self._taken)
         try:
-            writer, limit = MessageWriter.of(rest, "inputs", as_arrays(item).items()), self._limits
-            if writer.size > limit.max_message:  # the server would end the whole stream
-                raise too_large(f"{writer.size:,} bytes, against {limit.max_message:,}")
+            writer = MessageWriter.of(rest, "inputs", as_arrays(item).items())
+            self._check_size(writer.size)
             self._newest.append(_Newest(self._taken, writer.join()))
         except InputError as error:
             self._newest.append(_Newest(self._taken, rest.SerializeToString(), error))

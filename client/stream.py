@@ -7,7 +7,6 @@ from typing import Any
 
 import grpc
 
-from stageline.client.connection import too_large
 from stageline.client.servers import Servers
 from stageline.client.streamcall import StreamCall
 from stageline.common.arrays import Inputs, as_arrays
@@ -67,8 +66,7 @@ class RemoteStream(StreamCall[None]):
         if not self._queued:
             request.prepend(self._opening)
         size = request.size + sum(map(len, request.apart))
-        if size > limits.max_message:  # the server would end the whole stream
-            raise too_large(f"{size:,} bytes, against {limits.max_message:,}")
+        self._check_size(size)
         self._await_backlog(max(0, limits.max_shared - size))
         self._queued += request.size
         self._owed.append(None)  # first, or the call's end could come before its last answer

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from stageline.client.connection import Connection, Rpc
+from stageline.client.connection import Connection, Rpc, too_large
 from stageline.client.servers import Servers
 from stageline.common.arrays import Inputs
 from stageline.common.errors import PipelineStopped
@@ -36,6 +36,10 @@ class StreamCall(Stream[Inputs, Pending]):
     @abstractmethod
     def _end_waits(self) -> None:
         """Release the threads that wait for anything but `_sending`."""
+
+    def _check_size(self, size: int) -> None:
+        if size > (limit := self._limits.max_message):  # the server would end the whole stream
+            raise too_large(f"{size:,} bytes, against {limit:,}")
 
     def _open(self) -> AbstractContextManager[None]:
         uninterrupted(self._start)  # or Ctrl-C could leave a call that nothing refers to

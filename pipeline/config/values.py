@@ -43,14 +43,13 @@ def parse_cores(value: object) -> tuple[int, ...]:
     return tuple(sorted(cores))
 
 
-def parse_device(value: object) -> Device:
+def parse_device(
+    value: object, *, advice: str = ", and put several in brackets: [cuda, cpu]"
+) -> Device:
     text = re.sub(r"\s*:\s*", ":", _text(value))
     if not re.fullmatch(DEVICE_PATTERN, text):
         forms = (kind + "[:N]" * each.is_gpu for kind, each in BACKENDS.items())
-        raise ValueError(
-            f"{value!r} is not a device; write {either(forms)}, "
-            "and put several in brackets: [cuda, cpu]"
-        )
+        raise ValueError(f"{value!r} is not a device; write {either(forms)}{advice}")
     kind, _, index = text.partition(":")
     return Device(kind, int(index or 0))
 

@@ -12,7 +12,7 @@ from stageline.pipeline.graph.graph import (
     reads,
     writes,
 )
-from stageline.pipeline.graph.ir import ir
+from stageline.pipeline.graph.ir import OPSET, ir
 
 
 def extract(
@@ -54,7 +54,7 @@ def isolate(model: ir.Model, node: ir.Node) -> ir.Model:
 
     They are named by position, so nodes that are alike give the same model.
     """
-    opsets = {"": 17} | model.opset_imports
+    opsets = {"": OPSET} | model.opset_imports
     view = ir.GraphView(reads(node), writes(node), nodes=[node], opset_imports=opsets, name="node")
     graph = view.clone()
     graph[0].name = ""

@@ -10,7 +10,9 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-__all__ = ["ir"]
+__all__ = ["OPSET", "ir"]
+
+OPSET = 17  # for standard nodes that are added to a model which has none
 
 
 class _DeferredSympy(ModuleType):

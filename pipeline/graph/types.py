@@ -21,7 +21,7 @@ from stageline.pipeline.graph.graph import (
     find_operator,
     name_of,
 )
-from stageline.pipeline.graph.ir import ir
+from stageline.pipeline.graph.ir import OPSET, ir
 from stageline.pipeline.graph.weights import SMALL_BYTES
 
 Specs = dict[ir.Value, TensorSpec]
@@ -131,4 +131,4 @@ def _stand_in(node: ir.Node, operator: UserOperator) -> None:
     node.attributes.clear()
     node.resize_inputs(1)
     node.replace_input_with(0, result)
-    node.graph.opset_imports.setdefault("", 17)
+    node.graph.opset_imports.setdefault("", OPSET)

@@ -22,7 +22,7 @@ from stageline.pipeline.graph.graph import (
     reads,
     writes,
 )
-from stageline.pipeline.graph.ir import ir
+from stageline.pipeline.graph.ir import OPSET, ir
 from stageline.pipeline.graph.types import infer_all
 
 _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
@@ -45,7 +45,7 @@ def widen(graph: Graph) -> Graph:
         inline_functions(graph.model, graph.ops)
         graph = analyse_again(graph)
     _, types = infer_all(graph)
-    graph.model.opset_imports.setdefault("", 17)
+    graph.model.opset_imports.setdefault("", OPSET)
     widening = _Widening(graph, types)
     live = {*graph.nodes, *graph.constants}
     for node in [node for node in graph.model.graph if node in live]:

@@ -22,11 +22,10 @@ class WorkerAccount:
         self._is_remote, self._sources = topology.nodes[stage].remote, topology.sources[stage]
 
     def book(self, batch: SlotBatch, report: Report) -> None:
-        serial, outcome, theirs, compute, copy, _, _, held, _ = report
-        stage, started = self._stage, theirs
-        if (
-            self._is_remote
-        ):  # the part of the way there and back that no other request hid is copying
+        serial, outcome, by_its_clock, compute, copy, _, _, held, _ = report
+        stage, started = self._stage, by_its_clock
+        if self._is_remote:
+            # By our clock. What no other request hid of the way there and back counts as copying.
             now, ready = time.monotonic(), batch.ready_since(serial, self._sources)
             copy = max(copy, now - max(ready, self.free_since) - compute)
             started = now - compute - copy
@@ -44,7 +43,7 @@ class WorkerAccount:
         if outcome in PASSED:
             self.held = held
         if outcome == "joined":
-            self._book_batches(batch, report, started - theirs)
+            self._book_batches(batch, report, started - by_its_clock)
             return
         if batch.pieces[0].request.on_run:
             batch.announce(stage, self._replica, report._replace(started=started, copy=copy))

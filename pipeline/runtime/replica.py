@@ -13,7 +13,7 @@ from stageline.pipeline.core.topology import FEEDBACK
 from stageline.pipeline.runtime.restarts import RestartPolicy
 from stageline.pipeline.runtime.router import Router, Services
 from stageline.pipeline.worker.handle import WorkerHandle, log
-from stageline.pipeline.worker.protocol import Ready, Report, Task
+from stageline.pipeline.worker.protocol import LogLine, Ready, Report, Task
 
 
 class Replica:
@@ -90,9 +90,10 @@ class Replica:
         if worker := self._dispatcher.call(self._let_go):
             worker.close()
 
-    def _log(self, line: Report) -> None:
-        if log.isEnabledFor(line.held):
-            self._dispatcher.log(partial(log.log, line.held, "%s: %s", self.plan, line.detail))
+    def _log(self, report: Report) -> None:
+        level, text = LogLine.read(report)
+        if log.isEnabledFor(level):
+            self._dispatcher.log(partial(log.log, level, "%s: %s", self.plan, text))
 
     def _explain_hang(self) -> str:
         """A worker's time includes the way of its inputs from another host."""

@@ -16,7 +16,7 @@ from stageline.pipeline.planner.network import measure_network
 from stageline.pipeline.probe.process import ProbeProcess
 from stageline.pipeline.tools.overheads import measure_overheads
 from stageline.pipeline.tools.pieces import ModelPieces, Piece, Terms, function_piece
-from stageline.pipeline.tools.pools import MAX_WORKERS, DeviceSlot
+from stageline.pipeline.tools.pools import MAX_DEVICES, DeviceSlot
 from stageline.pipeline.tools.proposal import Proposal
 from stageline.pipeline.tools.subject import Subject
 
@@ -39,9 +39,9 @@ def find_layouts(
     subject: Subject, slots: Sequence[DeviceSlot], goal: Goal, lower: Sequence[Precision]
 ) -> Shortlist:
     """`lower` are the precisions that may be used besides fp32."""
-    if len(slots) > MAX_WORKERS:
+    if len(slots) > MAX_DEVICES:
         raise ConfigError(
-            f"{len(slots)} devices are too many to search; the limit is {MAX_WORKERS}"
+            f"{len(slots)} devices are too many to search; the limit is {MAX_DEVICES}"
         )
     machines = Machines()
     placed = (each for unit in subject.units for stage in unit.stages for each in stage.replicas)

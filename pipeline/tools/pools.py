@@ -10,7 +10,7 @@ from stageline.pipeline.planner.devices import Machines
 from stageline.pipeline.planner.placing import Placed, memory_share
 from stageline.pipeline.tools.overheads import count_cores
 
-MAX_WORKERS = 16
+MAX_DEVICES = 16
 
 _DEFAULT_CPUS = 8
 # A stage with any other key cannot be cut further, or cannot go to another device.
@@ -39,7 +39,7 @@ def default_devices() -> list[Device]:
     for kind in sorted(BACKENDS, key=lambda kind: kind == "opencl"):
         if BACKENDS[kind].is_gpu and not gpus:
             gpus = [Device(kind, i) for i in range(len(machines.survey(kind, None).devices))]
-    return [*gpus, *[CPU] * min(count_cores(), _DEFAULT_CPUS)][:MAX_WORKERS]
+    return [*gpus, *[CPU] * min(count_cores(), _DEFAULT_CPUS)][:MAX_DEVICES]
 
 
 def is_divisible(stages: Sequence[Placed]) -> bool:

@@ -91,15 +91,14 @@ class BatchingWorker(Worker):
         except ConnectionError:
             raise
         except Exception as error:  # the request fails alone
-            report = failure(serial, error, time.monotonic())._replace(slot=slot)
-            self._answer(ticket, self._note(ticket), report)
+            self._reply(ticket, failure(serial, error, time.monotonic())._replace(slot=slot))
 
     def _set_rules(self, ticket: Ticket) -> None:
         first = self._init.topology.nodes[self._init.stage].reads[0]
         rules = Batching.decode(self._outputs(OWN).slot.read(first))
         self._batcher = self._batcher or Batcher(rules, math.inf)
         self._batcher.rules = rules
-        self._answer(ticket, self._note(ticket), Report(ticket[0], "done"))
+        self._reply(ticket, Report(ticket[0], "done"))
 
     def _open(self, ticket: Ticket) -> _Job | None:
         """None for what is not to be computed."""
@@ -192,4 +191,7 @@ class BatchingWorker(Worker):
         if report.outcome == "joined" and self._runs:
             report, self._runs = report._replace(detail=json.dumps(self._runs)), []
         del self._jobs[slot]
-        self._answer(job.ticket, self._note(job.ticket), report)
+        self._reply(job.ticket, report)
+
+    def _reply(self, ticket: Ticket, report: Report) -> None:
+        self._answer(ticket, self._note(ticket), report)

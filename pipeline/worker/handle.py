@@ -16,7 +16,7 @@ from operator import attrgetter
 from stageline.common.arrays import Array
 from stageline.common.waiting import LONGEST_WAIT
 from stageline.pipeline.worker.linux import receive_at_once
-from stageline.pipeline.worker.protocol import Report, Task, read_reports
+from stageline.pipeline.worker.protocol import LogLine, Report, Task, read_reports
 
 KILL_TIMEOUT = 30.0  # a process that is stuck in a driver can outlast SIGKILL
 _EXIT_GRACE = 2.0  # how long an idle worker gets to exit by itself
@@ -36,7 +36,7 @@ class WorkerHandle(ABC):
         self.has_run = False  # it has come through a run, whatever the outcome
         self.is_drained = True  # the last `receive` found nothing, not even a line of the log
         self.silent = threading.Event()  # nothing more will come from it
-        self.on_log: Callable[[Report], object] = lambda line: log.log(line.held, "%s", line.detail)
+        self.on_log: Callable[[Report], object] = lambda report: log.log(*LogLine.read(report))
         self._killed_for = ""
         self._ending = Report(0, "dead", error="its worker cannot be killed")
         self._buffer = ctypes.create_string_buffer(_READ)

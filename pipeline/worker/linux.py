@@ -8,6 +8,7 @@ import os
 import signal
 import socket
 from contextlib import suppress
+from typing import cast
 
 _libc = ctypes.PyDLL(None, use_errno=True)  # its calls keep the GIL
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -59,7 +60,7 @@ def receive_at_once(link: socket.socket, buffer: ctypes.Array[ctypes.c_char]) ->
     size = _libc.recv(link.fileno(), buffer, len(buffer), _DONT_WAIT)
     if size < 0 and ctypes.get_errno() == errno.EAGAIN:
         return None
-    return buffer[: max(0, size)]  # type: ignore[no-any-return]
+    return cast(bytes, buffer[: max(0, size)])
 
 
 def wait_your_turn() -> None:

@@ -5,8 +5,7 @@ worker: Report 0     once it has loaded its stage, with `Ready`, or has failed t
 anyone: Ticket n     "run your stage on this slot"
 worker: Report n     to the parent, and then, if the run went well, Ticket n to the next workers
 
-A worker with a Python stage or a provider may also report a line of its log at any time, with the
-level in `held`.
+A worker with a Python stage or a provider may also report a line of its log at any time.
 
 A ticket has the route of one leg: the workers that the scheduler has chosen for some stages of a
 request. A worker reports before it hands on, so after its death its parent knows which tickets
@@ -174,6 +173,17 @@ class Joined(NamedTuple):
     @classmethod
     def read(cls, report: Report) -> list[Self]:
         return [cls(*each) for each in json.loads(report.detail)] if report.detail else []
+
+
+class LogLine(NamedTuple):
+    """A record of a stage's log, which a report has in its `detail`."""
+
+    level: int
+    text: str
+
+    @classmethod
+    def read(cls, report: Report) -> Self:
+        return cls(*json.loads(report.detail))
 
 
 class Ready(NamedTuple):

@@ -1,11 +1,12 @@
 """A worker's end of the socket to its parent, for its reports and for its stage's log."""
 
+import json
 import logging
 import os
 import socket
 import threading
 
-from stageline.pipeline.worker.protocol import Report
+from stageline.pipeline.worker.protocol import LogLine, Report
 
 _MAX_RECORD = 16 << 10  # characters
 
@@ -25,8 +26,8 @@ class Reporter(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         try:
             if os.getpid() == self._process:
-                text = self.format(record)[:_MAX_RECORD]
-                self.send(Report(self._birth, "log", detail=text, held=max(0, record.levelno)))
+                line = LogLine(record.levelno, self.format(record)[:_MAX_RECORD])
+                self.send(Report(self._birth, "log", detail=json.dumps(line, ensure_ascii=False)))
             elif logging.lastResort:  # a forked child would write into the middle of a report
                 logging.lastResort.handle(record)
         except Exception:

@@ -1,22 +1,18 @@
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from stageline.pipeline import ConfigError, InputError, PipelineFull, StageError
 from tests.support.models import assert_same, floats, lookup_config, reference
-from tests.support.observe import eventually, metric, paused, pids
+from tests.support.observe import metric, paused, pids
+from tests.support.rows import GATHER, TABLE, assert_no_rows_mix, runs
 from tests.support.serving import stageline, write_config
 
 
 @pytest.fixture
 def lookup(start, tmp_path):
     return lambda **keys: start(lookup_config(tmp_path, batching=keys))
-
-
-def runs(pipeline, stage):
-    return metric(pipeline.metrics(), "stage_runs_total", stage=stage)
 
 
 def queue_up(pipeline, *requests):
@@ -83,29 +79,10 @@ def test_the_batcher_is_bounded_and_a_stop_flushes_it(lookup):
 
 
 def test_mixed_shapes_failures_and_timeouts_from_many_threads_never_mix_rows(start, model):
-    path = model(
-        """g (int64[N,L] i) => (y, z) <int64 one = {1}> { z = Add(i, one) y = Gather(w, z) }""",
-        w=floats(50, 3),
-    )
+    path = model(GATHER, w=TABLE)
     stages = [{"until": "z", "replicas": 2}, {}]
     pipeline = start({"model": path, "stages": stages, "batching": {"max_size": 5}})
-
-    def ask(seed):
-        random = np.random.default_rng(seed)
-        i = random.integers(0, 49 + (seed % 9 == 0), (random.integers(1, 13), 1 + seed % 3))
-        try:
-            result = pipeline.infer({"i": i}, timeout=0.001 if seed % 7 == 0 else None)
-        except TimeoutError:
-            assert seed % 7 == 0
-        except StageError:
-            assert i.max() == 49
-        else:
-            assert_same(result, [floats(50, 3)[i + 1], i + 1])
-
-    with ThreadPoolExecutor(16) as threads:
-        list(threads.map(ask, range(1500)))
-    assert metric(pipeline.metrics(), "requests_total") == 1500
-    eventually(lambda: pipeline._engine._rollout.current.router.scheduler.idle)
+    assert_no_rows_mix(pipeline, 1500)
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from tests.support.models import (
     tricky_config,
 )
 from tests.support.observe import eventually, metric, paused, pids
+from tests.support.rows import GATHER, TABLE, assert_no_rows_mix, runs
 
 WAITS = {"max_size": 4, "max_wait": "1h"}
 SEARCH = """
@@ -29,10 +30,6 @@ def pair(query, documents):
 def best(y, k):
     return {"top": np.argsort(-y)[:k]}
 """
-
-
-def runs(pipeline, stage):
-    return metric(pipeline.metrics(), "stage_runs_total", stage=stage)
 
 
 def queue_up(pipeline, *requests):
@@ -70,7 +67,7 @@ def test_one_stage_joins_any_numbers_of_rows_between_stages_that_have_none(start
     text = pipeline.metrics()
     assert metric(text, "batch_rows_sum", stage="score") == 16 + 1  # an empty one counts 1
     assert metric(text, "batch_rows_count", stage="score") == runs(pipeline, "score") == 5
-    assert metric(text, "stage_seconds_count", stage="score", phase="compute") == 5
+    assert metric(text, "stage_seconds_count", stage="score", phase="compute") == len(asked)
     assert metric(text, "batch_rows_count", stage="pair") == 0
 
 
@@ -130,36 +127,17 @@ def test_a_request_with_too_many_rows_is_refused(start, model):
 
 
 def test_rows_never_mix_on_a_host_with_replicas_timeouts_and_kills(start, model, serve_worker):
-    path = model(
-        "g (int64[N,L] i) => (y, z) <int64 one = {1}> { z = Add(i, one) y = Gather(w, z) }",
-        w=floats(50, 3),
-    )
+    path = model(GATHER, w=TABLE)
     stages = [
         {"until": "z", "replicas": 2, "batching": {"max_size": 7, "pad": {"i": 0}}},
         {"batching": {"max_size": 5}},
     ]
     pipeline = start(serve_worker().hosting({"model": str(path), "stages": stages}, 1))
     victims = dict(zip((200, 400, 600), pids(pipeline), strict=True))
-
-    def ask(seed):
-        random = np.random.default_rng(seed)
-        i = random.integers(0, 49 + (seed % 9 == 0), (random.integers(1, 9), 1 + seed % 3))
-        if seed in victims:
-            os.kill(victims[seed], signal.SIGKILL)
-        try:
-            result = pipeline.infer({"i": i}, timeout=0.002 if seed % 7 == 0 else None)
-        except TimeoutError:
-            assert seed % 7 == 0
-        except StageError:
-            assert i.max() == 49
-        else:
-            assert_same(result, [floats(50, 3)[i + 1], i + 1])
-
-    with ThreadPoolExecutor(16) as threads:
-        list(threads.map(ask, range(800)))
-    text = pipeline.metrics()
-    assert metric(text, "requests_total") == 800 and metric(text, "worker_restarts_total") == 3
-    eventually(lambda: pipeline._engine._rollout.current.router.scheduler.idle)
+    assert_no_rows_mix(
+        pipeline, 800, lambda n: n in victims and os.kill(victims[n], signal.SIGKILL)
+    )
+    assert metric(pipeline.metrics(), "worker_restarts_total") == 3
 
 
 def test_a_stage_whose_rows_affect_each_other_is_refused_with_those_that_could_batch(start, model):

@@ -64,6 +64,15 @@ def test_a_place_is_used_again_only_while_the_kept_tensors_lie_as_they_did(slot)
         np.testing.assert_array_equal(slot.read(1), floats(made, seed=1))
 
 
+def test_a_place_has_its_pages_again_after_they_were_given_back(slot):
+    layouts = [(np.dtype("uint8"), (8 << 20,))]
+    views = slot.reserve([0], layouts, keep=[])
+    assert slot.reserve([0], layouts, keep=[]) is views
+    Slot(slot.fd, 4).empty()
+    slot.reserve([0], layouts, keep=[])
+    assert resident(slot) > 8 << 20
+
+
 def test_writers_in_two_regions_do_not_meet():
     with closing(Slot.create(tensors=3, regions=2)) as slot:
         slot.write([0], [floats(5)], keep=[])
