@@ -227,14 +227,14 @@ class Repository:
         if old := entry.served:
             old.engine.stop()
         engine = start(config, self._allotment.place(entry.name))
+        for bell in engine.refusing, engine.changed:  # first, as a signal may cut the rest short
+            bell.listeners.add(self.changed.ring)
         entry.config, entry.served = config, Served(engine, self._buffers)
         if old:
             old.sessions.close()
         if self._closed:  # `drain` may have missed it
             engine.stop(0)
         self._allotment.hold(entry.name, config, engine.plan)
-        for bell in engine.refusing, engine.changed:
-            bell.listeners.add(self.changed.ring)
         self.changed.ring()
 
     def _switch(self, entry: Entry, served: Served, config: Config) -> None:

@@ -207,13 +207,13 @@ class EngineStream(Stream[Item, Request]):
     def _submit(self, item: Item) -> None:
         with self._engine.refusals:
             order, events = self._unpack(item), (self._on_answer, self._on_accept)
-            request = _accepted(self._engine, order, self._entering, *events)
-        if self._entering.abandoned:
-            self._engine.cancel(request)
+            _accepted(self._engine, order, self._entering, *events)
 
     def _on_accept(self, request: Request) -> None:
         self._unanswered.add(request)
         self._owed.append(request)
+        if self._entering.abandoned:  # `abandon` may have missed it
+            self._engine.cancel(request)
 
     def _on_answer(self, request: Request) -> None:
         self._unanswered.remove(request)

@@ -152,8 +152,13 @@ class Dispatcher:
             self._log_lines.put(write)
 
     def _run_posted(self) -> None:
-        while self._posted:
-            self._posted.popleft()()
+        """Those that come meanwhile have rung the alarm, and wait for the next `advance`.
+
+        So a caller that a cancellation has woken finds its room free again.
+        """
+        for _ in range(len(self._posted)):
+            if self._posted:  # once the thread has stopped, `post` comes here from within an action
+                self._posted.popleft()()
 
     def _run_jobs(self, jobs: Jobs) -> None:
         while job := jobs.get():

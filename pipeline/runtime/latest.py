@@ -102,8 +102,6 @@ class LatestStream(EngineStream[Item]):
 
     def _on_accept(self, request: Request) -> None:
         super()._on_accept(request)
-        if self._entering.abandoned:
-            self._engine.cancel(request)
         self._is_entering = False
         self._entering.wake()
         self._offer()

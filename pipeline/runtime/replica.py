@@ -67,6 +67,7 @@ class Replica:
         """Have a worker that serves wait for company no more. This alone needs the lock."""
         if self._is_attached and self._max_wait:
             self.batch_by(replace(rules, max_wait=0))
+            self._router.excuse(self.stage, self.number)
 
     def serve(self) -> Report:
         """Wait for the worker's end, and kill it if it hangs. Raises if it survives that."""

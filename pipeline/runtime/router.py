@@ -173,7 +173,7 @@ class Router:
                 elif error:
                     self._fail_later(slot, stage, report)
             elif slot == OWN:  # it is at work on batches
-                worker.free_since = time.monotonic()
+                self.excuse(stage, replica)
         if self.scheduler.landed:
             self._settle()
 
@@ -184,6 +184,10 @@ class Router:
             self._batches[slot].ready_since(serial, sources) for serial, slot in tickets.items()
         )
         return now - max(min(ready, default=now), self._workers[stage, replica].free_since)
+
+    def excuse(self, stage: int, replica: int) -> None:
+        """What a worker has waited so far is no sign of a hang."""
+        self._workers[stage, replica].free_since = time.monotonic()
 
     def detach(self, stage: int, replica: int, death: Report, born: float) -> None:
         """A worker is gone. Its requests wait for another, unless one of them is to blame."""
@@ -342,9 +346,9 @@ class Router:
             self._batches[slot].pieces[0].request.accepted = now
             if attempt:
                 self.mesh.feed(slot, attempt)
-            for (stage, _), worker in self._workers.items():
-                if FEEDBACK in self.topology.awaits[stage]:  # its wait is no sign of a hang
-                    worker.free_since = now
+            for stage, replica in self._workers:
+                if FEEDBACK in self.topology.awaits[stage]:
+                    self.excuse(stage, replica)
 
     def _fail_for(self, slot: int, batch: SlotBatch, stage: int, report: Report) -> None:
         if report.outcome != "dead" or not batch.is_plain:

@@ -13,6 +13,7 @@ import socket
 import sys
 import time
 from contextlib import closing, suppress
+from functools import partial
 
 from stageline.pipeline.stages import load_stage
 from stageline.pipeline.worker.batching import BatchingWorker
@@ -40,10 +41,18 @@ def _work(init: WorkerInit, fds: Descriptors, reports: Reporter) -> None:
 
 
 def _ignore(number: signal.Signals) -> None:
-    """Ignore a signal in this process alone. What a stage starts would inherit SIG_IGN."""
+    """Ignore a signal in this process alone. What a stage starts would inherit SIG_IGN.
+
+    It is blocked across a fork, or the child would swallow one that comes before its first line.
+    """
+    block, unblock = (
+        partial(signal.pthread_sigmask, how, [number])
+        for how in (signal.SIG_BLOCK, signal.SIG_UNBLOCK)
+    )
     signal.signal(number, lambda *_: None)
     signal.siginterrupt(number, False)
     os.register_at_fork(after_in_child=lambda: signal.signal(number, signal.SIG_DFL))
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=unblock)
 
 
 def main() -> None:

@@ -24,7 +24,7 @@ from stageline.pipeline.stages.stage import Mode, Outputs, Ran, Upcoming
 
 log = logging.getLogger(__name__)
 
-_REPEATS = 3  # of each launch that is timed
+_REPEATS, _ROUNDS = 3, 2  # of each launch that is timed
 
 T = TypeVar("T")
 
@@ -54,16 +54,20 @@ class GpuSegment:
         return self._with_fallbacks(partial(self._run, inputs, outputs, upcoming))
 
     def time_nodes(self, inputs: Sequence[Array]) -> list[tuple[str, float]]:
-        """Launches are repeated, to dilute the cost of waiting."""
+        """Launches are repeated to dilute the cost of waiting. The best of some rounds counts."""
         loaded, _ = self._captures.get(self._lowering.key(inputs)) or self.prepare(inputs)
         launcher = self._gpu.driver.launcher
         launcher(Job([], loaded.job.inputs, [])).run(inputs, [])
-        times = []
-        for launch, command in zip(loaded.program.launches, loaded.job.commands, strict=True):
+
+        def seconds(job: Job) -> float:
             started = time.monotonic()
-            launcher(Job([command] * _REPEATS, [], [])).run([], [])
-            times.append((launch.nodes[0], (time.monotonic() - started) / _REPEATS))
-        return times
+            launcher(job).run([], [])
+            return (time.monotonic() - started) / _REPEATS
+
+        jobs = [Job([command] * _REPEATS, [], []) for command in loaded.job.commands]
+        rounds = [list(map(seconds, jobs)) for _ in range(_ROUNDS)]
+        by_launch = zip(loaded.program.launches, *rounds, strict=True)
+        return [(launch.nodes[0], min(times)) for launch, *times in by_launch]
 
     def close(self) -> None:
         _release(self._captures.clear())
