@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import tritonclient.grpc as triton
 
+from benchmarks.plain import right_answer
 from benchmarks.rounds import interleave, ratio, use_two_cores
 from benchmarks.served import rate, serving
 from benchmarks.workloads import Workload, chain, resnet
@@ -25,8 +26,7 @@ def compare(workload: Workload, stages: int, rounds: int) -> None:
         Client(address) as ours,
         triton.InferenceServerClient(address) as theirs,
     ):
-        right = ours.infer(workload.request)
-        (output,) = right.keys()
+        right, (output,) = right_answer(workload), ours.infer(workload.request).keys()
 
         def native() -> np.ndarray:
             return ours.infer(workload.request)[0]
@@ -36,7 +36,7 @@ def compare(workload: Workload, stages: int, rounds: int) -> None:
             return theirs.infer("model", [tensor]).as_numpy(output)
 
         calls = {"tritonclient": kserve, "native": native}
-        contenders = {n: partial(rate, [c] * THREADS, right[0], SECONDS) for n, c in calls.items()}
+        contenders = {n: partial(rate, [c] * THREADS, right, SECONDS) for n, c in calls.items()}
         rates = interleave(contenders, rounds)
     medians = (f"{name} {statistics.median(each):,.0f}/s" for name, each in rates.items())
     print(f"{workload.name}:", *medians, ratio(*rates.values()))

@@ -37,7 +37,7 @@ def measuring_processes() -> list[str]:
 
 def measure(workload: Workload, stages: list[dict], folder: Path) -> tuple[int, int, int]:
     """In a process of its own: its peak with that of its measuring child, itself, its workers."""
-    cache.folder = lambda shelf: folder / shelf
+    cache.home = folder
     child_peak, started = 0, threading.Event()
 
     def watch() -> None:

@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -90,9 +90,12 @@ def main() -> None:
                 load(pipeline, workload).rate(PERIODS * options.every)
                 reached = [*pipeline.describe()["stages"][1]["inputs"]]
         print("Moves after periods:", *(f"{(t - began) / options.every:.1f}" for t in moves.times))
-        with neighbour(core):
+        with neighbour(core), ExitStack() as stack:
             cuts = {"reached": reached, "best": best_cut(workload), "at first": at_first}
-            pipelines = {n: Pipeline.from_config(config(workload, c)) for n, c in cuts.items()}
+            pipelines = {
+                n: stack.enter_context(Pipeline.from_config(config(workload, c)))
+                for n, c in cuts.items()
+            }
             contenders = {n: partial(load(p, workload).rate, 2) for n, p in pipelines.items()}
             rates = interleave(contenders, options.rounds)
     for name in "at first", "reached":

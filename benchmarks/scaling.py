@@ -62,9 +62,9 @@ def compare(name: str, small: tuple, large: tuple, units: int, rounds: int) -> N
     ):
         rates = interleave({"few": few.rate, "many": many.rate}, rounds)
         less, more = (_memory(each.client) / 2**20 for each in (few, many))
-    slow, fast = map(statistics.median, rates.values())
+    before, after = map(statistics.median, rates.values())
     cost = ratio(rates["few"], [units * each for each in rates["many"]])
-    print(f"{name}: {slow:,.1f}/s and {fast:,.1f}/s, so {cost} the time;", end=" ")
+    print(f"{name}: {before:,.1f}/s and {after:,.1f}/s, so {cost} the time;", end=" ")
     print(f"{less:,.0f} and {more:,.0f} MiB, so {more / less / 10:.2f}x the memory")
 
 

@@ -12,6 +12,7 @@ from stageline.pipeline.core.hub import fetch
 
 Request = dict[str, np.ndarray]
 
+MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
 SHAPES = {"small": (3, 3), "large": (1, 3, 224, 224)}  # for chains
 
 
@@ -31,7 +32,7 @@ def resnet(depth: int, folder: Path) -> Workload:
 def minilm(tokens: int) -> Workload:
     ids = np.random.default_rng(0).integers(1000, 30000, (1, tokens))
     request = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
-    return Workload("MiniLM", fetch("hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"), request)
+    return Workload("MiniLM", fetch(MINILM), request)
 
 
 def smollm() -> Path:

@@ -79,16 +79,20 @@ def test_streams_take_either_kind_of_source_and_may_be_left(server):
 def test_a_cancelled_call_blocks_no_loop_and_loses_no_result(server):
     async def test(client, server):
         await client.set_input("i", [1])
-        before = metric(server.scrape(), "requests_total", status="cancelled")
+        before = metric(server.metrics(), "requests_total", status="cancelled")
         with paused(pids(server.client())[0]):
             id = await client.run()
-            for call in client.get_output(), client.infer({"i": [2]}):
+            calls = [*map(asyncio.create_task, [client.get_output(), client.infer({"i": [2]})])]
+            await asyncio.to_thread(
+                eventually, lambda: metric(server.metrics(), "requests_in_flight") == 2
+            )
+            for call in calls:
                 with pytest.raises(TimeoutError):
                     await asyncio.wait_for(call, 0.2)
             eventually(
-                lambda: metric(server.scrape(), "requests_total", status="cancelled") > before
+                lambda: metric(server.metrics(), "requests_total", status="cancelled") > before
             )
         assert (await client.get_output()).id == id
-        assert metric(server.scrape(), "requests_total", status="cancelled") == before + 1
+        assert metric(server.metrics(), "requests_total", status="cancelled") == before + 1
 
     run(test, server)

@@ -160,7 +160,7 @@ def test_a_full_pipeline_refuses_and_later_makes_room(connect, tmp_path):
                 pipeline.run(timeout=0.2)
             with pytest.raises(PipelineFull):
                 pipeline.infer({"i": [1]}, timeout=0)
-            assert metric(pipeline.metrics(), "queue_depth") == 4
+            eventually(lambda: metric(pipeline.metrics(), "queue_depth") == 4)
             waiting = threads.submit(pipeline.run, timeout=None)
         accepted.append(waiting.result())
     assert [pipeline.get_output().id for _ in accepted] == accepted
@@ -257,14 +257,16 @@ def test_closing_a_stream_cancels_its_requests(lookup, counted):
         go_on.wait()
         yield from itertools.repeat({"i": [1]})
 
-    results = lookup.stream(source())
+    others, results = set(threading.enumerate()), lookup.stream(source())
     next(results)
     with paused(pids(lookup)[0]):
         go_on.set()
         eventually(lambda: metric(lookup.metrics(), "queue_depth") == 4)
         results.close()
         eventually(lambda: counted("cancelled") >= 5)
-    eventually(lambda: "stageline-stream" not in {thread.name for thread in threading.enumerate()})
+    eventually(
+        lambda: all(t in others for t in threading.enumerate() if t.name == "stageline-stream")
+    )
     assert lookup.infer({"i": [2]})[0] == 30
     assert counted("ok") == 2
 

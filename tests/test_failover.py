@@ -5,6 +5,7 @@ import itertools
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import grpc
 import pytest
@@ -28,7 +29,8 @@ def test_calls_with_a_timeout_wait_through_a_restart(serve, tmp_path):
         while not over.is_set():
             answered.append(client.infer(ONE, timeout=timeout)[0].item())
 
-    with ThreadPoolExecutor() as threads:
+    with ThreadPoolExecutor() as threads, ExitStack() as stack:
+        stack.callback(over.set)
         callers = [threads.submit(call, timeout) for timeout in (60, 60, 60, math.inf)]
         eventually(lambda: answered)
         first.process.terminate()
@@ -37,8 +39,7 @@ def test_calls_with_a_timeout_wait_through_a_restart(serve, tmp_path):
             with pytest.raises(PipelineStopped, match="cannot reach"):
                 client.infer(ONE, timeout=timeout)
         second = serve(lookup_config(tmp_path, server={"listen": first.address}))
-        eventually(lambda: metric(second.scrape(), "requests_total", status="ok") > 20)
-        over.set()
+        eventually(lambda: metric(second.metrics(), "requests_total", status="ok") > 20)
     assert [each.result() for each in callers] == [None] * 4 and set(answered) == {20}
 
 
@@ -111,10 +112,10 @@ def test_a_request_that_may_have_been_accepted_goes_nowhere_else(serve, tmp_path
     with Client([first.address, second.address]) as client, ThreadPoolExecutor() as threads:
         with paused(pids(client)[0]):
             call = threads.submit(client.infer, ONE, timeout=30)
-            eventually(lambda: metric(first.scrape(), "requests_in_flight") == 1)
+            eventually(lambda: metric(first.metrics(), "requests_in_flight") == 1)
             first.process.kill()
             assert isinstance(call.exception(), PipelineStopped)
-        assert metric(second.scrape(), "requests_total") == 0
+        assert metric(second.metrics(), "requests_total") == 0
         assert client.infer(ONE)[0] == 20
 
 
@@ -125,7 +126,7 @@ def test_a_sequence_stays_on_its_server(serve, tmp_path):
     with Client([each.address for each in servers]) as client:
         one, other = client.sequence(), client.sequence()
         assert [append(each, i) for i, each in enumerate([one, other] * 2, 1)] == [1, 2, 13, 24]
-    assert [metric(each.scrape(), "sequences") for each in servers] == [0, 0]
+    assert [metric(each.metrics(), "sequences") for each in servers] == [0, 0]
 
 
 def test_a_question_that_waits_on_a_server_that_drains_goes_to_the_next(serve, tmp_path):

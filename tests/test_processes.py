@@ -14,7 +14,7 @@ import pytest
 
 from stageline.pipeline import Pipeline
 from tests.support.models import floats, lookup_config, write
-from tests.support.observe import (
+from tests.support.observe import paused, (
     alive,
     children,
     descriptors,
@@ -116,7 +116,7 @@ def test_slow_stages_failures_and_cancellations_add_up_in_the_metrics(start, tmp
     began = time.monotonic()
     list(pipeline.stream([{"x": [n % 10]} for n in range(30)], return_errors=True))
     for _ in range(2):
-        with pytest.raises(TimeoutError):
+        with paused(pids(pipeline)[0]), pytest.raises(TimeoutError):
             pipeline.infer({"x": [1]}, timeout=0.005)
     text, took = pipeline.metrics(), time.monotonic() - began
     statuses = ("ok", "error", "cancelled", "rejected")

@@ -26,7 +26,7 @@ def check(server, path, requests):
     client = server.client()
     for request, result in zip(requests, client.stream(requests), strict=True):
         assert_same(result, reference(path, request), 1e-4)
-    scraped = server.scrape()
+    scraped = server.metrics()
     for stage in client.describe()["stages"]:
         labels = {"stage": stage["name"], "device": stage["device"], "phase": "compute"}
         assert stage["cpu_nodes"] == 0

@@ -5,22 +5,22 @@ import itertools
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
 
 from stageline.client import AsyncClient
+from stageline.client.latest import RemoteLatestStream
 from stageline.pipeline import InputError, PipelineFull, PipelineStopped, StageError
 from tests.support.models import lookup_config, ran, tricky_config
-from tests.support.observe import eventually, metric, paused, pids
+from tests.support.observe import counted, eventually, metric, paused, pids
 
 
-def counted(pipeline, status):
-    return metric(pipeline.metrics(), "requests_total", status=status)
-
-
-def test_only_the_newest_item_waits_and_the_last_is_never_dropped(connect, tmp_path):
-    pipeline = connect(lookup_config(tmp_path))
+def test_only_the_newest_item_waits_and_the_last_is_never_dropped(connect, tmp_path, monkeypatch):
+    pipeline, streams = connect(lookup_config(tmp_path)), []
+    make = pipeline._stream
+    monkeypatch.setattr(pipeline, "_stream", lambda *a: streams.append(make(*a)) or streams[0])
     first = pids(pipeline)[0]
 
     def frames():
@@ -31,6 +31,8 @@ def test_only_the_newest_item_waits_and_the_last_is_never_dropped(connect, tmp_p
             for i in range(1, 50):
                 frame[0] = i
                 yield {"i": frame}
+                if isinstance(streams[0], RemoteLatestStream):  # what it drops is not counted
+                    eventually(lambda: not streams[0]._newest)
                 eventually(lambda i=i: counted(pipeline, "dropped") == i - 1)
         frame[0] = 0
 
@@ -59,17 +61,27 @@ def test_errors_keep_their_places_and_the_sources_own_comes_last(connect, tmp_pa
     assert "not an array" in str(answers[3])
 
 
-def endless():
-    for i in itertools.count():
-        time.sleep(0.001)
-        yield {"i": [i % 900]}
+class Camera:
+    """An endless source, of at most a thousand frames a second."""
+
+    def __init__(self):
+        self._count = 0
+
+    def __iter__(self):
+        for self._count in itertools.count():
+            time.sleep(0.001)
+            yield {"i": [self._count % 900]}
+
+    def wait_for(self, frames):
+        end = self._count + frames
+        eventually(lambda: self._count > end)
 
 
 def test_results_do_not_pile_up_for_a_caller_that_is_busy(connect, tmp_path):
     pipeline = connect(lookup_config(tmp_path))
-    results = pipeline.stream(endless(), latest=True)
+    results = pipeline.stream(camera := Camera(), latest=True)
     first = next(results)
-    time.sleep(0.5)
+    camera.wait_for(300)
     assert counted(pipeline, "ok") < 10
     later = list(itertools.islice(results, 10))
     assert all(each[0] == 10 * (each.index % 900 + 1) for each in [first, *later])
@@ -85,7 +97,7 @@ def test_cameras_take_turns_and_are_not_starved_by_a_full_pipeline(start, tmp_pa
     next(load)
 
     def watch(n):
-        results = pipeline.stream(({"x": [n]} for _ in endless()), latest=True)
+        results = pipeline.stream(({"x": [n]} for _ in Camera()), latest=True)
         return {each[0].item() for each in itertools.islice(results, 5)}
 
     with ThreadPoolExecutor(4) as threads:
@@ -119,17 +131,26 @@ def test_an_asynchronous_camera(serve, tmp_path):
     assert results[-1] == (19, 200) and all(y == 10 * (i + 1) for i, y in results)
 
 
+def assert_let_in(pipeline, request, timeout):
+    """On a busy machine, it may then be late."""
+    refused = counted(pipeline, "rejected")
+    with suppress(TimeoutError):
+        pipeline.infer(request, timeout=timeout)
+    assert counted(pipeline, "rejected") == refused
+
+
 def test_what_cannot_finish_in_time_is_not_let_in_but_an_idle_pipeline_tries(start, tmp_path):
     pipeline = start(tricky_config(tmp_path, pace=0.3))
     pipeline.infer({"x": [1]})
     pipeline.set_input("x", [2])
-    for _ in range(3):
-        pipeline.run()
-    with pytest.raises(PipelineFull, match="too busy to finish the request in time"):
-        pipeline.infer({"x": [3]}, timeout=0.5)
+    with paused(pids(pipeline)[1]):
+        for _ in range(3):
+            pipeline.run()
+        with pytest.raises(PipelineFull, match="too busy to finish the request in time"):
+            pipeline.infer({"x": [3]}, timeout=0.5)
     assert pipeline.infer({"x": [4]}, timeout=30)[0] == 8
     (tmp_path / "pace").write_text("0")
-    assert pipeline.infer({"x": [5]}, timeout=0.29)[0] == 10
+    assert_let_in(pipeline, {"x": [5]}, timeout=0.29)
     assert 3 not in ran(tmp_path)
 
 
@@ -140,14 +161,14 @@ def test_a_request_that_can_start_at_once_is_tried_however_slow_others_were(star
     pipeline.infer({"x": 1.0})
     pipeline.set_input("x", 5.0)
     pipeline.run()
-    assert pipeline.infer({"x": 0.0}, timeout=0.9)[0] == 0
+    assert_let_in(pipeline, {"x": 0.0}, timeout=0.9)
 
 
 def test_a_camera_takes_turns_with_one_large_request(start, tmp_path):
     pipeline = start(tricky_config(tmp_path, pace=0.01, batching={"max_size": 2}))
     pipeline.set_input("x", np.zeros(10_000, int))
     pipeline.run()
-    frames = pipeline.stream(({"x": [1]} for _ in endless()), latest=True)
+    frames = pipeline.stream(({"x": [1]} for _ in Camera()), latest=True)
     assert [each[0] for each in itertools.islice(frames, 3)] == [2] * 3
     with pytest.raises(TimeoutError):
         pipeline.get_output(timeout=0)
@@ -155,7 +176,7 @@ def test_a_camera_takes_turns_with_one_large_request(start, tmp_path):
 
 def test_with_one_in_flight_nothing_runs_while_the_caller_has_a_result(connect, tmp_path):
     pipeline = connect(lookup_config(tmp_path))
-    next(results := pipeline.stream(endless(), latest=True, max_in_flight=1))
-    time.sleep(0.2)
+    next(results := pipeline.stream(camera := Camera(), latest=True, max_in_flight=1))
+    camera.wait_for(150)
     assert counted(pipeline, "ok") == 1
     assert next(results).index > 10

@@ -67,6 +67,6 @@ def malformed(folder: Path, count: int) -> dict[str, object]:
                     assert method == "Stream" and error.kind == error.INPUT, (method, message)
                     statuses["An error within its stream"] += 1
         assert server.client().infer({"i": [1]})[0] == 20
-        assert not metric(server.scrape(), "worker_restarts_total")
+        assert not metric(server.metrics(), "worker_restarts_total")
     assert statuses.keys() <= {"INVALID_ARGUMENT", "NOT_FOUND", "An error within its stream"}
     return dict(statuses)

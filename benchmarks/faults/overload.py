@@ -6,6 +6,7 @@ import statistics
 import threading
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -42,16 +43,18 @@ def overload(folder: Path, workload: Workload, seconds: float, rounds: int) -> d
     def flooded(rate: float) -> float:
         """Right answers in time, per second, once the first deadlines have passed."""
         done, calls, over = [], [], threading.Event()
-        (watcher := threading.Thread(target=watch, args=[over])).start()
+        watcher = threads.submit(watch, over)
         began = due = time.monotonic()
-        while (due := due + chance.expovariate(rate)) < began + _DEADLINE + seconds:
-            time.sleep(max(0, due - time.monotonic()))
-            calls.append(infer.future(message, timeout=_DEADLINE))
-            calls[-1].add_done_callback(
-                lambda call: call.exception() or done.append(time.monotonic())
-            )
-        over.set()
-        watcher.join()
+        try:
+            while (due := due + chance.expovariate(rate)) < began + _DEADLINE + seconds:
+                time.sleep(max(0, due - time.monotonic()))
+                calls.append(infer.future(message, timeout=_DEADLINE))
+                calls[-1].add_done_callback(
+                    lambda call: call.exception() or done.append(time.monotonic())
+                )
+        finally:
+            over.set()
+        watcher.result()
         outcomes.update(call.code().name for call in calls)
         assert all(call.exception() or call.result().outputs == expected for call in calls)
         return sum(_DEADLINE < when - began <= _DEADLINE + seconds for when in done) / seconds
@@ -63,11 +66,11 @@ def overload(folder: Path, workload: Workload, seconds: float, rounds: int) -> d
             health.append(time.monotonic() - began)
             memory.append(resident_bytes(server.process.pid))
 
-    with closing(Server(folder, config)) as server:
+    with closing(Server(folder, config)) as server, ThreadPoolExecutor() as threads:
         client = server.ready().client()
         with grpc.insecure_channel(server.address) as channel:
             infer = channel.unary_unary("/stageline.v1.Pipeline/Infer", None, pb.Result.FromString)
-            expected, offered = infer(message).outputs, 10 * full()
+            expected, offered = infer(message).outputs, 10 * max(full() for _ in range(3))
             before = resident_bytes(server.process.pid)
             rates = interleave({"flooded": partial(flooded, offered), "full": full}, rounds)
     assert outcomes.keys() <= {"OK", "RESOURCE_EXHAUSTED", "DEADLINE_EXCEEDED"}

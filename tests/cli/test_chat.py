@@ -99,7 +99,7 @@ def test_ctrl_c_stops_an_answer_and_a_second_one_leaves(server, path):
         until_prompt()
         with paused(pids(server.client())[0]):
             os.write(ours, b"Unanswered\n")
-            eventually(lambda: metric(server.scrape(), "sequences"))
+            eventually(lambda: metric(server.metrics(), "sequences"))
             chat.send_signal(signal.SIGINT)
             until_prompt()
         os.write(ours, b"Hi\n")

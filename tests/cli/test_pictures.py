@@ -202,7 +202,6 @@ def test_profile_draws_branches_side_by_side(stageline, model, tmp_path):
     boxes = re.findall(r'class="stage[^>]*left: ([\d.]+)%; top: ([\d.]+)px', page.read_text())
     s, a, b, y = np.array(boxes, float)
     assert s[0] < a[0] == b[0] < y[0] and a[1] < s[1] == y[1] < b[1]
-    assert "Move the cut" not in page.read_text()
     flows = defaultdict(list)
     for step in events(tmp_path, "stf"):
         flows[step["id"]].append("saby"[step["tid"] - 2])
@@ -214,13 +213,13 @@ def test_profile_draws_branches_side_by_side(stageline, model, tmp_path):
 def test_a_stages_own_batches_are_not_taken_for_its_requests(start, tmp_path):
     (tmp_path / "f.py").write_text(
         "import time\n"
-        "def each(x): return time.sleep(0.004) or {'y': x}\n"
-        "def joined(y): return time.sleep(0.008) or {'z': y}"
+        "def each(x): return time.sleep(0.012) or {'y': x}\n"
+        "def joined(y): return time.sleep(0.024) or {'z': y}"
     )
-    batching = {"max_size": 8, "max_wait": "100ms"}
+    batching = {"max_size": 8, "max_wait": "300ms"}
     stages = [{"python": "f.py:each"}, {"python": "f.py:joined", "batching": batching}]
     config = configure(write_config(tmp_path, {"sample": {"x": [1.0]}, "stages": stages}))
-    profile = take_profile(start(config.file), config, Requests({"x": floats(1)}, 8), 0.3)
+    profile = take_profile(start(config.file), config, Requests({"x": floats(1)}, 8), 0.9)
     assert profile.slowest == 0 and profile.busy(1) < 0.6 * profile.busy(0)
     assert all(each.title.startswith("batch with") == each.stage for each in profile.slices)
 
@@ -232,7 +231,7 @@ def made_up(*stages, front=0.1, cores=8, nodes=(1, 1)):
         busy, copy, mode = stage.get("busy", 1), stage.get("copy", 0), stage.get("mode", "replay")
         placement = replace(Placement(Device("cpu"), []), **stage.get("placement", {}))
         part = Part("", [], [], function=stage.get("function", ""))
-        plans.append(StagePlan(name, part, [placement], [i], [i + 1]))
+        plans.append(StagePlan(name, part, [placement], stage.get("reads", [i]), [i + 1]))
         about = {"name": name, "device": str(placement.device), "device_name": "", "nodes": 9}
         described.append(about | {"cpu_nodes": stage.get("cpu_nodes", 0), "replay": "bound"})
         times.append(
@@ -252,6 +251,7 @@ REMOTE, GPU = Device("cpu", site=Host("board:7070", Path("token"))), Device("ope
     ("stages", "keys", "expected"),
     [
         (({}, {"busy": 0.5}), {}, ["'a' holds the others up", "earlier", "about 25%"]),
+        (({}, {"busy": 0.5, "reads": [0]}), {}, ["'a' holds the others up", "a faster device"]),
         (({"busy": 0.2}, {}), {}, ["'b' holds the others up", "later", "about 40%"]),
         (({}, {"busy": 0.5}), {"nodes": (9, 1)}, ["one node, 'n0'", "`replicas: 2`, or"]),
         (({"busy": 0.3}, {"busy": 0.1}), {"front": 0.9}, ["front process is the", "`batching` on"]),

@@ -73,7 +73,10 @@ def stages_in(report):
     return [layout["config"]["stages"] for layout in report["layouts"]]
 
 
-def test_it_replicates_a_slow_function_and_cuts_the_model_between_two(plan, start, project):
+def test_it_replicates_a_slow_function_and_cuts_the_model_between_two(
+    plan, start, project, monkeypatch
+):
+    monkeypatch.setattr(trial, "_MAX_ROUNDS", 3)  # so that one stall does not choose the winner
     text = """
         model: m.onnx
         sample: sample.npz

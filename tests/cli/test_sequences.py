@@ -43,7 +43,7 @@ def test_verify_compares_each_kind_of_step(stageline, tmp_path, family, options,
     report = json.loads(stageline("verify", config, "--json").stdout)
     *logits, tokens = report["tensors"]
     assert report["passed"] and tokens["tensor"] == "tokens"
-    assert {each["of"] for each in logits} | {"a step alone"} == LOGITS
+    assert LOGITS - {"a step alone"} <= {each["of"] for each in logits} <= LOGITS
     assert {each["tolerance"] for each in logits} == {tolerance}
 
 

@@ -81,14 +81,14 @@ def test_the_dashboard_and_the_alerts_find_their_data_in_loaded_servers(serve, t
             client.infer({"x": [models.ERROR, 1]})
         list(client.stream([{"x": [1, 2]}] * 20))
 
-        def when(condition):
+        def when(series, value):
             """On a busy machine a scrape can time out, which hides every series until the next."""
-            last = f"max_over_time(timestamp({condition})[1m:50ms])"
+            last = f"max_over_time((timestamp({series}) and {series} == {value})[1m:50ms])"
             eventually(lambda: query(last))
             return max(query(last).values())
 
-        moment = when('stageline_requests_total{status="ok"} == 20')
-        answered = when('stageline_tokens_total{kind="generated"} == 20')
+        moment = when('stageline_requests_total{status="ok"}', 20)
+        answered = when('stageline_tokens_total{kind="generated"}', 20)
 
         shown = {}
         for panel in PANELS:
@@ -120,4 +120,4 @@ def test_the_dashboard_and_the_alerts_find_their_data_in_loaded_servers(serve, t
     assert shown["Time to the first token", "p50"][()] > 0
     assert shown["Time between tokens", "p50"][()] > 0
     assert list(shown["State", "{{stage}}"]) == [("only",)]
-    check("promtool", "check", "metrics", input=server.scrape())
+    check("promtool", "check", "metrics", input=server.metrics())

@@ -52,11 +52,11 @@ def ids(tokens):
 
 
 def generated(server):
-    return metric(server.scrape(), "tokens_total", kind="generated")
+    return metric(server.metrics(), "tokens_total", kind="generated")
 
 
 def settle(server):
-    eventually(lambda: metric(server.scrape(), "sequences") == 0)
+    eventually(lambda: metric(server.metrics(), "sequences") == 0)
 
 
 def test_generation_is_the_same_here_and_there(connect, path):
@@ -194,12 +194,12 @@ def test_kserve_is_refused_by_name(server):
 
 def test_draining_delivers_whole_answers_and_an_answer_that_is_cut_short_fails(serve, path):
     server = serve(configured(path))
-    client = server.client()
+    client, right = server.client(), plain_loop(path, "a", 30)
     with paused(worker := pids(client)[0]):
         whole, cut = client.generate("a", max_tokens=30), client.generate("b")
         server.process.terminate()
         eventually(lambda: not serving(server.address))
-    assert ids(whole) == plain_loop(path, "a", 30)
+    assert ids(whole) == right
     with paused(worker):
         server.process.terminate()  # a second signal does not wait
         with pytest.raises(PipelineStopped):

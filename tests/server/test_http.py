@@ -237,7 +237,7 @@ def test_a_web_page_cannot_call(server, headers, status):
 
 def test_a_timeout_or_a_hang_up_cancels_the_request(server):
     def count(name, **labels):
-        return metric(server.scrape(), name, pipeline="lookup", **labels)
+        return metric(server.metrics(), name, pipeline="lookup", **labels)
 
     before = count("requests_total", status="cancelled")
     with paused(pids(server.client(pipeline="lookup"))[0]):
@@ -291,7 +291,7 @@ def test_draining_answers_what_was_accepted_and_refuses_the_rest(serve, tmp_path
     with ThreadPoolExecutor() as threads:
         with paused(pids(server.client())[0]):
             accepted = threads.submit(server.http, "/infer", {"i": [1]})
-            eventually(lambda: metric(server.scrape(), "requests_in_flight") == 1)
+            eventually(lambda: metric(server.metrics(), "requests_in_flight") == 1)
             server.process.terminate()
             eventually(lambda: server.http("/v2/health/ready")[0] == 503)
             assert server.http("/infer", {"i": [1]})[0] == 503
@@ -304,6 +304,6 @@ def test_a_call_that_the_limits_turn_away_is_counted_on_every_path(serve, tmp_pa
     large = {"i": [1] * 10_000}
     with ThreadPoolExecutor() as threads, paused(pids(server.client())[0]):
         threads.submit(server.http, "/infer", large)
-        eventually(lambda: metric(server.scrape(), "requests_in_flight") == 1)
+        eventually(lambda: metric(server.metrics(), "requests_in_flight") == 1)
         assert [server.http(path, large)[0] for path in ("/infer", "/infer/lookup")] == [503] * 2
-    assert metric(server.scrape(), "requests_total", status="rejected") == 2
+    assert metric(server.metrics(), "requests_total", status="rejected") == 2

@@ -93,7 +93,7 @@ def test_a_server_that_drains_ends_a_kept_call_and_leaves_its_request_to_another
         (call, requests), client = idle_call(channel), server.client()
         with paused(pids(client)[0]):
             accepted = other.submit(client.infer, {"i": [2]})
-            eventually(lambda: metric(server.scrape(), "requests_in_flight") == 1)
+            eventually(lambda: metric(server.metrics(), "requests_in_flight") == 1)
             server.process.terminate()
             eventually(lambda: not serving(server.address))
             requests.put(request(3))
@@ -114,7 +114,7 @@ def test_a_request_runs_once_though_the_server_keeps_few_calls(serve, tmp_path):
         for _, requests in calls:
             requests.put(None)
     assert [each[0] for each in results] == list(range(10, 2010, 10))
-    assert metric(server.scrape(), "requests_total", status="ok") == 202
+    assert metric(server.metrics(), "requests_total", status="ok") == 202
 
 
 def test_a_client_goes_on_with_a_server_that_has_restarted(serve, tmp_path, lasting):

@@ -155,24 +155,26 @@ def test_errors_are_the_clients_own_classes(client, server):
 
 def test_a_client_that_hangs_up_frees_its_sequence(client, server):
     endless = {"max_tokens": None, "stream": True, "extra_body": {"ignore_eos": True}}
-    before = metric(server.scrape(), "requests_total", status="cancelled")
+    before = metric(server.metrics(), "requests_total", status="cancelled")
+    worker = pids(server.client(pipeline="tiny", token="secret"))[0]
     with chat(client, **endless) as stream:
         next(stream)
-        with paused(pids(server.client(pipeline="tiny", token="secret"))[0]):
+        with paused(worker):
             with pytest.raises(openai.RateLimitError):
                 chat(client, stream=True, extra_query={"timeout": 0.05})
             stream.close()
-            eventually(lambda: metric(server.scrape(), "sequences") == 0)
-    assert metric(server.scrape(), "requests_total", status="cancelled") == before + 1
+            eventually(lambda: metric(server.metrics(), "sequences") == 0)
+    assert metric(server.metrics(), "requests_total", status="cancelled") == before + 1
 
 
 def test_a_stream_that_fails_says_so(serve, path):
     keys = {"generate": {}, "server": HTTP, "shutdown": {"drain_timeout": 0}}
     server = serve({"name": "tiny", "model": str(path)} | keys)
+    worker = pids(server.client())[0]
     with connect(server) as client:
         stream = chat(client, max_tokens=None, stream=True, extra_body={"ignore_eos": True})
-        server.process.terminate()
-        with pytest.raises(openai.APIError, match="did not finish"):
+        with paused(worker), pytest.raises(openai.APIError, match="did not finish"):
+            server.process.terminate()
             list(stream)
 
 
@@ -197,10 +199,10 @@ def test_the_vectors_of_one_reply_are_all_from_one_version(serve, tmp_path):
     with connect(server) as client, ThreadPoolExecutor() as threads:
         with paused(pids(admin)[0]):
             reply = threads.submit(client.embeddings.create, model="pipeline", input=["a"] * 20)
-            eventually(lambda: metric(server.scrape(), "requests_in_flight"))
+            eventually(lambda: metric(server.metrics(), "requests_in_flight"))
             write_config(server.log.parent, config(2))
             threads.submit(admin.reload)
-            eventually(lambda: metric(server.scrape(), "requests_total", status="ok"))
+            eventually(lambda: metric(server.metrics(), "requests_total", status="ok"))
         assert [each.embedding for each in reply.result().data] == [[2]] * 20
 
 

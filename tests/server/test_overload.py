@@ -17,12 +17,8 @@ from stageline.client import Client, NothingPending, PipelineFull, PipelineStopp
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.pipeline_pb2_grpc import PipelineStub
 from tests.support.models import lookup_config, ran, tricky_config
-from tests.support.observe import eventually, metric, paused, pids
+from tests.support.observe import counted, eventually, metric, paused, pids
 from tests.support.serving import Relay, serving, tensor, with_limit
-
-
-def counted(server, status):
-    return metric(server.scrape(), "requests_total", status=status)
 
 
 def test_clients_that_never_read_are_held_back_and_hold_up_nobody(serve, tmp_path):
@@ -37,7 +33,7 @@ def test_clients_that_never_read_are_held_back_and_hold_up_nobody(serve, tmp_pat
         assert len(list(client.stream([{"i": [1] * 250_000}] * 20))) == 20
         assert counted(server, "ok") - 320 < 100  # of a megabyte each; the window alone is 260 each
         assert all(next(call).result.outputs[0].shape == [250_000] for call in calls * 20)
-    eventually(lambda: metric(server.scrape(), "requests_in_flight") == 0)
+    eventually(lambda: metric(server.metrics(), "requests_in_flight") == 0)
 
 
 def test_waiting_bytes_are_bounded_and_small_calls_still_pass(serve, tmp_path):
@@ -146,8 +142,9 @@ def test_work_that_nobody_waits_for_is_not_computed_and_all_room_comes_back(serv
                 cancelled = [stub.Infer.future(request) for _ in range(33)]
                 _disconnected = [stub.Infer.future(request) for _ in range(33)]
                 assert all(call.exception() for call in expiring)
+                eventually(lambda: metric(server.metrics(), "requests_in_flight") > 1)
                 assert all(call.cancel() for call in cancelled)
-        eventually(lambda: metric(server.scrape(), "requests_in_flight") == 0)
+            eventually(lambda: metric(server.metrics(), "requests_in_flight") == 0)
         assert counted(server, "cancelled") > 10
     assert client.infer({"x": [1]})[0] == 2
     assert 99 not in ran(tmp_path)

@@ -84,7 +84,7 @@ def test_a_server_that_knows_no_pieces_is_sent_none(default_server, monkeypatch)
 
 def test_a_result_whose_pieces_are_lost_fails_and_does_not_run_again(default_server):
     def done():
-        return metric(default_server.scrape(), "requests_total", status="ok")
+        return metric(default_server.metrics(), "requests_total", status="ok")
 
     before = done()
     with closing(Relay(default_server.address)) as relay, Client(relay.address) as client:

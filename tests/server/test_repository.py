@@ -42,12 +42,14 @@ def test_each_call_goes_to_the_pipeline_that_it_names(server):
         client.set_input("i", [1])
         client.run()
     for client, right in (lookup, 20), (other, -1):
-        assert client.get_output()[0] == client.infer(ONE)[0] == right
+        assert client.get_output()[0] == right
+        before = metric(client.metrics(), "requests_total")
+        assert client.infer(ONE)[0] == right
         assert next(client.stream([ONE]))[0] == right
         name = client.describe()["name"]
-        assert metric(server.scrape(), "requests_total", pipeline=name, status="ok") == 3
-        assert metric(client.metrics(), "requests_total") == 3
-    assert server.scrape().count("# TYPE stageline_requests_total") == 1
+        assert metric(server.metrics(), "requests_total", pipeline=name) == before + 2
+        assert metric(client.metrics(), "requests_total") == before + 2
+    assert server.metrics().count("# TYPE stageline_requests_total") == 1
 
     async def ask():
         async with AsyncClient(server.address, "día/2") as client:

@@ -52,7 +52,7 @@ def server(tmp_path_factory):
 def nothing_stays_open(request):
     yield
     if server := request.node.funcargs.get("server"):
-        eventually(lambda: metric(server.scrape(), "sequences") == 0)
+        eventually(lambda: metric(server.metrics(), "sequences") == 0)
 
 
 @pytest.fixture
@@ -144,7 +144,7 @@ def test_sequences_go_with_their_client_or_when_dropped_and_are_forgotten(server
     with pytest.raises(PipelineStopped, match="closed"):
         append(kept[0], 1)
     append(client.sequence(), 1)
-    eventually(lambda: metric(server.scrape(), "sequences") == 0)
+    eventually(lambda: metric(server.metrics(), "sequences") == 0)
 
     with client.sequence() as oldest:
         pass
@@ -230,7 +230,7 @@ def test_sequences_share_a_triton_stream_and_run_together(server, nvidia, client
     with paused(pids(client)[0]):
         for id in ids:
             send(id, id, sequence_start=True)
-        eventually(lambda: metric(server.scrape(), "requests_in_flight") == MOST)
+        eventually(lambda: metric(server.metrics(), "requests_in_flight") == MOST)
     send(9, 1, sequence_start=True)
     for digit in 5, 50, 6:
         for id in ids:

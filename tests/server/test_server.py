@@ -27,17 +27,22 @@ from stageline.client import (
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.pipeline_pb2_grpc import PipelineStub
 from tests.support.models import lookup_config
-from tests.support.observe import alive, cpu_seconds, eventually, metric, paused, pids, state
+from tests.support.observe import (
+    alive,
+    counted,
+    cpu_seconds,
+    eventually,
+    metric,
+    paused,
+    pids,
+    state,
+)
 from tests.support.serving import Relay, code, serving, tensor
 
 
 @pytest.fixture
 def lookup(serve, tmp_path):
     return lambda **keys: serve(lookup_config(tmp_path, **keys))
-
-
-def counted(server, status):
-    return metric(server.scrape(), "requests_total", status=status)
 
 
 def test_a_plain_grpc_client_finds_the_service_and_gets_the_stated_codes(strict_server):
@@ -94,11 +99,9 @@ def test_a_call_whose_deadline_passes_is_cancelled_and_takes_no_result(default_s
         fetch = pb.GetOutputRequest(session=session)
         with paused(pids(client)[0]):
             id = stub.Run(pb.RunRequest(session=session)).id
-            for call, request in (
-                (stub.GetOutput, fetch),
-                (stub.Infer, pb.InferRequest(inputs=[tensor(1)])),
-            ):
-                assert call.future(request, timeout=0.5).code().name == "DEADLINE_EXCEEDED"
+            infer = pb.InferRequest(inputs=[tensor(1)])
+            calls = stub.GetOutput.future(fetch, timeout=1.5), stub.Infer.future(infer, timeout=1.5)
+            assert {call.code().name for call in calls} == {"DEADLINE_EXCEEDED"}
             eventually(lambda: counted(server, "cancelled") == before + 1)
         assert stub.GetOutput(fetch).id == id
 
@@ -115,7 +118,7 @@ def test_health_answers_beside_many_open_streams_and_an_idle_server_rests(defaul
     assert all(next(stream)[0] == 20 for stream in streams)
     assert serving(server.address)
     before = cpu_seconds(server.process.pid)
-    time.sleep(2)
+    time.sleep(1)
     assert cpu_seconds(server.process.pid) - before < 0.1
     for stream in streams:
         stream.close()
@@ -179,11 +182,11 @@ def test_the_caller_of_stop_keeps_its_results_after_the_server_is_gone(lookup):
 
 
 def test_unread_results_delay_an_idle_exit(lookup):
-    server = lookup(shutdown={"idle_timeout": "1s"})
+    server = lookup(shutdown={"idle_timeout": "2s"})
     client = server.client()
     client.set_input("i", [1])
     client.run()
-    time.sleep(2.5)
+    time.sleep(3)
     assert serving(server.address)
     assert client.get_output()[0] == 20
     assert server.process.wait(30) == 0

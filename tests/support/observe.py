@@ -14,11 +14,12 @@ from prometheus_client.parser import text_string_to_metric_families
 
 
 def eventually(condition, timeout=30):
-    """For changes in other processes, which send no event."""
+    """For changes in other processes, which send no event. Returns the condition's value."""
     deadline = time.monotonic() + timeout
-    while not condition():
+    while not (value := condition()):
         assert time.monotonic() < deadline, "the condition did not come true in time"
         time.sleep(0.01)
+    return value
 
 
 def pids(calls):
@@ -57,7 +58,8 @@ def paused(pid):
         yield
     finally:
         if state(pid) == "T":
-            os.kill(pid, signal.SIGCONT)
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGCONT)
 
 
 def metric(text, name, **labels):
@@ -70,6 +72,22 @@ def metric(text, name, **labels):
     ]
     assert values, f"no sample of {name} has {labels}"
     return sum(values)
+
+
+def counted(source, status):
+    """The requests of a pipeline, a client or a server that have ended in that way."""
+    return metric(source.metrics(), "requests_total", status=status)
+
+
+def runs(source, stage):
+    return metric(source.metrics(), "stage_runs_total", stage=stage)
+
+
+def settled(pipeline):
+    """Whether nothing is under way or waits. The dispatcher first does what it has been sent."""
+    engine = pipeline._engine
+    engine._dispatcher.call(lambda: None)
+    return engine._rollout.current.router.scheduler.idle and not engine.busy
 
 
 def isolated():

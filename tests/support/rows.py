@@ -6,14 +6,18 @@ import numpy as np
 
 from stageline.pipeline import StageError
 from tests.support.models import assert_same, floats
-from tests.support.observe import eventually, metric
+from tests.support.observe import eventually, metric, settled
 
+WAITS = {"max_size": 4, "max_wait": "1h"}  # only a full batch goes
 TABLE = floats(50, 3)
 GATHER = "g (int64[N,L] i) => (y, z) <int64 one = {1}> { z = Add(i, one) y = Gather(w, z) }"
 
 
-def runs(pipeline, stage):
-    return metric(pipeline.metrics(), "stage_runs_total", stage=stage)
+def queue_up(pipeline, *requests):
+    for request in requests:
+        for name, value in request.items():
+            pipeline.set_input(name, value)
+        pipeline.run()
 
 
 def assert_no_rows_mix(pipeline, count, before=lambda seed: None):
@@ -35,4 +39,4 @@ def assert_no_rows_mix(pipeline, count, before=lambda seed: None):
     with ThreadPoolExecutor(16) as threads:
         list(threads.map(ask, range(count)))
     assert metric(pipeline.metrics(), "requests_total") == count
-    eventually(lambda: pipeline._engine._rollout.current.router.scheduler.idle)
+    eventually(lambda: settled(pipeline))

@@ -3,7 +3,6 @@
 import http.client
 import json
 import math
-import os
 import re
 import socket
 import subprocess
@@ -120,7 +119,7 @@ class Server:
             response = connection.getresponse()
             return response.status, json.load(response)
 
-    def scrape(self):
+    def metrics(self):
         with urllib.request.urlopen(self.metrics_url, timeout=10) as response:
             return response.read().decode()
 
@@ -248,7 +247,10 @@ def _comes_from(pid, connection):
         ]
         rows = map(str.split, Path("/proc/net/tcp").read_text().splitlines())
         names = tuple(f"socket:[{row[9]}]" for row in rows if row[1:3] == ends)
-        return any(os.path.realpath(fd).endswith(names) for fd in Path(f"/proc/{pid}/fd").iterdir())
+        for fd in Path(f"/proc/{pid}/fd").iterdir():
+            with suppress(FileNotFoundError):  # it has been closed since
+                if str(fd.readlink()) in names:
+                    return True
     return False
 
 

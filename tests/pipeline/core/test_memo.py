@@ -3,6 +3,7 @@ import math
 import os
 import shutil
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
 import numpy as np
@@ -201,7 +202,6 @@ def test_a_cache_that_cannot_be_made_is_done_without(is_made, monkeypatch):
 
 def test_two_at_once_leave_one_whole_entry(is_made):
     both = threading.Barrier(2, timeout=30)
-    (other := threading.Thread(target=is_made, kwargs={"meanwhile": both.wait})).start()
-    is_made(meanwhile=both.wait)
-    other.join()
+    with ThreadPoolExecutor() as threads:
+        assert all(threads.map(lambda _: is_made(meanwhile=both.wait), range(2)))
     assert len(entries()) == 1 and not is_made()

@@ -59,6 +59,14 @@ def loose(nodes, arrays, **options):
     return model
 
 
+def test_without_guards_the_poison_does_show():
+    def has_leak(nodes):
+        plain = without_arena(ort.open_session, loose(nodes, LEAKY[nodes]))
+        return any(leaks(plain, each) for each in variants(LEAKY[nodes]))
+
+    assert has_leak(next(iter(LEAKY)))
+
+
 @pytest.mark.parametrize("nodes", LEAKY)
 def test_no_shape_gets_unwritten_memory_into_a_result(nodes):
     arrays, model = LEAKY[nodes], loose(nodes, LEAKY[nodes])

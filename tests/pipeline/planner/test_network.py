@@ -16,8 +16,9 @@ RATE = 5e6
 
 
 def test_each_direction_is_measured_and_hosts_that_refuse_each_other_are_relayed(
-    serve_worker, tmp_path
+    serve_worker, tmp_path, monkeypatch
 ):
+    monkeypatch.setattr(network, "_ENOUGH_DELAYS", 0)  # or a stall would look like a long link
     (other := tmp_path / "other").write_text("another")
     workers = serve_worker(), serve_worker(), serve_worker("--token-file", other)
     with closing(Relay(workers[1].address, bytes_per_second=RATE)) as relay:

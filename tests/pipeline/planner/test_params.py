@@ -98,6 +98,7 @@ def test_some_can_be_replaced_and_they_survive_a_restart_and_a_park(start, confi
     save_file({"w": weights(5)["w"]}, tmp_path / "w.safetensors")
     pipeline.load_params(tmp_path / "w.safetensors")
     (tmp_path / "w.safetensors").unlink()
+    assert value(pipeline.infer(X)) == 1001
     os.kill(pids(pipeline)[0], signal.SIGKILL)
     assert value(pipeline.infer(X)) == 1001
     eventually(lambda: not pids(pipeline))

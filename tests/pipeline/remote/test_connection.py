@@ -223,9 +223,9 @@ def test_silence_breaks_the_connection_also_within_a_frame(raw, monkeypatch, sen
 
 
 def test_heartbeats_keep_an_idle_connection(port, monkeypatch):
-    monkeypatch.setattr(connection, "SILENCE", 0.6)
+    monkeypatch.setattr(connection, "SILENCE", 1.5)
     near, far = port.pair()
-    threading.Timer(1, far.send, [Frame(b"late")]).start()
+    threading.Timer(2, far.send, [Frame(b"late")]).start()
     assert near.receive().header == b"late"
     near.send(Frame(b"answer"))
     assert far.receive().header == b"answer"

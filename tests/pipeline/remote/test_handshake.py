@@ -147,7 +147,7 @@ def test_what_is_no_worker_is_named(reply, problem):
         sock.makefile("rb").read()
 
     with answering(handle) as address, pytest.raises(Broken, match=f"^a to b: .*{problem}"):
-        handshake.dial(address, TOKEN, None, b"", "a to b", 0.5)
+        handshake.dial(address, TOKEN, None, b"", "a to b", 0.5 if "no answer" in problem else 30)
 
 
 def test_an_address_where_nobody_listens_is_named(tmp_path):

@@ -117,9 +117,12 @@ def test_no_request_is_lost_with_the_stage_the_connection_or_the_worker(
 def test_a_worker_that_stays_away_fails_the_pipeline_at_the_load_timeout(
     start, serve_worker, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(restarts, "BACK_OFF", (0, 0.5))
+    monkeypatch.setattr(restarts, "BACK_OFF", (0, 0.02))
     worker = serve_worker()
-    pipeline = start(worker.hosting(lookup_config(tmp_path, load_timeout=10), 1))
+    pipeline = start(worker.hosting(lookup_config(tmp_path, load_timeout=99), 1))
+    policy = pipeline._engine._rollout.current.supervisor.stages[1][0].policy
+    assert policy._patience == 99
+    policy._patience = 3
     worker.process.terminate()
     assert worker.process.wait(30) == 0
     with pytest.raises((StageError, PipelineStopped), match=f"{worker.address} cannot be reached"):

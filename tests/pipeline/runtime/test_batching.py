@@ -5,8 +5,8 @@ import pytest
 
 from stageline.pipeline import ConfigError, InputError, PipelineFull, StageError
 from tests.support.models import assert_same, floats, lookup_config, reference
-from tests.support.observe import metric, paused, pids
-from tests.support.rows import GATHER, TABLE, assert_no_rows_mix, runs
+from tests.support.observe import metric, paused, pids, runs
+from tests.support.rows import GATHER, TABLE, assert_no_rows_mix
 from tests.support.serving import stageline, write_config
 
 

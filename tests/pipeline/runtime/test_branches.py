@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from stageline.pipeline import StageError
-from tests.support.observe import eventually, metric, paused, pids
+from tests.support.observe import eventually, metric, paused, pids, runs, settled
 
 DIAMOND = """g (int64[N] i) => (y) <int64 one = {1}> {
     fork = Add(i, one) left = Gather(table, fork) right = Mul(fork, fork) y = Add(left, right) }"""
@@ -23,10 +23,6 @@ def diamond(start, model):
         {"name": "join"},
     ]
     return start({"model": str(path), "stages": stages})
-
-
-def runs(pipeline, stage):
-    return metric(pipeline.metrics(), "stage_runs_total", stage=stage)
 
 
 @pytest.mark.parametrize(("slow", "quick"), [(1, "right"), (2, "left")])
@@ -54,7 +50,9 @@ def test_a_failure_or_a_death_in_any_stage_touches_no_other_request(diamond):
 
 
 def test_a_request_that_is_cancelled_in_one_branch_never_reaches_the_join(diamond):
-    with paused(pids(diamond)[1]), pytest.raises(TimeoutError):
-        diamond.infer({"i": [2]}, timeout=0.2)
+    with paused(pids(diamond)[1]):
+        with pytest.raises(TimeoutError):
+            diamond.infer({"i": [2]}, timeout=0.2)
+        assert not settled(diamond), "the paused worker still has its ticket"
     assert diamond.infer({"i": [3]})[0] == 56
     assert runs(diamond, "join") == 1

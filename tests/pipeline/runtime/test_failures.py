@@ -5,7 +5,7 @@ import pytest
 
 from stageline.pipeline import ConfigError, InputError, StageError
 from stageline.pipeline.runtime import failures
-from tests.support.observe import eventually, metric
+from tests.support.observe import eventually, metric, settled
 
 STEP = """
 import multiprocessing, os, subprocess, sys, time
@@ -33,6 +33,10 @@ def step(x):
             child.terminate(), child.wait()
             with multiprocessing.Pool(1) as pool:
                 pool.apply_async(time.sleep, (1000,)), time.sleep(0.2)
+            for _ in range(20):  # also before a child has run its first line
+                if not (child := os.fork()):
+                    time.sleep(1000)
+                os.kill(child, 15), os.waitpid(child, 0)
     return {"y": x}
 """
 
@@ -76,6 +80,7 @@ def test_failures_are_logged_with_a_traceback_but_not_all_and_without_values(
     assert "in helper" in caplog.text and "ValueError: cannot take [...]" in caplog.text
     assert "1337" not in caplog.text
 
+    eventually(lambda: settled(pipeline))
     monkeypatch.setattr(pipeline._engine._failures, "_until", 0)
     list(pipeline.stream([secret], return_errors=True))
     eventually(lambda: "after 15 that were not logged" in caplog.text)

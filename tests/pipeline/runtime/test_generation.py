@@ -179,14 +179,14 @@ def test_readers_that_stop_hold_up_nobody_and_bad_input_is_named(start, tmp_path
     eventually(lambda: metric(pipeline.metrics(), "state_bytes") == 0)
 
     with paused(*pids(pipeline)):
-        late = pipeline.generate("late", timeout=0.3)
+        late = pipeline.generate("late", timeout=1.5)
         with pytest.raises(PipelineFull, match=r"generate\.max_sequences"):
             next(pipeline.generate("one too many", timeout=0.05))
         with pytest.raises(TimeoutError, match="not finished in time"):
             next(late)
         eventually(lambda: metric(pipeline.metrics(), "sequences") == 0)
         ended = metric(pipeline.metrics(), "requests_total")
-        unheeded = [pipeline.generate("nobody waits", timeout=t) for t in (0.3, 0.1)]
+        unheeded = [pipeline.generate("nobody waits", timeout=t) for t in (1.5, 0.1)]
         eventually(lambda: metric(pipeline.metrics(), "requests_total") == ended + 1)
         for tokens, error in zip(unheeded, (TimeoutError, PipelineFull), strict=True):
             with pytest.raises(error) as raised:

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from stageline.pipeline import NothingPending, Pipeline, PipelineStopped
-from tests.support.observe import eventually, metric
+from tests.support.observe import eventually, metric, settled
 
 LARGE = np.ones(300_000, np.float32)  # another thread copies this
 
@@ -74,8 +74,7 @@ def assert_sound(pipeline):
         while True:
             assert set(pipeline.get_output()[0]) == {-2}
     assert pipeline.infer({"x": [3.0]}, timeout=30)[0] == -6
-    eventually(lambda: pipeline._engine._rollout.current.router.scheduler.idle)
-    assert not pipeline._engine.busy
+    eventually(lambda: settled(pipeline))
 
 
 @pytest.mark.parametrize("call", CALLS)
@@ -124,6 +123,7 @@ def test_a_signal_handler_may_wait_for_the_engine_at_any_line(pipeline, call):
             CALLS[call](pipeline, [1.0])
         if not done:
             break
+    assert line > 40
     assert_sound(pipeline)
 
 

@@ -3,7 +3,7 @@ from itertools import pairwise
 
 from stageline.pipeline.runtime.metrics import BOUNDS
 from tests.support.models import lookup_config
-from tests.support.observe import metric, paused, pids
+from tests.support.observe import eventually, metric, paused, pids, runs
 
 
 def test_buckets_run_from_10_microseconds_to_a_minute_in_small_steps():
@@ -32,8 +32,10 @@ def test_time_spent_waiting_is_charged_to_the_stage_that_caused_it(start, tmp_pa
     pipeline = start(lookup_config(tmp_path))
     pipeline.set_input("i", [1])
     with paused(pids(pipeline)[1]):
+        began = time.monotonic()
         pipeline.run()
-        time.sleep(1)
+        eventually(lambda: runs(pipeline, "add"))
+        time.sleep(1 + time.monotonic() - began)
     pipeline.get_output()
     text = pipeline.metrics()
     waited = metric(text, "stage_seconds_sum", stage="look", phase="wait")

@@ -4,9 +4,9 @@ import pytest
 from stageline.pipeline import ConfigError
 from tests.support.models import assert_same, floats, reference
 from tests.support.observe import metric
+from tests.support.rows import WAITS
 
 PAD = {"ids": 0, "mask": 0}
-WAITS = {"max_size": 4, "max_wait": "1h"}
 ENDS = "g (int64[N,L] ids, int64[N,L] mask) => ({}) <int64[1] a = {{1}}, int64[1] b = {{2}}>"
 EMBED = "e = Gather(w, ids) f = Cast<to=1>(mask) m = Unsqueeze(f, b) h = Mul(e, m)"
 MASKED = "s = ReduceSum<keepdims=0>(h, a)"

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from stageline.pipeline import ConfigError
-from tests.support.observe import metric
+from tests.support.observe import eventually, metric, paused, pids
+from tests.support.rows import queue_up
 
 ROWS = {"x": [[0.1, 0.2, 0.3], [0.4, 0.5, 0.6]]}
 PAD = {"x": 0}
@@ -22,7 +23,11 @@ def batched(start, tmp_path):
 
 
 def together(pipeline, *requests):
-    return [each[0].tolist() for each in pipeline.stream(requests)]
+    """The worker finds them all at once."""
+    with paused(*pids(pipeline)):
+        queue_up(pipeline, *requests)
+        eventually(lambda: metric(pipeline.metrics(), "queue_depth") == len(requests) - 1)
+    return [pipeline.get_output()[0].tolist() for _ in requests]
 
 
 @pytest.mark.parametrize(

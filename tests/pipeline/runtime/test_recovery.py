@@ -118,8 +118,9 @@ def test_a_stage_that_cannot_come_back_fails_what_needs_it(start, tmp_path, impa
         eventually(lambda: metric(pipeline.metrics(), "stage_runs_total") == 2)
         (tmp_path / fault).touch()
         began = time.monotonic()
-        os.kill(tricky, signal.SIGKILL)
-        doomed = [pipeline.run() for _ in range(3)]
+        with paused(tricky):
+            doomed = [pipeline.run() for _ in range(3)]
+            os.kill(tricky, signal.SIGKILL)
         eventually(lambda: metric(pipeline.metrics(), "requests_total", status="error") == 3)
     assert time.monotonic() - began > sum(policy.BACK_OFF)
     assert pipeline.get_output()[0] == 2
@@ -153,8 +154,8 @@ def test_a_server_is_not_ready_while_a_stage_is_out_and_exits_if_it_stays_so(ser
             assert serving(server.address, "liveness")
             assert (server.probe("/live"), server.probe("/ready")) == (200, 503)
             waiting = threads.submit(client.infer, {"x": [4]})
-            eventually(lambda: metric(server.scrape(), "requests_in_flight") == 1)
-            assert metric(server.scrape(), "workers_ready", stage="tricky") == 0
+            eventually(lambda: metric(server.metrics(), "requests_in_flight") == 1)
+            assert metric(server.metrics(), "workers_ready", stage="tricky") == 0
             if recovers:
                 (tmp_path / "unloadable").unlink()
                 assert waiting.result()[0] == 8
@@ -213,9 +214,9 @@ def test_many_restarts_in_the_middle_of_writing_leave_no_trace(start, model):
         assert (result[0] == n).all()
         if n % 25 == 12:
             os.kill(pids(pipeline)[n % 2], signal.SIGKILL)
-    eventually(lambda: len(pids(pipeline)) == 2 and restarts(pipeline) == 8)
+    eventually(lambda: restarts(pipeline) == 8 and len(pids(pipeline)) == 2)
     assert len(pipeline.metrics().splitlines()) == series
-    assert descriptors(os.getpid()) <= before
+    eventually(lambda: descriptors(os.getpid()) <= before)
     eventually(lambda: len(list(Path("/proc/self/task").iterdir())) <= tasks)
 
 

@@ -17,10 +17,9 @@ from tests.support.models import (
     reference,
     tricky_config,
 )
-from tests.support.observe import eventually, metric, paused, pids
-from tests.support.rows import GATHER, TABLE, assert_no_rows_mix, runs
+from tests.support.observe import eventually, metric, paused, pids, runs, settled
+from tests.support.rows import GATHER, TABLE, WAITS, assert_no_rows_mix, queue_up
 
-WAITS = {"max_size": 4, "max_wait": "1h"}
 SEARCH = """
 import numpy as np
 
@@ -30,13 +29,6 @@ def pair(query, documents):
 def best(y, k):
     return {"top": np.argsort(-y)[:k]}
 """
-
-
-def queue_up(pipeline, *requests):
-    for request in requests:
-        for name, value in request.items():
-            pipeline.set_input(name, value)
-        pipeline.run()
 
 
 def looking_up(folder, **keys):
@@ -87,7 +79,7 @@ def test_a_bad_request_fails_alone_and_a_cancelled_one_leaves(start, tmp_path):
     pipeline = start(looking_up(tmp_path, **WAITS))
     with pytest.raises(TimeoutError):
         pipeline.infer({"i": [7, 7, 7]}, timeout=0.2)
-    eventually(lambda: pipeline._engine._rollout.current.router.scheduler.idle)
+    eventually(lambda: settled(pipeline))
     queue_up(pipeline, *({"i": i} for i in ([1], [5000], [2, 3], [*range(11), 5000])))
     assert pipeline.get_output()[0] == 20
     with pytest.raises(StageError, match="stage 'look'"):
@@ -103,8 +95,11 @@ def test_a_request_that_kills_the_worker_takes_no_other_along(start, tmp_path):
     answers = list(pipeline.stream(({"x": [x]} for x in (1, CRASH, ERROR, 4)), return_errors=True))
     assert [answers[0][0], answers[3][0]] == [2, 8]
     assert "killed by SIGKILL" in str(answers[1]) and "ValueError" in str(answers[2])
-    before = runs(pipeline, "tricky")
-    assert [each[0] for each in pipeline.stream({"x": [x]} for x in range(4))] == [0, 2, 4, 6]
+    before, passed = runs(pipeline, "tricky"), runs(pipeline, "before")
+    with paused(pids(pipeline)[1]):
+        queue_up(pipeline, *({"x": [x]} for x in range(4)))
+        eventually(lambda: runs(pipeline, "before") == passed + 4)
+    assert [pipeline.get_output()[0] for _ in range(4)] == [0, 2, 4, 6]
     assert runs(pipeline, "tricky") == before + 1, "its new worker has been given the rules"
 
 
@@ -158,7 +153,7 @@ def test_a_parked_stage_batches_again(start, tmp_path):
 def test_steps_of_different_sequences_share_a_batch_through_a_kill(start, tmp_path):
     path = write_recurrent(tmp_path / "model.onnx")
     stages = [{"until": cut(0)}, {}]
-    batching = {"max_size": 6, "max_wait": "20ms"}
+    batching = {"max_size": 6, "max_wait": "100ms"}
     pipeline = start({"model": path, "state": STATE, "stages": stages, "batching": batching})
     victim = pids(pipeline)[1]
 
@@ -200,7 +195,7 @@ def test_a_sequence_that_closes_while_its_step_waits_leaves_no_state(start, tmp_
     pipeline = start({"model": path, "state": STATE, "batching": WAITS})
     with paused(*pids(pipeline)), pipeline.sequence() as sequence, pytest.raises(TimeoutError):
         sequence.infer({"x": floats(1, 8)}, timeout=0.1)
-    eventually(lambda: pipeline._engine._rollout.current.router.scheduler.idle)
+    eventually(lambda: settled(pipeline))
     assert metric(pipeline.metrics(), "state_bytes") == 0
 
 

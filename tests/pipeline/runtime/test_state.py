@@ -63,7 +63,7 @@ def test_many_sequences_share_stages_replicas_and_a_host_through_kills(
     eventually(lambda: metric(pipeline.metrics(), "worker_restarts_total") == 4)
     text = pipeline.metrics()
     assert metric(text, "requests_total") == metric(text, "requests_total", status="ok") == 360
-    assert metric(text, "sequences") == 0
+    eventually(lambda: metric(pipeline.metrics(), "sequences") == 0)
     eventually(lambda: metric(pipeline.metrics(), "state_bytes") == 0)  # in stand-ins too
     pipeline.stop()
 

@@ -55,12 +55,11 @@ def test_an_idle_pipeline_can_exit_but_not_under_a_slow_request(start, tmp_path)
 
 
 def test_a_parked_pipeline_frees_its_workers_and_wakes_for_a_request(connect, tmp_path):
-    pipeline = connect(lookup_config(tmp_path, shutdown={"idle_timeout": 0.5, "on_idle": "park"}))
+    pipeline = connect(lookup_config(tmp_path, shutdown={"idle_timeout": 1, "on_idle": "park"}))
     pipeline.set_input("i", [1])
     for _ in range(2):
         pipeline.run()
-        eventually(lambda: pids(pipeline))
-        workers = pids(pipeline)
+        workers = eventually(lambda: pids(pipeline))
         eventually(lambda: pipeline.metrics() and not pids(pipeline))  # neither keeps it awake
         eventually(lambda workers=workers: not any(map(alive, workers)))
     assert [pipeline.get_output()[0] for _ in range(2)] == [20, 20]

@@ -6,7 +6,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from benchmarks.workloads import minilm
+from benchmarks.workloads import MINILM, minilm
 from stageline.pipeline import ConfigError, StageError
 from stageline.pipeline.core.difference import difference
 from stageline.pipeline.stages import cpu
@@ -76,7 +76,8 @@ def test_a_processor_without_the_instructions_is_refused(encoder, start, tmp_pat
 
 
 @needs_bf16
-def test_minilm_is_right_at_a_fixed_batch_of_one_and_around_a_bad_request():
+def test_minilm_is_right_at_a_fixed_batch_of_one_and_around_a_bad_request(hub):
+    hub(MINILM)
     (_, path, request), too_long = minilm(16), minilm(513).request
     with closing(Loaded("cpu", path, precision="bf16")) as stage:
         for _ in range(2):
