@@ -14,13 +14,14 @@ import pytest
 
 from stageline.pipeline import Pipeline
 from tests.support.models import floats, lookup_config, write
-from tests.support.observe import paused, (
+from tests.support.observe import (
     alive,
     children,
     descriptors,
     eventually,
     isolated,
     metric,
+    paused,
     pids,
     resident_bytes,
 )

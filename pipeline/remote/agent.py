@@ -254,7 +254,7 @@ class Agent:
                 outputs = list(map(self._machine.slots[report.slot].read, exports.get(FRONT, ())))
             frame = encode(Done(stage, init.replica, report.encode()), outputs)
         except (MemoryError, OSError, ValueError) as error:
-            failed = report._replace(error=f"its outputs cannot be sent: {error}")
+            failed = report._replace(error=f"its outputs cannot be sent: {error}", detail="")
             frame = encode(Done(stage, init.replica, failed.encode()))
         front.send(frame)
 

@@ -11,7 +11,7 @@ from stageline.pipeline.core.plan import Device, Placement, Provider
 from stageline.pipeline.core.topology import Topology
 from stageline.pipeline.worker.protocol import MAX_SLOTS
 
-PROTOCOL = 5  # a pipeline and its hosts need the same
+PROTOCOL = 6  # a pipeline and its hosts need the same
 _MAX_TENSORS = 100_000
 _SETTINGS = "cores", "threads", "capture", "precision", "strict", "provider"  # of a Placement
 OTHER_VERSION = "has another version; install the same on both"

@@ -53,12 +53,18 @@ class WorkerAccount:
             if batch.rules:
                 self._counts.rows.observe(sum(piece.extent.rows for piece in batch.pieces))
 
-    def _book_batches(self, batch: SlotBatch, report: Report, clock_offset: float) -> None:
+    def book_progress(self, batch: SlotBatch | None, report: Report) -> None:
+        """For runs that have finished no request. `batch` has one that was in them."""
+        self.free_since = now = time.monotonic()
+        self._book_batches(batch, report, now - report.started if self._is_remote else 0)
+
+    def _book_batches(self, batch: SlotBatch | None, report: Report, clock_offset: float) -> None:
         counts = self._counts
         counts.shared += report.compute
         for mode, started, compute, copy, rows, requests in Joined.read(report):
-            run = Report(0, mode, started + clock_offset, compute, copy)
-            batch.announce(self._stage, self._replica, run)
+            if batch:
+                run = Report(0, mode, started + clock_offset, compute, copy)
+                batch.announce(self._stage, self._replica, run)
             counts.runs[mode] += 1
             self._times.own.append(compute + copy)
             self._times.shares.append((compute + copy) / requests)

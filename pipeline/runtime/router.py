@@ -30,7 +30,7 @@ from stageline.pipeline.runtime.scheduler import Scheduler, slots_for
 from stageline.pipeline.runtime.selection import Selection, selector
 from stageline.pipeline.runtime.tracker import RequestTracker
 from stageline.pipeline.stages.step import StateLost
-from stageline.pipeline.worker.protocol import OWN, PASSED, Report
+from stageline.pipeline.worker.protocol import PASSED, Report
 
 _TOO_LARGE = "the request is too large: {}"
 _UNDELIVERED = "its result cannot be delivered: {}"
@@ -172,8 +172,8 @@ class Router:
                     self._halt(slot)
                 elif error:
                     self._fail_later(slot, stage, report)
-            elif slot == OWN:  # it is at work on batches
-                self.excuse(stage, replica)
+            elif outcome == "working":
+                worker.book_progress(self._batches.get(slot), report)
         if self.scheduler.landed:
             self._settle()
 

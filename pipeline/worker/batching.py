@@ -66,10 +66,7 @@ class BatchingWorker(Worker):
             if ticket[2] == Task.EXIT:
                 return False
             self._accept(ticket)
-        waiting, ran = len(self._jobs), self._run_next(time.monotonic())
-        if ran and len(self._jobs) == waiting:  # or many micro-batches would look like a hang
-            self._reports.send(Report(self._init.birth, "done"))
-        self._timeout = 0 if ran else self._next_timeout()
+        self._timeout = 0 if self._run_next(time.monotonic()) else self._next_timeout()
         return True
 
     def _next_timeout(self) -> float:
@@ -127,24 +124,32 @@ class BatchingWorker(Worker):
             self._batcher.drop_answered()
         if not (batch := self._batcher.take(hungry=True, now=now)):
             return False
+        waiting = len(self._jobs)
+        self._compute(self._batcher, batch)
+        if self._runs or len(self._jobs) == waiting:  # or many micro-batches would look like a hang
+            slot = next((job.ticket[1] for job in batch.requests), OWN)
+            working = Report(self._init.birth, "working", time.monotonic(), slot=slot)
+            self._reports.send(self._with_runs(working))
+        return True
+
+    def _compute(self, batcher: Batcher[_Job], batch: Batch[_Job]) -> None:
         first = batch.pieces[0].request
         self._note(first.ticket if len(batch.pieces) == 1 else _NOBODY)
         if batch.is_plain and first.pieces == 1:
             self._run_in_place(first, batch.extent.rows)
-            return True
+            return
         started = time.monotonic()
         try:
             dealt = self._run(batch, started)
         except Exception as error:
-            if not batch.is_plain:  # each runs again by itself, so that a bad one fails alone
-                self._batcher.retry(batch.pieces)
-                return True
-            self._finish(first, failure(0, error, started))
-            self._batcher.drop_answered()
-            return True
+            if batch.is_plain:
+                self._finish(first, failure(0, error, started))
+                batcher.drop_answered()
+            else:  # each runs again by itself, so that a bad one fails alone
+                batcher.retry(batch.pieces)
+            return
         for piece, outputs in zip(batch.pieces, dealt, strict=True):
             self._collect(piece.request, piece.index, outputs, batch)
-        return True
 
     def _run_in_place(self, job: _Job, rows: int) -> None:
         report = self._do(job.ticket)
@@ -188,10 +193,12 @@ class BatchingWorker(Worker):
     def _finish(self, job: _Job, report: Report) -> None:
         serial, slot, *_ = job.ticket
         job.answer = report = report._replace(serial=serial, slot=slot)
-        if report.outcome == "joined" and self._runs:
-            report, self._runs = report._replace(detail=json.dumps(self._runs)), []
         del self._jobs[slot]
-        self._reply(job.ticket, report)
+        self._reply(job.ticket, self._with_runs(report) if report.outcome == "joined" else report)
+
+    def _with_runs(self, report: Report) -> Report:
+        runs, self._runs = self._runs, []
+        return report._replace(detail=json.dumps(runs)) if runs else report
 
     def _reply(self, ticket: Ticket, report: Report) -> None:
         self._answer(ticket, self._note(ticket), report)

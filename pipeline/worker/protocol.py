@@ -59,10 +59,11 @@ Failure = Literal[
     "dead",
 ]
 # A run that succeeds tells its mode. A stage with `batching` tells of its runs apart, as `Joined`.
-Outcome = Mode | Literal["joined", "freed", "done", "log"] | Failure
+# It says "working", which answers no ticket, after a batch that has finished no request.
+Outcome = Mode | Literal["joined", "freed", "done", "working", "log"] | Failure
 
 PASSED: tuple[Outcome, ...] = (*MODES, "joined", "freed")  # with these, the request goes on
-_OUTCOMES: tuple[Outcome, ...] = (*PASSED, "done", "log", *get_args(Failure))
+_OUTCOMES: tuple[Outcome, ...] = (*PASSED, "done", "working", "log", *get_args(Failure))
 
 
 class WorkerInit(NamedTuple):

@@ -121,6 +121,14 @@ def test_a_request_with_too_many_rows_is_refused(start, model):
         pipeline.infer({"x": np.ones((16_000_000, 0), "f")})
 
 
+def test_a_host_tells_of_more_micro_batches_than_one_report_could_hold(start, model, serve_worker):
+    path, x = model("g (float[N] x) => (y) { y = Neg(x) }"), floats(40_000)
+    config = {"model": str(path), "stages": [{"batching": {"max_size": 2}}]}
+    pipeline = start(serve_worker().hosting(config, 0))
+    assert_same(pipeline.infer({"x": x}), [-x])
+    assert runs(pipeline, "stage0") == 20_000
+
+
 def test_rows_never_mix_on_a_host_with_replicas_timeouts_and_kills(start, model, serve_worker):
     path = model(GATHER, w=TABLE)
     stages = [
