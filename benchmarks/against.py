@@ -20,6 +20,7 @@ from examples.resnet import pretrained
 
 ROOT, OURS = Path(__file__).parents[1], "this tree"
 WORK = *SHAPES, "resnet"
+STARTS = 6  # one start of a tree can be a few percent quicker than the next, for as long as it runs
 WAYS = "in one program", "over gRPC"
 
 
@@ -63,9 +64,13 @@ def compare(
     seconds: float,
 ) -> None:
     job = config, way == WAYS[1], workload.request, right_answer(workload)
-    with ExitStack() as stack:
-        asks = {name: stack.enter_context(_contender(each, job)) for name, each in sources.items()}
-        figures = interleave({name: partial(ask, seconds) for name, ask in asks.items()}, rounds)
+    figures: dict[str, list] = {name: [] for name in sources}
+    for _ in range(STARTS):
+        with ExitStack() as stack:
+            asks = {n: stack.enter_context(_contender(each, job)) for n, each in sources.items()}
+            turns = {name: partial(ask, seconds) for name, ask in asks.items()}
+            for name, own in interleave(turns, rounds).items():
+                figures[name] += own
     rates, latencies = zip(*figures.pop(OURS), strict=True)
     medians = f"{statistics.median(rates):,.0f}/s, {statistics.median(latencies) * 1000:.2f} ms"
     print(f"{workload.name}, {way}: {medians}")
@@ -79,8 +84,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commits", nargs="+")
     parser.add_argument("--work", nargs="+", choices=WORK, default=WORK)
-    parser.add_argument("--rounds", type=int, default=20)
-    parser.add_argument("--seconds", type=float, default=0.3, help="for each figure in a round")
+    parser.add_argument("--rounds", type=int, default=6, help="after each start")
+    parser.add_argument("--seconds", type=float, default=0.2, help="for each figure in a round")
     options = parser.parse_args()
     use_two_cores()
     isolate(lambda: "resnet" in options.work and pretrained(18))
@@ -92,7 +97,7 @@ def main() -> None:
                 workload, seconds = chain(SHAPES[work], folder), options.seconds
                 config = chain_config(workload)
             else:
-                workload, seconds = resnet(18, folder), 3 * options.seconds
+                workload, seconds = resnet(18, folder), 4 * options.seconds
                 config = {"model": workload.path, "stages": [{}, {}]}
             for way in WAYS:
                 compare(workload, config, way, sources, options.rounds, seconds)
