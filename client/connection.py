@@ -10,10 +10,10 @@ import grpc
 from google.protobuf.message_factory import GetMessageClass
 
 from stageline.common.errors import InputError, PipelineStopped, StagelineError
+from stageline.common.memory import reuse_freed_pages
 from stageline.common.waiting import Wait, in_background
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.credentials import File, check_token, open_channel
-from stageline.proto.memory import reuse_freed_pages
 from stageline.proto.status import ERROR_KEY, PIPELINE_KEY, read_error
 
 _OPTIONS = {

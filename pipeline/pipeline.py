@@ -12,6 +12,7 @@ from stageline.common.arrays import Array, Inputs
 from stageline.common.calls import Calls
 from stageline.common.errors import PipelineStopped
 from stageline.common.generation import Question, Token
+from stageline.common.memory import reuse_freed_pages
 from stageline.common.result import Result
 from stageline.common.sequence import SequenceCalls
 from stageline.common.stream import Stream, Wanted, wanted_of
@@ -44,6 +45,7 @@ class Pipeline(Calls):
     def __init__(self, config: Config) -> None:
         self._owner = os.getpid()
         self._engine = start(config)
+        reuse_freed_pages()
         self._session = Session(self._engine)
         self._switcher = Switcher(self._engine)
         self._rebalancer = Rebalancer(self._switcher)

@@ -2,7 +2,7 @@
 
 import gc
 
-from stageline.proto.memory import reuse_freed_pages
+from stageline.common.memory import reuse_freed_pages
 
 
 def tune_process() -> None:
