@@ -42,7 +42,7 @@ def _check_out(commit: str | None, folder: Path) -> Path:
 def _contender(source: Path, job: tuple) -> Iterator[Callable[[float], tuple[float, float]]]:
     """Gives what measures it for so many seconds: its rate, and then its latency."""
     command = [sys.executable, "-m", "benchmarks.contender"]
-    environment = os.environ | {"PYTHONPATH": str(source), "XDG_CACHE_HOME": str(source)}
+    environment = os.environ | {"PYTHONPATH": str(source), "XDG_CACHE_HOME": f"{source}/cache"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
 
     def ask(message: object) -> tuple[float, float]:
