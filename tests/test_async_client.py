@@ -6,7 +6,7 @@ import pytest
 
 from stageline.client import AsyncClient, InputError, NothingPending, PipelineStopped, StageError
 from tests.support.models import lookup_config
-from tests.support.observe import eventually, metric, paused, pids
+from tests.support.observe import counted, eventually, metric, paused, pids
 from tests.support.serving import Server
 
 
@@ -79,7 +79,7 @@ def test_streams_take_either_kind_of_source_and_may_be_left(server):
 def test_a_cancelled_call_blocks_no_loop_and_loses_no_result(server):
     async def test(client, server):
         await client.set_input("i", [1])
-        before = metric(server.metrics(), "requests_total", status="cancelled")
+        before = counted(server, "cancelled")
         with paused(pids(server.client())[0]):
             id = await client.run()
             calls = [*map(asyncio.create_task, [client.get_output(), client.infer({"i": [2]})])]
@@ -89,10 +89,8 @@ def test_a_cancelled_call_blocks_no_loop_and_loses_no_result(server):
             for call in calls:
                 with pytest.raises(TimeoutError):
                     await asyncio.wait_for(call, 0.2)
-            eventually(
-                lambda: metric(server.metrics(), "requests_total", status="cancelled") > before
-            )
+            eventually(lambda: counted(server, "cancelled") > before)
         assert (await client.get_output()).id == id
-        assert metric(server.metrics(), "requests_total", status="cancelled") == before + 1
+        assert counted(server, "cancelled") == before + 1
 
     run(test, server)

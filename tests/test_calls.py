@@ -19,6 +19,7 @@ from stageline.client import (
 from stageline.pipeline import Pipeline
 from tests.support.models import assert_same, chain_config, lookup_config
 from tests.support.observe import alive, eventually, metric, paused, pids
+from tests.support.observe import counted as requests_counted
 from tests.support.serving import Server
 
 
@@ -40,10 +41,6 @@ def counted(lookup):
     eventually(lambda: metric(lookup.metrics(), "requests_in_flight") == 0)
     before = {status: requests_counted(lookup, status) for status in ("ok", "cancelled")}
     return lambda status: requests_counted(lookup, status) - before[status]
-
-
-def requests_counted(pipeline, status):
-    return metric(pipeline.metrics(), "requests_total", status=status)
 
 
 @pytest.mark.parametrize("cut", [False, True], ids=["four-models", "one-cut-model"])

@@ -16,7 +16,7 @@ from tests.server.test_sequences import append
 from tests.server.test_sequences import configured as digits
 from tests.support.decoders import plain_loop, write_decoder
 from tests.support.models import lookup_config
-from tests.support.observe import eventually, metric, paused, pids
+from tests.support.observe import counted, eventually, metric, paused, pids
 
 ONE = {"i": [1]}
 
@@ -39,7 +39,7 @@ def test_calls_with_a_timeout_wait_through_a_restart(serve, tmp_path):
             with pytest.raises(PipelineStopped, match="cannot reach"):
                 client.infer(ONE, timeout=timeout)
         second = serve(lookup_config(tmp_path, server={"listen": first.address}))
-        eventually(lambda: metric(second.metrics(), "requests_total", status="ok") > 20)
+        eventually(lambda: counted(second, "ok") > 20)
     assert [each.result() for each in callers] == [None] * 4 and set(answered) == {20}
 
 

@@ -45,10 +45,8 @@ def _ignore(number: signal.Signals) -> None:
 
     It is blocked across a fork, or the child would swallow one that comes before its first line.
     """
-    block, unblock = (
-        partial(signal.pthread_sigmask, how, [number])
-        for how in (signal.SIG_BLOCK, signal.SIG_UNBLOCK)
-    )
+    block = partial(signal.pthread_sigmask, signal.SIG_BLOCK, [number])
+    unblock = partial(signal.pthread_sigmask, signal.SIG_UNBLOCK, [number])
     signal.signal(number, lambda *_: None)
     signal.siginterrupt(number, False)
     os.register_at_fork(after_in_child=lambda: signal.signal(number, signal.SIG_DFL))

@@ -147,7 +147,7 @@ class Slot:
     def write(
         self, tensors: Sequence[int], arrays: Sequence[Array], keep: Sequence[int], region: int = 0
     ) -> None:
-        if any(map(_has_strings, contents := arrays)):
+        if any(map(_has_strings, arrays)):
             contents = [
                 np.frombuffer(pack_strings(a), _BYTE) if _has_strings(a) else a for a in arrays
             ]
@@ -156,6 +156,7 @@ class Slot:
             ]
             views = self.reserve_packed(tensors, stored, keep, region)
         else:
+            contents = list(arrays)
             views = self.reserve(tensors, list(map(_layout, arrays)), keep, region)
         for view, content in zip(views, contents, strict=True):
             view[...] = content

@@ -17,7 +17,7 @@ from stageline.common.arrays import DTYPES, STRING
 from tests.server.test_security import files  # noqa: F401
 from tests.server.test_sequences import configured as digits
 from tests.support.models import lookup_config, write
-from tests.support.observe import eventually, metric, paused, pids
+from tests.support.observe import counted, eventually, metric, paused, pids
 from tests.support.serving import HTTP, Server, stageline, with_limit, write_config
 
 ONNX_NAMES = {"float32": "float", "float64": "double", "object": "string"}
@@ -306,4 +306,4 @@ def test_a_call_that_the_limits_turn_away_is_counted_on_every_path(serve, tmp_pa
         threads.submit(server.http, "/infer", large)
         eventually(lambda: metric(server.metrics(), "requests_in_flight") == 1)
         assert [server.http(path, large)[0] for path in ("/infer", "/infer/lookup")] == [503] * 2
-    assert metric(server.metrics(), "requests_total", status="rejected") == 2
+    assert counted(server, "rejected") == 2

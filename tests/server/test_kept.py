@@ -16,7 +16,7 @@ from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.messages import read_result
 from stageline.proto.pipeline_pb2_grpc import PipelineStub
 from tests.support.models import lookup_config
-from tests.support.observe import eventually, metric, paused, pids
+from tests.support.observe import counted, eventually, metric, paused, pids
 from tests.support.serving import Relay, code, serving, tensor, with_limit
 
 
@@ -114,7 +114,7 @@ def test_a_request_runs_once_though_the_server_keeps_few_calls(serve, tmp_path):
         for _, requests in calls:
             requests.put(None)
     assert [each[0] for each in results] == list(range(10, 2010, 10))
-    assert metric(server.metrics(), "requests_total", status="ok") == 202
+    assert counted(server, "ok") == 202
 
 
 def test_a_client_goes_on_with_a_server_that_has_restarted(serve, tmp_path, lasting):

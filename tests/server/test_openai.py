@@ -10,7 +10,7 @@ from stageline.common.generation import Question
 from stageline.common.waiting import Wait
 from stageline.server.http.openai import Completion
 from tests.support.decoders import chat_ids, plain_loop, text_of, write_decoder
-from tests.support.observe import eventually, metric, paused, pids
+from tests.support.observe import counted, eventually, metric, paused, pids
 from tests.support.serving import HTTP, Server, write_config
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as the client calls completions
@@ -155,7 +155,7 @@ def test_errors_are_the_clients_own_classes(client, server):
 
 def test_a_client_that_hangs_up_frees_its_sequence(client, server):
     endless = {"max_tokens": None, "stream": True, "extra_body": {"ignore_eos": True}}
-    before = metric(server.metrics(), "requests_total", status="cancelled")
+    before = counted(server, "cancelled")
     worker = pids(server.client(pipeline="tiny", token="secret"))[0]
     with chat(client, **endless) as stream:
         next(stream)
@@ -164,7 +164,7 @@ def test_a_client_that_hangs_up_frees_its_sequence(client, server):
                 chat(client, stream=True, extra_query={"timeout": 0.05})
             stream.close()
             eventually(lambda: metric(server.metrics(), "sequences") == 0)
-    assert metric(server.metrics(), "requests_total", status="cancelled") == before + 1
+    assert counted(server, "cancelled") == before + 1
 
 
 def test_a_stream_that_fails_says_so(serve, path):
@@ -202,7 +202,7 @@ def test_the_vectors_of_one_reply_are_all_from_one_version(serve, tmp_path):
             eventually(lambda: metric(server.metrics(), "requests_in_flight"))
             write_config(server.log.parent, config(2))
             threads.submit(admin.reload)
-            eventually(lambda: metric(server.metrics(), "requests_total", status="ok"))
+            eventually(lambda: counted(server, "ok"))
         assert [each.embedding for each in reply.result().data] == [[2]] * 20
 
 
@@ -220,4 +220,4 @@ def test_a_stream_that_is_closed_before_its_first_event_frees_its_sequence(start
     pipeline = start({"model": str(path), "generate": {}})
     completion = Completion(pipeline._engine, Question.of("a", ignore_eos=True), Wait())
     completion.streamed(with_usage=False).events.close()
-    eventually(lambda: metric(pipeline.metrics(), "requests_total", status="cancelled") == 1)
+    eventually(lambda: counted(pipeline, "cancelled") == 1)

@@ -11,7 +11,7 @@ from stageline.client import Client, InputError, PipelineStopped, Result
 from stageline.proto import pipeline_pb2 as pb
 from stageline.proto.pieces import PIECE_BYTES
 from stageline.proto.pipeline_pb2_grpc import PipelineStub
-from tests.support.observe import eventually, metric
+from tests.support.observe import counted, eventually
 from tests.support.serving import Relay, code, tensor
 
 COUNT = PIECE_BYTES // 2 + 1  # so that the result has three pieces
@@ -84,7 +84,7 @@ def test_a_server_that_knows_no_pieces_is_sent_none(default_server, monkeypatch)
 
 def test_a_result_whose_pieces_are_lost_fails_and_does_not_run_again(default_server):
     def done():
-        return metric(default_server.metrics(), "requests_total", status="ok")
+        return counted(default_server, "ok")
 
     before = done()
     with closing(Relay(default_server.address)) as relay, Client(relay.address) as client:

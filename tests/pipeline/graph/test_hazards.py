@@ -60,11 +60,9 @@ def loose(nodes, arrays, **options):
 
 
 def test_without_guards_the_poison_does_show():
-    def has_leak(nodes):
-        plain = without_arena(ort.open_session, loose(nodes, LEAKY[nodes]))
-        return any(leaks(plain, each) for each in variants(LEAKY[nodes]))
-
-    assert has_leak(next(iter(LEAKY)))
+    nodes, arrays = next(iter(LEAKY.items()))
+    plain = without_arena(ort.open_session, loose(nodes, arrays))
+    assert any(leaks(plain, each) for each in variants(arrays))
 
 
 @pytest.mark.parametrize("nodes", LEAKY)

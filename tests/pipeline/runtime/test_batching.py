@@ -6,7 +6,7 @@ import pytest
 from stageline.pipeline import ConfigError, InputError, PipelineFull, StageError
 from tests.support.models import assert_same, floats, lookup_config, reference
 from tests.support.observe import metric, paused, pids, runs
-from tests.support.rows import GATHER, TABLE, assert_no_rows_mix
+from tests.support.rows import GATHER, TABLE, assert_no_rows_mix, queue_up
 from tests.support.serving import stageline, write_config
 
 
@@ -15,15 +15,9 @@ def lookup(start, tmp_path):
     return lambda **keys: start(lookup_config(tmp_path, batching=keys))
 
 
-def queue_up(pipeline, *requests):
-    for request in requests:
-        pipeline.set_input("i", request)
-        pipeline.run()
-
-
 def test_waiting_requests_are_joined_and_each_gets_its_own_rows(lookup):
     pipeline = lookup(max_size=4, max_wait="1h")
-    queue_up(pipeline, [0], [1, 2], [3], [4, 5, 6], [7])
+    queue_up(pipeline, *({"i": i} for i in ([0], [1, 2], [3], [4, 5, 6], [7])))
     results = [pipeline.get_output()[0].tolist() for _ in range(5)]
     assert results == [[10], [20, 30], [40], [50, 60, 70], [80]]
     assert runs(pipeline, "add") == 2
@@ -41,7 +35,7 @@ def test_a_lone_request_waits_for_others_only_as_long_as_allowed(lookup):
 def test_requests_join_while_the_pipeline_is_busy_with_no_wait_allowed(lookup):
     pipeline = lookup(max_size=8)
     with paused(pids(pipeline)[0]):
-        queue_up(pipeline, *([i] for i in range(17)))
+        queue_up(pipeline, *({"i": [i]} for i in range(17)))
     assert [pipeline.get_output()[0][0] for _ in range(17)] == list(range(10, 180, 10))
     assert runs(pipeline, "add") == 3
 
@@ -56,7 +50,7 @@ def test_a_large_request_is_cut_into_micro_batches_and_counted_once(lookup):
 
 def test_one_bad_request_in_a_batch_fails_alone(lookup):
     pipeline = lookup(max_size=4, max_wait="1h")
-    queue_up(pipeline, [1], [5000], [2, 3], [*range(11), 5000])
+    queue_up(pipeline, *({"i": i} for i in ([1], [5000], [2, 3], [*range(11), 5000])))
     assert pipeline.get_output()[0] == 20
     with pytest.raises(StageError, match="stage 'look'"):
         pipeline.get_output()
