@@ -131,11 +131,11 @@ def test_an_asynchronous_camera(serve, tmp_path):
     assert results[-1] == (19, 200) and all(y == 10 * (i + 1) for i, y in results)
 
 
-def assert_let_in(pipeline, request, timeout):
+def assert_let_in(pipeline, request, right, timeout):
     """On a busy machine, it may then be late."""
     refused = counted(pipeline, "rejected")
     with suppress(TimeoutError):
-        pipeline.infer(request, timeout=timeout)
+        assert pipeline.infer(request, timeout=timeout)[0] == right
     assert counted(pipeline, "rejected") == refused
 
 
@@ -150,7 +150,7 @@ def test_what_cannot_finish_in_time_is_not_let_in_but_an_idle_pipeline_tries(sta
             pipeline.infer({"x": [3]}, timeout=0.5)
     assert pipeline.infer({"x": [4]}, timeout=30)[0] == 8
     (tmp_path / "pace").write_text("0")
-    assert_let_in(pipeline, {"x": [5]}, timeout=0.29)
+    assert_let_in(pipeline, {"x": [5]}, 10, timeout=0.29)
     assert 3 not in ran(tmp_path)
 
 
@@ -161,7 +161,7 @@ def test_a_request_that_can_start_at_once_is_tried_however_slow_others_were(star
     pipeline.infer({"x": 1.0})
     pipeline.set_input("x", 5.0)
     pipeline.run()
-    assert_let_in(pipeline, {"x": 0.0}, timeout=0.9)
+    assert_let_in(pipeline, {"x": 0.0}, 0, timeout=0.9)
 
 
 def test_a_camera_takes_turns_with_one_large_request(start, tmp_path):

@@ -202,6 +202,7 @@ def test_profile_draws_branches_side_by_side(stageline, model, tmp_path):
     boxes = re.findall(r'class="stage[^>]*left: ([\d.]+)%; top: ([\d.]+)px', page.read_text())
     s, a, b, y = np.array(boxes, float)
     assert s[0] < a[0] == b[0] < y[0] and a[1] < s[1] == y[1] < b[1]
+    assert "Move the cut" not in page.read_text()
     flows = defaultdict(list)
     for step in events(tmp_path, "stf"):
         flows[step["id"]].append("saby"[step["tid"] - 2])

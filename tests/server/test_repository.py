@@ -17,7 +17,7 @@ from stageline.pipeline.planner.placing import Allotment
 from stageline.pipeline.planner.planner import make_plan
 from stageline.server.repository import Repository
 from tests.support.models import floats, lookup_config, write
-from tests.support.observe import alive, eventually, metric, paused, pids
+from tests.support.observe import alive, counted, eventually, metric, paused, pids
 from tests.support.serving import Server, serving, stageline
 
 ONE = {"i": [1]}
@@ -38,17 +38,16 @@ def server(tmp_path_factory):
 
 def test_each_call_goes_to_the_pipeline_that_it_names(server):
     lookup, other = server.client(pipeline="lookup"), server.client(pipeline="día/2")
+    before = {c: (counted(c, "ok"), metric(c.metrics(), "requests_total")) for c in (lookup, other)}
     for client in lookup, other:
         client.set_input("i", [1])
         client.run()
     for client, right in (lookup, 20), (other, -1):
-        assert client.get_output()[0] == right
-        before = metric(client.metrics(), "requests_total")
-        assert client.infer(ONE)[0] == right
+        assert client.get_output()[0] == client.infer(ONE)[0] == right
         assert next(client.stream([ONE]))[0] == right
-        name = client.describe()["name"]
-        assert metric(server.metrics(), "requests_total", pipeline=name) == before + 2
-        assert metric(client.metrics(), "requests_total") == before + 2
+        name, (ok, total) = client.describe()["name"], before[client]
+        assert metric(server.metrics(), "requests_total", pipeline=name, status="ok") == ok + 3
+        assert metric(client.metrics(), "requests_total") == total + 3
     assert server.metrics().count("# TYPE stageline_requests_total") == 1
 
     async def ask():

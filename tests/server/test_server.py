@@ -118,7 +118,7 @@ def test_health_answers_beside_many_open_streams_and_an_idle_server_rests(defaul
     assert all(next(stream)[0] == 20 for stream in streams)
     assert serving(server.address)
     before = cpu_seconds(server.process.pid)
-    time.sleep(1)
+    time.sleep(2)
     assert cpu_seconds(server.process.pid) - before < 0.1
     for stream in streams:
         stream.close()

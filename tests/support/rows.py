@@ -20,7 +20,7 @@ def queue_up(pipeline, *requests):
         pipeline.run()
 
 
-def assert_no_rows_mix(pipeline, count, before=lambda seed: None):
+def assert_no_rows_mix(pipeline, count, timeout, before=lambda seed: None):
     """Threads ask GATHER for rows of TABLE, in mixed shapes. Some requests are bad or impatient."""
 
     def ask(seed):
@@ -28,7 +28,7 @@ def assert_no_rows_mix(pipeline, count, before=lambda seed: None):
         i = random.integers(0, 49 + (seed % 9 == 0), (random.integers(1, 13), 1 + seed % 3))
         before(seed)
         try:
-            result = pipeline.infer({"i": i}, timeout=0.002 if seed % 7 == 0 else None)
+            result = pipeline.infer({"i": i}, timeout=timeout if seed % 7 == 0 else None)
         except TimeoutError:
             assert seed % 7 == 0
         except StageError:

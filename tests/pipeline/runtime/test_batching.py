@@ -76,7 +76,7 @@ def test_mixed_shapes_failures_and_timeouts_from_many_threads_never_mix_rows(sta
     path = model(GATHER, w=TABLE)
     stages = [{"until": "z", "replicas": 2}, {}]
     pipeline = start({"model": path, "stages": stages, "batching": {"max_size": 5}})
-    assert_no_rows_mix(pipeline, 1500)
+    assert_no_rows_mix(pipeline, 1500, timeout=0.001)
 
 
 @pytest.mark.parametrize(

@@ -138,7 +138,7 @@ def test_rows_never_mix_on_a_host_with_replicas_timeouts_and_kills(start, model,
     pipeline = start(serve_worker().hosting({"model": str(path), "stages": stages}, 1))
     victims = dict(zip((200, 400, 600), pids(pipeline), strict=True))
     assert_no_rows_mix(
-        pipeline, 800, lambda n: n in victims and os.kill(victims[n], signal.SIGKILL)
+        pipeline, 800, 0.002, lambda n: n in victims and os.kill(victims[n], signal.SIGKILL)
     )
     assert metric(pipeline.metrics(), "worker_restarts_total") == 3
 
